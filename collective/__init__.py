@@ -1,0 +1,1 @@
+"""An asyncio, actor-based collective-communication runtime."""

@@ -1,0 +1,1 @@
+"""Where arrays live, and the arithmetic on them: CPU and CUDA behind one interface."""

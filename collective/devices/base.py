@@ -1,0 +1,83 @@
+"""What the runtime asks of a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from collective.transport.program import Program
+
+# A NumPy array or a CuPy array.
+Array = Any
+# A point in a device's work, made by `Device.mark`. None where there is nothing to wait for.
+Mark = Any
+
+
+class Device(Protocol):
+    """One client's device. Any thread may call its methods."""
+
+    name: str  # "cpu" or "cuda:N"
+
+    def activate(self) -> None:
+        """Make this the calling thread's current device."""
+
+    def view(self, value: Any) -> Array:
+        """An array that shares the memory of a user's array, tensor or buffer.
+
+        Called on the caller's thread. Raises `ValueError` or `TypeError`, with words for the user,
+        if `value` is no array, lies on another device, or would lose meaning as a plain array.
+        """
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """A new dense array that is safe to write from the runtime's streams at once."""
+
+    def address(self, array: Array) -> int:
+        """The address of the array's first element."""
+
+    def mark(self) -> Mark:
+        """The work that the calling thread has queued so far, for others to wait on."""
+
+    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
+        """Copy each (target, source) pair, once `after` is reached, and block until that is done.
+
+        The two have one shape and dtype, but any strides and byte order. Either may be a NumPy
+        array on the host.
+        """
+
+    def to_torch(self, array: Array) -> Any:
+        """A torch tensor that shares the array's memory."""
+
+
+class Delegate(Protocol):
+    """Runs the folds of one call's delegated program. The runtime's loop calls its methods.
+
+    None of them blocks.
+    """
+
+    scratch: np.ndarray[Any, np.dtype[np.uint8]]  # `program.scratch_bytes` of pinned host memory
+
+    def fold(self, step: int, lap: int, done: Callable[[BaseException | None], None]) -> None:
+        """Start a step's segment. Any thread calls `done`, once, when nothing touches its places.
+
+        A failure, which names the device, is passed to `done` and never raised.
+        """
+
+    def close(self) -> None:
+        """Give back the scratch. No fold is running."""
+
+
+class MakeDelegate(Protocol):
+    def __call__(
+        self,
+        program: Program,
+        devices: Sequence[Device],
+        marks: Sequence[Mark],
+        buffers: Sequence[Sequence[Array]],
+        weights: Sequence[float],
+        divisor: float,
+    ) -> Delegate:
+        """`devices` and `marks` go by local client, and client `i` owns buffers `2i` and `2i + 1`.
+
+        Some clients may be on the CPU, and a GPU client's buffer may hold NumPy arrays beside its
+        CuPy ones: scalars and plain data stay on the host.
+        """

@@ -1,0 +1,59 @@
+"""The errors that users catch, and the wording that they share."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+
+class CollectiveError(Exception):
+    """The base of every error raised here. `ranks` holds the ranks at fault, sorted."""
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks: tuple[int, ...] = tuple(sorted(set(ranks)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.ranks), self.__dict__
+
+
+class ConfigError(CollectiveError, ValueError):
+    """The options are bad or conflict with another node's. Nothing was started."""
+
+
+class AuthError(CollectiveError):
+    """The token is wrong or missing. The job is unharmed."""
+
+
+class UsageError(CollectiveError, ValueError):
+    """This rank's arguments are invalid. The call kept its place, and the group goes on."""
+
+
+class MismatchError(CollectiveError):
+    """The ranks made different calls. No buffer was changed, and the group goes on."""
+
+
+class CollectiveTimeoutError(CollectiveError, TimeoutError):
+    """A deadline passed. After a collective or a `send`, the group is broken."""
+
+
+class PeerLostError(CollectiveError):
+    """A rank died, raised, went silent or closed while it was needed. The group is broken."""
+
+
+class ClosedError(CollectiveError):
+    """The client was used after it closed, or in a forked child."""
+
+
+def name_all(numbers: Iterable[int], noun: str = "rank") -> str:
+    """Words for a set of ranks or nodes: `rank 3`, `ranks 0-2, 5`."""
+    ordered = sorted(set(numbers))
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0]))
+    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    return f"{noun} {text}" if len(ordered) == 1 else f"{noun}s {text}"
+
+
+def printable(text: object, limit: int = 2000) -> str:
+    """A peer's text, bounded and with its control characters escaped, so it prints as text."""
+    whole = str(text)
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:limit])
+    return shown + "..." if len(whole) > limit else shown

@@ -1,0 +1,1 @@
+"""The service at the coordinator address: rendezvous, membership and the store."""

@@ -1,0 +1,1 @@
+"""Connections between nodes, and the executors that run programs over them."""
