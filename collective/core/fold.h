@@ -22,7 +22,8 @@ typedef struct {
     size_t start, end;
 } Piece;
 
-/* A position in a buffer. `piece` holds byte `offset`, and the later pieces follow it in memory. */
+/* A position in a buffer. Byte `offset` is in `piece` or in a later one; those follow it in memory.
+ * fold_run advances `offset` exactly, and may leave `piece` behind it. */
 typedef struct {
     const Piece *piece;
     size_t offset;

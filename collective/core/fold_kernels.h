@@ -1,0 +1,42 @@
+/* The loops that fold_run strings together, as one table for each instruction set. */
+#ifndef COLLECTIVE_FOLD_KERNELS_H
+#define COLLECTIVE_FOLD_KERNELS_H
+
+#include "fold.h"
+
+/* The elements that share a scale in FORMAT_SCALED_INT8. */
+enum { SCALED_BLOCK = 256 };
+
+/* FLOAT16, BFLOAT16 and FLOAT32: the consecutive formats that `sum` converts in registers. */
+enum { FIRST_FUSED = FORMAT_FLOAT16, FUSED_FORMATS = 3 };
+
+typedef struct {
+    float a, b, divisor;
+} Factors;
+
+/* Operands have any alignment. `out` is exactly an input, or overlaps none. */
+typedef void Convert(void *out, const void *in, size_t count);
+typedef void Combine(void *out, const void *a, const void *b, size_t count);
+typedef void Rescale(void *out, const void *in, size_t count, double by);
+typedef void Sum(void *out, const void *a, const void *b, size_t count, Factors factors);
+
+/* What one accumulator can do; the rest is NULL, as are the conversions to its own format. */
+typedef struct {
+    Combine *combine[OP_COUNT];
+    Convert *load[FORMAT_COUNT], *store[FORMAT_COUNT];
+    Rescale *multiply, *divide;
+} Accumulator;
+
+typedef struct {
+    Accumulator accumulators[FORMAT_COUNT];
+    /* out = (factors.a * a + factors.b * b) / factors.divisor in float32, by the formats of a, b
+     * and out. A factor that is NaN must be the default NaN. */
+    Sum *sum[FUSED_FORMATS][FUSED_FORMATS][FUSED_FORMATS];
+} Kernels;
+
+extern const Kernels fold_baseline;
+#ifdef __x86_64__
+extern const Kernels fold_avx2, fold_avx512;
+#endif
+
+#endif
