@@ -160,9 +160,9 @@ static inline int fusable(int format) { return (unsigned)(format - FIRST_FUSED) 
 /* Both of the following fold the next `count` elements into `out`, which may be a source's, and so
  * is not written before the last source is read. */
 
-/* A float32 sum of two or more: one loop for each addition, conversions and factors included. */
-static inline void sum_block(Fold *fold, const Plan *plan, Scratch *scratch, char *out,
-                             size_t count) {
+/* Two or more in float32: one loop for each after the first, conversions and factors included. */
+static inline void fuse_block(Fold *fold, const Plan *plan, Scratch *scratch, char *out,
+                              size_t count) {
     const Accumulator *loops = &plan->kernels->accumulators[FORMAT_FLOAT32];
     const char *held = NULL;
     int held_format = FORMAT_FLOAT32;
@@ -184,9 +184,9 @@ static inline void sum_block(Fold *fold, const Plan *plan, Scratch *scratch, cha
         }
         int last = source == plan->last, direct = last && fusable(fold->format);
         int to = direct ? fold->format : FORMAT_FLOAT32;
-        plan->kernels->sum[held_format - FIRST_FUSED][format - FIRST_FUSED][to - FIRST_FUSED](
+        plan->kernels->fused[held_format - FIRST_FUSED][format - FIRST_FUSED][to - FIRST_FUSED](
             direct ? out : scratch->total, held, data, count,
-            (Factors){held_weight, weight, last ? plan->divisor : 1});
+            &(Formula){fold->op, held_weight, weight, last ? plan->divisor : 1});
         held = scratch->total, held_format = FORMAT_FLOAT32, held_weight = 1;
     }
     if (!fusable(fold->format)) loops->store[fold->format](out, held, count);
@@ -227,15 +227,14 @@ static inline void fold_block(Fold *fold, const Plan *plan, Scratch *scratch, ch
 
 static void compute(Fold *fold, const Plan *plan) {
     Scratch scratch;
-    int fused = fold->accumulator == FORMAT_FLOAT32 && fold->op == OP_SUM &&
-                plan->first != plan->last;
+    int fused = fold->accumulator == FORMAT_FLOAT32 && plan->first != plan->last;
     size_t most = BLOCK_BYTES >> LOG_SIZE[fold->accumulator];
     for (size_t left = fold->count, count; left; left -= count) {
         count = smaller(left, most);
         size_t bytes = format_bytes(fold->format, count), run = 0;
         char *out = fold->ntargets ? locate(fold->targets, &run) : NULL;
         if (run < bytes) out = scratch.result;
-        (fused ? sum_block : fold_block)(fold, plan, &scratch, out, count);
+        (fused ? fuse_block : fold_block)(fold, plan, &scratch, out, count);
         deliver(fold, out, bytes);
     }
 }

@@ -7,18 +7,20 @@
 /* The elements that share a scale in FORMAT_SCALED_INT8. */
 enum { SCALED_BLOCK = 256 };
 
-/* FLOAT16, BFLOAT16 and FLOAT32: the consecutive formats that `sum` converts in registers. */
+/* FLOAT16, BFLOAT16 and FLOAT32: the consecutive formats that `fused` converts in registers. */
 enum { FIRST_FUSED = FORMAT_FLOAT16, FUSED_FORMATS = 3 };
 
+/* (a_weight * a op b_weight * b) / divisor. A factor that is NaN must be the default NaN. */
 typedef struct {
-    float a, b, divisor;
-} Factors;
+    int op;
+    float a_weight, b_weight, divisor;
+} Formula;
 
 /* Operands have any alignment. `out` is exactly an input, or overlaps none. */
 typedef void Convert(void *out, const void *in, size_t count);
 typedef void Combine(void *out, const void *a, const void *b, size_t count);
 typedef void Rescale(void *out, const void *in, size_t count, double by);
-typedef void Sum(void *out, const void *a, const void *b, size_t count, Factors factors);
+typedef void Fused(void *out, const void *a, const void *b, size_t count, const Formula *formula);
 
 /* What one accumulator can do; the rest is NULL, as are the conversions to its own format. */
 typedef struct {
@@ -29,9 +31,8 @@ typedef struct {
 
 typedef struct {
     Accumulator accumulators[FORMAT_COUNT];
-    /* out = (factors.a * a + factors.b * b) / factors.divisor in float32, by the formats of a, b
-     * and out. A factor that is NaN must be the default NaN. */
-    Sum *sum[FUSED_FORMATS][FUSED_FORMATS][FUSED_FORMATS];
+    /* A formula in float32, by the formats of a, b and out. */
+    Fused *fused[FUSED_FORMATS][FUSED_FORMATS][FUSED_FORMATS];
 } Kernels;
 
 extern const Kernels fold_baseline;

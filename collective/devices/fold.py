@@ -74,7 +74,8 @@ def fold(
     _check(op, accumulator, count, operands, format, targets, divisor)
     writers = [_Cursor(pieces) for pieces in targets]
     with np.errstate(all="ignore"), _default_float_mode():
-        real = np.float32 if accumulator in (Format.FLOAT32, Format.COMPLEX64) else np.float64
+        single = accumulator in (Format.FLOAT32, Format.COMPLEX64)
+        real: type[np.floating[Any]] = np.float32 if single else np.float64
         by = real(divisor)
         live = [(kind, _Cursor(pieces), real(w)) for kind, pieces, w in operands if real(w) != 0]
         copies = len(live) == 1 and live[0][0] == accumulator == format and live[0][2] == by == 1
@@ -191,7 +192,7 @@ def _combine(op: Op, a: Array, b: Array) -> Array:
         result.real = a.real * b.real - a.imag * b.imag
         result.imag = a.real * b.imag + a.imag * b.real
         return result
-    result = _UFUNCS[op](a, b)
+    result = np.asarray(_UFUNCS[op](a, b))
     if a.dtype.kind == "f" and op in (Op.MIN, Op.MAX):
         # NumPy leaves the choice between -0 and +0 open; equal values differ in no other bit.
         word = f"u{a.itemsize}"
@@ -216,4 +217,5 @@ def _quantize(values: Array) -> Array:
     scale = np.where(np.isfinite(top), np.minimum(top / 127, LARGEST_SCALE), np.float32("nan"))
     blocks["scale"] = scale[:, 0]
     blocks["steps"] = np.where(scale > 0, np.rint(rows / scale).clip(-127, 127), 0)
-    return blocks.view(np.uint8)[: Format.SCALED_INT8.nbytes(values.size)]
+    data: Array = blocks.view(np.uint8)
+    return data[: Format.SCALED_INT8.nbytes(values.size)]
