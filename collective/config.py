@@ -16,6 +16,10 @@ MAX_NODES = 4096
 MAX_DEVICES = 1024
 
 
+class _Default(float):
+    """A number of seconds that nobody chose."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """The options of `connect` and `run`, checked, each in its one normal form.
@@ -39,7 +43,7 @@ class Config:
     global_strategy: str = "auto"
     reproducible: bool = False
     timeout: float = 600.0
-    connect_timeout: float = 300.0
+    connect_timeout: float = _Default(300)
     peer_timeout: float = 30.0
 
     def __new__(cls, **options: Any) -> Self:
@@ -79,6 +83,12 @@ def resolve(config: Config | None = None, /, *, environ: bool = True, **options:
             'Pass address="host:port" or set COLLECTIVE_ADDRESS.'
         )
     return settled
+
+
+def entry_timeout(config: Config) -> float:
+    """Seconds to wait for a place in a job. For a joiner, only a chosen limit counts."""
+    unlimited = config.join and isinstance(config.connect_timeout, _Default)
+    return math.inf if unlimited else config.connect_timeout
 
 
 def _own_variables(variables: Mapping[str, str], chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,6 +153,8 @@ def _flag(value: object) -> bool:
 
 
 def _seconds(value: object) -> float:
+    if isinstance(value, _Default):
+        return value
     seconds = math.nan
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         try:

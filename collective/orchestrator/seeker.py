@@ -1,0 +1,94 @@
+"""How a node comes by an orchestrator: it hosts one, or dials until one answers."""
+
+import asyncio
+import logging
+
+from collective.address import Address
+from collective.config import Config
+from collective.errors import ConfigError
+from collective.orchestrator import locate
+from collective.orchestrator.locate import Site, UnreachableError
+from collective.orchestrator.server import Orchestrator
+from collective.transport import sockets
+from collective.transport.channel import Channel, SocketChannel
+
+log = logging.getLogger("collective.orchestrator")
+
+
+class Seeker:
+    """Whoever makes one closes its `orchestrator`, if it has come to host one."""
+
+    def __init__(self, config: Config) -> None:
+        self.orchestrator: Orchestrator | None = None
+        self.address = config.address
+        self.lane_hosts: list[str] = []  # where this node listens for the other nodes
+        self.obstacle = "no answer"  # why the latest try failed
+        self._config = config
+        self._pause = 0.002
+
+    async def host(self) -> str:
+        """Host the orchestrator now, and return its address with the port that was bound."""
+        if self.orchestrator is None:
+            try:
+                self._host(await Site.find(self._config), insist=True)
+            except UnreachableError as error:
+                raise ConfigError(f"cannot listen at {self.address}: {error}.") from None
+        return str(self.address)
+
+    async def connect(self) -> Channel:
+        """Keeps trying, so the caller sets the deadline."""
+        if self.address is None:
+            self.orchestrator = Orchestrator(self._config, [], embedded=True)
+        loop = asyncio.get_running_loop()
+        held_since = None
+        while self.orchestrator is None:
+            try:
+                if channel := await self._try():
+                    return channel
+            except UnreachableError as error:
+                if str(error) != self.obstacle:
+                    log.info("waiting for the orchestrator at %s: %s", self.address, error)
+                self.obstacle = str(error)
+                held_since = (held_since or loop.time()) if error.held else None
+                # An orchestrator that is closing looks the same, but only for a moment.
+                if held_since and loop.time() - held_since > locate.FOREIGN_SECONDS:
+                    raise locate.foreign(self.address, self.obstacle) from None
+                await self.pause()
+        return self.orchestrator.attach()
+
+    async def pause(self) -> None:
+        await asyncio.sleep(self._pause)
+        self._pause = min(self._pause * 1.3, 0.25)
+
+    async def _try(self) -> Channel | None:
+        config = self._config
+        site = await Site.find(config)
+        may_host = config.serve or (
+            config.serve is None and not config.join and config.node_rank in (0, None)
+        )
+        if site.address.port == 0 and (config.num_nodes > 1 or not may_host):
+            raise ConfigError(f"address {site.address} has port 0, where nodes cannot meet.")
+        occupied = None
+        if may_host:
+            try:
+                if self._host(site, insist=bool(config.serve)):
+                    return None
+            except UnreachableError as error:
+                occupied = error
+        # A running job's host may hold its GIL for long, and a joiner is in no hurry.
+        silence = max(locate.FOREIGN_SECONDS, config.peer_timeout if config.join else 0)
+        try:
+            sock = await site.dial(silence)
+        except UnreachableError as error:
+            raise (error if error.held else occupied or error) from None
+        self.lane_hosts = site.lane_hosts([sockets.local_address(sock).host])
+        return SocketChannel(sock)
+
+    def _host(self, site: Site, insist: bool) -> bool:
+        if listeners := site.listen(insist):
+            bound = [sockets.local_address(listener) for listener in listeners]
+            self.address = str(Address(site.address.host, bound[0].port))
+            self.lane_hosts = site.lane_hosts([address.host for address in bound])
+            self.orchestrator = Orchestrator(self._config, listeners, embedded=True)
+            log.info("hosting the orchestrator at %s", ", ".join(map(str, bound)))
+        return bool(listeners)

@@ -1,0 +1,211 @@
+"""Messages between a node and the orchestrator, after the handshake.
+
+A frame is two 32-bit lengths, a msgpack list, and an attachment of raw bytes. Stored values travel
+as attachments, so sending one to many nodes copies nothing.
+"""
+
+import asyncio
+import itertools
+import socket
+import struct
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgpack
+
+from collective.errors import printable
+from collective.transport.sockets import explain
+
+MAX_MESSAGE = 16 << 20
+MAX_ATTACHMENT = (64 << 20) + (1 << 16)  # the largest plain value, with its msgpack headers
+_HEADER = struct.Struct("!II")
+_MAX_UNSENT = 4096  # pieces; with more, a throttled channel reads no further requests
+
+Message = list[Any]
+
+
+class ProtocolError(Exception):
+    """A frame or message is malformed. It costs its sender the connection, and nothing else."""
+
+
+def pack(value: object) -> bytes:
+    return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data, unicode_errors="surrogatepass", strict_map_key=False)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"bad msgpack ({printable(repr(error), 100)})") from None
+
+
+def frame(message: Message, attachment: bytes = b"") -> bytes:
+    """All of a frame but its attachment."""
+    body = pack(message)
+    _check_sizes(len(body), len(attachment))
+    return _HEADER.pack(len(body), len(attachment)) + body
+
+
+def _check_sizes(message: int, attachment: int) -> None:
+    if message > MAX_MESSAGE:
+        raise ProtocolError(f"a message of {message} bytes is over the limit of 16 MiB")
+    if attachment > MAX_ATTACHMENT:
+        raise ProtocolError(f"a value of {attachment} bytes is over the limit of 64 MiB")
+
+
+class Parser:
+    """Cuts a stream into frames. Its memory grows with the bytes received, never with a length."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[Message, bytes]]:
+        self._buffer += data
+        while len(self._buffer) >= _HEADER.size:
+            body, attached = _HEADER.unpack_from(self._buffer)
+            _check_sizes(body, attached)
+            middle = _HEADER.size + body
+            if len(self._buffer) < middle + attached:
+                return
+            with memoryview(self._buffer) as view:
+                packed = bytes(view[_HEADER.size : middle])
+                attachment = bytes(view[middle : middle + attached])
+            del self._buffer[: middle + attached]
+            message = unpack(packed)
+            if not isinstance(message, list):
+                raise ProtocolError("a message that is not a list")
+            yield message, attachment
+
+
+class Channel(ABC):
+    """An ordered stream of messages. Neither callback runs inside `send`, or after `close`."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.activity = 0  # grows whenever the other end shows that it is running
+        self._loop = asyncio.get_running_loop()
+        self._parser = Parser()
+
+    def start(
+        self, on_message: Callable[[Message, bytes], None], on_lost: Callable[[str], None]
+    ) -> None:
+        """`on_message` may raise ProtocolError, which ends the channel through `on_lost`."""
+        self._on_message, self._on_lost = on_message, on_lost
+
+    @abstractmethod
+    def send(self, message: Message, attachment: bytes = b"") -> None:
+        """Queue a message, or drop it once closed. Too large a one is a ProtocolError."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _received(self, data: bytes) -> None:
+        self.activity += 1
+        try:
+            for message, attachment in self._parser.feed(data):
+                if self.closed:
+                    return
+                self._on_message(message, attachment)
+        except ProtocolError as error:
+            self._lose(f"it sent {error}")
+
+    def _lose(self, reason: str) -> None:
+        if not self.closed:
+            self.close()
+            self._on_lost(reason)
+
+
+class SocketChannel(Channel):
+    """Owns `sock`. Closing drops whatever the kernel has not yet taken."""
+
+    def __init__(self, sock: socket.socket, *, throttled: bool = False) -> None:
+        super().__init__()
+        self._sock = sock
+        self._throttled = throttled
+        self._unsent: deque[memoryview] = deque()
+        self._reading = self._writing = False
+
+    def start(
+        self, on_message: Callable[[Message, bytes], None], on_lost: Callable[[str], None]
+    ) -> None:
+        super().start(on_message, on_lost)
+        self._watch()
+
+    def send(self, message: Message, attachment: bytes = b"") -> None:
+        pieces = [memoryview(piece) for piece in (frame(message, attachment), attachment) if piece]
+        if not self.closed:
+            self._unsent += pieces
+            if not self._writing:
+                self._write()
+            self._watch()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._unsent.clear()
+            self._watch()
+            self._sock.close()
+
+    def _watch(self) -> None:
+        fd = self._sock.fileno()
+        reading = not self.closed and not (self._throttled and len(self._unsent) > _MAX_UNSENT)
+        if reading and not self._reading:
+            self._loop.add_reader(fd, self._readable)
+        elif self._reading and not reading:
+            self._loop.remove_reader(fd)
+        if self._unsent and not self._writing:
+            self._loop.add_writer(fd, self._writable)
+        elif self._writing and not self._unsent:
+            self._loop.remove_writer(fd)
+        self._reading, self._writing = reading, bool(self._unsent)
+
+    def _readable(self) -> None:
+        try:
+            data = self._sock.recv(1 << 18)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            return self._lose(explain(error))
+        return self._received(data) if data else self._lose("the connection was closed")
+
+    def _writable(self) -> None:
+        self.activity += 1
+        self._write()
+        self._watch()
+
+    def _write(self) -> None:
+        try:
+            sent = self._sock.sendmsg(itertools.islice(self._unsent, 64), (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return
+        except OSError:
+            # The reader reports the loss, after the last words that the other end sent.
+            return self._unsent.clear()
+        while self._unsent and sent >= len(self._unsent[0]):
+            sent -= len(self._unsent.popleft())
+        if sent:
+            self._unsent[0] = self._unsent[0][sent:]
+
+
+class LocalChannel(Channel):
+    """One end of a pair within one loop. It carries the same frames, without a socket."""
+
+    _other: "LocalChannel"
+
+    @classmethod
+    def pair(cls) -> tuple["LocalChannel", "LocalChannel"]:
+        near, far = cls(), cls()
+        near._other, far._other = far, near
+        return near, far
+
+    def send(self, message: Message, attachment: bytes = b"") -> None:
+        data = frame(message, attachment) + attachment
+        if not self.closed:
+            self._loop.call_soon(self._other._received, data)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.call_soon(self._other._lose, "the connection was closed")

@@ -1,0 +1,104 @@
+"""Names, interfaces, and the identity of this host."""
+
+import asyncio
+import contextlib
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+import threading
+from pathlib import Path
+
+from collective.address import Address, as_ip, canonical_host, is_loopback, is_wildcard
+from collective.errors import ConfigError
+from collective.transport import sockets
+
+_SIOCGIFADDR = 0x8915
+
+
+def host_identity() -> str:
+    """Equal exactly for processes that share a kernel and a network namespace."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def is_own_name(host: str) -> bool:
+    own = socket.gethostname().lower().partition(".")[0]
+    return not is_loopback(host) and as_ip(host) is None and host.partition(".")[0] == own
+
+
+async def look_up(host: str) -> list[str]:
+    """The IP addresses of `host`, best first, or an OSError.
+
+    A look-up cannot be interrupted, so it gets a thread of its own that ends with it.
+    """
+    if as_ip(host) is not None:
+        return [host]
+    if is_loopback(host):
+        return ["::1"] if host.startswith("ip6-") else ["127.0.0.1", "::1"]
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+    found: list[str] = []
+    failures: list[OSError] = []
+
+    def ask() -> None:
+        try:
+            answers = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
+            found.extend(dict.fromkeys(str(answer[4][0]) for answer in answers))
+        except OSError as error:
+            failures.append(error)
+        with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
+            loop.call_soon_threadsafe(done.set)
+
+    thread = threading.Thread(target=ask, name="collective-look-up", daemon=True)
+    thread.start()
+    await done.wait()
+    thread.join()
+    if failures:
+        raise failures[0]
+    return found
+
+
+async def interface_hosts(interface: str) -> list[str]:
+    """The IP addresses that the option `interface` stands for."""
+    names = [name for _, name in socket.if_nameindex()]
+    spelled = [name for name in names if name.lower() == interface.lower()]
+    if spelled:
+        if found := _addresses_of(interface if interface in names else spelled[0]):
+            return found
+        raise ConfigError(f"interface {interface!r} has no IP address that other hosts can dial.")
+    host = canonical_host(interface.removeprefix("[").removesuffix("]"))
+    if host is not None and not is_wildcard(host):
+        with contextlib.suppress(OSError):
+            if found := [ip for ip in await look_up(host) if _is_local(ip)]:
+                return found
+    raise ConfigError(
+        f"interface {interface!r} is neither an interface ({', '.join(names)}) "
+        "nor an address of this host."
+    )
+
+
+def _is_local(ip: str) -> bool:
+    try:
+        sockets.listen(Address(ip, 0)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _addresses_of(interface: str) -> list[str]:
+    found = []
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
+        found.append(socket.inet_ntoa(answer[20:24]))
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/thread-self/net/if_inet6").read_text().splitlines():
+            digits, *_, name = line.split()
+            ip = ipaddress.IPv6Address(int(digits, 16))
+            if name == interface and not ip.is_link_local:
+                found.append(str(ip))
+    return [ip for ip in found if _is_local(ip)]

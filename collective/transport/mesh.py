@@ -1,0 +1,205 @@
+"""One attempt at a lane from this node to every other."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from collective.address import Address, is_loopback
+from collective.config import Config
+from collective.errors import ConfigError
+from collective.transport import handshake, sharing, sockets
+from collective.transport.handshake import Purpose
+from collective.transport.lane import Lane
+from collective.transport.sockets import explain
+from collective.transport.waiting import Tasks, patience
+
+log = logging.getLogger("collective.transport")
+
+_NEXT_ADDRESS_SECONDS = 1.0  # for an address that does not answer, where the node has another
+_GATHER_SECONDS = 0.25  # after one lane fails, to learn whether others do
+_DIALS = 3  # a listener hangs up on a dialler that stalls, which is no fault of the path
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a node listens during one attempt."""
+
+    host: str
+    addresses: tuple[Address, ...]
+    unix: str | None  # set if the node can share memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    key: str  # unique to this run, epoch and attempt
+    node_rank: int
+    endpoints: Sequence[Endpoint]
+
+    def dials(self, a: int, b: int) -> bool:
+        """Whether `a` dials `b`: the lower rank, unless only the other can be reached."""
+        hidden_a, hidden_b = (
+            all(is_loopback(address.host) for address in self.endpoints[n].addresses)
+            for n in (a, b)
+        )
+        return a < b if hidden_a == hidden_b else hidden_a
+
+    def context(self, dialler: int, listener: int) -> bytes:
+        return f"{self.key} {dialler} {listener}".encode(errors="replace")
+
+
+class Mesh:
+    """Listens at `hosts` from the start. It owns its lanes until `take`; `arena` is only lent."""
+
+    def __init__(
+        self,
+        config: Config,
+        host: str,
+        hosts: Sequence[str],
+        *,
+        arena: int | None,
+        compiled: bool,
+        tasks: Tasks,
+    ) -> None:
+        self.misconfigured = False  # transport="shm" was asked for and could not be set up
+        self._config = config
+        self._arena = arena
+        self._tasks = Tasks(tasks)
+        self._lanes: dict[int, Lane] = {}
+        self._failures: dict[int, str] = {}
+        self._planned = asyncio.Event()
+        self._progress = asyncio.Event()
+        with contextlib.ExitStack() as undo:
+            try:
+                listeners = [undo.enter_context(sockets.listen(Address(h, 0))) for h in hosts]
+            except OSError as error:
+                raise ConfigError(f"cannot listen at {hosts[0]}: {explain(error)}.") from None
+            addresses = tuple(sockets.local_address(listener) for listener in listeners)
+            unix = None
+            if hosts and compiled and config.transport != "tcp":
+                name = f"collective-{os.urandom(16).hex()}"
+                try:
+                    listeners.append(sockets.listen(name))
+                    unix = name
+                except OSError as error:
+                    self._do_without_shared_memory("its peers", error)
+            undo.pop_all()
+        self.endpoint = Endpoint(host, addresses, unix)
+        self._acceptor = sockets.Acceptor(listeners, self._admit, self._tasks)
+
+    async def build(self, plan: Plan, seconds: float) -> dict[int, str]:
+        """Make the lanes. Returns why each that is missing failed, by the peer's node rank."""
+        self._plan = plan
+        self._planned.set()
+        peers = [n for n in range(len(plan.endpoints)) if n != plan.node_rank]
+        for peer in peers:
+            if plan.dials(plan.node_rank, peer):
+                self._tasks.spawn(self._dial(peer))
+        try:
+            async with patience(seconds):
+                while len(self._lanes) < len(peers) and not self._failures:
+                    await self._progress.wait()
+                    self._progress.clear()
+        except TimeoutError:
+            silent = f"no connection was made within {seconds:g} s"
+            return {peer: silent for peer in peers if peer not in self._lanes}
+        if self._failures:
+            await asyncio.sleep(_GATHER_SECONDS)
+        return dict(self._failures)
+
+    def take(self) -> dict[int, Lane]:
+        """Hand the lanes' sockets and descriptors to the caller."""
+        lanes, self._lanes = self._lanes, {}
+        return dict(sorted(lanes.items()))
+
+    def close(self) -> None:
+        self._acceptor.close()
+        self._tasks.cancel()
+        for lane in self.take().values():
+            discard(lane)
+
+    def _add(self, peer: int, lane: Lane) -> None:
+        # A peer dials again only when it has given up its earlier connection.
+        if peer in self._lanes:
+            discard(self._lanes[peer])
+        self._lanes[peer] = lane
+        self._progress.set()
+
+    def _do_without_shared_memory(self, peer: str, error: OSError) -> None:
+        if self._config.transport == "shm":
+            self.misconfigured = True
+            raise ConfigError(
+                f'transport="shm" cannot share memory with {peer}: {explain(error)}'
+            ) from None
+        log.warning("using TCP, as memory cannot be shared with %s: %s", peer, explain(error))
+
+    async def _dial(self, peer: int) -> None:
+        theirs = self._plan.endpoints[peer]
+        reasons = []
+        try:
+            if self.endpoint.unix and theirs.unix and theirs.host == self.endpoint.host:
+                try:
+                    async with self._connection(peer, theirs.unix) as sock:
+                        return self._add(peer, await sharing.offer(sock, self._arena))
+                except OSError as error:
+                    self._do_without_shared_memory(f"node {peer}", error)
+            for address in theirs.addresses:
+                try:
+                    last = address == theirs.addresses[-1]
+                    async with self._connection(peer, address, hurry=not last) as sock:
+                        return self._add(peer, Lane(sock))
+                except OSError as error:
+                    reasons.append(f"{address}: {explain(error)}")
+        except ConfigError as error:
+            reasons.append(str(error))
+        self._failures[peer] = "; ".join(reasons)
+        self._progress.set()
+
+    @contextlib.asynccontextmanager
+    async def _connection(
+        self, peer: int, where: Address | str, hurry: bool = False
+    ) -> AsyncIterator[socket.socket]:
+        """A connection that has proved to be `peer`'s. It is closed if the block fails."""
+        rank = self._plan.node_rank
+        context = self._plan.context(rank, peer)
+        for dials_left in reversed(range(_DIALS)):
+            async with patience(_NEXT_ADDRESS_SECONDS if hurry else float("inf")):
+                sock = await sockets.dial(where)
+            with contextlib.ExitStack() as undo:
+                undo.enter_context(sock)
+                try:
+                    await handshake.introduce(sock, Purpose.LANE, self._config.token, context, rank)
+                except ConnectionError:
+                    if dials_left:
+                        continue
+                    raise
+                yield sock
+                undo.pop_all()
+                return
+
+    async def _context_for(self, peer: int) -> bytes:
+        await self._planned.wait()
+        return self._plan.context(peer, self._plan.node_rank)
+
+    async def _admit(self, sock: socket.socket) -> None:
+        peer = await handshake.challenge(sock, Purpose.LANE, self._config.token, self._context_for)
+        plan = self._plan
+        if peer >= len(plan.endpoints) or not plan.dials(peer, plan.node_rank):
+            raise handshake.HandshakeError(f"node {peer} is not one that dials this node")
+        if sock.family != socket.AF_UNIX:
+            return self._add(peer, Lane(sock))
+        try:
+            self._add(peer, await sharing.accept(sock, self._arena))
+        except OSError as error:
+            log.warning("memory cannot be shared with node %d: %s", peer, explain(error))
+            raise
+
+
+def discard(lane: Lane) -> None:
+    lane.socket.close()
+    for fd in (lane.rings, lane.arena):
+        if fd is not None:
+            os.close(fd)

@@ -1,0 +1,252 @@
+"""Non-blocking sockets that a forked child does not inherit.
+
+The loop's own `sock_*` calls and servers are avoided: they resolve names in a pool of threads that
+outlives them, and they hide their descriptors from the fork hook.
+"""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import socket
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from collective.address import Address
+from collective.transport.waiting import Tasks, patience
+
+log = logging.getLogger("collective.transport")
+
+STRANGER_SECONDS = 5.0  # how long a connection may take to show that it belongs
+MAX_STRANGERS = 128  # such connections at one time, for each acceptor
+_CROWDED_SECONDS = 0.5  # how long one is safe from being dropped to make room
+
+_tracked: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_tracking = threading.RLock()  # no fork falls between making a socket and tracking it
+
+
+def _disarm_in_child() -> None:
+    # Replaced, not closed: objects in the child still hold the numbers, and may close them later.
+    _tracking.release()
+    descriptors = [fd for sock in list(_tracked) if (fd := sock.fileno()) >= 0]
+    _tracked.clear()
+    if descriptors:
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in descriptors:
+            os.dup2(null, fd, inheritable=False)
+        os.close(null)
+
+
+os.register_at_fork(
+    before=_tracking.acquire, after_in_parent=_tracking.release, after_in_child=_disarm_in_child
+)
+
+
+def _track(make: Callable[[], socket.socket]) -> socket.socket:
+    with _tracking:
+        sock = make()
+        _tracked.add(sock)
+    try:
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # On dialled sockets too, or their TIME_WAIT would keep a listener off that port.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def _open(where: Address | str) -> tuple[socket.socket, Any]:
+    if isinstance(where, str):
+        return _track(lambda: socket.socket(socket.AF_UNIX)), f"\0{where}"
+    family, _, _, _, target = socket.getaddrinfo(
+        where.host.encode(), where.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
+    )[0]
+    return _track(lambda: socket.socket(family)), target
+
+
+def listen(where: Address | str) -> socket.socket:
+    """Listen at an IP address, or at a name in the abstract Unix namespace."""
+    sock, target = _open(where)
+    try:
+        if sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        sock.bind(target)
+        sock.listen(4096)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def dial(where: Address | str) -> socket.socket:
+    """Connect to an IP address, or to a name in the abstract Unix namespace."""
+    sock, target = _open(where)
+    try:
+        code = sock.connect_ex(target)
+        if code == errno.EINPROGRESS:
+            await writable(sock)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # A dial to a free local port can be given that very port, and connect to itself.
+        if code == 0 and sock.getsockname() == sock.getpeername():
+            code = errno.ECONNREFUSED
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def local_address(sock: socket.socket) -> Address:
+    flags = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+    host, port = socket.getnameinfo(sock.getsockname(), flags)
+    return Address(host, int(port))
+
+
+def keep_alive(sock: socket.socket, seconds: float) -> None:
+    """Have the kernel end the connection about `seconds` after the other host has vanished."""
+    interval = int(min(max(seconds, 10), 3600) / 5)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
+
+
+def explain(error: BaseException) -> str:
+    """A failure as a clause of a message."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror[0].lower() + error.strerror[1:]
+    return str(error) or ("no answer" if isinstance(error, TimeoutError) else repr(error))
+
+
+async def readable(sock: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
+
+
+async def writable(sock: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(sock.fileno(), loop.add_writer, loop.remove_writer)
+
+
+async def _ready(fd: int, watch: Callable[..., object], unwatch: Callable[[int], object]) -> None:
+    ready = asyncio.Event()
+    watch(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(fd)
+
+
+async def receive_some(sock: socket.socket, limit: int) -> bytes:
+    """Between 1 and `limit` bytes. The end of the stream is a ConnectionResetError."""
+    while True:
+        try:
+            data = sock.recv(limit)
+        except BlockingIOError:
+            await readable(sock)
+            continue
+        if not data:
+            raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
+        return data
+
+
+async def receive(sock: socket.socket, size: int) -> bytes:
+    """Exactly `size` bytes, and not one more is read."""
+    data = b""
+    while len(data) < size:
+        data += await receive_some(sock, size - len(data))
+    return data
+
+
+async def send(sock: socket.socket, data: bytes) -> None:
+    while data:
+        try:
+            data = data[sock.send(data, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            await writable(sock)
+
+
+class Acceptor:
+    """Owns `listeners`, and passes each connection to `admit`.
+
+    If `admit` returns, it has taken the socket. If it raises, stalls or is crowded out, the socket
+    is closed here.
+    """
+
+    def __init__(
+        self,
+        listeners: Sequence[socket.socket],
+        admit: Callable[[socket.socket], Coroutine[Any, Any, None]],
+        tasks: Tasks,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._listeners = list(listeners)
+        self._admit = admit
+        self._tasks = tasks
+        self._strangers: dict[asyncio.Task[None], float] = {}  # oldest first: when it came
+        self._admitted: set[socket.socket] = set()
+        self._pause: asyncio.TimerHandle | None = None
+        self._resume()
+
+    def close(self) -> None:
+        """The ports are free at once; connections not yet admitted close as their tasks end."""
+        if self._pause is not None:
+            self._pause.cancel()
+        while self._listeners:
+            listener = self._listeners.pop()
+            self._loop.remove_reader(listener.fileno())
+            listener.close()
+        for task in self._strangers:
+            task.cancel()
+
+    def _resume(self) -> None:
+        self._pause = None
+        for listener in self._listeners:
+            self._loop.add_reader(listener.fileno(), self._accept, listener)
+
+    def _rest(self) -> None:
+        for listener in self._listeners:
+            self._loop.remove_reader(listener.fileno())
+        self._pause = self._pause or self._loop.call_later(0.02, self._resume)
+
+    def _accept(self, listener: socket.socket) -> None:
+        if len(self._strangers) >= MAX_STRANGERS:
+            oldest, came = next(iter(self._strangers.items()))
+            if self._loop.time() - came < _CROWDED_SECONDS:
+                return self._rest()
+            oldest.cancel()
+            return None
+        try:
+            sock = _track(lambda: listener.accept()[0])
+        except (BlockingIOError, ConnectionError):
+            return None
+        except OSError as error:
+            log.debug("cannot accept a connection: %s", explain(error))
+            return self._rest()
+        task = self._tasks.spawn(self._screen(sock))
+        self._strangers[task] = self._loop.time()
+        task.add_done_callback(lambda _: self._screened(task, sock))
+        return None
+
+    async def _screen(self, sock: socket.socket) -> None:
+        try:
+            async with patience(STRANGER_SECONDS):
+                await self._admit(sock)
+                self._admitted.add(sock)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                log.info("dropped a connection from %r: %s", sock.getpeername(), explain(error))
+
+    def _screened(self, task: asyncio.Task[None], sock: socket.socket) -> None:
+        del self._strangers[task]
+        if sock in self._admitted:
+            self._admitted.remove(sock)
+        else:
+            sock.close()

@@ -1,0 +1,72 @@
+"""Owned tasks, and deadlines for other processes that a stall of this one cannot trip."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+log = logging.getLogger("collective.transport")
+
+_SLICE = 0.25
+
+
+class Tasks:
+    """The owner of some background tasks. Its `parent` owns them as well."""
+
+    def __init__(self, parent: "Tasks | None" = None) -> None:
+        self._parent = parent
+        self._running: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._parent.spawn(work) if self._parent else asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def close(self) -> None:
+        """Cancel every task, and wait until each has cleaned up."""
+        while self._running:
+            self.cancel()
+            await asyncio.wait(self._running)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if self._parent is None and not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+
+@contextlib.asynccontextmanager
+async def patience(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but time in which this loop could not run is not counted.
+
+    After another thread has held the GIL, or the process was stopped, a plain timer would fire
+    before the answer that has long been waiting is read.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle | None = None
+
+    def count_down(left: float) -> None:
+        nonlocal timer
+        if left <= 0:
+            limit.reschedule(loop.time())
+        elif left < math.inf:
+            timer = loop.call_later(min(left, _SLICE), count_down, left - _SLICE)
+
+    async with asyncio.timeout(None) as limit:
+        count_down(seconds)
+        try:
+            yield
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+
+def until(deadline: float) -> asyncio.Timeout:
+    """`asyncio.timeout_at` for a deadline that may be infinite."""
+    return asyncio.timeout_at(deadline if deadline < 1e9 else None)
