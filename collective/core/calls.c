@@ -1,0 +1,225 @@
+/* A call's life: the agreement, the window of laps, and the order of its tasks.
+ *
+ * Only call_settle ends a call, and only its last caller on the stack may use it: once a call has
+ * ended, its owner may free it. */
+#include <stdlib.h>
+
+#include "engine.h"
+
+/* With more calls than this in flight, none sends early: it bounds what a slow peer must hold. */
+#define MAX_EARLY_CALLS 64
+
+static Entry **entry_slot(Engine *engine, uint64_t group, uint64_t id) {
+    Entry **slot = &engine->entries[((group ^ id) * 0x9E3779B97F4A7C15u >> 40) % BUCKETS];
+    while (*slot && ((*slot)->group != group || (*slot)->id != id)) slot = &(*slot)->next;
+    return slot;
+}
+
+Entry *entry_find(Engine *engine, uint64_t group, uint64_t id, int create) {
+    Entry **slot = entry_slot(engine, group, id);
+    if (!*slot && create && (*slot = malloc(sizeof(Entry))))
+        **slot = (Entry){.group = group, .id = id};
+    return *slot;
+}
+
+void entry_forget(Engine *engine, uint64_t group, uint64_t id) {
+    Entry **slot = entry_slot(engine, group, id), *entry = *slot;
+    if (!entry || entry->call) return;
+    *slot = entry->next;
+    for (Frame *frame; (frame = queue_pop(&entry->early));) frame_free(frame);
+    free(entry);
+}
+
+int group_aborted(const Engine *engine, uint64_t group) {
+    for (size_t i = 0; i < engine->naborted; i++)
+        if (engine->aborted[i] == group) return 1;
+    return engine->hanging_up;
+}
+
+static void abort_where(Engine *engine, int all, uint64_t group) {
+    for (int bucket = 0; bucket < BUCKETS; bucket++)
+        for (Entry *entry = engine->entries[bucket], *next; entry; entry = next) {
+            next = entry->next;
+            Call *call = entry->call;
+            if (!all && entry->group != group) continue;
+            if (call) call_stop(engine, call, ABORTED), call_settle(engine, call);
+            else entry_forget(engine, entry->group, entry->id);
+        }
+}
+
+void group_abort(Engine *engine, uint64_t group) {
+    if (group_aborted(engine, group)) return;
+    uint64_t *grown = realloc(engine->aborted, (engine->naborted + 1) * sizeof *grown);
+    if (grown) (engine->aborted = grown)[engine->naborted++] = group;
+    abort_where(engine, 0, group);
+}
+
+void calls_abort_all(Engine *engine) { abort_where(engine, 1, 0); }
+
+static void task_ready(Engine *engine, Task *task) {
+    Call *call = task->call;
+    const Step *step = task->step;
+    int empty = step_elements(step, task->lap) == 0;
+    if (step->kind == STEP_RECV && !empty) return; /* it starts when its frame comes */
+    task->waits = -1;
+    if (empty || step->kind == STEP_FOLD) queue_push(&engine->ready, &task->item);
+    else if (task->lap < call->credits[step->partner].may_send) send_segment(engine, task);
+    else queue_push(&call->uncredited, &task->item);
+}
+
+static void open_laps(Engine *engine, Call *call) {
+    const Plan *plan = call->plan;
+    while (call->opened < plan->laps && call->opened < call->base + call->slots) {
+        uint32_t lap = call->opened++;
+        call->unfinished[lap % call->slots] = plan->nsteps;
+        for (int i = 0; i < plan->nsteps; i++) {
+            const Step *step = &plan->steps[i];
+            Task *task = call_task(call, i, lap);
+            *task = (Task){.call = call, .step = step, .lap = lap, .readers = step->readers};
+            task->waits = step->nafter + step_gated(call, step);
+            if (!task->waits) task_ready(engine, task);
+        }
+    }
+}
+
+/* An open lap has room for all that it receives. Credit goes out a quarter window at a time. */
+static void grant_credit(Engine *engine, Call *call) {
+    const Plan *plan = call->plan;
+    for (int i = 0; i < plan->npartners; i++) {
+        const Partner *partner = &plan->partners[i];
+        uint32_t *granted = &call->credits[i].granted;
+        if (*granted >= partner->laps_from || call->opened <= *granted) continue;
+        if (call->opened < partner->laps_from && call->opened - *granted < plan->window / 4) continue;
+        *granted = call->opened;
+        send_header(engine, partner->peer,
+                    (Header){FRAME_CREDIT, .lap = *granted, .group = plan->group, .call = call->id});
+    }
+}
+
+void call_credit(Engine *engine, Call *call, int partner, uint32_t laps) {
+    call->credits[partner].may_send = laps;
+    Queue held = queue_take(&call->uncredited);
+    for (Task *task; (task = queue_pop(&held));) task_ready(engine, task);
+}
+
+void task_finish(Engine *engine, Task *task) {
+    Call *call = task->call;
+    const Step *step = task->step;
+    uint32_t lap = task->lap;
+    for (int i = 0; i < step->nsources; i++) {
+        if (step->sources[i].buffer != TEMPORARY) continue;
+        Task *writer = call_task(call, step->sources[i].offset, lap);
+        if (--writer->readers == 0) task_release(engine, writer);
+    }
+    if (task->readers == 0) task_release(engine, task);
+    for (int i = 0; i < step->nnext; i++) {
+        Task *next = call_task(call, step->next[i], lap);
+        if (next->waits > 0 && --next->waits == 0) task_ready(engine, next);
+    }
+    if (--call->unfinished[lap % call->slots] > 0) return;
+    while (call->base < call->opened && call->unfinished[call->base % call->slots] == 0) call->base++;
+    open_laps(engine, call);
+    grant_credit(engine, call);
+}
+
+void call_agree(Engine *engine, Call *call) {
+    if (call->agreed) return;
+    call->agreed = 1;
+    for (uint32_t lap = call->base; lap < call->opened; lap++)
+        for (int i = 0; i < call->plan->nsteps; i++) {
+            Task *task = call_task(call, i, lap);
+            if ((task->step->gated || !call->early) && --task->waits == 0) task_ready(engine, task);
+        }
+}
+
+/* In round k a node votes to the one 2^k places on, once it has heard all earlier rounds, so after
+ * the last round it has heard, by hearsay, from everybody. Dissent needs no such patience. */
+static void vote(Engine *engine, Call *call, int dissent) {
+    const Plan *plan = call->plan;
+    for (; call->votes_sent < plan->rounds; call->votes_sent++) {
+        uint32_t earlier = (1u << call->votes_sent) - 1;
+        if (!dissent && (call->votes_heard & earlier) != earlier) return;
+        send_header(engine, plan->vote_to[call->votes_sent],
+                    (Header){FRAME_VOTE, dissent ? FLAG_DISSENT : 0, .tag = call->votes_sent,
+                             .lap = call->latest, .group = plan->group, .call = call->id,
+                             .digest = plan->digest});
+    }
+    if (dissent) call_stop(engine, call, DISSENTED);
+}
+
+static int heard_all(const Call *call) { return call->votes_heard == (1u << call->plan->rounds) - 1; }
+
+void call_hear_vote(Engine *engine, Call *call, const Header *heard) {
+    if (heard->tag >= (uint32_t)call->plan->rounds) return;
+    call->votes_heard |= 1u << heard->tag;
+    /* A vote leaves when the last arrival that it speaks for happens, so the last vote names it. */
+    if (engine->now > call->started) call->latest = heard->lap, call->waited = engine->now - call->started;
+    vote(engine, call, (heard->flags & FLAG_DISSENT) || heard->digest != call->plan->digest);
+    if (call->outcome == RUNNING && heard_all(call)) call_agree(engine, call);
+}
+
+static void publish_outcome(Engine *engine, Call *call, int outcome) {
+    Note event = {.kind = EVENT_FINISHED, .detail = outcome, .group = call->plan->group, .id = call->id};
+    int watched = atomic_exchange(&call->state, outcome) == WATCHED;
+    if (watched || outcome != DONE) engine_tell(engine, event);
+    if (atomic_load(&engine->waiters)) {
+        pthread_mutex_lock(&engine->lock);
+        pthread_cond_broadcast(&engine->changed);
+        pthread_mutex_unlock(&engine->lock);
+    }
+}
+
+void call_start(Engine *engine, Call *call) {
+    const Plan *plan = call->plan;
+    uint64_t group = plan->group, id = call->id;
+    if (group_aborted(engine, group)) return publish_outcome(engine, call, ABORTED);
+    call->slots = plan->laps < plan->window ? plan->laps : plan->window;
+    size_t tasks = (size_t)call->slots * plan->nsteps * sizeof(Task);
+    size_t credits = plan->npartners * sizeof(Credit);
+    call->tasks = malloc(tasks + credits + call->slots * sizeof(int) + 1);
+    Entry *entry = call->tasks ? entry_find(engine, group, id, 1) : NULL;
+    if (!entry || entry->call) {
+        free(call->tasks);
+        return publish_outcome(engine, call, entry ? ABORTED : NO_MEMORY);
+    }
+    entry->call = call;
+    call->credits = (Credit *)((char *)call->tasks + tasks);
+    call->unfinished = (int *)((char *)call->credits + credits);
+    /* A node that has voted has opened its first window, so agreement is the first credit. */
+    for (int i = 0; i < plan->npartners; i++) call->credits[i] = (Credit){plan->window, plan->window};
+    call->early = ++engine->active <= MAX_EARLY_CALLS;
+    call->agreed = plan->rounds == 0;
+    call->started = engine->now;
+    engine->bulky += plan->laps > 1;
+    vote(engine, call, plan->dissents);
+    if (call->outcome == RUNNING) open_laps(engine, call);
+    int replay = entry->early.head != NULL;
+    call_settle(engine, call);
+    if (replay) entry_replay(engine, group, id);
+}
+
+void call_stop(Engine *engine, Call *call, int outcome) {
+    if (call->outcome != RUNNING) return;
+    call->outcome = outcome;
+    folds_withdraw(engine, call);
+    for (int i = 0; i < call->plan->npartners; i++)
+        link_withdraw(&engine->links[call->plan->partners[i].peer], call);
+}
+
+void call_settle(Engine *engine, Call *call) {
+    const Plan *plan = call->plan;
+    if (call->outcome == RUNNING) {
+        if (call->base < plan->laps || !heard_all(call)) return;
+        call->outcome = DONE;
+    } else {
+        if (call->away) return;
+        for (uint32_t lap = call->base; lap < call->opened; lap++)
+            for (int i = 0; i < plan->nsteps; i++) task_release(engine, call_task(call, i, lap));
+    }
+    free(call->tasks);
+    engine->active--;
+    engine->bulky -= plan->laps > 1;
+    entry_find(engine, plan->group, call->id, 0)->call = NULL;
+    entry_forget(engine, plan->group, call->id);
+    publish_outcome(engine, call, call->outcome);
+}

@@ -1,0 +1,245 @@
+/* Who drives the engine, and when it sleeps.
+ *
+ * A caller that waits for a result drives, which saves it two thread switches. The engine's thread
+ * drives whenever no caller does. Between two drives that thread is
+ *
+ *   DOZING    callers have been driving: it looks again in a millisecond, and they need not wake it
+ *   PARKED    one caller has been driving for long, and wakes it when it leaves
+ *   SLEEPING  it has run out of work, and watches the lanes
+ */
+#include <errno.h>
+#include <math.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "engine.h"
+
+#define DOZE_MILLISECONDS 1
+/* How long a driver without work keeps looking: first without a pause, then giving way to other
+ * threads. The engine's thread never gives way: a busy Python thread would keep the core. */
+#define EAGER_SECONDS 20e-6
+#define CALLER_SPIN_SECONDS 1e-3
+#define THREAD_SPIN_SECONDS 50e-6
+
+static int running(Call *call) {
+    int state = atomic_load(&call->state);
+    return state == RUNNING || state == WATCHED;
+}
+
+static void rouse(Engine *engine) {
+    engine->thread_state = AWAKE;
+    eventfd_write(engine->thread_bell, 1);
+}
+
+void engine_alert(Engine *engine, int urgent) {
+    atomic_store_explicit(&engine->mail, 1, memory_order_relaxed);
+    engine->urged |= urgent;
+    if (engine->stopped) return;
+    if (engine->driver_sleeps) {
+        engine->driver_sleeps = 0;
+        eventfd_write(engine->driver_bell, 1);
+    } else if (engine->driver == NOBODY && engine->thread_state != AWAKE) {
+        if (urgent || engine->thread_state != DOZING) rouse(engine);
+    }
+}
+
+/* Returns 0, and leaves the note to the caller, if the engine has stopped. */
+int engine_command(Engine *engine, Note *note) {
+    pthread_mutex_lock(&engine->lock);
+    int accepted = !engine->stopped;
+    if (accepted) {
+        queue_push(&engine->inbox, &note->item);
+        engine_alert(engine, note->kind != DO_START); /* a new call's maker may be about to wait */
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return accepted;
+}
+
+/* Asks for an event when the call ends. Returns its state, which is RUNNING if one will come. */
+int engine_watch(Engine *engine, Call *call) {
+    int state = RUNNING;
+    if (!atomic_compare_exchange_strong(&call->state, &state, WATCHED))
+        return state == WATCHED ? RUNNING : state;
+    pthread_mutex_lock(&engine->lock);
+    engine_alert(engine, 1);
+    pthread_mutex_unlock(&engine->lock);
+    return RUNNING;
+}
+
+static int milliseconds_to_sleep(const Engine *engine, double deadline) {
+    double seconds = fmin(deadline - engine->now, engine->heartbeat / 2);
+    return seconds <= 0 ? 0 : (int)ceil(fmin(seconds, 3600) * 1e3);
+}
+
+static void sleep_as_driver(Engine *engine, double deadline) {
+    if (engine_arm(engine)) {
+        pthread_mutex_lock(&engine->lock);
+        int sleeps = engine->driver_sleeps = !engine->mail && !engine->stopped;
+        pthread_mutex_unlock(&engine->lock);
+        if (sleeps) {
+            engine_poll(engine, milliseconds_to_sleep(engine, deadline));
+            pthread_mutex_lock(&engine->lock);
+            engine->driver_sleeps = 0;
+            pthread_mutex_unlock(&engine->lock);
+        }
+    }
+    engine_disarm(engine);
+}
+
+static void drive_for(Engine *engine, Call *call, double seconds) {
+    engine_disarm(engine);
+    engine_pass(engine);
+    double deadline = engine->now + seconds, busy = engine->now;
+    while (running(call) && engine->now < deadline) {
+        if (engine_pass(engine)) busy = engine->now;
+        else if (engine->now - busy > CALLER_SPIN_SECONDS) sleep_as_driver(engine, deadline);
+        else if (engine->crowded || engine->now - busy > EAGER_SECONDS) sched_yield();
+    }
+}
+
+static int has_work(const Engine *engine) { return engine->active || engine->mail; }
+
+static int has_output(const Engine *engine) {
+    for (const Link *link = engine->links; link < engine->links + engine->nnodes; link++)
+        if (link->open && link_has_output(link)) return 1;
+    return 0;
+}
+
+/* Waits up to `seconds` for the call to end, and returns its state. */
+int engine_wait(Engine *engine, Call *call, double seconds) {
+    pthread_mutex_lock(&engine->lock);
+    engine->waits++;
+    if (engine->driver != NOBODY) {
+        double deadline = monotonic() + seconds, whole = floor(deadline);
+        struct timespec until = {(time_t)whole, (long)((deadline - whole) * 1e9)};
+        atomic_fetch_add(&engine->waiters, 1);
+        while (engine->driver != NOBODY && running(call))
+            if (pthread_cond_timedwait(&engine->changed, &engine->lock, &until) == ETIMEDOUT) break;
+        atomic_fetch_sub(&engine->waiters, 1);
+        seconds = deadline - monotonic();
+    }
+    if (engine->driver == NOBODY && !engine->stopped && running(call)) {
+        engine->driver = CALLER;
+        /* A sleeping thread counts on bells that this drive will take for itself. */
+        if (engine->thread_state == SLEEPING) rouse(engine);
+        pthread_mutex_unlock(&engine->lock);
+        drive_for(engine, call, seconds);
+        int unsent = has_output(engine);
+        pthread_mutex_lock(&engine->lock);
+        engine->driver = NOBODY;
+        engine->urged = unsent || (engine->urged && has_work(engine));
+        if (engine->thread_state == PARKED || (engine->urged && engine->thread_state == DOZING))
+            rouse(engine);
+        if (engine->waiters) pthread_cond_broadcast(&engine->changed);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    int state = atomic_load(&call->state);
+    return state == WATCHED ? RUNNING : state;
+}
+
+/* Drives until nothing has happened for a while. Returns whether the peers will now ring. */
+static int drive_while_busy(Engine *engine) {
+    engine_disarm(engine);
+    engine_poll(engine, 0);
+    for (double busy = monotonic();;) {
+        if (engine_pass(engine)) busy = engine->now;
+        else if (!engine->active || engine->crowded || engine->now - busy > THREAD_SPIN_SECONDS)
+            return engine_arm(engine);
+    }
+}
+
+/* Called, and returns, with the lock held. */
+static void rest(Engine *engine, int state, int milliseconds) {
+    struct pollfd watched[] = {{engine->thread_bell, POLLIN, 0}, {engine->poller, POLLIN, 0}};
+    eventfd_t rings;
+    engine->thread_state = state;
+    pthread_mutex_unlock(&engine->lock);
+    poll(watched, state == SLEEPING ? 2 : 1, milliseconds);
+    if (watched[0].revents) eventfd_read(engine->thread_bell, &rings);
+    pthread_mutex_lock(&engine->lock);
+    engine->thread_state = AWAKE;
+}
+
+static void *run(void *argument) {
+    Engine *engine = argument;
+    pthread_mutex_lock(&engine->lock);
+    for (unsigned long seen = 0; !engine->stopped;) {
+        int callers = engine->waits != seen;
+        seen = engine->waits;
+        if (engine->driver != NOBODY) {
+            rest(engine, callers ? DOZING : PARKED, callers ? DOZE_MILLISECONDS : -1);
+        } else if (callers && !engine->urged && !has_work(engine)) {
+            rest(engine, DOZING, DOZE_MILLISECONDS);
+        } else {
+            engine->driver = THREAD;
+            pthread_mutex_unlock(&engine->lock);
+            int armed = drive_while_busy(engine);
+            pthread_mutex_lock(&engine->lock);
+            engine->driver = NOBODY;
+            engine->urged &= has_work(engine);
+            if (engine->waiters) pthread_cond_broadcast(&engine->changed);
+            if (armed && !engine->mail && !engine->stopped)
+                rest(engine, SLEEPING, milliseconds_to_sleep(engine, INFINITY));
+        }
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+/* The new thread takes no signals: they are for Python's threads. */
+int start_thread(pthread_t *thread, void *(*body)(void *), Engine *engine, const char *name) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, body, engine);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!error) pthread_setname_np(*thread, name);
+    return error;
+}
+
+int engine_start(Engine *engine) {
+    errno = start_thread(&engine->thread, run, engine, "collective-io");
+    engine->has_thread = !errno;
+    return errno ? -1 : 0;
+}
+
+/* Aborts every call, ends the threads, and lets go of the lanes. A call with a fold still on a
+ * device never ends. */
+void engine_stop(Engine *engine) {
+    Note *hang_up = calloc(1, sizeof *hang_up);
+    if (hang_up) hang_up->kind = DO_HANG_UP;
+    if (hang_up && !engine_command(engine, hang_up)) return free(hang_up);
+    pthread_mutex_lock(&engine->lock);
+    engine->stopped = 1;
+    rouse(engine);
+    pthread_cond_broadcast(&engine->has_jobs);
+    atomic_fetch_add(&engine->waiters, 1);
+    while (engine->driver != NOBODY) pthread_cond_wait(&engine->changed, &engine->lock);
+    atomic_fetch_sub(&engine->waiters, 1);
+    engine->driver = THREAD;
+    pthread_mutex_unlock(&engine->lock);
+    if (engine->has_thread) pthread_join(engine->thread, NULL);
+    for (int i = 0; i < engine->nworkers; i++) pthread_join(engine->workers[i], NULL);
+    do engine_pass(engine);
+    while (engine->mail);
+    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {
+        link_lose(engine, link, 0);
+        stream_free(&link->stream);
+        free(link->loans);
+    }
+    for (int i = 0; i < SIZE_CLASSES; i++)
+        for (Item *block; (block = queue_pop(&engine->spare[i]));) free(block);
+    pthread_mutex_lock(&engine->lock);
+    int *descriptors[] = {&engine->poller, &engine->driver_bell, &engine->thread_bell, &engine->event_bell};
+    for (int i = 0; i < 4; i++) {
+        if (*descriptors[i] >= 0) close(*descriptors[i]);
+        *descriptors[i] = -1;
+    }
+    engine->driver = NOBODY;
+    pthread_cond_broadcast(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+}

@@ -1,0 +1,159 @@
+/* Runs the folds that are ready: on the driver, on worker threads, or on a device. */
+#include <stdlib.h>
+
+#include "engine.h"
+
+#define SMALL_BYTES 2048
+#define MAX_SPARE_BYTES ((size_t)16 << 20)
+#define PASS_BYTES ((size_t)256 << 10) /* the arithmetic between two looks at the lanes */
+
+Cursor task_cursor(const Task *task, const Place *place) {
+    if (place->buffer == TEMPORARY)
+        return (Cursor){&call_task(task->call, place->offset, task->lap)->temporary, 0};
+    size_t offset = place->offset + format_bytes(place->format, task->lap * task->step->segment);
+    const Buffer *buffer = &task->call->buffers[place->buffer];
+    size_t low = 0, high = buffer->count - 1;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (buffer->pieces[middle].end <= offset) low = middle + 1;
+        else high = middle;
+    }
+    return (Cursor){&buffer->pieces[low], offset};
+}
+
+static int size_class(size_t bytes) { return 64 - __builtin_clzll(bytes - 1); }
+
+/* Gives the task's temporary its memory, if it has one. The block freed last is reused first,
+ * since it is still in cache. */
+int task_allocate(Engine *engine, Task *task) {
+    const Place *target = task->step->targets;
+    if (target->buffer != TEMPORARY) return 1;
+    const Call *call = task->call;
+    size_t bytes = format_bytes(target->format, step_elements(task->step, task->lap));
+    char *data;
+    if (call->plan->delegated) {
+        size_t slot = task->lap % call->plan->window;
+        data = call->scratch + slot * call->plan->scratch_stride + task->step->scratch_offset;
+    } else if (bytes <= SMALL_BYTES) {
+        data = malloc(bytes);
+    } else {
+        size_t size = (size_t)1 << size_class(bytes);
+        if ((data = queue_pop(&engine->spare[size_class(bytes)]))) engine->spare_bytes -= size;
+        else data = aligned_alloc(64, size);
+    }
+    task->temporary = (Piece){data, 0, bytes};
+    return data != NULL;
+}
+
+void task_release(Engine *engine, Task *task) {
+    Piece block = task->temporary;
+    task->temporary.data = NULL;
+    if (!block.data || task->call->plan->delegated) return;
+    if (block.end <= SMALL_BYTES) return free(block.data);
+    size_t size = (size_t)1 << size_class(block.end);
+    if (engine->spare_bytes + size > MAX_SPARE_BYTES) return free(block.data);
+    Queue *spare = &engine->spare[size_class(block.end)];
+    ((Item *)block.data)->next = spare->head;
+    spare->head = (Item *)block.data;
+    engine->spare_bytes += size;
+}
+
+void task_fold(const Task *task) {
+    const Step *step = task->step;
+    const Call *call = task->call;
+    Source sources[step->nsources];
+    Cursor targets[step->ntargets];
+    for (int i = 0; i < step->nsources; i++) {
+        const Place *place = &step->sources[i];
+        double weight = place->weight < 0 ? 1 : call->weights[place->weight];
+        sources[i] = (Source){task_cursor(task, place), place->format, weight};
+    }
+    for (int i = 0; i < step->ntargets; i++) targets[i] = task_cursor(task, &step->targets[i]);
+    fold_run(&(Fold){step->op, step->accumulator, step->targets->format,
+                     step_elements(step, task->lap), step->divide ? call->divisor : 1,
+                     step->nsources, step->ntargets, sources, targets});
+}
+
+static void *work(void *argument) {
+    Engine *engine = argument;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopped) {
+        Task *task = queue_pop(&engine->jobs);
+        if (!task) {
+            pthread_cond_wait(&engine->has_jobs, &engine->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&engine->lock);
+        task_fold(task);
+        pthread_mutex_lock(&engine->lock);
+        queue_push(&engine->jobs_done, &task->item);
+        engine_alert(engine, 1);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+static void offer_job(Engine *engine, Task *task) {
+    pthread_mutex_lock(&engine->lock);
+    queue_push(&engine->jobs, &task->item);
+    atomic_store(&engine->mail, 1); /* the driver takes jobs too */
+    if (engine->nworkers < engine->max_workers && !engine->stopped &&
+        start_thread(&engine->workers[engine->nworkers], work, engine, "collective-fold") == 0)
+        engine->nworkers++;
+    pthread_cond_signal(&engine->has_jobs);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* A task is back from a worker or a device. */
+void folds_return(Engine *engine, Task *task) {
+    Call *call = task->call;
+    call->away--;
+    if (call->outcome == RUNNING) task_finish(engine, task);
+    call_settle(engine, call);
+}
+
+int folds_run(Engine *engine) {
+    size_t spent = 0;
+    for (Task *task; spent < PASS_BYTES && (task = queue_pop(&engine->ready)); spent += 64) {
+        Call *call = task->call;
+        const Plan *plan = call->plan;
+        size_t elements = step_elements(task->step, task->lap);
+        if (elements == 0) {
+            task_finish(engine, task);
+        } else if (!task_allocate(engine, task)) {
+            call_stop(engine, call, NO_MEMORY);
+        } else if (plan->delegated) {
+            call->away++;
+            engine_tell(engine, (Note){.kind = EVENT_FOLD, .number = task->step - plan->steps,
+                                       .detail = task->lap, .group = plan->group, .id = call->id});
+        } else if (plan->parallel && engine->max_workers) {
+            call->away++;
+            offer_job(engine, task);
+        } else {
+            spent += format_bytes(task->step->accumulator, elements);
+            task_fold(task);
+            task_finish(engine, task);
+        }
+        call_settle(engine, call);
+    }
+    return spent > 0;
+}
+
+/* Takes the call's tasks out of a queue, and returns how many there were. */
+static int remove_tasks(Queue *queue, const Call *call) {
+    int removed = 0;
+    Queue all = queue_take(queue);
+    for (Task *task; (task = queue_pop(&all));) {
+        if (task->call == call) removed++;
+        else queue_push(queue, &task->item);
+    }
+    return removed;
+}
+
+void folds_withdraw(Engine *engine, Call *call) {
+    remove_tasks(&engine->ready, call);
+    if (!call->away) return;
+    pthread_mutex_lock(&engine->lock);
+    call->away -= remove_tasks(&engine->jobs, call);
+    pthread_mutex_unlock(&engine->lock);
+}

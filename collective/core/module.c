@@ -1,0 +1,26 @@
+#include "py.h"
+
+PyTypeObject *plan_type, *ticket_type;
+static PyTypeObject *engine_type;
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "collective._core",
+    .m_doc = "The step executor and the CPU kernels.",
+    .m_size = -1,
+    .m_methods = fold_methods,
+};
+
+static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
+    *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return *type && PyModule_AddType(module, *type) == 0;
+}
+
+PyMODINIT_FUNC PyInit__core(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && add_type(module, &engine_spec, &engine_type) &&
+        add_type(module, &plan_spec, &plan_type) && add_type(module, &ticket_spec, &ticket_type))
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

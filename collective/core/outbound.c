@@ -1,0 +1,219 @@
+/* Queues frames for a lane and writes them, several at a time when they are small. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "engine.h"
+
+#define BATCH_BYTES ((size_t)96 << 10)
+#define MAX_PARTS 128
+#define MIN_LOAN_BYTES ((size_t)32 << 10)
+
+static size_t frame_bytes(const Frame *frame) { return sizeof(Header) + frame->header.length; }
+
+static void frame_own(Frame *frame, char *data, size_t bytes) {
+    frame->owned = (Piece){data, 0, bytes};
+    frame->payload = (Cursor){&frame->owned, 0};
+}
+
+/* A frame with room for its payload. */
+Frame *frame_new(Header header) {
+    Frame *frame = malloc(sizeof *frame);
+    char *data = header.length ? malloc(header.length) : NULL;
+    if (!frame || (header.length && !data)) return free(frame), free(data), NULL;
+    *frame = (Frame){.header = header};
+    frame_own(frame, data, header.length);
+    return frame;
+}
+
+void frame_free(Frame *frame) {
+    free(frame->owned.data);
+    free(frame);
+}
+
+/* Describes up to `bytes` from the cursor in at most `room` parts, and returns their number. */
+int cursor_parts(Cursor cursor, size_t bytes, struct iovec *parts, int room, size_t *covered) {
+    int count = 0;
+    for (*covered = 0; *covered < bytes && count < room; cursor.piece++) {
+        size_t at = cursor.offset + *covered, length = cursor.piece->end - at;
+        if (length > bytes - *covered) length = bytes - *covered;
+        parts[count++] = (struct iovec){cursor.piece->data + (at - cursor.piece->start), length};
+        *covered += length;
+    }
+    return count;
+}
+
+/* The byte that the cursor moves to must exist. */
+void cursor_advance(Cursor *cursor, size_t bytes) {
+    cursor->offset += bytes;
+    while (cursor->offset >= cursor->piece->end) cursor->piece++;
+}
+
+/* A frame for a lane that has gone is dropped. Its call stalls until the node aborts it. */
+static void enqueue(Link *link, int queue, Frame *frame) {
+    if (!frame) link->stream.ended = 1, link->stream.error = ENOMEM;
+    else if (!link->open || link->stream.mute) frame_free(frame);
+    else queue_push(&link->queued[queue], &frame->item);
+}
+
+void send_header(Engine *engine, int peer, Header header) {
+    enqueue(&engine->links[peer], QUEUE_CONTROL, frame_new(header));
+}
+
+void send_message(Engine *engine, int peer, char *data, uint32_t length) {
+    Frame *frame = frame_new((Header){.kind = FRAME_MESSAGE});
+    if (frame) frame_own(frame, data, frame->header.length = length);
+    else free(data);
+    enqueue(&engine->links[peer], QUEUE_CONTROL, frame);
+}
+
+/* Lets the peer read a segment where it lies, if that is in the arena. */
+static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at) {
+    if (!link->open || !link->loans || !task->call->agreed || header.length < MIN_LOAN_BYTES) return 0;
+    if (at.piece->end - at.offset < header.length) return 0;
+    uintptr_t offset = (uintptr_t)at.piece->data + (at.offset - at.piece->start) - (uintptr_t)engine->arena;
+    Loan loan = {offset, link->last_serial + 1};
+    if (offset >= engine->arena_bytes || link->loans[loan.serial % LOAN_SLOTS]) return 0;
+    header.kind = FRAME_LOAN;
+    header.length = sizeof loan;
+    Frame *frame = frame_new(header);
+    if (!frame) return 0;
+    memcpy(frame->owned.data, &loan, sizeof loan);
+    link->last_serial = loan.serial;
+    link->loans[loan.serial % LOAN_SLOTS] = task;
+    atomic_store(&link->stream.out.counters->loans[loan.serial % LOAN_SLOTS], loan.serial);
+    enqueue(link, QUEUE_CONTROL, frame);
+    return 1;
+}
+
+void loan_returned(Engine *engine, Link *link, uint64_t serial) {
+    size_t slot = serial % LOAN_SLOTS;
+    Task *task = link->loans ? link->loans[slot] : NULL;
+    if (!task || atomic_load(&link->stream.out.counters->loans[slot]) != serial) return;
+    link->loans[slot] = NULL;
+    Call *call = task->call;
+    task_finish(engine, task);
+    call_settle(engine, call);
+}
+
+void send_segment(Engine *engine, Task *task) {
+    const Step *step = task->step;
+    const Call *call = task->call;
+    Link *link = &engine->links[step->peer];
+    Header header = {FRAME_DATA, call->agreed ? FLAG_AGREED : 0, step->tag, task->lap,
+                     format_bytes(step->sources->format, step_elements(step, task->lap)),
+                     call->plan->group, call->id, call->plan->digest};
+    Cursor payload = task_cursor(task, step->sources);
+    if (lend(engine, link, task, header, payload)) return;
+    Frame *frame = malloc(sizeof *frame);
+    if (frame) *frame = (Frame){.header = header, .task = task, .payload = payload};
+    enqueue(link, step->nafter ? QUEUE_ONWARD : QUEUE_FRESH, frame);
+}
+
+int link_has_output(const Link *link) {
+    const Queue *queued = link->queued;
+    return !link->stream.mute && (link->sending.head || queued[QUEUE_CONTROL].head ||
+                                  queued[QUEUE_ONWARD].head || queued[QUEUE_FRESH].head);
+}
+
+static void fill_batch(Link *link) {
+    size_t bytes = 0;
+    int frames = 0;
+    for (Queue *queue = link->queued; queue < link->queued + QUEUE_COUNT; queue++)
+        while (queue->head) {
+            if (bytes >= BATCH_BYTES || frames++ == MAX_PARTS / 2) return;
+            bytes += frame_bytes((Frame *)queue->head);
+            if (!stream_has_room(&link->stream, bytes)) return;
+            queue_push(&link->sending, queue_pop(queue));
+        }
+}
+
+static int batch_parts(const Link *link, struct iovec *parts) {
+    int count = 0;
+    for (Item *item = link->sending.head; item && count < MAX_PARTS - 1; item = item->next) {
+        Frame *frame = (Frame *)item;
+        size_t left = frame_bytes(frame) - frame->done, covered;
+        if (frame->done < sizeof(Header)) {
+            parts[count++] = (struct iovec){(char *)&frame->header + frame->done, sizeof(Header) - frame->done};
+            left = frame->header.length;
+        }
+        count += cursor_parts(frame->payload, left, parts + count, MAX_PARTS - count, &covered);
+        if (covered < left) break;
+    }
+    return count;
+}
+
+int link_flush(Engine *engine, Link *link) {
+    Stream *stream = &link->stream;
+    if (!link_has_output(link)) {
+        if (link->closing && !stream->mute) stream->mute = 1, shutdown(stream->fd, SHUT_WR);
+        return 0;
+    }
+    if (!link->sending.head) fill_batch(link);
+    if (!link->sending.head || !stream_has_room(stream, 1)) return 0;
+    struct iovec parts[MAX_PARTS];
+    size_t written = stream_write(stream, parts, batch_parts(link, parts));
+    if (!written) return stream->mute;
+    link->last_sent = engine->now;
+    while (written) {
+        Frame *frame = (Frame *)link->sending.head;
+        size_t left = frame_bytes(frame) - frame->done;
+        if (written < left) {
+            size_t before = frame->done > sizeof(Header) ? frame->done : sizeof(Header);
+            frame->done += written;
+            if (frame->done > before) cursor_advance(&frame->payload, frame->done - before);
+            break;
+        }
+        written -= left;
+        Task *task = frame->task;
+        frame_free(queue_pop(&link->sending));
+        if (!task) continue;
+        Call *call = task->call;
+        task_finish(engine, task);
+        call_settle(engine, call);
+    }
+    return 1;
+}
+
+/* A frame that has begun must end, but not from its call's buffers: the rest of it is copied. */
+static int detach(Frame *frame) {
+    size_t left = frame_bytes(frame) - (frame->done > sizeof(Header) ? frame->done : sizeof(Header));
+    char *copy = malloc(left);
+    if (!copy) return 0;
+    for (size_t copied = 0, covered; copied < left; copied += covered) {
+        struct iovec part;
+        cursor_parts(frame->payload, left - copied, &part, 1, &covered);
+        memcpy(copy + copied, part.iov_base, covered);
+        if (copied + covered < left) cursor_advance(&frame->payload, covered);
+    }
+    frame->task = NULL;
+    frame_own(frame, copy, left);
+    return 1;
+}
+
+static void drop_frames(Link *link, Queue *queue, const Call *call) {
+    Queue all = queue_take(queue);
+    for (Frame *frame; (frame = queue_pop(&all));) {
+        int keep = !frame->task || frame->task->call != call;
+        if (!keep && frame->done && !(keep = detach(frame)))
+            link->stream.ended = link->stream.mute = 1, link->stream.error = ENOMEM;
+        if (keep) queue_push(queue, &frame->item);
+        else frame_free(frame);
+    }
+}
+
+/* After this the link, and the peer behind it, make no use of the call's memory. */
+void link_withdraw(Link *link, const Call *call) {
+    drop_frames(link, &link->sending, call);
+    drop_frames(link, &link->queued[QUEUE_ONWARD], call);
+    drop_frames(link, &link->queued[QUEUE_FRESH], call);
+    if (link->receiving && link->receiving->call == call) link->receiving = NULL;
+    if (!link->loans || !call->agreed) return;
+    for (size_t slot = 0; slot < LOAN_SLOTS; slot++)
+        if (link->loans[slot] && link->loans[slot]->call == call) {
+            link->loans[slot] = NULL;
+            atomic_store(&link->stream.out.counters->loans[slot], 0);
+        }
+    atomic_thread_fence(memory_order_seq_cst);
+}

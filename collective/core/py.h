@@ -1,0 +1,36 @@
+/* The Python face of the engine. _core.pyi describes it. */
+#ifndef COLLECTIVE_PY_H
+#define COLLECTIVE_PY_H
+
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine.h"
+
+typedef struct {
+    PyObject_HEAD
+    Engine *engine;
+    pid_t pid;
+    Py_buffer arena;
+} EngineObject;
+
+typedef struct {
+    PyObject_HEAD
+    EngineObject *owner;
+    Plan *plan;
+} PlanObject;
+
+extern PyMethodDef fold_methods[];
+extern PyType_Spec engine_spec, plan_spec, ticket_spec;
+extern PyTypeObject *plan_type, *ticket_type;
+
+static inline void free_object(void *self) {
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+#endif

@@ -1,0 +1,205 @@
+/* The Plan and Ticket types: a call's way into the engine, and the handle on it. */
+#include "py.h"
+
+typedef struct {
+    PyObject_HEAD
+    PlanObject *plan;
+    Call *call; /* one allocation, with its buffers, pieces, weights and `views` */
+    Py_buffer *views;
+    Py_ssize_t nviews;
+} TicketObject;
+
+static Engine *engine_of(TicketObject *ticket) { return ticket->plan->owner->engine; }
+
+static int state_of(TicketObject *ticket) {
+    int state = atomic_load(&ticket->call->state);
+    return state == WATCHED ? RUNNING : state;
+}
+
+static void ticket_destroy(TicketObject *self) {
+    /* The engine may still use a running call's memory, so that is never given back. */
+    if (!self->call || state_of(self) != RUNNING) {
+        for (Py_ssize_t i = 0; i < self->nviews; i++) PyBuffer_Release(&self->views[i]);
+        free(self->call);
+        Py_DECREF(self->plan);
+    }
+    free_object(self);
+}
+
+/* A ticket with room for `narrays` arrays. Its call counts as ended until it is launched. */
+static TicketObject *ticket_new(PlanObject *owner, PyObject *id, size_t narrays, Piece **pieces) {
+    const Plan *plan = owner->plan;
+    uint64_t number = PyLong_AsUnsignedLongLong(id);
+    if (number == (uint64_t)-1 && PyErr_Occurred()) return NULL;
+    TicketObject *ticket = PyObject_New(TicketObject, ticket_type);
+    if (!ticket) return NULL;
+    ticket->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
+    ticket->nviews = 0;
+    Call *call = ticket->call = malloc(sizeof(Call) + plan->nbuffers * sizeof(Buffer) +
+                                       plan->nweights * sizeof(double) +
+                                       narrays * (sizeof(Piece) + sizeof(Py_buffer)));
+    if (!call) {
+        Py_DECREF(ticket);
+        return (TicketObject *)PyErr_NoMemory();
+    }
+    *call = (Call){.plan = plan, .id = number, .buffers = (Buffer *)(call + 1), .divisor = 1, .state = ABORTED};
+    call->weights = (double *)(call->buffers + plan->nbuffers);
+    *pieces = (Piece *)(call->weights + plan->nweights);
+    ticket->views = (Py_buffer *)(*pieces + narrays);
+    return ticket;
+}
+
+static Py_buffer *hold(TicketObject *ticket, PyObject *array, int written) {
+    Py_buffer *view = &ticket->views[ticket->nviews];
+    if (PyObject_GetBuffer(array, view, written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) return NULL;
+    ticket->nviews++;
+    return view;
+}
+
+static PyObject *launch(TicketObject *ticket) {
+    Call *call = ticket->call;
+    call->start = (Note){.kind = DO_START, .data = call};
+    atomic_store_explicit(&call->state, RUNNING, memory_order_relaxed);
+    if (!engine_command(engine_of(ticket), &call->start)) atomic_store(&call->state, ABORTED);
+    return (PyObject *)ticket;
+}
+
+static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) {
+    Call *call = ticket->call;
+    for (int i = 0; i < call->plan->nbuffers; i++) {
+        PyObject *arrays = PyList_GetItem(buffers, i);
+        const Need *need = &call->plan->needs[i];
+        Buffer *buffer = &call->buffers[i];
+        *buffer = (Buffer){pieces, 0};
+        size_t bytes = 0;
+        for (Py_ssize_t k = 0; need->bytes && k < PyList_Size(arrays); k++) {
+            Py_buffer *view = hold(ticket, PyList_GetItem(arrays, k), need->written);
+            if (!view) return -1;
+            if (view->len) buffer->pieces[buffer->count++] = (Piece){view->buf, bytes, bytes + view->len};
+            bytes += view->len;
+        }
+        if (bytes < need->bytes) return PyErr_Format(PyExc_ValueError, "buffer %d is too short", i), -1;
+        pieces += buffer->count;
+    }
+    return 0;
+}
+
+static int bind_scratch(TicketObject *ticket, PyObject *scratch) {
+    const Plan *plan = ticket->call->plan;
+    size_t needed = plan->scratch_stride * (plan->laps < plan->window ? plan->laps : plan->window);
+    Py_buffer *view = hold(ticket, scratch, 1);
+    if (!view) return -1;
+    if ((size_t)view->len < needed) return PyErr_Format(PyExc_ValueError, "the scratch is too short"), -1;
+    ticket->call->scratch = view->buf;
+    return 0;
+}
+
+static PyObject *submit(PlanObject *self, PyObject *args) {
+    const Plan *plan = self->plan;
+    PyObject *id, *buffers, *weights, *scratch;
+    double divisor;
+    unsigned int latest;
+    if (!PyArg_ParseTuple(args, "OO!O!dOI", &id, &PyList_Type, &buffers, &PyTuple_Type, &weights,
+                          &divisor, &scratch, &latest))
+        return NULL;
+    if (PyTuple_Size(weights) < plan->nweights || (!plan->delegated && PyList_Size(buffers) < plan->nbuffers))
+        return PyErr_Format(PyExc_ValueError, "too few buffers or weights");
+    Py_ssize_t narrays = 1;
+    for (int i = 0; !plan->delegated && i < plan->nbuffers; i++) {
+        Py_ssize_t count = PyList_Size(PyList_GetItem(buffers, i));
+        if (count < 0) return NULL;
+        narrays += count;
+    }
+    Piece *pieces;
+    TicketObject *ticket = ticket_new(self, id, narrays, &pieces);
+    if (!ticket) return NULL;
+    ticket->call->divisor = divisor;
+    ticket->call->latest = latest;
+    for (int i = 0; i < plan->nweights; i++) ticket->call->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
+    if (!PyErr_Occurred() && (plan->delegated ? bind_scratch(ticket, scratch) : bind_buffers(ticket, buffers, pieces)) == 0)
+        return launch(ticket);
+    Py_DECREF(ticket);
+    return NULL;
+}
+
+static int apart_or_same(const Piece *a, const Piece *b) {
+    if (a->data == b->data) return a->end == b->end;
+    return (uintptr_t)a->data + a->end <= (uintptr_t)b->data || (uintptr_t)b->data + b->end <= (uintptr_t)a->data;
+}
+
+static PyObject *submit_pair(PlanObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    const Plan *plan = self->plan;
+    if (nargs != 5 || plan->nbuffers != 2 || plan->nweights || plan->delegated)
+        return PyErr_Format(PyExc_TypeError, "submit_pair takes a call, two arrays, a divisor and a rank");
+    double divisor = PyFloat_AsDouble(args[3]);
+    long latest = PyLong_AsLong(args[4]);
+    if (PyErr_Occurred()) return NULL;
+    Piece *pieces;
+    TicketObject *ticket = ticket_new(self, args[0], 2, &pieces);
+    if (!ticket) return NULL;
+    Py_buffer *target = hold(ticket, args[2], 1);
+    Py_buffer *source = !target || args[1] == args[2] ? target : hold(ticket, args[1], 0);
+    if (source && (size_t)source->len >= plan->needs[0].bytes && (size_t)target->len >= plan->needs[1].bytes) {
+        pieces[0] = (Piece){source->buf, 0, source->len};
+        pieces[1] = (Piece){target->buf, 0, target->len};
+        for (int i = 0; i < 2; i++) ticket->call->buffers[i] = (Buffer){&pieces[i], 1};
+        ticket->call->divisor = divisor;
+        ticket->call->latest = latest;
+        if (apart_or_same(&pieces[0], &pieces[1])) return launch(ticket);
+    }
+    PyErr_Clear();
+    Py_DECREF(ticket);
+    Py_RETURN_NONE;
+}
+
+static void plan_destroy(PlanObject *self) {
+    plan_free(self->plan);
+    Py_DECREF(self->owner);
+    free_object(self);
+}
+
+static PyObject *ticket_wait(TicketObject *self, PyObject *argument) {
+    double seconds = PyFloat_AsDouble(argument);
+    if (seconds == -1 && PyErr_Occurred()) return NULL;
+    int state = state_of(self);
+    if (state == RUNNING) {
+        Py_BEGIN_ALLOW_THREADS
+        state = engine_wait(engine_of(self), self->call, seconds);
+        Py_END_ALLOW_THREADS
+    }
+    return PyLong_FromLong(state);
+}
+
+static PyObject *ticket_watch(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromLong(engine_watch(engine_of(self), self->call));
+}
+
+static PyObject *ticket_state(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromLong(state_of(self));
+}
+
+static PyObject *ticket_delay(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
+    if (state_of(self) == RUNNING) return PyErr_Format(PyExc_ValueError, "the call is running");
+    return Py_BuildValue("dI", self->call->waited, self->call->latest);
+}
+
+static PyMethodDef plan_methods[] = {
+    {"submit", METHOD(submit), METH_VARARGS, NULL},
+    {"submit_pair", METHOD(submit_pair), METH_FASTCALL, NULL},
+    {0},
+};
+
+static PyMethodDef ticket_methods[] = {
+    {"wait", METHOD(ticket_wait), METH_O, NULL},
+    {"watch", METHOD(ticket_watch), METH_NOARGS, NULL},
+    {"delay", METHOD(ticket_delay), METH_NOARGS, NULL},
+    {"state", METHOD(ticket_state), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyType_Slot plan_slots[] = {{Py_tp_dealloc, plan_destroy}, {Py_tp_methods, plan_methods}, {0}};
+static PyType_Slot ticket_slots[] = {{Py_tp_dealloc, ticket_destroy}, {Py_tp_methods, ticket_methods}, {0}};
+
+#define FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+PyType_Spec plan_spec = {"collective._core.Plan", sizeof(PlanObject), 0, FLAGS, plan_slots};
+PyType_Spec ticket_spec = {"collective._core.Ticket", sizeof(TicketObject), 0, FLAGS, ticket_slots};

@@ -1,0 +1,189 @@
+#include "stream.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#define STAGE_BYTES ((size_t)132 << 10)
+#define GLANCE_BYTES ((size_t)512)
+
+_Static_assert(2 * sizeof(Counters) <= COUNTERS_BYTES, "the counters outgrew their pages");
+
+static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+static int map_ring(Ring *ring, int fd, void *counters, int side, int protection) {
+    char *base = mmap(NULL, 2 * RING_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (base == MAP_FAILED) return -1;
+    *ring = (Ring){.counters = (Counters *)counters + side, .data = base};
+    off_t offset = COUNTERS_BYTES + side * RING_BYTES;
+    for (char *half = base; half < base + 2 * RING_BYTES; half += RING_BYTES)
+        if (mmap(half, RING_BYTES, protection, MAP_SHARED | MAP_FIXED, fd, offset) == MAP_FAILED)
+            return -1;
+    return 0;
+}
+
+int stream_open(Stream *stream, int fd, int rings, int arena, int lower) {
+    *stream = (Stream){.fd = fd, .readable = 1, .writable = 1};
+    if (rings < 0) return (stream->staged = malloc(STAGE_BYTES)) ? 0 : -1;
+    void *counters = mmap(NULL, COUNTERS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, rings, 0);
+    if (counters == MAP_FAILED) return -1;
+    stream->counters = counters;
+    if (map_ring(&stream->out, rings, counters, lower, PROT_READ | PROT_WRITE) < 0) return -1;
+    if (map_ring(&stream->in, rings, counters, !lower, PROT_READ) < 0) return -1;
+    if (arena < 0) return 0;
+    struct stat file;
+    if (fstat(arena, &file) < 0) return -1;
+    char *memory = mmap(NULL, file.st_size, PROT_READ, MAP_SHARED | MAP_NORESERVE, arena, 0);
+    if (memory == MAP_FAILED) return -1;
+    madvise(memory, file.st_size, MADV_DONTDUMP);
+    stream->arena = memory;
+    stream->arena_bytes = file.st_size;
+    return 0;
+}
+
+void stream_free(Stream *stream) {
+    free(stream->staged);
+    if (stream->counters) munmap(stream->counters, COUNTERS_BYTES);
+    if (stream->in.data) munmap(stream->in.data, 2 * RING_BYTES);
+    if (stream->out.data) munmap(stream->out.data, 2 * RING_BYTES);
+    if (stream->arena) munmap(stream->arena, stream->arena_bytes);
+    *stream = (Stream){.fd = -1, .ended = 1, .mute = 1};
+}
+
+/* The fence pairs with stream_arm's: either the sleeper sees the new counter, or this sees it. */
+static void publish(Stream *stream, _Atomic uint64_t *counter, uint64_t value,
+                    _Atomic uint32_t *sleeps) {
+    atomic_store_explicit(counter, value, memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(sleeps, memory_order_relaxed) && atomic_exchange(sleeps, 0))
+        send(stream->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+/* Both of these clamp what the peer's counter claims, so it can send no access out of the ring. */
+static size_t ring_room(Ring *ring, size_t wanted) {
+    if (ring->own - ring->other + wanted > RING_BYTES)
+        ring->other = atomic_load_explicit(&ring->counters->read, memory_order_acquire);
+    return RING_BYTES - smaller(ring->own - ring->other, RING_BYTES);
+}
+
+static size_t ring_unread(Ring *ring) {
+    ring->other = atomic_load_explicit(&ring->counters->written, memory_order_acquire);
+    return smaller(ring->other - ring->own, RING_BYTES);
+}
+
+int stream_has_room(Stream *stream, size_t bytes) {
+    if (!stream_shared(stream)) return stream->writable;
+    size_t wanted = smaller(bytes, RING_BYTES / 2);
+    return ring_room(&stream->out, wanted) >= wanted;
+}
+
+size_t stream_write(Stream *stream, struct iovec *parts, int count) {
+    size_t wanted = 0, written = 0;
+    for (int i = 0; i < count; i++) wanted += parts[i].iov_len;
+    if (stream_shared(stream)) {
+        Ring *ring = &stream->out;
+        size_t room = ring_room(ring, wanted);
+        char *at = ring->data + ring->own % RING_BYTES;
+        for (int i = 0; i < count && written < room; i++) {
+            size_t bytes = smaller(parts[i].iov_len, room - written);
+            memcpy(at + written, parts[i].iov_base, bytes);
+            written += bytes;
+        }
+        ring->own += written;
+        if (written) publish(stream, &ring->counters->written, ring->own, &ring->counters->reader_sleeps);
+        return written;
+    }
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+    ssize_t result = sendmsg(stream->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (result >= 0) return result;
+    /* After an error the reading side goes on: the peer's last words may say why it left. */
+    if (errno == EAGAIN) stream->writable = 0;
+    else if (errno != EINTR) stream->mute = stream->readable = stream->hung_up = 1;
+    return 0;
+}
+
+static size_t receive(Stream *stream, struct iovec *parts, int count) {
+    if (!stream->readable || stream->ended) return 0;
+    size_t wanted = 0;
+    for (int i = 0; i < count; i++) wanted += parts[i].iov_len;
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+    ssize_t result = count == 1 ? recv(stream->fd, parts->iov_base, wanted, MSG_DONTWAIT)
+                                : recvmsg(stream->fd, &message, MSG_DONTWAIT);
+    if (result > 0) {
+        /* A short read drained the socket, but an end that came with it raises no new edge. */
+        if ((size_t)result < wanted && !stream->hung_up) stream->readable = 0;
+        return result;
+    }
+    if (result < 0 && errno == EAGAIN) stream->readable = 0;
+    else if (result == 0 || errno != EINTR) stream->ended = 1, stream->error = result ? errno : 0;
+    return 0;
+}
+
+size_t stream_peek(Stream *stream, size_t least, int bulky, const char **data) {
+    if (stream_shared(stream)) {
+        *data = stream->in.data + stream->in.own % RING_BYTES;
+        size_t unread = ring_unread(&stream->in);
+        if (unread >= least || !stream->readable) return unread;
+        char bells[64];
+        receive(stream, &(struct iovec){bells, sizeof bells}, 1);
+        /* What the peer wrote before it left comes first. Its end is seen again afterwards. */
+        if ((unread = ring_unread(&stream->in)) >= least) stream->ended = 0;
+        return unread;
+    }
+    size_t held = stream->staged_end - stream->staged_start;
+    if (held < least) {
+        memmove(stream->staged, stream->staged + stream->staged_start, held);
+        struct iovec part = {stream->staged + held, (bulky ? GLANCE_BYTES : STAGE_BYTES) - held};
+        held += receive(stream, &part, 1);
+        stream->staged_start = 0;
+        stream->staged_end = held;
+    }
+    *data = stream->staged + stream->staged_start;
+    return held;
+}
+
+void stream_consume(Stream *stream, size_t bytes) {
+    Ring *ring = &stream->in;
+    if (!stream_shared(stream)) stream->staged_start += bytes;
+    else publish(stream, &ring->counters->read, ring->own += bytes, &ring->counters->writer_sleeps);
+}
+
+size_t stream_read(Stream *stream, struct iovec *parts, int count) {
+    if (stream_shared(stream) || stream->staged_end > stream->staged_start) {
+        const char *data;
+        size_t held = stream_peek(stream, 1, 1, &data), copied = 0;
+        for (int i = 0; i < count && copied < held; i++) {
+            size_t bytes = smaller(parts[i].iov_len, held - copied);
+            memcpy(parts[i].iov_base, data + copied, bytes);
+            copied += bytes;
+        }
+        if (copied) stream_consume(stream, copied);
+        return copied;
+    }
+    size_t wanted = 0;
+    for (int i = 0; i < count; i++) wanted += parts[i].iov_len;
+    parts[count] = (struct iovec){stream->staged, GLANCE_BYTES}; /* the next header comes free */
+    size_t got = receive(stream, parts, count + 1), placed = smaller(got, wanted);
+    stream->staged_start = 0;
+    stream->staged_end = got - placed;
+    return placed;
+}
+
+int stream_arm(Stream *stream, int for_room) {
+    if (!stream_shared(stream)) return 1;
+    uint64_t written = stream->in.other, read = stream->out.other;
+    atomic_store_explicit(&stream->in.counters->reader_sleeps, 1, memory_order_relaxed);
+    if (for_room) atomic_store_explicit(&stream->out.counters->writer_sleeps, 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
+    return atomic_load(&stream->in.counters->written) == written &&
+           !(for_room && atomic_load(&stream->out.counters->read) != read);
+}
+
+void stream_disarm(Stream *stream) {
+    if (!stream_shared(stream)) return;
+    atomic_store_explicit(&stream->in.counters->reader_sleeps, 0, memory_order_relaxed);
+    atomic_store_explicit(&stream->out.counters->writer_sleeps, 0, memory_order_relaxed);
+}

@@ -1,0 +1,69 @@
+/* The bytes of one lane, over a TCP socket or a pair of shared rings. Nothing here blocks. */
+#ifndef COLLECTIVE_STREAM_H
+#define COLLECTIVE_STREAM_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/uio.h>
+
+#define RING_BYTES ((size_t)1 << 20) /* as in transport/lane.py */
+#define COUNTERS_BYTES ((size_t)1 << 16)
+#define LOAN_SLOTS 1024
+
+/* One direction's counters. Each side writes only its own lines, but for clearing a `sleeps`. */
+typedef struct {
+    _Alignas(128) _Atomic uint64_t written;
+    _Alignas(128) _Atomic uint64_t read;
+    _Alignas(128) _Atomic uint32_t reader_sleeps;
+    _Alignas(128) _Atomic uint32_t writer_sleeps;
+    /* The serials of the loans that still stand. The writer clears one before it reuses the
+     * memory, so a reader that finds its serial here after reading has read the right bytes. */
+    _Alignas(128) _Atomic uint64_t loans[LOAN_SLOTS];
+} Counters;
+
+typedef struct {
+    Counters *counters;
+    char *data; /* mapped twice in a row, so that no frame wraps */
+    uint64_t own, other; /* this side's counter, and the last value seen of the other's */
+} Ring;
+
+typedef struct {
+    int fd;
+    int readable, writable, hung_up; /* what the poller last said */
+    int ended, error;                /* nothing more will be read, and the errno if any */
+    int mute;                        /* nothing more can be written */
+    /* TCP: bytes read ahead. */
+    char *staged;
+    size_t staged_start, staged_end;
+    /* Shared memory. */
+    void *counters;
+    Ring in, out;
+    char *arena; /* the peer's, read-only */
+    size_t arena_bytes;
+} Stream;
+
+/* Borrows `fd`. `rings` and `arena` are memfds or -1. Returns 0, or -1 with errno. */
+int stream_open(Stream *stream, int fd, int rings, int arena, int lower);
+void stream_free(Stream *stream);
+
+static inline int stream_shared(const Stream *stream) { return stream->counters != NULL; }
+
+/* Whether a write of `bytes` should start now. A ring takes a segment whole, for its reader to
+ * reduce where it lies. */
+int stream_has_room(Stream *stream, size_t bytes);
+size_t stream_write(Stream *stream, struct iovec *parts, int count);
+
+/* The unread bytes, in one piece. If fewer than `least` are at hand, a socket is asked for more:
+ * a few if `bulky`, since a large payload is better read straight to its place. */
+size_t stream_peek(Stream *stream, size_t least, int bulky, const char **data);
+void stream_consume(Stream *stream, size_t bytes);
+
+/* Reads into `parts`, which has room for one more entry. */
+size_t stream_read(Stream *stream, struct iovec *parts, int count);
+
+/* Ask the peer to ring when it writes, or reads if `for_room`. Returns 0 if it already has. */
+int stream_arm(Stream *stream, int for_room);
+void stream_disarm(Stream *stream);
+
+#endif

@@ -1,0 +1,39 @@
+/* The frames on a lane. transport/twin/frames.py defines the same bytes. */
+#ifndef COLLECTIVE_WIRE_H
+#define COLLECTIVE_WIRE_H
+
+#include <stdint.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "frames are little-endian"
+#endif
+
+enum {
+    FRAME_HEARTBEAT,
+    FRAME_MESSAGE, /* msgpack, for the node */
+    FRAME_VOTE,    /* round `tag` of a call's agreement; `lap` is the last rank known to arrive */
+    FRAME_DATA,    /* segment `lap` of transfer `tag` */
+    FRAME_CREDIT,  /* laps below `lap` may be sent */
+    FRAME_LOAN,    /* as DATA, but the payload is a Loan: the segment stays in the sender's arena */
+    FRAME_RETURN,  /* the loan whose serial is `call` has been read */
+};
+
+enum {
+    FLAG_DISSENT = 1, /* VOTE: some node's digest differs */
+    FLAG_AGREED = 2,  /* DATA, LOAN: the sender has seen every node agree */
+};
+
+typedef struct {
+    uint16_t kind, flags;
+    uint32_t tag, lap, length;
+    uint64_t group, call, digest;
+} Header;
+
+typedef struct {
+    uint64_t offset, serial;
+} Loan;
+
+#define MAX_MESSAGE_BYTES (256u << 20)
+#define MAX_EARLY_BYTES (1u << 20) /* a segment sent before the agreement is known */
+
+#endif

@@ -1,0 +1,94 @@
+"""The executor in the C core, joined to the runtime's loop."""
+
+import asyncio
+import mmap
+from array import array
+from collections.abc import Mapping
+
+from collective import _core
+from collective.transport.executor import Agreement, Listener, Plan
+from collective.transport.lane import Lane
+from collective.transport.program import Program
+
+_FINISHED, _MESSAGE, _LOST, _FOLD = range(4)
+
+
+class CompiledExecutor:
+    def __init__(
+        self,
+        node_rank: int,
+        lanes: Mapping[int, Lane],
+        listener: Listener,
+        heartbeat: float,
+        *,
+        arena: mmap.mmap | None = None,
+        workers: int = 0,
+        crowded: bool = False,
+    ) -> None:
+        """No lane stays silent for longer than `heartbeat` seconds.
+
+        Up to `workers` more threads share large local folds. On a `crowded` host, one with more
+        nodes than cores, a waiting thread gives its core away at once.
+        """
+        ends = [
+            (peer, lane.socket.fileno(), _or_none(lane.rings), _or_none(lane.arena))
+            for peer, lane in lanes.items()
+        ]
+        engine = _core.Engine(len(lanes) + 1, node_rank, ends, arena, heartbeat, workers, crowded)
+        self._engine = engine
+        self._node_rank = node_rank
+        self._listener = listener
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(engine.fileno(), self._tell)
+        self.post = engine.post
+        self.abort = engine.abort
+        self.forget = engine.forget
+        self.resume = engine.resume
+        self.last_heard = engine.last_heard
+        self.hang_up = engine.hang_up
+
+    def plan(self, program: Program, agreement: Agreement) -> Plan:
+        return self._engine.plan(_encode(program, agreement, self._node_rank))
+
+    def stop(self) -> None:
+        if self._engine.fileno() >= 0:
+            self._loop.remove_reader(self._engine.fileno())
+            self._engine.stop()
+            self._tell()
+
+    def _tell(self) -> None:
+        listener = self._listener
+        for kind, number, detail, group, call, data in self._engine.events():
+            if kind == _FINISHED:
+                listener.finished(group, call, detail)
+            elif kind == _MESSAGE:
+                listener.message(number, data)
+            elif kind == _LOST:
+                listener.lost(number, detail)
+            else:
+                listener.fold(group, call, number, detail)
+
+
+def _or_none(descriptor: int | None) -> int:
+    return -1 if descriptor is None else descriptor
+
+
+def _encode(program: Program, agreement: Agreement, node_rank: int) -> "array[int]":
+    """The words that `core/plan.c` reads."""
+    places = [place for step in program.steps for place in step.sources + step.targets]
+    buffers = max([2] + [place.buffer + 1 for place in places])
+    # With several clients, arithmetic rather than the lanes bounds a large call.
+    parallel = buffers > 2 and program.laps > 1 and not program.delegated
+    recipients = agreement.recipients(node_rank)
+    words = [agreement.group, agreement.digest or 0, agreement.digest is None]
+    words += [len(recipients), *recipients, program.delegated, parallel, program.laps]
+    words += [program.window, program.scratch_offsets[-1], buffers, len(program.steps)]
+    for step, scratch_offset in zip(program.steps, program.scratch_offsets, strict=False):
+        words += [step.kind, step.count, step.segment, step.gated, step.peer, step.tag]
+        words += [step.op, step.accumulator, step.divide, scratch_offset]
+        for side in (step.sources, step.targets):
+            words.append(len(side))
+            for place in side:
+                words += place
+        words += [len(step.after), *step.after]
+    return array("q", words)
