@@ -31,7 +31,9 @@ from collective.transport.waiting import Tasks, patience, until
 
 __all__ = ["Formation", "Member", "Rendezvous"]
 
-_ANSWER_SECONDS = 0.5  # for the orchestrator to confirm that this node gives up, or leaves
+# For the orchestrator to confirm that this node gives up waiting, and that it has left.
+_WITHDRAW_SECONDS = 1.0
+_LEAVE_SECONDS = 0.5
 # The least time allowed for making the lanes, however short `peer_timeout` is.
 _FIRST_MESH_SECONDS = 10.0
 _LATER_MESH_SECONDS = 2.0
@@ -165,7 +167,7 @@ class Rendezvous:
             if first and self._link is not None and self._members:
                 # Once this is acknowledged, the node rank is free for this program's next run.
                 with contextlib.suppress(CollectiveError, TimeoutError):
-                    async with patience(_ANSWER_SECONDS):
+                    async with patience(_LEAVE_SECONDS):
                         await self._link.call("leave")
                 self._link.close(ClosedError("this node has closed."))
                 if orchestrator is not None:
@@ -309,7 +311,7 @@ class Rendezvous:
         withdrawn = False
         while True:
             try:
-                async with patience(_ANSWER_SECONDS) if withdrawn else until(deadline):
+                async with patience(_WITHDRAW_SECONDS) if withdrawn else until(deadline):
                     decision = await link.decision(ticket)
             except TimeoutError:
                 if withdrawn:

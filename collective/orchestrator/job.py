@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from collective.errors import UsageError, printable
-from collective.orchestrator import membership, messages
-from collective.orchestrator.membership import Membership, Node, Proposal
+from collective.orchestrator import effects, messages
+from collective.orchestrator.effects import Proposal
+from collective.orchestrator.membership import Membership, Node
 from collective.orchestrator.store import Answers, Store, Waiter
 from collective.transport.channel import Channel, Message, pack
 
@@ -193,15 +194,15 @@ class Job:
     def _advance(self) -> None:
         for effect in self.state.advance(self._now):
             match effect:
-                case membership.Propose(proposal):
+                case effects.Propose(proposal):
                     self._propose(proposal)
-                case membership.Commit(proposal):
+                case effects.Commit(proposal):
                     self._commit(proposal)
-                case membership.Recall(node, ticket):
+                case effects.Recall(node, ticket):
                     self._tell(node, ["recall", ticket])
-                case membership.Waitlist(node):
+                case effects.Waitlist(node):
                     self._tell(node, ["waitlisted"])
-                case membership.Dismiss(node, error, reason, node_ranks):
+                case effects.Dismiss(node, error, reason, node_ranks):
                     log.info("job %r: dismissed a node: %s", self.name, reason)
                     self._tell(node, ["dismiss", error, reason, node_ranks])
                     if session := self.sessions.get(node):
@@ -221,9 +222,9 @@ class Job:
         roster = pack([messages.write_seat(n.id, n.profile, proposal.asks[n.id]) for n in nodes])
         host = next((node.id for node in nodes if node.hosts), None)
         key = f"{os.urandom(16).hex()}-{proposal.epoch}"
-        for rank, (node, ask) in enumerate(proposal.asks.items()):
+        for rank, (n, ask) in enumerate(proposal.asks.items()):
             terms = [proposal.epoch, key, rank, proposal.patience, host]
-            self._tell(node, ["propose", ask.ticket, *terms], roster)
+            self._tell(n, ["propose", ask.ticket, *terms], roster)
 
     def _commit(self, proposal: Proposal) -> None:
         log.info("job %r: epoch %d has %d nodes", self.name, proposal.epoch, len(proposal.asks))

@@ -26,11 +26,11 @@ class MissingTokenError(AuthError, ConfigError):
 
 
 class UnreachableError(Exception):
-    """No orchestrator answers yet. `held`: something has the port, and may be a foreign service."""
+    """No orchestrator answers yet. If that lasts, `verdict` says why none ever will."""
 
-    def __init__(self, reason: str, held: bool = False) -> None:
+    def __init__(self, reason: str, verdict: ConfigError | None = None) -> None:
         super().__init__(reason)
-        self.held = held
+        self.verdict = verdict
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,8 @@ class Site:
             listeners = self._listen(ips) or (self._listen(self.interface) if insist else [])
         except OSError as error:
             reason = f"cannot listen at {self.address}: {explain(error)}"
-            if insist:
-                raise ConfigError(f"{reason}. Choose another port.") from None
-            raise UnreachableError(reason, held=True) from None
+            verdict = ConfigError(f"{reason}. Choose another port.")
+            raise (verdict if insist else UnreachableError(reason, verdict)) from None
         if insist and not listeners:
             raise ConfigError(
                 f"cannot listen at {self.address}: it is not an address of this host. "
@@ -112,13 +111,12 @@ class Site:
 
         A node that comes out on loopback is on the orchestrator's host. It dials remote nodes.
         """
-        if self.interface:
-            return self.interface
-        return [ip for ip in local_ends if not is_wildcard(ip)] or ["127.0.0.1"]
+        ips = [ip for ip in local_ends if not is_wildcard(ip)]
+        return self.interface or [ip for ip in ips if not is_loopback(ip)] or ips or ["127.0.0.1"]
 
-    async def dial(self, silence: float = FOREIGN_SECONDS) -> socket.socket:
+    async def dial(self, silence: float = 0) -> socket.socket:
         """An authenticated connection to the orchestrator, at whichever address answers first."""
-        ips = self.ips
+        ips, silence = self.ips, max(silence, FOREIGN_SECONDS)
         if is_wildcard(self.address.host):
             ips = self.interface or ["::1" if ":" in self.address.host else "127.0.0.1"]
         dials = [asyncio.create_task(self._dial(ip, silence)) for ip in ips]
@@ -136,7 +134,7 @@ class Site:
         if winner is not None:
             return winner.result()
         errors = [error for dial in dials if (error := dial.exception())]
-        raise max(errors, key=lambda e: e.held if isinstance(e, UnreachableError) else 2)
+        raise max(errors, key=lambda e: bool(e.verdict) if isinstance(e, UnreachableError) else 2)
 
     async def _dial(self, ip: str, silence: float) -> socket.socket:
         try:
@@ -163,20 +161,21 @@ class Site:
                     "Install the same release everywhere."
                 ) from None
             except handshake.ForeignError as error:
-                raise foreign(self.address, str(error)) from None
+                raise _foreign(self.address, str(error)) from None
             except TimeoutError:
-                raise foreign(
+                raise _foreign(
                     self.address,
                     f"it accepts connections but said nothing for {silence:g} s, "
                     "as a stopped orchestrator would too",
                 ) from None
             except OSError:
-                raise UnreachableError("it hangs up without a word", held=True) from None
+                reason = "it hangs up without a word"
+                raise UnreachableError(reason, _foreign(self.address, reason)) from None
             undo.pop_all()
         return sock
 
 
-def foreign(address: object, evidence: str) -> ConfigError:
+def _foreign(address: Address, evidence: str) -> ConfigError:
     return ConfigError(f"another service holds {address}: {evidence}. Choose another port.")
 
 

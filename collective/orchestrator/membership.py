@@ -10,12 +10,21 @@ Each event is a method. `advance` then returns what the nodes must be told.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from collective.errors import name_all
 from collective.orchestrator import admission
 from collective.orchestrator.conflicts import largest_peaceful_set
+from collective.orchestrator.effects import (
+    Commit,
+    Dismiss,
+    Effect,
+    Proposal,
+    Propose,
+    Recall,
+    Waitlist,
+)
 from collective.orchestrator.messages import Ask, Profile
 
 GRACE = 1.0  # seconds for a suspected member, or a recalled joiner, to ask
@@ -38,53 +47,6 @@ class Suspicion:
     when: float
     unreachable: bool
     reason: str
-
-
-@dataclass
-class Proposal:
-    epoch: int
-    attempt: int
-    asks: dict[int, Ask]  # by node, in the order of the node ranks
-    patience: float
-    made: float
-    left_out: dict[int, str]  # whom its commit evicts, and why
-    ready: set[int] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class Propose:
-    proposal: Proposal
-
-
-@dataclass(frozen=True)
-class Commit:
-    proposal: Proposal
-
-
-@dataclass(frozen=True)
-class Recall:
-    node: int
-    ticket: int
-
-
-@dataclass(frozen=True)
-class Waitlist:
-    """A joiner now waits for a job that is running."""
-
-    node: int
-
-
-@dataclass(frozen=True)
-class Dismiss:
-    """A node is refused or evicted, and is already forgotten."""
-
-    node: int
-    error: Literal["config", "lost", "evicted"]
-    reason: str
-    node_ranks: tuple[int, ...] = ()
-
-
-Effect = Propose | Commit | Recall | Waitlist | Dismiss
 
 
 class Membership:

@@ -39,8 +39,7 @@ class Seeker:
         """Keeps trying, so the caller sets the deadline."""
         if self.address is None:
             self.orchestrator = Orchestrator(self._config, [], embedded=True)
-        loop = asyncio.get_running_loop()
-        held_since = None
+        blocked = 0.0
         while self.orchestrator is None:
             try:
                 if channel := await self._try():
@@ -49,10 +48,10 @@ class Seeker:
                 if str(error) != self.obstacle:
                     log.info("waiting for the orchestrator at %s: %s", self.address, error)
                 self.obstacle = str(error)
-                held_since = (held_since or loop.time()) if error.held else None
+                blocked = blocked + self._pause if error.verdict else 0.0
                 # An orchestrator that is closing looks the same, but only for a moment.
-                if held_since and loop.time() - held_since > locate.FOREIGN_SECONDS:
-                    raise locate.foreign(self.address, self.obstacle) from None
+                if error.verdict and blocked > locate.FOREIGN_SECONDS:
+                    raise error.verdict from None
                 await self.pause()
         return self.orchestrator.attach()
 
@@ -75,12 +74,11 @@ class Seeker:
                     return None
             except UnreachableError as error:
                 occupied = error
-        # A running job's host may hold its GIL for long, and a joiner is in no hurry.
-        silence = max(locate.FOREIGN_SECONDS, config.peer_timeout if config.join else 0)
         try:
-            sock = await site.dial(silence)
+            # A running job's host may hold its GIL for long, and a joiner is in no hurry.
+            sock = await site.dial(silence=config.peer_timeout if config.join else 0)
         except UnreachableError as error:
-            raise (error if error.held else occupied or error) from None
+            raise (error if error.verdict else occupied or error) from None
         self.lane_hosts = site.lane_hosts([sockets.local_address(sock).host])
         return SocketChannel(sock)
 

@@ -11,7 +11,14 @@ from collective.config import Config
 from collective.orchestrator import messages
 from collective.orchestrator.job import Job, Session
 from collective.transport import handshake, sockets
-from collective.transport.channel import Channel, LocalChannel, Message, SocketChannel, pack
+from collective.transport.channel import (
+    MAX_ATTACHMENT,
+    Channel,
+    LocalChannel,
+    Message,
+    SocketChannel,
+    pack,
+)
 from collective.transport.waiting import Tasks, patience
 
 log = logging.getLogger("collective.orchestrator")
@@ -75,8 +82,9 @@ class Orchestrator:
         try:
             await session.introduced.wait()
         except asyncio.CancelledError:
-            self._end(session, "it said nothing")
-            raise
+            if not session.introduced.is_set():
+                self._end(session, "it said nothing")
+                raise
 
     def _open(self, channel: Channel, hosts: bool = False) -> Session:
         session = Session(next(self._numbers), channel, hosts)
@@ -148,6 +156,7 @@ class Orchestrator:
             with contextlib.suppress(TimeoutError):
                 async with patience(REPORT_SECONDS):
                     report = await self._reports[key]
-                    member["report"] = report if len(report) <= messages.MAX_REPORT else None
+                    share = MAX_ATTACHMENT // 2 // max(len(self._sessions), 1)
+                    member["report"] = report if len(report) <= share else None
         finally:
             del self._reports[key]

@@ -139,8 +139,11 @@ class Mesh:
     async def _dial(self, peer: int) -> None:
         theirs = self._plan.endpoints[peer]
         reasons = []
+        near = theirs.host == self.endpoint.host and self._config.transport != "tcp"
+        if near and not (self.endpoint.unix and theirs.unix):
+            log.info("using TCP to node %d: one side lacks the C core or a Unix socket", peer)
         try:
-            if self.endpoint.unix and theirs.unix and theirs.host == self.endpoint.host:
+            if near and self.endpoint.unix and theirs.unix:
                 try:
                     async with self._connection(peer, theirs.unix) as sock:
                         return self._add(peer, await sharing.offer(sock, self._arena))

@@ -1,0 +1,148 @@
+"""Tools for testing the rendezvous: nodes on one uvloop loop, checked for leaks."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import gc
+import os
+import socket
+import threading
+
+import uvloop
+
+from collective.config import Config
+from collective.errors import PeerLostError
+from collective.orchestrator import query_status, serve
+from collective.rendezvous import Rendezvous
+from collective.transport import sockets
+from collective.transport.mesh import discard
+
+_nodes = contextvars.ContextVar("nodes")
+
+
+def descriptors():
+    """This process's open sockets and memory files."""
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add((fd, os.readlink(f"/proc/self/fd/{fd}")))
+    return {entry for entry in found if "socket:" in entry[1] or "memfd:" in entry[1]}
+
+
+def on_uvloop(test):
+    """Run an async test, close its nodes, and fail it on a leak or a stray loop error."""
+
+    async def checked(*args, **kwargs):
+        stray, nodes = [], []
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: stray.append(context))
+        _nodes.set(nodes)
+        before, threads = descriptors(), set(threading.enumerate())
+        gc.disable()  # or it would close forgotten sockets
+        try:
+            async with asyncio.timeout(100):
+                await test(*args, **kwargs)
+        finally:
+            await asyncio.gather(*(node.close() for node in nodes))
+            left = descriptors() - before
+            gc.enable()
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+        assert not left
+        assert set(threading.enumerate()) <= threads
+        assert not stray
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            runner.run(checked(*args, **kwargs))
+
+    return run
+
+
+class Node(Rendezvous):
+    """A rendezvous that keeps its latest formation, and closes the lanes with itself."""
+
+    def __init__(self, *, arena=None, compiled=True, report=lambda: None, **options):
+        super().__init__(Config(**options), arena=arena, compiled=compiled, report=report)
+        self.formation = None
+        _nodes.get([]).append(self)
+
+    async def enter(self, devices=("cpu",)):
+        return self._keep(await super().enter(devices))
+
+    async def reform(self, devices=("cpu",), min_nodes=1, timeout=20):
+        return self._keep(await super().reform(devices, min_nodes, timeout))
+
+    async def close(self):
+        self._keep(None)
+        await super().close()
+
+    @property
+    def id(self):
+        return self.formation.members[self.formation.node_rank].id
+
+    def crash(self):
+        """Every socket closes with no goodbye, as when a process is killed."""
+        self._keep(None)
+        self._stop()
+
+    def _keep(self, formation):
+        for lane in self.formation.lanes.values() if self.formation else ():
+            discard(lane)
+        self.formation = formation
+        return formation
+
+
+def free_address(host="127.0.0.1"):
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as sock:
+        sock.bind((host, 0))
+        port = sock.getsockname()[1]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+async def start(count, address=None, devices=("cpu",), **options):
+    options |= {"address": address or free_address(), "num_nodes": count}
+    nodes = [Node(node_rank=rank, **options) for rank in range(count)]
+    await asyncio.gather(*(node.enter(devices) for node in nodes))
+    return nodes
+
+
+@contextlib.asynccontextmanager
+async def background(work):
+    task = asyncio.ensure_future(work)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def standalone(address="127.0.0.1:0", **options):
+    bound = asyncio.get_running_loop().create_future()
+    async with background(serve(Config(address=address, **options), bound.set_result)):
+        yield await bound
+
+
+async def job_status(address, holds=lambda job: True, name="default", **options):
+    """The job's status, once there is one that `holds`."""
+    while True:
+        with contextlib.suppress(PeerLostError):
+            job = (await query_status(Config(address=address, **options)))["jobs"].get(name)
+            if job and holds(job):
+                return job
+        await asyncio.sleep(0.005)
+
+
+async def check_mesh(*nodes):
+    """The nodes agree on the epoch, and each lane leads to the right node with no stray byte."""
+    formations = [node.formation for node in nodes]
+    assert [f.node_rank for f in formations] == list(range(len(formations[0].members)))
+    assert len({(f.epoch, f.members, f.key) for f in formations}) == 1
+    for f in formations:
+        assert list(f.lanes) == [n for n in range(len(nodes)) if n != f.node_rank]
+        for peer, lane in f.lanes.items():
+            await sockets.send(lane.socket, bytes([f.node_rank, peer]))
+    for f in formations:
+        for peer, lane in f.lanes.items():
+            assert await sockets.receive(lane.socket, 2) == bytes([peer, f.node_rank])
