@@ -40,7 +40,7 @@ def on_uvloop(test):
         before, threads = descriptors(), set(threading.enumerate())
         gc.disable()  # or it would close forgotten sockets
         try:
-            async with asyncio.timeout(100):
+            async with asyncio.timeout(60):
                 await test(*args, **kwargs)
         finally:
             await asyncio.gather(*(node.close() for node in nodes))

@@ -173,16 +173,18 @@ async def test_rings_that_could_shrink_are_refused():
         await sharing.accept(b, None)
 
 
+@pytest.mark.parametrize("questions", [0, 3])
 @on_uvloop
-async def test_a_channel_delivers_last_words_sent_before_a_reset():
+async def test_a_channel_delivers_last_words_and_then_the_reset_behind_them(questions):
     with sockets.listen(sockets.Address("127.0.0.1", 0)) as listener:
         ours = channel.SocketChannel(await sockets.dial(sockets.local_address(listener)))
         await sockets.readable(listener)
         with listener.accept()[0] as theirs:
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             theirs.send(channel.frame(["farewell"]))
     heard, lost = [], asyncio.Event()
     ours.start(lambda message, _: heard.append(message), lambda _: lost.set())
-    for _ in range(3):
+    for _ in range(questions):
         ours.send(["anyone there?"])
     await lost.wait()
     assert heard == [["farewell"]]

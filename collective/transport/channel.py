@@ -125,7 +125,7 @@ class SocketChannel(Channel):
         self._sock = sock
         self._throttled = throttled
         self._unsent: deque[memoryview] = deque()
-        self._reading = self._writing = False
+        self._reading = self._writing = self._rereading = False
 
     def start(
         self, on_message: Callable[[Message, bytes], None], on_lost: Callable[[str], None]
@@ -168,7 +168,22 @@ class SocketChannel(Channel):
             return
         except OSError as error:
             return self._lose(explain(error))
-        return self._received(data) if data else self._lose("the connection was closed")
+        if not data:
+            return self._lose("the connection was closed")
+        self._read_again_soon()
+        return self._received(data)
+
+    def _read_again_soon(self) -> None:
+        # After a reset uvloop calls a socket's reader once, and never again. So reading goes on
+        # unprompted until it would block, or data ahead of the reset would hide it for ever.
+        if not self._rereading:
+            self._rereading = True
+            self._loop.call_soon(self._read_again)
+
+    def _read_again(self) -> None:
+        self._rereading = False
+        if self._reading:
+            self._readable()
 
     def _writable(self) -> None:
         self.activity += 1
@@ -182,7 +197,8 @@ class SocketChannel(Channel):
             return
         except OSError:
             # The reader reports the loss, after the last words that the other end sent.
-            return self._unsent.clear()
+            self._unsent.clear()
+            return self._read_again_soon()
         while self._unsent and sent >= len(self._unsent[0]):
             sent -= len(self._unsent.popleft())
         if sent:
