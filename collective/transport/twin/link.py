@@ -142,8 +142,7 @@ class Link:
     def _shut(self, how: int) -> None:
         self._mute = True
         self._unblock()
-        for queue in (self._sending, self._control, *self._segments):
-            queue.clear()
+        self._sending, self._control, self._segments = deque(), deque(), (deque(), deque())
         with contextlib.suppress(OSError):
             self._socket.shutdown(how)
 
