@@ -24,6 +24,7 @@
 #define EAGER_SECONDS 20e-6
 #define CALLER_SPIN_SECONDS 1e-3
 #define THREAD_SPIN_SECONDS 50e-6
+#define MAX_WAIT_SECONDS 1e9 /* for ever, as far as a timespec goes */
 
 static int running(Call *call) {
     int state = atomic_load(&call->state);
@@ -111,6 +112,7 @@ static int has_output(const Engine *engine) {
 
 /* Waits up to `seconds` for the call to end, and returns its state. */
 int engine_wait(Engine *engine, Call *call, double seconds) {
+    seconds = seconds > MAX_WAIT_SECONDS ? MAX_WAIT_SECONDS : seconds > 0 ? seconds : 0;
     pthread_mutex_lock(&engine->lock);
     engine->waits++;
     if (engine->driver != NOBODY) {
