@@ -91,16 +91,20 @@ static void sleep_as_driver(Engine *engine, double deadline) {
     engine_disarm(engine);
 }
 
-static void drive_for(Engine *engine, Call *call, double seconds) {
+/* Returns its deadline. */
+static double drive_for(Engine *engine, Call *call, double seconds) {
     engine_disarm(engine);
     engine_pass(engine);
     double deadline = engine->now + seconds, busy = engine->now;
-    while (running(call) && engine->now < deadline) {
+    while (running(call) && engine->now < deadline && !engine->stopped) {
         if (engine_pass(engine)) busy = engine->now;
         else if (engine->now - busy > CALLER_SPIN_SECONDS) sleep_as_driver(engine, deadline);
         else if (engine->crowded || engine->now - busy > EAGER_SECONDS) sched_yield();
     }
+    return deadline;
 }
+
+static int may_drive(const Engine *engine) { return engine->driver == NOBODY && !engine->stopped; }
 
 static int has_work(const Engine *engine) { return engine->active || engine->mail; }
 
@@ -110,26 +114,29 @@ static int has_output(const Engine *engine) {
     return 0;
 }
 
+/* Called, and returns, with the lock held. Returns the seconds that are left. */
+static double wait_for_driver(Engine *engine, Call *call, double seconds) {
+    double deadline = monotonic() + seconds, whole = floor(deadline);
+    struct timespec until = {(time_t)whole, (long)((deadline - whole) * 1e9)};
+    atomic_fetch_add(&engine->waiters, 1);
+    while (!may_drive(engine) && running(call))
+        if (pthread_cond_timedwait(&engine->changed, &engine->lock, &until)) break;
+    atomic_fetch_sub(&engine->waiters, 1);
+    return deadline - monotonic();
+}
+
 /* Waits up to `seconds` for the call to end, and returns its state. */
 int engine_wait(Engine *engine, Call *call, double seconds) {
     seconds = seconds > MAX_WAIT_SECONDS ? MAX_WAIT_SECONDS : seconds > 0 ? seconds : 0;
     pthread_mutex_lock(&engine->lock);
     engine->waits++;
-    if (engine->driver != NOBODY) {
-        double deadline = monotonic() + seconds, whole = floor(deadline);
-        struct timespec until = {(time_t)whole, (long)((deadline - whole) * 1e9)};
-        atomic_fetch_add(&engine->waiters, 1);
-        while (engine->driver != NOBODY && running(call))
-            if (pthread_cond_timedwait(&engine->changed, &engine->lock, &until) == ETIMEDOUT) break;
-        atomic_fetch_sub(&engine->waiters, 1);
-        seconds = deadline - monotonic();
-    }
-    if (engine->driver == NOBODY && !engine->stopped && running(call)) {
+    if (!may_drive(engine)) seconds = wait_for_driver(engine, call, seconds);
+    if (may_drive(engine) && running(call)) {
         engine->driver = CALLER;
         /* A sleeping thread counts on bells that this drive will take for itself. */
         if (engine->thread_state == SLEEPING) rouse(engine);
         pthread_mutex_unlock(&engine->lock);
-        drive_for(engine, call, seconds);
+        double deadline = drive_for(engine, call, seconds);
         int unsent = has_output(engine);
         pthread_mutex_lock(&engine->lock);
         engine->driver = NOBODY;
@@ -137,6 +144,7 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
         if (engine->thread_state == PARKED || (engine->urged && engine->thread_state == DOZING))
             rouse(engine);
         if (engine->waiters) pthread_cond_broadcast(&engine->changed);
+        if (engine->stopped) wait_for_driver(engine, call, fmax(deadline - monotonic(), 0));
     }
     pthread_mutex_unlock(&engine->lock);
     int state = atomic_load(&call->state);
@@ -147,11 +155,12 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
 static int drive_while_busy(Engine *engine) {
     engine_disarm(engine);
     engine_poll(engine, 0);
-    for (double busy = monotonic();;) {
+    for (double busy = monotonic(); !engine->stopped;) {
         if (engine_pass(engine)) busy = engine->now;
         else if (!engine->active || engine->crowded || engine->now - busy > THREAD_SPIN_SECONDS)
             return engine_arm(engine);
     }
+    return 0;
 }
 
 /* Called, and returns, with the lock held. */
@@ -210,12 +219,14 @@ int engine_start(Engine *engine) {
 }
 
 /* Aborts every call, ends the threads, and lets go of the lanes. A call with a fold still on a
- * device never ends. */
+ * device ends when that is resumed. */
 void engine_stop(Engine *engine) {
-    Note *hang_up = calloc(1, sizeof *hang_up);
-    if (hang_up) hang_up->kind = DO_HANG_UP;
-    if (hang_up && !engine_command(engine, hang_up)) return free(hang_up);
     pthread_mutex_lock(&engine->lock);
+    if (engine->stopped) {
+        pthread_mutex_unlock(&engine->lock);
+        return;
+    }
+    engine_alert(engine, 1);
     engine->stopped = 1;
     rouse(engine);
     pthread_cond_broadcast(&engine->has_jobs);
@@ -226,6 +237,9 @@ void engine_stop(Engine *engine) {
     pthread_mutex_unlock(&engine->lock);
     if (engine->has_thread) pthread_join(engine->thread, NULL);
     for (int i = 0; i < engine->nworkers; i++) pthread_join(engine->workers[i], NULL);
+    engine_disarm(engine);
+    engine_pass(engine); /* the commands that came first */
+    engine_hang_up(engine);
     do engine_pass(engine);
     while (engine->mail);
     for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {

@@ -127,22 +127,27 @@ void engine_disarm(Engine *engine) {
         if (link->open) stream_disarm(&link->stream);
 }
 
-void engine_obey(Engine *engine, Note *note) {
-    Entry *entry;
+void engine_resume(Engine *engine, const Note *note) {
+    Entry *entry = entry_find(engine, note->group, note->id, 0);
+    Call *call = entry ? entry->call : NULL;
+    if (call && call->away && note->number < call->plan->nsteps)
+        folds_return(engine, call_task(call, note->number, note->detail));
+}
+
+void engine_hang_up(Engine *engine) {
+    engine->hanging_up = 1;
+    calls_abort_all(engine);
+    for (int peer = 0; peer < engine->nnodes; peer++) engine->links[peer].closing = 1;
+}
+
+static void obey(Engine *engine, Note *note) {
     switch (note->kind) {
     case DO_START: return call_start(engine, note->data); /* this note is part of its call */
     case DO_POST: send_message(engine, note->number, note->data, note->detail); break;
     case DO_ABORT: group_abort(engine, note->group); break;
     case DO_FORGET: entry_forget(engine, note->group, note->id); break;
-    case DO_RESUME:
-        entry = entry_find(engine, note->group, note->id, 0);
-        if (entry && entry->call && entry->call->away && note->number < entry->call->plan->nsteps)
-            folds_return(engine, call_task(entry->call, note->number, note->detail));
-        break;
-    case DO_HANG_UP:
-        engine->hanging_up = 1;
-        calls_abort_all(engine);
-        for (int peer = 0; peer < engine->nnodes; peer++) engine->links[peer].closing = 1;
+    case DO_RESUME: engine_resume(engine, note); break;
+    case DO_HANG_UP: engine_hang_up(engine); break;
     }
     free(note);
 }
@@ -156,7 +161,7 @@ static int read_mail(Engine *engine) {
     pthread_mutex_unlock(&engine->lock);
     if (job) task_fold(job), folds_return(engine, job);
     for (Task *task; (task = queue_pop(&done));) folds_return(engine, task);
-    for (Note *note; (note = queue_pop(&inbox));) engine_obey(engine, note);
+    for (Note *note; (note = queue_pop(&inbox));) obey(engine, note);
     return 1;
 }
 

@@ -171,8 +171,8 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t changed, has_jobs;
     Queue inbox, events, jobs, jobs_done;
-    _Atomic int mail, waiters; /* also read without the lock */
-    int driver, driver_sleeps, thread_state, urged, stopped;
+    _Atomic int mail, waiters, stopped; /* also read without the lock */
+    int driver, driver_sleeps, thread_state, urged;
     unsigned long waits;
     int has_thread, nworkers;
     pthread_t thread, workers[MAX_WORKERS];
@@ -186,7 +186,8 @@ int engine_pass(Engine *engine);
 void engine_poll(Engine *engine, int milliseconds);
 int engine_arm(Engine *engine);
 void engine_disarm(Engine *engine);
-void engine_obey(Engine *engine, Note *note);
+void engine_resume(Engine *engine, const Note *note);
+void engine_hang_up(Engine *engine);
 void engine_tell(Engine *engine, Note event);
 void link_lose(Engine *engine, Link *link, int error);
 double monotonic(void);

@@ -92,7 +92,10 @@ static PyObject *resume(EngineObject *self, PyObject *args) {
     unsigned int lap;
     if (!PyArg_ParseTuple(args, "KKiI", &group, &id, &step, &lap)) return NULL;
     if (step < 0) return PyErr_Format(PyExc_ValueError, "no step %d", step);
-    return command(self, (Note){.kind = DO_RESUME, .number = step, .detail = lap, .group = group, .id = id});
+    Note note = {.kind = DO_RESUME, .number = step, .detail = lap, .group = group, .id = id};
+    if (self->engine->event_bell >= 0) return command(self, note);
+    engine_resume(self->engine, &note); /* once the engine has stopped, nobody else drives */
+    Py_RETURN_NONE;
 }
 
 static PyObject *hang_up(EngineObject *self, PyObject *Py_UNUSED(nothing)) {

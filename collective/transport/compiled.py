@@ -43,12 +43,16 @@ class CompiledExecutor:
         self.post = engine.post
         self.abort = engine.abort
         self.forget = engine.forget
-        self.resume = engine.resume
         self.last_heard = engine.last_heard
         self.hang_up = engine.hang_up
 
     def plan(self, program: Program, agreement: Agreement) -> Plan:
         return self._engine.plan(_encode(program, agreement, self._node_rank))
+
+    def resume(self, group: int, call: int, step: int, lap: int, /) -> None:
+        self._engine.resume(group, call, step, lap)
+        if self._engine.fileno() < 0:  # a stopped engine has no bell
+            self._loop.call_soon(self._tell)
 
     def stop(self) -> None:
         if self._engine.fileno() >= 0:
