@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 from array import array
+from collections import deque
 from collections.abc import Mapping
 
 from collective import _core
@@ -38,6 +39,7 @@ class CompiledExecutor:
         self._engine = engine
         self._node_rank = node_rank
         self._listener = listener
+        self._events: deque[tuple[int, int, int, int, int, bytes]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(engine.fileno(), self._tell)
         self.post = engine.post
@@ -61,16 +63,23 @@ class CompiledExecutor:
             self._tell()
 
     def _tell(self) -> None:
-        listener = self._listener
-        for kind, number, detail, group, call, data in self._engine.events():
-            if kind == _FINISHED:
-                listener.finished(group, call, detail)
-            elif kind == _MESSAGE:
-                listener.message(number, data)
-            elif kind == _LOST:
-                listener.lost(number, detail)
-            else:
-                listener.fold(group, call, number, detail)
+        """The queue keeps the order, and the later events, if the listener stops us or raises."""
+        listener, events = self._listener, self._events
+        events.extend(self._engine.events())
+        try:
+            while events:
+                kind, number, detail, group, call, data = events.popleft()
+                if kind == _FINISHED:
+                    listener.finished(group, call, detail)
+                elif kind == _MESSAGE:
+                    listener.message(number, data)
+                elif kind == _LOST:
+                    listener.lost(number, detail)
+                else:
+                    listener.fold(group, call, number, detail)
+        finally:
+            if events:
+                self._loop.call_soon(self._tell)
 
 
 def _or_none(descriptor: int | None) -> int:
