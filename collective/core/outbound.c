@@ -52,9 +52,10 @@ void cursor_advance(Cursor *cursor, size_t bytes) {
 
 /* A frame for a lane that has gone is dropped. Its call stalls until the node aborts it. */
 static void enqueue(Link *link, int queue, Frame *frame) {
-    if (!frame) link->stream.ended = 1, link->stream.error = ENOMEM;
-    else if (!link->open || link->stream.mute) frame_free(frame);
-    else queue_push(&link->queued[queue], &frame->item);
+    int usable = link->open && !link->stream.mute;
+    if (frame && usable) queue_push(&link->queued[queue], &frame->item);
+    else if (frame) frame_free(frame);
+    else if (usable) stream_fail(&link->stream, ENOMEM);
 }
 
 void send_header(Engine *engine, int peer, Header header) {
@@ -197,7 +198,7 @@ static void drop_frames(Link *link, Queue *queue, const Call *call) {
     for (Frame *frame; (frame = queue_pop(&all));) {
         int keep = !frame->task || frame->task->call != call;
         if (!keep && frame->done && !(keep = detach(frame)))
-            link->stream.ended = link->stream.mute = 1, link->stream.error = ENOMEM;
+            stream_fail(&link->stream, ENOMEM);
         if (keep) queue_push(queue, &frame->item);
         else frame_free(frame);
     }

@@ -99,10 +99,15 @@ size_t stream_write(Stream *stream, struct iovec *parts, int count) {
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
     ssize_t result = sendmsg(stream->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (result >= 0) return result;
-    /* After an error the reading side goes on: the peer's last words may say why it left. */
     if (errno == EAGAIN) stream->writable = 0;
-    else if (errno != EINTR) stream->mute = stream->readable = stream->hung_up = 1;
+    else if (errno != EINTR) stream_fail(stream, errno);
     return 0;
+}
+
+void stream_fail(Stream *stream, int error) {
+    stream->error = error;
+    stream->mute = stream->readable = stream->hung_up = 1;
+    shutdown(stream->fd, SHUT_RDWR);
 }
 
 static size_t receive(Stream *stream, struct iovec *parts, int count) {
@@ -117,8 +122,12 @@ static size_t receive(Stream *stream, struct iovec *parts, int count) {
         if ((size_t)result < wanted && !stream->hung_up) stream->readable = 0;
         return result;
     }
-    if (result < 0 && errno == EAGAIN) stream->readable = 0;
-    else if (result == 0 || errno != EINTR) stream->ended = 1, stream->error = result ? errno : 0;
+    if (result < 0 && errno == EAGAIN) {
+        stream->readable = 0;
+    } else if (result == 0 || errno != EINTR) {
+        stream->ended = 1;
+        if (result < 0 && !stream->error) stream->error = errno;
+    }
     return 0;
 }
 

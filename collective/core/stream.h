@@ -54,6 +54,10 @@ static inline int stream_shared(const Stream *stream) { return stream->counters 
 int stream_has_room(Stream *stream, size_t bytes);
 size_t stream_write(Stream *stream, struct iovec *parts, int count);
 
+/* Gives up writing, and brings the reading to its end. What has arrived is still read: the peer's
+ * last words may say why it left. */
+void stream_fail(Stream *stream, int error);
+
 /* The unread bytes, in one piece. If fewer than `least` are at hand, a socket is asked for more:
  * a few if `bulky`, since a large payload is better read straight to its place. */
 size_t stream_peek(Stream *stream, size_t least, int bulky, const char **data);
