@@ -36,13 +36,19 @@ int group_aborted(const Engine *engine, uint64_t group) {
     return engine->hanging_up;
 }
 
-static void abort_where(Engine *engine, int all, uint64_t group) {
+/* All the calls are marked first, so that each queue is swept once and not once for each call. */
+void calls_abort(Engine *engine) {
+    for (int bucket = 0; bucket < BUCKETS; bucket++)
+        for (Entry *entry = engine->entries[bucket]; entry; entry = entry->next)
+            if (entry->call && entry->call->outcome == RUNNING && group_aborted(engine, entry->group))
+                entry->call->outcome = ABORTED;
+    folds_withdraw(engine);
+    for (int peer = 0; peer < engine->nnodes; peer++) link_withdraw(&engine->links[peer], 1);
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket], *next; entry; entry = next) {
             next = entry->next;
-            Call *call = entry->call;
-            if (!all && entry->group != group) continue;
-            if (call) call_stop(engine, call, ABORTED), call_settle(engine, call);
+            if (!group_aborted(engine, entry->group)) continue;
+            if (entry->call) call_settle(engine, entry->call);
             else entry_forget(engine, entry->group, entry->id);
         }
 }
@@ -50,11 +56,11 @@ static void abort_where(Engine *engine, int all, uint64_t group) {
 void group_abort(Engine *engine, uint64_t group) {
     if (group_aborted(engine, group)) return;
     uint64_t *grown = realloc(engine->aborted, (engine->naborted + 1) * sizeof *grown);
-    if (grown) (engine->aborted = grown)[engine->naborted++] = group;
-    abort_where(engine, 0, group);
+    if (!grown) return engine_hang_up(engine); /* the only way left to keep the group aborted */
+    engine->aborted = grown;
+    engine->aborted[engine->naborted++] = group;
+    calls_abort(engine);
 }
-
-void calls_abort_all(Engine *engine) { abort_where(engine, 1, 0); }
 
 static void task_ready(Engine *engine, Task *task) {
     Call *call = task->call;
@@ -201,9 +207,10 @@ void call_start(Engine *engine, Call *call) {
 void call_stop(Engine *engine, Call *call, int outcome) {
     if (call->outcome != RUNNING) return;
     call->outcome = outcome;
-    folds_withdraw(engine, call);
+    if (!call->agreed && !call->early) return; /* none of its tasks has started */
+    folds_withdraw(engine);
     for (int i = 0; i < call->plan->npartners; i++)
-        link_withdraw(&engine->links[call->plan->partners[i].peer], call);
+        link_withdraw(&engine->links[call->plan->partners[i].peer], call->agreed);
 }
 
 void call_settle(Engine *engine, Call *call) {

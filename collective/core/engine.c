@@ -136,7 +136,7 @@ void engine_resume(Engine *engine, const Note *note) {
 
 void engine_hang_up(Engine *engine) {
     engine->hanging_up = 1;
-    calls_abort_all(engine);
+    calls_abort(engine);
     for (int peer = 0; peer < engine->nnodes; peer++) engine->links[peer].closing = 1;
 }
 

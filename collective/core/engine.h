@@ -206,7 +206,7 @@ Entry *entry_find(Engine *engine, uint64_t group, uint64_t id, int create);
 void entry_forget(Engine *engine, uint64_t group, uint64_t id);
 int group_aborted(const Engine *engine, uint64_t group);
 void group_abort(Engine *engine, uint64_t group);
-void calls_abort_all(Engine *engine);
+void calls_abort(Engine *engine); /* those of the aborted groups */
 void call_start(Engine *engine, Call *call);
 void call_stop(Engine *engine, Call *call, int outcome);
 void call_settle(Engine *engine, Call *call);
@@ -219,6 +219,8 @@ static inline Task *call_task(const Call *call, int step, uint32_t lap) {
     return &call->tasks[(size_t)(lap % call->slots) * call->plan->nsteps + step];
 }
 
+static inline int task_withdrawn(const Task *task) { return task && task->call->outcome != RUNNING; }
+
 static inline int step_gated(const Call *call, const Step *step) {
     return !call->agreed && (step->gated || !call->early);
 }
@@ -230,7 +232,7 @@ void task_release(Engine *engine, Task *task);
 void task_fold(const Task *task);
 int folds_run(Engine *engine);
 void folds_return(Engine *engine, Task *task);
-void folds_withdraw(Engine *engine, Call *call);
+void folds_withdraw(Engine *engine);
 
 /* outbound.c */
 Frame *frame_new(Header header);
@@ -243,7 +245,7 @@ void send_segment(Engine *engine, Task *task);
 void loan_returned(Engine *engine, Link *link, uint64_t serial);
 int link_flush(Engine *engine, Link *link);
 int link_has_output(const Link *link);
-void link_withdraw(Link *link, const Call *call);
+void link_withdraw(Link *link, int with_loans);
 
 /* inbound.c */
 int link_receive(Engine *engine, Link *link);

@@ -139,21 +139,19 @@ int folds_run(Engine *engine) {
     return spent > 0;
 }
 
-/* Takes the call's tasks out of a queue, and returns how many there were. */
-static int remove_tasks(Queue *queue, const Call *call) {
-    int removed = 0;
+static void drop_tasks(Queue *queue, int away) {
     Queue all = queue_take(queue);
     for (Task *task; (task = queue_pop(&all));) {
-        if (task->call == call) removed++;
+        if (task_withdrawn(task)) task->call->away -= away;
         else queue_push(queue, &task->item);
     }
-    return removed;
 }
 
-void folds_withdraw(Engine *engine, Call *call) {
-    remove_tasks(&engine->ready, call);
-    if (!call->away) return;
+/* Drops the waiting folds of every call that is stopping. */
+void folds_withdraw(Engine *engine) {
+    drop_tasks(&engine->ready, 0);
+    if (!engine->max_workers) return;
     pthread_mutex_lock(&engine->lock);
-    call->away -= remove_tasks(&engine->jobs, call);
+    drop_tasks(&engine->jobs, 1);
     pthread_mutex_unlock(&engine->lock);
 }

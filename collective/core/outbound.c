@@ -193,26 +193,25 @@ static int detach(Frame *frame) {
     return 1;
 }
 
-static void drop_frames(Link *link, Queue *queue, const Call *call) {
+static void drop_frames(Link *link, Queue *queue) {
     Queue all = queue_take(queue);
     for (Frame *frame; (frame = queue_pop(&all));) {
-        int keep = !frame->task || frame->task->call != call;
-        if (!keep && frame->done && !(keep = detach(frame)))
-            stream_fail(&link->stream, ENOMEM);
+        int keep = !task_withdrawn(frame->task);
+        if (!keep && frame->done && !(keep = detach(frame))) stream_fail(&link->stream, ENOMEM);
         if (keep) queue_push(queue, &frame->item);
         else frame_free(frame);
     }
 }
 
-/* After this the link, and the peer behind it, make no use of the call's memory. */
-void link_withdraw(Link *link, const Call *call) {
-    drop_frames(link, &link->sending, call);
-    drop_frames(link, &link->queued[QUEUE_ONWARD], call);
-    drop_frames(link, &link->queued[QUEUE_FRESH], call);
-    if (link->receiving && link->receiving->call == call) link->receiving = NULL;
-    if (!link->loans || !call->agreed) return;
+/* After this the link, and the peer behind it, make no use of any stopping call's memory. */
+void link_withdraw(Link *link, int with_loans) {
+    drop_frames(link, &link->sending);
+    drop_frames(link, &link->queued[QUEUE_ONWARD]);
+    drop_frames(link, &link->queued[QUEUE_FRESH]);
+    if (task_withdrawn(link->receiving)) link->receiving = NULL;
+    if (!link->loans || !with_loans) return;
     for (size_t slot = 0; slot < LOAN_SLOTS; slot++)
-        if (link->loans[slot] && link->loans[slot]->call == call) {
+        if (task_withdrawn(link->loans[slot])) {
             link->loans[slot] = NULL;
             atomic_store(&link->stream.out.counters->loans[slot], 0);
         }
