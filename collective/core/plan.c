@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "fold.h"
+#include "wire.h"
 
 /* Reading goes on after an error, with the lowest value allowed, so callers check `bad` once. */
 typedef struct {
@@ -50,6 +51,21 @@ static Place *take_places(Reader *reader, Plan *plan, int index, int count, int 
     return places;
 }
 
+/* Whether the writer of a temporary comes before its reader, and fills all that is read. */
+static int may_read(const Plan *plan, const Step *step, const Place *place) {
+    const Step *writer = &plan->steps[place->offset];
+    int ordered = 0;
+    for (int i = 0; i < step->nafter; i++) ordered |= (size_t)step->after[i] == place->offset;
+    if (!ordered || !writer->ntargets || writer->targets->buffer != TEMPORARY) return 0;
+    size_t last = step->count ? (step->count - 1) / step->segment : 0;
+    size_t laps[] = {0, last ? last - 1 : 0, last};
+    for (int i = 0; i < 3; i++)
+        if (format_bytes(place->format, step_elements(step, laps[i])) >
+            format_bytes(writer->targets->format, step_elements(writer, laps[i])))
+            return 0;
+    return 1;
+}
+
 static void take_step(Reader *reader, Plan *plan, int index, int nnodes) {
     Step *step = &plan->steps[index];
     step->kind = take(reader, STEP_SEND, STEP_FOLD);
@@ -79,6 +95,10 @@ static void take_step(Reader *reader, Plan *plan, int index, int nnodes) {
     if (step->kind == STEP_RECV && step->nafter) reader->bad = 1;
     for (int i = 0; !wired && i < step->nsources; i++)
         if (!fold_supports(step->op, step->accumulator, step->sources[i].format)) reader->bad = 1;
+    for (const Place *place = step->sources; place < step->sources + step->nsources; place++)
+        if (place->buffer == TEMPORARY && !may_read(plan, step, place)) reader->bad = 1;
+    if (step->kind == STEP_SEND && !reader->bad)
+        step->gated |= format_bytes(step->sources->format, step_elements(step, 0)) > MAX_EARLY_BYTES;
 }
 
 static void link_successors(Reader *reader, Plan *plan) {

@@ -138,7 +138,7 @@ static PyObject *submit_pair(PlanObject *self, PyObject *const *args, Py_ssize_t
     TicketObject *ticket = ticket_new(self, args[0], 2, &pieces);
     if (!ticket) return NULL;
     Py_buffer *target = hold(ticket, args[2], 1);
-    Py_buffer *source = !target || args[1] == args[2] ? target : hold(ticket, args[1], 0);
+    Py_buffer *source = !target || args[1] == args[2] ? target : hold(ticket, args[1], plan->needs[0].written);
     if (source && (size_t)source->len >= plan->needs[0].bytes && (size_t)target->len >= plan->needs[1].bytes) {
         pieces[0] = (Piece){source->buf, 0, source->len};
         pieces[1] = (Piece){target->buf, 0, target->len};
