@@ -14,13 +14,15 @@ static size_t task_bytes(const Task *task) {
     return format_bytes(task->step->targets->format, step_elements(task->step, task->lap));
 }
 
-static int well_formed(const Header *header) {
+static int well_formed(const Link *link, const Header *header) {
+    int shared = stream_shared(&link->stream);
     switch (header->kind) {
     case FRAME_MESSAGE: return header->length > 0 && header->length <= MAX_MESSAGE_BYTES;
     case FRAME_DATA:
         return header->length > 0 && (header->flags & FLAG_AGREED || header->length <= MAX_EARLY_BYTES);
-    case FRAME_LOAN: return header->length == sizeof(Loan) && header->flags & FLAG_AGREED;
-    default: return header->kind <= FRAME_RETURN && header->length == 0;
+    case FRAME_LOAN: return shared && header->length == sizeof(Loan) && header->flags & FLAG_AGREED;
+    case FRAME_RETURN: return shared && header->length == 0;
+    default: return header->kind < FRAME_RETURN && header->length == 0;
     }
 }
 
@@ -234,7 +236,7 @@ static size_t read_frame(Engine *engine, Link *link) {
     Task *task = NULL;
     Verdict verdict = KEEP;
     int whole = held - sizeof header >= header.length;
-    if (!well_formed(&header)) verdict = REFUSE;
+    if (!well_formed(link, &header)) verdict = REFUSE;
     else if (whole && header.kind != FRAME_MESSAGE) verdict = deliver(engine, link, &header, data + sizeof header);
     else if (header.kind == FRAME_DATA) verdict = route(engine, link->peer, &header, &task);
     if (verdict == REFUSE) return link_lose(engine, link, EPROTO), sizeof header;
