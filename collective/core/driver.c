@@ -72,7 +72,7 @@ int engine_watch(Engine *engine, Call *call) {
 }
 
 static int milliseconds_to_sleep(const Engine *engine, double deadline) {
-    double seconds = fmin(deadline - engine->now, engine->heartbeat / 2);
+    double seconds = fmin(deadline - engine->now, engine->pulse);
     return seconds <= 0 ? 0 : (int)ceil(fmin(seconds, 3600) * 1e3);
 }
 

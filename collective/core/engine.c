@@ -169,7 +169,7 @@ static void tick(Engine *engine) {
     engine->next_tick = engine->now + TICK_SECONDS;
     engine_poll(engine, 0);
     for (Link *link = engine->links; link < engine->links + engine->nnodes; link++)
-        if (link->open && engine->now - link->last_sent >= engine->heartbeat / 2 && !link_has_output(link))
+        if (link->open && engine->now - link->last_sent >= engine->pulse && !link_has_output(link))
             send_header(engine, link->peer, (Header){.kind = FRAME_HEARTBEAT});
 }
 

@@ -151,7 +151,7 @@ enum { AWAKE, DOZING, SLEEPING, PARKED };
 typedef struct {
     /* Fixed once the engine has started. */
     int nnodes, node, nsockets, max_workers, crowded;
-    double heartbeat;
+    double pulse; /* a silent lane is noticed within two of these, and a tick */
     char *arena;
     size_t arena_bytes;
     int poller, driver_bell, thread_bell, event_bell;

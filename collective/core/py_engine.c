@@ -32,7 +32,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     } else if (arena == Py_None || PyObject_GetBuffer(arena, &self->arena, PyBUF_SIMPLE) == 0) {
         engine->arena = self->arena.buf;
         engine->arena_bytes = self->arena.len;
-        engine->heartbeat = heartbeat;
+        engine->pulse = heartbeat / 3;
         engine->max_workers = workers < MAX_WORKERS ? workers : MAX_WORKERS;
         engine->crowded = crowded;
         if (add_lanes(engine, lanes) == 0 && engine_start(engine) < 0) PyErr_SetFromErrno(PyExc_OSError);
