@@ -13,6 +13,7 @@ typedef struct {
     Engine *engine;
     pid_t pid;
     Py_buffer arena;
+    Queue orphans; /* the holds of calls whose tickets were dropped while they ran */
 } EngineObject;
 
 typedef struct {
@@ -20,6 +21,9 @@ typedef struct {
     EngineObject *owner;
     Plan *plan;
 } PlanObject;
+
+/* Looks at up to `count` orphans, and lets go of those that have ended. */
+void reap_orphans(EngineObject *owner, size_t count);
 
 extern PyMethodDef fold_methods[];
 extern PyType_Spec engine_spec, plan_spec, ticket_spec;

@@ -1,28 +1,47 @@
 /* The Plan and Ticket types: a call's way into the engine, and the handle on it. */
 #include "py.h"
 
+/* A call and all that it borrows. Its buffers, weights, pieces and views follow it in memory. */
 typedef struct {
-    PyObject_HEAD
+    Item item;
     PlanObject *plan;
-    Call *call; /* one allocation, with its buffers, pieces, weights and `views` */
     Py_buffer *views;
     Py_ssize_t nviews;
+    Call call;
+} Hold;
+
+typedef struct {
+    PyObject_HEAD
+    Hold *hold;
 } TicketObject;
 
-static Engine *engine_of(TicketObject *ticket) { return ticket->plan->owner->engine; }
+static Engine *engine_of(TicketObject *ticket) { return ticket->hold->plan->owner->engine; }
 
-static int state_of(TicketObject *ticket) {
-    int state = atomic_load(&ticket->call->state);
+static Call *call_of(TicketObject *ticket) { return &ticket->hold->call; }
+
+static int state_of(const Call *call) {
+    int state = atomic_load(&call->state);
     return state == WATCHED ? RUNNING : state;
 }
 
-static void ticket_destroy(TicketObject *self) {
-    /* The engine may still use a running call's memory, so that is never given back. */
-    if (!self->call || state_of(self) != RUNNING) {
-        for (Py_ssize_t i = 0; i < self->nviews; i++) PyBuffer_Release(&self->views[i]);
-        free(self->call);
-        Py_DECREF(self->plan);
+/* The engine may still use a running call's memory, so such a call becomes an orphan. */
+static void let_go(Hold *hold) {
+    if (state_of(&hold->call) == RUNNING) return queue_push(&hold->plan->owner->orphans, &hold->item);
+    for (Py_ssize_t i = 0; i < hold->nviews; i++) PyBuffer_Release(&hold->views[i]);
+    Py_DECREF(hold->plan);
+    free(hold);
+}
+
+void reap_orphans(EngineObject *owner, size_t count) {
+    Item *last = owner->orphans.tail;
+    for (int done = 0; !done && count-- && owner->orphans.head;) {
+        done = owner->orphans.head == last;
+        let_go(queue_pop(&owner->orphans));
     }
+}
+
+static void ticket_destroy(TicketObject *self) {
+    if (self->hold) let_go(self->hold);
     free_object(self);
 }
 
@@ -33,39 +52,41 @@ static TicketObject *ticket_new(PlanObject *owner, PyObject *id, size_t narrays,
     if (number == (uint64_t)-1 && PyErr_Occurred()) return NULL;
     TicketObject *ticket = PyObject_New(TicketObject, ticket_type);
     if (!ticket) return NULL;
-    ticket->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
-    ticket->nviews = 0;
-    Call *call = ticket->call = malloc(sizeof(Call) + plan->nbuffers * sizeof(Buffer) +
+    Hold *hold = ticket->hold = malloc(sizeof(Hold) + plan->nbuffers * sizeof(Buffer) +
                                        plan->nweights * sizeof(double) +
                                        narrays * (sizeof(Piece) + sizeof(Py_buffer)));
-    if (!call) {
+    if (!hold) {
         Py_DECREF(ticket);
         return (TicketObject *)PyErr_NoMemory();
     }
-    *call = (Call){.plan = plan, .id = number, .buffers = (Buffer *)(call + 1), .divisor = 1, .state = ABORTED};
+    Call *call = &hold->call;
+    *call = (Call){.plan = plan, .id = number, .buffers = (Buffer *)(hold + 1), .divisor = 1, .state = ABORTED};
     call->weights = (double *)(call->buffers + plan->nbuffers);
     *pieces = (Piece *)(call->weights + plan->nweights);
-    ticket->views = (Py_buffer *)(*pieces + narrays);
+    hold->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
+    hold->views = (Py_buffer *)(*pieces + narrays);
+    hold->nviews = 0;
     return ticket;
 }
 
-static Py_buffer *hold(TicketObject *ticket, PyObject *array, int written) {
-    Py_buffer *view = &ticket->views[ticket->nviews];
+static Py_buffer *borrow(TicketObject *ticket, PyObject *array, int written) {
+    Py_buffer *view = &ticket->hold->views[ticket->hold->nviews];
     if (PyObject_GetBuffer(array, view, written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) return NULL;
-    ticket->nviews++;
+    ticket->hold->nviews++;
     return view;
 }
 
 static PyObject *launch(TicketObject *ticket) {
-    Call *call = ticket->call;
+    Call *call = call_of(ticket);
     call->start = (Note){.kind = DO_START, .data = call};
     atomic_store_explicit(&call->state, RUNNING, memory_order_relaxed);
     if (!engine_command(engine_of(ticket), &call->start)) atomic_store(&call->state, ABORTED);
+    reap_orphans(ticket->hold->plan->owner, 2); /* more than each call can add */
     return (PyObject *)ticket;
 }
 
 static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) {
-    Call *call = ticket->call;
+    Call *call = call_of(ticket);
     for (int i = 0; i < call->plan->nbuffers; i++) {
         PyObject *arrays = PyList_GetItem(buffers, i);
         const Need *need = &call->plan->needs[i];
@@ -73,7 +94,7 @@ static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) 
         *buffer = (Buffer){pieces, 0};
         size_t bytes = 0;
         for (Py_ssize_t k = 0; need->bytes && k < PyList_Size(arrays); k++) {
-            Py_buffer *view = hold(ticket, PyList_GetItem(arrays, k), need->written);
+            Py_buffer *view = borrow(ticket, PyList_GetItem(arrays, k), need->written);
             if (!view) return -1;
             if (view->len) buffer->pieces[buffer->count++] = (Piece){view->buf, bytes, bytes + view->len};
             bytes += view->len;
@@ -85,12 +106,12 @@ static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) 
 }
 
 static int bind_scratch(TicketObject *ticket, PyObject *scratch) {
-    const Plan *plan = ticket->call->plan;
+    const Plan *plan = call_of(ticket)->plan;
     size_t needed = plan->scratch_stride * (plan->laps < plan->window ? plan->laps : plan->window);
-    Py_buffer *view = hold(ticket, scratch, 1);
+    Py_buffer *view = borrow(ticket, scratch, 1);
     if (!view) return -1;
     if ((size_t)view->len < needed) return PyErr_Format(PyExc_ValueError, "the scratch is too short"), -1;
-    ticket->call->scratch = view->buf;
+    call_of(ticket)->scratch = view->buf;
     return 0;
 }
 
@@ -113,9 +134,9 @@ static PyObject *submit(PlanObject *self, PyObject *args) {
     Piece *pieces;
     TicketObject *ticket = ticket_new(self, id, narrays, &pieces);
     if (!ticket) return NULL;
-    ticket->call->divisor = divisor;
-    ticket->call->latest = latest;
-    for (int i = 0; i < plan->nweights; i++) ticket->call->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
+    call_of(ticket)->divisor = divisor;
+    call_of(ticket)->latest = latest;
+    for (int i = 0; i < plan->nweights; i++) call_of(ticket)->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
     if (!PyErr_Occurred() && (plan->delegated ? bind_scratch(ticket, scratch) : bind_buffers(ticket, buffers, pieces)) == 0)
         return launch(ticket);
     Py_DECREF(ticket);
@@ -137,14 +158,14 @@ static PyObject *submit_pair(PlanObject *self, PyObject *const *args, Py_ssize_t
     Piece *pieces;
     TicketObject *ticket = ticket_new(self, args[0], 2, &pieces);
     if (!ticket) return NULL;
-    Py_buffer *target = hold(ticket, args[2], 1);
-    Py_buffer *source = !target || args[1] == args[2] ? target : hold(ticket, args[1], plan->needs[0].written);
+    Py_buffer *target = borrow(ticket, args[2], 1);
+    Py_buffer *source = !target || args[1] == args[2] ? target : borrow(ticket, args[1], plan->needs[0].written);
     if (source && (size_t)source->len >= plan->needs[0].bytes && (size_t)target->len >= plan->needs[1].bytes) {
         pieces[0] = (Piece){source->buf, 0, source->len};
         pieces[1] = (Piece){target->buf, 0, target->len};
-        for (int i = 0; i < 2; i++) ticket->call->buffers[i] = (Buffer){&pieces[i], 1};
-        ticket->call->divisor = divisor;
-        ticket->call->latest = latest;
+        for (int i = 0; i < 2; i++) call_of(ticket)->buffers[i] = (Buffer){&pieces[i], 1};
+        call_of(ticket)->divisor = divisor;
+        call_of(ticket)->latest = latest;
         if (apart_or_same(&pieces[0], &pieces[1])) return launch(ticket);
     }
     PyErr_Clear();
@@ -161,26 +182,26 @@ static void plan_destroy(PlanObject *self) {
 static PyObject *ticket_wait(TicketObject *self, PyObject *argument) {
     double seconds = PyFloat_AsDouble(argument);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
-    int state = state_of(self);
+    int state = state_of(call_of(self));
     if (state == RUNNING) {
         Py_BEGIN_ALLOW_THREADS
-        state = engine_wait(engine_of(self), self->call, seconds);
+        state = engine_wait(engine_of(self), call_of(self), seconds);
         Py_END_ALLOW_THREADS
     }
     return PyLong_FromLong(state);
 }
 
 static PyObject *ticket_watch(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
-    return PyLong_FromLong(engine_watch(engine_of(self), self->call));
+    return PyLong_FromLong(engine_watch(engine_of(self), call_of(self)));
 }
 
 static PyObject *ticket_state(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
-    return PyLong_FromLong(state_of(self));
+    return PyLong_FromLong(state_of(call_of(self)));
 }
 
 static PyObject *ticket_delay(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
-    if (state_of(self) == RUNNING) return PyErr_Format(PyExc_ValueError, "the call is running");
-    return Py_BuildValue("dI", self->call->waited, self->call->latest);
+    if (state_of(call_of(self)) == RUNNING) return PyErr_Format(PyExc_ValueError, "the call is running");
+    return Py_BuildValue("dI", call_of(self)->waited, call_of(self)->latest);
 }
 
 static PyMethodDef plan_methods[] = {
