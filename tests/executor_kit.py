@@ -1,0 +1,361 @@
+"""Executors on lanes that the tests make, and small programs for them, written by hand."""
+
+import asyncio
+import mmap
+import os
+import socket
+import time
+from collections import defaultdict
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from collective.devices.formats import FORMATS, Format
+from collective.transport.executor import RUNNING, Agreement
+from collective.transport.lane import RINGS_FILE_BYTES, Lane
+from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
+from collective.transport.twin import TwinExecutor
+from collective.transport.twin.frames import HEADER_BYTES, Frame, Header
+
+try:
+    from collective.transport.compiled import CompiledExecutor
+except ImportError:
+    CompiledExecutor = None
+
+# The C core over TCP and over shared memory, the twin, and the two in turn.
+FLAVOURS = ["tcp", "shm", "twin", "mixed"]
+GROUP, DIGEST = 7, 0x1234_5678_9ABC
+ARENA_BYTES = 32 << 20
+PATIENCE = 30
+F32 = Format.FLOAT32
+
+
+async def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.001)
+
+
+async def ended(*tickets):
+    """Their states. Nobody drives, so the executors must progress on their own."""
+    for ticket in tickets:
+        await until(lambda ticket=ticket: ticket.state() != RUNNING)
+    return [ticket.state() for ticket in tickets]
+
+
+class Node:
+    """An executor, and a listener that writes down what it hears."""
+
+    def __init__(self, rank, size):
+        self.rank, self.size = rank, size
+        self.lanes, self.arena, self.executor = {}, None, None
+        self.outcomes, self.messages, self.losses, self.folds = {}, [], {}, []
+        self._used = 0
+
+    def finished(self, group, call, state):
+        assert (group, call) not in self.outcomes
+        self.outcomes[group, call] = state
+
+    def message(self, peer, data):
+        self.messages.append((peer, data))
+
+    def lost(self, peer, error):
+        assert peer not in self.losses
+        self.losses[peer] = error
+
+    def fold(self, group, call, step, lap):
+        self.folds.append((group, call, step, lap))
+
+    def plan(self, program, digest=DIGEST, group=GROUP, nodes=None):
+        nodes = tuple(nodes or range(self.size))
+        return self.executor.plan(program, Agreement(group, nodes, digest))
+
+    def start(self, program, call, *buffers, latest=None, **agreement):
+        buffers = [b if isinstance(b, list) else [b] for b in buffers] or [[], []]
+        latest = self.rank if latest is None else latest
+        return self.plan(program, **agreement).submit(call, buffers, (), 1.0, None, latest)
+
+    def shared(self, values):
+        """A copy in this node's arena."""
+        array = np.frombuffer(self.arena, values.dtype, values.size, self._used)
+        self._used += values.nbytes
+        array[:] = values
+        return array
+
+
+class Cluster:
+    def __init__(self, flavour):
+        self.flavour = flavour
+        self.nodes, self._sockets, self._descriptors = [], [], []
+
+    def __call__(self, size, *, bare=(), heartbeat=60.0, arenas=False, **options):
+        """Make nodes with a lane between every two. Those in `bare` get no executor yet."""
+        nodes = [Node(rank, size) for rank in range(size)]
+        self.nodes += nodes
+        files = {node.rank: self._memfd(ARENA_BYTES) for node in nodes if arenas}
+        for rank, file in files.items():
+            nodes[rank].arena = mmap.mmap(file, ARENA_BYTES)
+        for a, b in combinations(nodes, 2):
+            shared = self.flavour == "shm"
+            rings = self._memfd(RINGS_FILE_BYTES) if shared else None
+            ends = socket.socketpair() if shared else _loopback_pair()
+            self._sockets += ends
+            for node, other, end in ((a, b, ends[0]), (b, a, ends[1])):
+                end.setblocking(False)
+                node.lanes[other.rank] = Lane(end, rings, files.get(other.rank) if shared else None)
+        for node in nodes:
+            if node.rank not in bare:
+                self.launch(node, heartbeat, **options)
+        return nodes
+
+    def launch(self, node, heartbeat=60.0, **options):
+        if self.flavour == "twin" or (self.flavour == "mixed" and node.rank % 2):
+            node.executor = TwinExecutor(node.rank, node.lanes, node, heartbeat)
+        else:
+            node.executor = CompiledExecutor(
+                node.rank, node.lanes, node, heartbeat, arena=node.arena, **options
+            )
+
+    def _memfd(self, size):
+        self._descriptors.append(os.memfd_create("test"))
+        os.ftruncate(self._descriptors[-1], size)
+        return self._descriptors[-1]
+
+    def close(self):
+        for node in self.nodes:
+            if node.executor:
+                node.executor.stop()
+        while self._sockets:
+            self._sockets.pop().close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+
+def _loopback_pair():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        near = socket.create_connection(server.getsockname())
+        far, _ = server.accept()
+    for end in (near, far):
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return near, far
+
+
+@pytest.fixture(params=FLAVOURS)
+async def cluster(request):
+    """Also fails the test if anything raises on the loop."""
+    if CompiledExecutor is None and request.param != "twin":
+        pytest.skip("the C core is not built")
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    made = Cluster(request.param)
+    yield made
+    made.close()
+    assert not errors
+
+
+def only(*flavours):
+    return pytest.mark.parametrize("cluster", flavours, indirect=True)
+
+
+class Puppet:
+    """Plays a bare node's end of a lane, byte by byte. Its reads and writes never block."""
+
+    def __init__(self, node, peer):
+        lane = node.lanes[peer]
+        self.socket, self.ended = lane.socket, False
+        self._rings = None if lane.rings is None else _Rings(lane.rings, node.rank < peer)
+
+    async def send(self, *parts):
+        data = memoryview(b"".join(p.pack() if isinstance(p, Header) else bytes(p) for p in parts))
+
+        def sent():
+            nonlocal data
+            try:
+                data = data[self._write(data) :]
+            except BlockingIOError:
+                pass
+            except ConnectionError:
+                return True
+            return not data
+
+        await until(sent)
+
+    async def read(self, size):
+        data = bytearray()
+
+        def whole():
+            while len(data) < size and (more := self._read(size - len(data))):
+                data.extend(more)
+            assert len(data) == size or not self.ended
+            return len(data) == size
+
+        await until(whole)
+        return bytes(data)
+
+    async def header(self):
+        while True:
+            header = Header(*np.frombuffer(await self.read(HEADER_BYTES), _HEADER)[0].item())
+            if header.kind != Frame.HEARTBEAT:
+                return header
+
+    async def frame(self):
+        header = await self.header()
+        return header, await self.read(header.length)
+
+    def _write(self, data):
+        if not self._rings:
+            return self.socket.send(data)
+        size = self._rings.write(data)
+        self.socket.send(b"\0")
+        return size
+
+    def _read(self, size):
+        try:
+            if not self._rings:
+                data = self.socket.recv(size)
+                self.ended = not data
+            elif data := self._rings.read(size):
+                self.socket.send(b"\0")
+        except (BlockingIOError, BrokenPipeError):
+            return data if self._rings else b""
+        return data
+
+
+_HEADER = np.dtype("<u2,<u2,<u4,<u4,<u4,<u8,<u8,<u8")
+
+
+class _Rings:
+    """The layout of `core/stream.h`."""
+
+    SIZE, COUNTERS = 1 << 20, 4 * 128 + 8 * 1024
+
+    def __init__(self, file, lower):
+        memory = np.frombuffer(mmap.mmap(file, RINGS_FILE_BYTES), np.uint8)
+        sides = [
+            (
+                memory[side * self.COUNTERS :][: self.COUNTERS].view(np.uint64),
+                memory[(1 << 16) + side * self.SIZE :][: self.SIZE],
+            )
+            for side in (0, 1)
+        ]
+        self.outward, self.inward = sides[lower], sides[not lower]
+
+    def write(self, data):
+        counters, ring = self.outward
+        written, read = int(counters[0]), int(counters[16])
+        at = written % self.SIZE
+        size = min(len(data), self.SIZE - (written - read), self.SIZE - at)
+        ring[at : at + size] = np.frombuffer(data[:size], np.uint8)
+        counters[0] = written + size
+        return size
+
+    def read(self, size):
+        counters, ring = self.inward
+        written, read = int(counters[0]), int(counters[16])
+        data = ring[read % self.SIZE :][: min(size, written - read)].tobytes()
+        counters[16] = read + len(data)
+        return data
+
+
+def vote(call, *, group=GROUP, digest=DIGEST, flags=0, latest=0):
+    return Header(Frame.VOTE, flags, 0, latest, 0, group, call, digest)
+
+
+def segment(call, length, *, flags, tag=0, lap=0, group=GROUP, digest=DIGEST):
+    return Header(Frame.DATA, flags, tag, lap, length, group, call, digest)
+
+
+def values(seed, count, dtype=np.float32):
+    return np.random.default_rng(seed).uniform(-100, 100, count).astype(dtype)
+
+
+def total(arrays):
+    """The sum in rank order, in float32, rounded once."""
+    result = arrays[0].astype(np.float32)
+    for array in arrays[1:]:
+        result = result + array.astype(np.float32)
+    return result.astype(arrays[0].dtype)
+
+
+class _Writer:
+    def __init__(self, segment, format):
+        self.steps, self.segment, self.format = [], segment, format
+        self._tags = defaultdict(int)
+
+    def at(self, buffer, element=0):
+        return Place(buffer, self.format.nbytes(element), self.format)
+
+    def add(self, kind, count, sources=(), targets=(), after=(), peer=-1, **fields):
+        """Returns the step's index. An int among the sources stands for that step's temporary."""
+        index, tag = len(self.steps), -1
+        after = (*after, *(source for source in sources if isinstance(source, int)))
+        sources = tuple(self._temporary(s) if isinstance(s, int) else s for s in sources)
+        if kind != Kind.SEND:
+            targets = tuple(targets) or (self._temporary(index),)
+        if kind != Kind.FOLD:
+            tag = self._tags[kind, peer]
+            self._tags[kind, peer] += 1
+        fields |= {"peer": peer, "tag": tag, "accumulator": F32}
+        self.steps.append(Step(kind, count, self.segment, sources, targets, after, **fields))
+        return index
+
+    def _temporary(self, writer):
+        return Place(TEMPORARY, writer, self.format)
+
+
+def exchange(rank, size, count, *, segment=None, window=4, early=True, dtype=np.float32):
+    """Every node sends buffer 0 to every other, and sums in rank order into buffer 1."""
+    w = _Writer(segment or max(count, 1), FORMATS[np.dtype(dtype)])
+    others = [peer for peer in range(size) if peer != rank]
+    sends = [w.add(Kind.SEND, count, [w.at(0)], peer=peer, gated=not early) for peer in others]
+    sources = [
+        w.at(0) if peer == rank else w.add(Kind.RECV, count, peer=peer, gated=not early)
+        for peer in range(size)
+    ]
+    w.add(Kind.FOLD, count, sources, [w.at(1)], after=sends)
+    return Program(tuple(w.steps), window)
+
+
+def chunked(rank, size, count, *, segment, window=4, dtype=np.float32):
+    """Each node sums its own chunk in rank order, then shares it. It may run in place."""
+    w = _Writer(segment, FORMATS[np.dtype(dtype)])
+    starts = [count * node // size for node in range(size + 1)]
+    lengths = np.diff(starts).tolist()
+    others = [peer for peer in range(size) if peer != rank]
+    for peer in others:
+        w.add(Kind.SEND, lengths[peer], [w.at(0, starts[peer])], peer=peer)
+    sources = [
+        w.at(0, starts[rank]) if peer == rank else w.add(Kind.RECV, lengths[rank], peer=peer)
+        for peer in range(size)
+    ]
+    fold = w.add(Kind.FOLD, lengths[rank], sources, [w.at(1, starts[rank])])
+    for peer in others:
+        w.add(Kind.SEND, lengths[rank], [w.at(1, starts[rank])], after=[fold], peer=peer)
+        w.add(Kind.RECV, lengths[peer], targets=[w.at(1, starts[peer])], peer=peer)
+    return Program(tuple(w.steps), window)
+
+
+def sending(peer, count, *, segment=None, window=4, gated=True):
+    """Send float32 from buffer 0."""
+    w = _Writer(segment or count, F32)
+    w.add(Kind.SEND, count, [w.at(0)], peer=peer, gated=gated)
+    return Program(tuple(w.steps), window)
+
+
+def receiving(peer, count, *, segment=None, window=4):
+    """Receive float32 into buffer 1."""
+    w = _Writer(segment or count, F32)
+    w.add(Kind.RECV, count, targets=[w.at(1)], peer=peer)
+    return Program(tuple(w.steps), window)
+
+
+def delegated_exchange(rank, count, *, segment, window):
+    """`exchange` for two nodes whose buffers only the device can touch."""
+    w = _Writer(segment, F32)
+    staged = w.add(Kind.FOLD, count, [w.at(0)])
+    w.add(Kind.SEND, count, [staged], peer=1 - rank)
+    received = w.add(Kind.RECV, count, peer=1 - rank)
+    w.add(Kind.FOLD, count, [staged, received], [w.at(1)])
+    return Program(tuple(w.steps), window, delegated=True)
