@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from collective.devices.formats import FORMATS, Format
-from collective.transport.executor import RUNNING, Agreement
+from collective.transport.executor import DONE, RUNNING, Agreement
 from collective.transport.lane import RINGS_FILE_BYTES, Lane
 from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
 from collective.transport.twin import TwinExecutor
@@ -29,6 +29,7 @@ GROUP, DIGEST = 7, 0x1234_5678_9ABC
 ARENA_BYTES = 32 << 20
 PATIENCE = 30
 F32 = Format.FLOAT32
+BARRIER = Program()
 
 
 async def until(condition):
@@ -107,10 +108,10 @@ class Cluster:
                 node.lanes[other.rank] = Lane(end, rings, files.get(other.rank) if shared else None)
         for node in nodes:
             if node.rank not in bare:
-                self.launch(node, heartbeat, **options)
+                self._launch(node, heartbeat, **options)
         return nodes
 
-    def launch(self, node, heartbeat=60.0, **options):
+    def _launch(self, node, heartbeat, **options):
         if self.flavour == "twin" or (self.flavour == "mixed" and node.rank % 2):
             node.executor = TwinExecutor(node.rank, node.lanes, node, heartbeat)
         else:
@@ -165,7 +166,7 @@ class Puppet:
     def __init__(self, node, peer):
         lane = node.lanes[peer]
         self.socket, self.ended = lane.socket, False
-        self._rings = None if lane.rings is None else _Rings(lane.rings, node.rank < peer)
+        self.rings = None if lane.rings is None else _Rings(lane.rings, node.rank < peer)
 
     async def send(self, *parts):
         data = memoryview(b"".join(p.pack() if isinstance(p, Header) else bytes(p) for p in parts))
@@ -205,21 +206,21 @@ class Puppet:
         return header, await self.read(header.length)
 
     def _write(self, data):
-        if not self._rings:
+        if not self.rings:
             return self.socket.send(data)
-        size = self._rings.write(data)
+        size = self.rings.write(data)
         self.socket.send(b"\0")
         return size
 
     def _read(self, size):
         try:
-            if not self._rings:
+            if not self.rings:
                 data = self.socket.recv(size)
                 self.ended = not data
-            elif data := self._rings.read(size):
+            elif data := self.rings.read(size):
                 self.socket.send(b"\0")
         except (BlockingIOError, BrokenPipeError):
-            return data if self._rings else b""
+            return data if self.rings else b""
         return data
 
 
@@ -241,6 +242,7 @@ class _Rings:
             for side in (0, 1)
         ]
         self.outward, self.inward = sides[lower], sides[not lower]
+        self.lent, self.borrowed = self.outward[0][64:], self.inward[0][64:]  # the loans' serials
 
     def write(self, data):
         counters, ring = self.outward
@@ -263,6 +265,10 @@ def vote(call, *, group=GROUP, digest=DIGEST, flags=0, latest=0):
     return Header(Frame.VOTE, flags, 0, latest, 0, group, call, digest)
 
 
+def message(data):
+    return Header(Frame.MESSAGE, length=len(data)), data
+
+
 def segment(call, length, *, flags, tag=0, lap=0, group=GROUP, digest=DIGEST):
     return Header(Frame.DATA, flags, tag, lap, length, group, call, digest)
 
@@ -277,6 +283,19 @@ def total(arrays):
     for array in arrays[1:]:
         result = result + array.astype(np.float32)
     return result.astype(arrays[0].dtype)
+
+
+async def all_reduce(nodes, make, count, call=0, dtype=np.float32, **shape):
+    """Run a program in place on every node, and check the bits."""
+    arrays = [values((call, node.rank), count, dtype) for node in nodes]
+    expected = total(arrays)
+    tickets = [
+        node.start(make(node.rank, len(nodes), count, dtype=dtype, **shape), call, x, x)
+        for node, x in zip(nodes, arrays, strict=True)
+    ]
+    assert await ended(*tickets) == [DONE] * len(nodes)
+    for x in arrays:
+        assert x.tobytes() == expected.tobytes()
 
 
 class _Writer:

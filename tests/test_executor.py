@@ -14,10 +14,12 @@ from collective.devices.formats import Format, Op
 from collective.transport.executor import DISSENTED, DONE, RUNNING
 from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
 from tests.executor_kit import (
+    BARRIER,
     DIGEST,
     F32,
     GROUP,
     PATIENCE,
+    all_reduce,
     chunked,
     cluster,  # noqa: F401
     ended,
@@ -31,20 +33,6 @@ from tests.executor_kit import (
 )
 
 # ruff: noqa: F811
-BARRIER = Program()
-
-
-async def all_reduce(nodes, make, count, call=0, dtype=np.float32, **shape):
-    """Run a program in place on every node, and check the bits."""
-    arrays = [values((call, node.rank), count, dtype) for node in nodes]
-    expected = total(arrays)
-    tickets = [
-        node.start(make(node.rank, len(nodes), count, dtype=dtype, **shape), call, x, x)
-        for node, x in zip(nodes, arrays, strict=True)
-    ]
-    assert await ended(*tickets) == [DONE] * len(nodes)
-    for x in arrays:
-        assert x.tobytes() == expected.tobytes()
 
 
 async def round_trip(a, b):
