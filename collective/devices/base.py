@@ -13,6 +13,17 @@ Array = Any
 Mark = Any
 
 
+class DeviceError(RuntimeError):
+    """A device failed or ran out of memory. The message starts with its name."""
+
+    def __init__(self, device: str, cause: str) -> None:
+        super().__init__(device, cause)
+        self.device = device
+
+    def __str__(self) -> str:
+        return "{} failed: {}".format(*self.args)
+
+
 class Device(Protocol):
     """One client's device. Any thread may call its methods."""
 

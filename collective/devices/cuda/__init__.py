@@ -1,0 +1,75 @@
+"""The CUDA back end: CuPy for memory and streams, and kernels of our own for all the work.
+
+Importing this package imports neither CuPy nor torch.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from collective.devices.base import Array, Delegate, Device, Mark
+from collective.errors import ConfigError
+from collective.transport.program import Program
+
+__all__ = ["device_count", "make_delegate", "open_device"]
+
+INSTALL = "Install it with: pip install 'collective-runtime[cuda]'"
+INSUFFICIENT_DRIVER = 35
+
+
+def device_count() -> int:
+    """How many GPUs this process sees. Never 0: that is a `ConfigError` which says what to do."""
+    try:
+        from cupy.cuda import runtime
+    except ImportError as error:
+        reason = str(error).strip("=\n ").partition("\n")[0]
+        raise ConfigError(f"CUDA devices need CuPy ({reason}). {INSTALL}") from error
+    try:
+        if count := int(runtime.getDeviceCount()):
+            return count
+        reason = "CUDA reports none"
+    except runtime.CUDARuntimeError as error:
+        if error.status == INSUFFICIENT_DRIVER:
+            raise ConfigError(
+                "CUDA devices need an NVIDIA driver, and none is installed or it is too old for"
+                f" this CuPy ({error}). Install a driver for CUDA 13: release 580 or later."
+            ) from error
+        reason = str(error)
+    raise ConfigError(
+        f"no GPU is usable ({reason}). Check `nvidia-smi` and the variable CUDA_VISIBLE_DEVICES."
+    )
+
+
+def open_device(index: int) -> Device:
+    """The GPU `cuda:index`, ready for use, or a `ConfigError`. Blocks while CUDA starts."""
+    count = device_count()
+    if not 0 <= index < count:
+        present = "only cuda:0" if count == 1 else f"cuda:0 to cuda:{count - 1}"
+        raise ConfigError(f"there is no cuda:{index}: this process sees {present}")
+    from cupy_backends.cuda.libs import nvrtc
+
+    from collective.devices.cuda.device import shared_device
+
+    try:
+        nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ConfigError(f"CUDA devices need NVRTC ({error}). {INSTALL}") from error
+    try:
+        # On a thread of its own, so that the caller's current GPU stays what it was.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(shared_device, index).result()
+    except (RuntimeError, ValueError) as error:
+        raise ConfigError(f"cuda:{index} cannot be used: {error}") from error
+
+
+def make_delegate(
+    program: Program,
+    devices: Sequence[Device],
+    marks: Sequence[Mark],
+    buffers: Sequence[Sequence[Array]],
+    weights: Sequence[float],
+    divisor: float,
+) -> Delegate:
+    """A `MakeDelegate`. It calls nothing of CUDA's, and so never blocks."""
+    from collective.devices.cuda.delegate import CudaDelegate
+
+    return CudaDelegate(program, devices, marks, buffers, weights, divisor)

@@ -1,0 +1,50 @@
+"""Compiles a kernel with NVRTC. CuPy's own compile step would flush subnormals to zero."""
+
+import threading
+from functools import cache
+
+from cupy_backends.cuda.libs import nvrtc
+
+from collective.devices.cuda.kernels import Kernel, source
+
+OPTIONS = ("--std=c++17", "-default-device", "--fmad=false", "--ftz=false", "--prec-div=true")
+
+_lock = threading.Lock()
+
+
+def build(kernel: Kernel, target: str, *options: str) -> tuple[bytes, str]:
+    """The image for `target`, machine code for `sm_N` or PTX for `compute_N`, and the log."""
+    program = nvrtc.createProgram(source([kernel]), f"{kernel.name}.cu", [], [])
+    try:
+        try:
+            nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={target}", *options])
+        except nvrtc.NVRTCError as error:
+            log = nvrtc.getProgramLog(program)
+            raise RuntimeError(f"NVRTC could not compile {kernel.name}: {error}\n{log}") from None
+        image = nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program)
+        # CuPy takes the last byte of either for a string's terminator, and drops it.
+        return image + b"\0", nvrtc.getProgramLog(program)
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def target_for(capability: int) -> str:
+    """For a GPU that NVRTC does not know, PTX, which the driver compiles."""
+    known = nvrtc.getSupportedArchs()
+    if capability in known:
+        return f"sm_{capability}"
+    if capability < min(known):
+        version = ".".join(map(str, nvrtc.getVersion()))
+        raise ValueError(f"NVRTC {version} cannot compile for compute capability {capability / 10}")
+    return f"compute_{max(arch for arch in known if arch < capability)}"
+
+
+def image(kernel: Kernel, target: str) -> bytes:
+    """Compiled once in a process, however many threads and GPUs ask. Blocks."""
+    with _lock:
+        return _image(kernel, target)
+
+
+@cache
+def _image(kernel: Kernel, target: str) -> bytes:
+    return build(kernel, target)[0]

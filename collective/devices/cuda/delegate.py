@@ -1,0 +1,160 @@
+"""Runs the folds of a call in which a GPU takes part."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from collective.devices.base import Array, Device
+from collective.devices.cuda import folds
+from collective.devices.cuda.batch import Batch
+from collective.devices.cuda.device import CudaDevice
+from collective.devices.cuda.folds import Fold, Source
+from collective.devices.cuda.gpu import Gpu
+from collective.devices.cuda.marks import Mark
+from collective.devices.cuda.pinned import POOL, Bytes
+from collective.devices.cuda.spans import Buffer, Piece, Span
+from collective.devices.cuda.threads import Helpers
+from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
+
+HELPERS = Helpers(when_idle=POOL.trim)
+
+
+class CudaDelegate:
+    """A `Delegate`. Each fold is one helper thread's job, from staging to `done`.
+
+    It holds the call's arrays and marks until `close`.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        devices: Sequence[Device],
+        marks: Sequence[Mark | None],
+        buffers: Sequence[Sequence[Array]],
+        weights: Sequence[float],
+        divisor: float,
+    ) -> None:
+        self._program = program
+        self._owners = [
+            device.gpu if isinstance(device, CudaDevice) else None for device in devices
+        ]
+        self._gpus = list(dict.fromkeys(gpu for gpu in self._owners if gpu is not None))
+        self._marks = marks
+        self._arrays = buffers
+        self._weights = weights
+        self._divisor = divisor
+        self._lock = threading.Lock()
+        self._buffers: dict[int, Buffer] = {}
+        # By writer and open lap: the temporaries that stay on a GPU, each with its allocation.
+        self._temporaries: dict[tuple[int, int], tuple[Buffer, Any]] = {}
+        self._on_wire = {
+            place.offset
+            for step in program.steps
+            if step.kind is not Kind.FOLD
+            for place in (*step.sources, *step.targets)
+        }
+        self._block = POOL.take(program.scratch_bytes)
+        self._closed = False
+        self.scratch: Bytes = self._block.bytes[: program.scratch_bytes]
+
+    def fold(self, step: int, lap: int, done: Callable[[BaseException | None], None]) -> None:
+        try:
+            HELPERS.submit(partial(self._job, step, lap, done))
+        except RuntimeError as error:
+            done(self._gpus[0].failure(error))
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            POOL.give(self._block)
+        self._arrays = self._marks = ()
+        self._buffers.clear()
+        self._temporaries.clear()
+
+    def _job(self, index: int, lap: int, done: Callable[[BaseException | None], None]) -> None:
+        try:
+            if self._program.steps[index].elements(lap):
+                self._run(index, lap)
+        except Exception as error:
+            done(self._gpus[0].failure(error))
+        else:
+            done(None)
+
+    def _run(self, index: int, lap: int) -> None:
+        step = self._program.steps[index]
+        places = (*step.sources, *step.targets)
+        clients = {place.buffer // 2 for place in places if place.buffer != TEMPORARY}
+        involved = {self._owners[client] for client in clients}
+        involved.update(self._kept(p, lap).gpu for p in step.sources if self._stays_on_gpu(p))
+        gpus = [gpu for gpu in self._gpus if gpu in involved]
+        keeps = self._stays_on_gpu(step.targets[0])
+        if not gpus and not keeps:
+            fold = self._describe(step, lap, self.scratch)
+            if fold.copies:
+                folds.copy_on_host(fold)
+                return
+        # The GPUs take turns at going first, and so at the folds that are too small to share.
+        gpus = gpus or self._gpus
+        turn = (index + lap) % len(gpus)
+        gpus = gpus[turn:] + gpus[:turn]
+        with Batch(gpus[0], (self._marks[client] for client in clients)) as batch:
+            batch.use(gpus[0])
+            if keeps:
+                self._keep(step.targets[0], lap, gpus[0], step.elements(lap))
+            on_wire = any(p.buffer == TEMPORARY and not self._stays_on_gpu(p) for p in places)
+            folds.queue(batch, self._describe(step, lap, self._block.pin() if on_wire else 0), gpus)
+
+    def _describe(self, step: Step, lap: int, scratch: Bytes | int) -> Fold:
+        """`scratch` is the scratch as the host sees it, or as the GPUs do."""
+        count = step.elements(lap)
+        wire = Buffer(None, [(scratch, self.scratch.size)])
+
+        def span(place: Place) -> Span:
+            nbytes = place.format.nbytes(count)
+            if place.buffer != TEMPORARY:
+                return self._buffer(place.buffer).span(step.start(place, lap), nbytes)
+            if self._stays_on_gpu(place):
+                return self._kept(place, lap).span(0, nbytes)
+            return wire.span(self._program.scratch_start(place.offset, lap), nbytes)
+
+        weights = [1.0 if p.weight < 0 else self._weights[p.weight] for p in step.sources]
+        sources = [Source(span(p), p.format, w) for p, w in zip(step.sources, weights, strict=True)]
+        return Fold(
+            step.op,
+            step.accumulator,
+            count,
+            folds.live(sources, step.accumulator),
+            step.targets[0].format,
+            [span(place) for place in step.targets],
+            self._divisor if step.divide else 1.0,
+        )
+
+    def _stays_on_gpu(self, place: Place) -> bool:
+        return place.buffer == TEMPORARY and place.offset not in self._on_wire
+
+    def _keep(self, place: Place, lap: int, gpu: Gpu, count: int) -> None:
+        # The lap that had this slot is over, so its memory is idle.
+        slot = place.offset, lap % self._program.window
+        self._temporaries.pop(slot, None)
+        nbytes = place.format.nbytes(count)
+        memory = gpu.allocate(nbytes)
+        self._temporaries[slot] = Buffer(gpu, [(memory.ptr, nbytes)]), memory
+
+    def _kept(self, place: Place, lap: int) -> Buffer:
+        return self._temporaries[place.offset, lap % self._program.window][0]
+
+    def _buffer(self, index: int) -> Buffer:
+        with self._lock:
+            if index not in self._buffers:
+                pieces = [_piece(array) for array in self._arrays[index]]
+                self._buffers[index] = Buffer(self._owners[index // 2], pieces)
+            return self._buffers[index]
+
+
+def _piece(array: Array) -> Piece:
+    if isinstance(array, np.ndarray):
+        return array.reshape(-1, copy=False).view(np.uint8), array.nbytes
+    return array.data.ptr, array.nbytes

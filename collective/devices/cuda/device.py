@@ -1,0 +1,120 @@
+"""A GPU, as the runtime sees it."""
+
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from collective.devices.base import Array
+from collective.devices.cpu import CPU
+from collective.devices.cuda import strided
+from collective.devices.cuda.gpu import Gpu
+from collective.devices.cuda.marks import Mark, capturing, current_streams, record
+from collective.devices.cuda.results import Results
+
+DLPACK_GPU_MEMORY = (2, 13)  # plain and managed
+
+
+class CudaDevice:
+    """A `Device`. All clients on one GPU share it. CUDA's errors leave it as `DeviceError`."""
+
+    def __init__(self, index: int) -> None:
+        self.gpu = Gpu(index)
+        self.name = self.gpu.name
+        self._results = Results(self.gpu)
+
+    def activate(self) -> None:
+        runtime.setDevice(self.gpu.index)
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.set_device(self.gpu.index)
+
+    def view(self, value: Any) -> Array:
+        """A value on the host gives a NumPy array. Take the mark after the view.
+
+        A library that is neither CuPy nor torch orders CuPy's current stream after its own work.
+        """
+        if isinstance(value, cupy.ndarray):
+            self._require(value.data.device_id if value.size else self.gpu.index)
+            return value
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.Tensor):
+            return self._view_tensor(torch, value) if value.is_cuda else CPU.view(value)
+        if not hasattr(value, "__dlpack_device__"):
+            return CPU.view(value)
+        kind, index = value.__dlpack_device__()
+        if kind not in DLPACK_GPU_MEMORY:
+            return CPU.view(value)
+        self._require(index)
+        return self._import(value)
+
+    def _view_tensor(self, torch: Any, tensor: Any) -> Array:
+        self._require(tensor.device.index)
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise TypeError("a sparse, nested or quantized tensor is no plain array")
+        if tensor.is_conj() or tensor.is_neg():
+            raise ValueError(
+                "the tensor is a lazily conjugated or negated view:"
+                " call resolve_conj() and resolve_neg()"
+            )
+        # A bare capsule orders no streams; `mark` covers torch's.
+        return self._import(torch.utils.dlpack.to_dlpack(tensor.detach()))
+
+    def _import(self, value: Any) -> Array:
+        try:
+            with self.gpu.current():
+                return cupy.from_dlpack(value)
+        except BufferError as error:
+            raise TypeError(f"the value cannot be shared through DLPack: {error}") from error
+
+    def _require(self, index: int) -> None:
+        if index != self.gpu.index:
+            raise ValueError(f"the array is on cuda:{index}, but this rank's device is {self.name}")
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        with self.gpu.current():
+            return cupy.ndarray(shape, dtype, self._results.allocate(nbytes) if nbytes else None)
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+    def mark(self) -> Mark:
+        """Raises `ValueError` while the caller's stream records a CUDA graph."""
+        with self.gpu.current():
+            streams = current_streams(self.gpu.index)
+            if any(map(capturing, streams)):
+                raise ValueError(f"a call on {self.name} cannot be captured in a CUDA graph")
+            self._results.remember(streams)
+            self._results.reclaim()
+            return Mark(tuple(map(record, streams)))
+
+    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark | None) -> None:
+        with self.gpu.current():
+            strided.copy(self.gpu, pairs, after)
+
+    def to_torch(self, array: Array) -> Any:
+        if isinstance(array, np.ndarray):
+            return CPU.to_torch(array)
+        import torch
+
+        if not torch.cuda.is_available():
+            raise ImportError("this build of torch has no CUDA")
+        # The array is complete, so no stream need wait for another.
+        with self.gpu.current():
+            return torch.utils.dlpack.from_dlpack(array.__dlpack__(stream=-1))
+
+
+_devices: dict[int, CudaDevice] = {}
+_lock = threading.Lock()
+
+
+def shared_device(index: int) -> CudaDevice:
+    with _lock:
+        if index not in _devices:
+            _devices[index] = CudaDevice(index)
+        return _devices[index]

@@ -1,0 +1,122 @@
+"""What a process keeps for one GPU, whichever clients use it: streams, kernels and peers."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import cupy
+from cupy.cuda import runtime
+
+from collective.devices.base import DeviceError
+from collective.devices.cuda import compiler
+from collective.devices.cuda.kernels import Kernel
+
+PEER_ACCESS_ALREADY_ENABLED = 704
+TOO_MANY_PEERS = 711
+
+
+class Queue(NamedTuple):
+    """A stream of ours, and an event to record on it whose waiter sleeps and does not spin."""
+
+    stream: Any
+    event: Any
+
+
+class Gpu:
+    """Any thread may call its methods. All but `current` need this GPU to be the current one."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.name = f"cuda:{index}"
+        self._lock = threading.Lock()
+        self._queues: list[Queue] = []
+        self._functions: dict[Kernel, Any] = {}
+        self._peers: dict[int, bool] = {index: True}
+        with self.current():
+            self._target = compiler.target_for(int(cupy.cuda.Device(index).compute_capability))
+            self._arena = cupy.cuda.Stream(non_blocking=True)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this GPU current for a while, and names it in any error of CUDA's."""
+        try:
+            previous = runtime.getDevice()
+            if previous != self.index:
+                runtime.setDevice(self.index)
+            try:
+                yield
+            finally:
+                # Making a GPU current creates a context of hundreds of MiB on it, and a thread
+                # that never chose one reports GPU 0.
+                if previous != self.index and (previous or _has_context(0)):
+                    runtime.setDevice(previous)
+        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError, MemoryError) as error:
+            raise self.failure(error) from error
+
+    def failure(self, error: BaseException) -> DeviceError:
+        if isinstance(error, DeviceError):
+            return error
+        return DeviceError(self.name, f"{type(error).__name__}: {error}")
+
+    def allocate(self, nbytes: int) -> Any:
+        """A `MemoryPointer` that no stream is using. Drop it only when that is true again.
+
+        CuPy's pool reuses memory only for the stream that was current when it was allocated. Ours
+        is a stream on which nothing runs and nobody else allocates.
+        """
+        # Leaving a `with` block would forget a stream that the user chose with `use()`.
+        previous = cupy.cuda.get_current_stream(self.index)
+        self._arena.use()
+        try:
+            return cupy.get_default_memory_pool().malloc(nbytes)
+        finally:
+            previous.use()
+
+    def take_queue(self) -> Queue:
+        """An idle stream, so that no call waits behind another's inputs."""
+        with self._lock:
+            if self._queues:
+                return self._queues.pop()
+        stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        return Queue(stream, cupy.cuda.Event(block=True, disable_timing=True))
+
+    def give_queue(self, queue: Queue) -> None:
+        with self._lock:
+            self._queues.append(queue)
+
+    def function(self, kernel: Kernel) -> Any:
+        """Blocks while the kernel compiles, on its first use."""
+        if kernel not in self._functions:
+            module = cupy.cuda.Module()
+            module.load(compiler.image(kernel, self._target))
+            self._functions.setdefault(kernel, module.get_function(kernel.name))
+        return self._functions[kernel]
+
+    def reaches(self, other: "Gpu") -> bool:
+        """Whether kernels here can address the other's memory; enables that where it is offered."""
+        if other.index not in self._peers:
+            offered = bool(runtime.deviceCanAccessPeer(self.index, other.index))
+            try:
+                if offered:
+                    runtime.deviceEnablePeerAccess(other.index)
+            except runtime.CUDARuntimeError as error:
+                if error.status not in (PEER_ACCESS_ALREADY_ENABLED, TOO_MANY_PEERS):
+                    raise
+                offered = error.status == PEER_ACCESS_ALREADY_ENABLED
+            self._peers[other.index] = offered
+        return self._peers[other.index]
+
+
+def _has_context(index: int) -> bool:
+    driver = _driver()
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    failed = driver.cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
+    return bool(failed or active.value)
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")

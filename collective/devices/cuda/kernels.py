@@ -1,0 +1,180 @@
+"""The kernels, their source, and the packing of their arguments. Needs neither CuPy nor a GPU."""
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collective.devices.fold import LARGEST_SCALE
+from collective.devices.formats import BLOCK, DTYPES, Format, Op
+
+THREADS = 256  # in a block
+FEW_OPERANDS = 16  # this many travel in the launch itself; more need a table
+
+# A run of bytes, as the (address, size) of each of its pieces. None is empty.
+Extent = list[tuple[int, int]]
+# Puts a table where the kernel can read it until it ends, and gives the address.
+Upload = Callable[[bytes], int]
+
+
+class Kernel(NamedTuple):
+    name: str
+    function: str
+    argument: str  # the type of its one argument
+    tile: int  # the elements that a block handles at a time
+
+
+class Launch(NamedTuple):
+    """Any number of blocks gives the same result; more than `tiles` are of no use."""
+
+    kernel: Kernel
+    argument: bytes
+    tiles: int
+
+
+class Operand(NamedTuple):
+    extent: Extent
+    format: Format = Format.UINT8
+    weight: float = 1.0
+
+
+class Layout(NamedTuple):
+    address: int
+    strides: tuple[int, ...]
+
+
+class StridedCopy(NamedTuple):
+    target: Layout
+    source: Layout
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    swap: bool = False  # reverse the bytes of each number
+
+
+def _fold_kernel(accumulator: Format, width: int) -> Kernel:
+    depth = 4 if width <= 4 else 2
+    name = f"fold_{accumulator.name.lower()}_x{width}"
+    function = f"fold<{accumulator.name}, {width}, {depth}>"
+    return Kernel(name, function, "Fold", THREADS * width * depth)
+
+
+_HALVES = (Format.FLOAT16, Format.BFLOAT16)
+_FOLDS = {
+    f: _fold_kernel(f, 16 // dtype.itemsize) for f, dtype in DTYPES.items() if f not in _HALVES
+}
+_FOLD_HALVES = _fold_kernel(Format.FLOAT32, 8)  # 16-byte accesses to 2-byte elements too
+MOVE = Kernel("move_bytes", "move<4>", "Fold", THREADS * 4 * 16)
+STRIDED = Kernel("copy_strided", "strided<4>", "Strided", THREADS * 4)
+QUANTIZE = Kernel("quantize_blocks", "quantize", "Quantize", THREADS * BLOCK)
+KERNELS = (*_FOLDS.values(), _FOLD_HALVES, MOVE, STRIDED, QUANTIZE)
+
+
+def source(kernels: Iterable[Kernel]) -> str:
+    """One translation unit that defines the given kernels."""
+    sizes = sum((dtype.itemsize.bit_length() - 1) << 4 * f for f, dtype in DTYPES.items())
+    codes = {code.name: int(code) for code in (*Format, *Op)}
+    codes |= {"FORMATS": len(Format), "OPS": len(Op), "BLOCK": BLOCK}
+    codes |= {"THREADS": THREADS, "FEW_OPERANDS": FEW_OPERANDS}
+    lines = [f"[[maybe_unused]] constexpr int {name} = {code};" for name, code in codes.items()]
+    lines.append(f"constexpr unsigned long long LOG2_SIZES = {sizes:#x};")
+    lines.append(f"constexpr float LARGEST_SCALE = {float(LARGEST_SCALE).hex()}f;")
+    for name in "memory.cu", "formats.cu", "fold.cu", "copy.cu":
+        lines += [f'#line 1 "{name}"', files(__package__).joinpath(name).read_text()]
+    lines += [
+        f'extern "C" __global__ void __launch_bounds__(THREADS, 2) {kernel.name}'
+        f"(const __grid_constant__ {kernel.argument} job) {{ {kernel.function}(job); }}"
+        for kernel in kernels
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def fold(
+    op: Op,
+    accumulator: Format,
+    count: int,
+    sources: Sequence[Operand],
+    targets: Sequence[Operand],
+    divisor: float,
+    upload: Upload,
+) -> Launch:
+    """With no sources and a divisor of 1, it writes zeros. It cannot store SCALED_INT8."""
+    kernel = _FOLDS[accumulator]
+    if accumulator is Format.FLOAT32 and any(o.format in _HALVES for o in (*sources, *targets)):
+        kernel = _FOLD_HALVES
+    head = struct.pack("Qd4i", count, divisor, op, len(sources), len(targets), 0)
+    return Launch(kernel, head + _operands([*sources, *targets], upload), -(-count // kernel.tile))
+
+
+def move(nbytes: int, source: Extent, targets: Sequence[Extent], upload: Upload) -> Launch:
+    head = struct.pack("Qd4i", nbytes, 1, 0, 1, len(targets), 0)
+    operands = _operands([Operand(extent) for extent in (source, *targets)], upload)
+    return Launch(MOVE, head + operands, -(-nbytes // MOVE.tile))
+
+
+def quantize(count: int, target: int, source: int) -> Launch:
+    """Both buffers are aligned to 16 bytes, and have room for whole blocks."""
+    return Launch(QUANTIZE, struct.pack("3Q", count, target, source), -(-count // QUANTIZE.tile))
+
+
+def strided(copies: Sequence[StridedCopy], upload: Upload) -> Launch:
+    """No copy is empty."""
+    entries: list[int] = []
+    all_axes: list[tuple[int, int, int]] = []
+    tiles = 0
+    for copy in copies:
+        target, origin, word, axes = _in_words(copy)
+        words = math.prod(extent for extent, _, _ in axes)
+        tiles += -(-words // STRIDED.tile)
+        entries += tiles, target, origin, words, word, len(all_axes), len(axes)
+        all_axes += axes
+    table = np.array(entries, np.uint64).tobytes() + np.array(all_axes, np.int64).tobytes()
+    return Launch(STRIDED, struct.pack("3Q", tiles, len(copies), upload(table)), tiles)
+
+
+_OPERAND = struct.Struct("Qdii")
+
+
+def _operands(operands: Sequence[Operand], upload: Upload) -> bytes:
+    """The `table` and `few` of a `Fold`."""
+    tables = [_pieces(operand.extent) for operand in operands if len(operand.extent) > 1]
+    table = upload(b"".join(tables)) if tables else 0
+    packed = bytearray()
+    for extent, format, weight in operands:
+        packed += _OPERAND.pack(
+            table if len(extent) > 1 else extent[0][0], weight, len(extent), format
+        )
+        table += 16 * len(extent) if len(extent) > 1 else 0
+    address, few = (upload(bytes(packed)), b"") if len(operands) > FEW_OPERANDS else (0, packed)
+    return struct.pack("Q", address) + few.ljust(FEW_OPERANDS * _OPERAND.size, b"\0")
+
+
+def _pieces(extent: Extent) -> bytes:
+    addresses, sizes = np.array(extent, np.uint64).T
+    ends = np.cumsum(sizes)
+    return np.stack([addresses - (ends - sizes), ends], axis=1).tobytes()
+
+
+def _in_words(copy: StridedCopy) -> tuple[int, int, int, list[tuple[int, int, int]]]:
+    """The two addresses, the widest word that fits, and as few axes as will do, innermost first."""
+    target, origin = copy.target.address, copy.source.address
+    itemsize = copy.dtype.itemsize
+    given = list(zip(copy.shape, copy.target.strides, copy.source.strides, strict=True))
+    if copy.swap:
+        number = itemsize // 2 if copy.dtype.kind == "c" else itemsize
+        given += [(itemsize // number, number, number), (number, 1, -1)]
+        origin += number - 1
+    else:
+        given.append((itemsize, 1, 1))
+    axes = [(1, 1, 1)]
+    for extent, to, of in reversed(given):
+        inner, inner_to, inner_of = axes[-1]
+        if (to, of) == (inner * inner_to, inner * inner_of):
+            axes[-1] = inner * extent, inner_to, inner_of
+        elif extent > 1:
+            axes.append((extent, to, of))
+    run, outer = axes[0][0], axes[1:]
+    word = math.gcd(16, run, target, origin, *(step for axis in outer for step in axis[1:]))
+    return target, origin, word, ([] if run == word else [(run // word, word, word)]) + outer

@@ -1,0 +1,86 @@
+"""Copies between arrays of any strides, on one GPU or between it and the host."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from collective.devices.base import Array
+from collective.devices.cuda import kernels
+from collective.devices.cuda.batch import Batch
+from collective.devices.cuda.gpu import Gpu
+from collective.devices.cuda.kernels import Layout, StridedCopy
+from collective.devices.cuda.marks import Mark
+
+STAGE_BYTES = 16 << 20  # the most pinned memory that one launch uses
+
+Pair = tuple[Array, Array]
+
+
+def copy(gpu: Gpu, pairs: Sequence[Pair], after: Mark | None) -> None:
+    """`Device.copy`: one launch for all pairs, and one more for each stage full of host arrays."""
+    waiting: list[Pair] = []
+    staged = 0
+    for target, source in pairs:
+        if isinstance(target, np.ndarray) and isinstance(source, np.ndarray):
+            np.copyto(target, source)
+        elif source.size:
+            for pair in _cut(target, source):
+                if staged + _staged_bytes(pair) > STAGE_BYTES:
+                    _launch(gpu, waiting, staged, after)
+                    waiting, staged = [], 0
+                waiting.append(pair)
+                staged += _staged_bytes(pair)
+    if waiting:
+        _launch(gpu, waiting, staged, after)
+
+
+def _staged_bytes(pair: Pair) -> int:
+    on_host = any(isinstance(array, np.ndarray) for array in pair)
+    return -(-int(pair[0].nbytes) // 16) * 16 if on_host else 0
+
+
+def _cut(target: Array, source: Array) -> Iterator[Pair]:
+    """Parts of the pair that each fit a stage."""
+    if _staged_bytes((target, source)) <= STAGE_BYTES:
+        yield target, source
+    elif rows := STAGE_BYTES // (source.nbytes // len(source)):
+        for first in range(0, len(source), rows):
+            yield target[first : first + rows], source[first : first + rows]
+    else:
+        for row in range(len(source)):
+            yield from _cut(target[row], source[row])
+
+
+def _launch(gpu: Gpu, pairs: list[Pair], staged: int, after: Mark | None) -> None:
+    with Batch(gpu, [after]) as batch:
+        stage = batch.stage(staged)
+        used = 0
+
+        def stand_in(like: Array) -> tuple[np.ndarray[Any, Any], Layout]:
+            array: Any = np.ndarray(like.shape, like.dtype, stage.bytes, used)
+            return array, Layout(stage.address + used, array.strides)
+
+        copies = []
+        for target, source in pairs:
+            if isinstance(source, np.ndarray):
+                dense, origin = stand_in(target)
+                np.copyto(dense, source)
+                layouts = _layout(gpu, target), origin
+            elif isinstance(target, np.ndarray):
+                dense, goal = stand_in(source)
+                batch.afterwards.append(partial(np.copyto, target, dense))
+                layouts = goal, _layout(gpu, source)
+            else:
+                layouts = _layout(gpu, target), _layout(gpu, source)
+            swap = target.dtype != source.dtype and not _staged_bytes((target, source))
+            copies.append(StridedCopy(*layouts, source.shape, source.dtype, swap))
+            used += _staged_bytes((target, source))
+        batch.launch(gpu, kernels.strided(copies, partial(batch.upload, gpu)), staged > 0)
+
+
+def _layout(gpu: Gpu, array: Array) -> Layout:
+    if array.data.device_id != gpu.index:
+        raise ValueError(f"an array on cuda:{array.data.device_id} cannot be copied here")
+    return Layout(array.data.ptr, array.strides)
