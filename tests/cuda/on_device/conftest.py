@@ -1,0 +1,1 @@
+from tests.cuda.fixtures import machine  # noqa: F401

@@ -1,0 +1,96 @@
+"""The `Delegate` contract, on real or simulated GPUs."""
+
+import numpy as np
+import pytest
+
+from collective.devices.cuda import folds
+from collective.devices.fold import fold
+from collective.devices.formats import Format, Op
+from tests.cuda import programs
+from tests.cuda.gpus import (
+    PATIENCE,
+    assign,
+    get,
+    held_stream,
+    helper_threads,
+    names,
+    put,
+    wait_until,
+)
+from tests.fold_cases import PAIRS, Case, assert_same_bits, cases, random_operand
+
+
+def check_cases(op, accumulator, homes, step=1):
+    rng = np.random.default_rng([7, op, accumulator])
+    for case in [case for case in cases(op, accumulator) if case.count][::step]:
+        for result in programs.run_case(rng, case, homes, int(rng.choice([1024, 1 << 20]))):
+            assert_same_bits(case.format, result, case.run(fold), case)
+
+
+@pytest.mark.parametrize("op, accumulator", PAIRS, ids=lambda code: code.name)
+def test_folds_give_the_cpus_bits_wherever_the_operands_lie(op, accumulator, monkeypatch):
+    monkeypatch.setattr(folds, "SHARE_BYTES", 1024)
+    step = 1 if op is Op.SUM else 3
+    check_cases(op, accumulator, [*names(4), "cpu", "wire"], step)
+
+
+def test_a_fold_takes_any_number_of_sources():
+    rng = np.random.default_rng(8)
+    sources = [(Format.FLOAT32, rng.random(3000, np.float32).view("u1"), 1.0) for _ in range(70)]
+    case = Case(Op.SUM, Format.FLOAT32, 3000, sources, Format.FLOAT32, 70.0)
+    for result in programs.run_case(rng, case, [*names(4), "cpu", "wire"], 1 << 20):
+        assert_same_bits(case.format, result, case.run(fold))
+
+
+def test_with_every_weight_zero_the_result_is_zero():
+    rng = np.random.default_rng(9)
+    sources = [(Format.FLOAT32, random_operand(rng, Format.FLOAT32, 999), 0.0)] * 2
+    for format in Format.FLOAT32, Format.SCALED_INT8:
+        case = Case(Op.SUM, Format.FLOAT32, 999, sources, format, 0.0)
+        assert not np.concatenate(programs.run_case(rng, case, names(2), 1 << 20)).any()
+
+
+def test_a_large_fold_works_in_place_in_laps():
+    count, devices = 3_000_001, names(4)
+    inputs = [np.arange(count, dtype=np.int32) * (k + 1) for k in range(4)]
+    arrays = [put(array, name) for array, name in zip(inputs, devices, strict=True)]
+    program = programs.sum_program(np.int32, count, 4, segment=1 << 20)
+    programs.run(program, devices, [[array] for array in arrays for _ in range(2)])
+    for array in arrays:
+        assert np.array_equal(get(array), inputs[0] * 10)
+
+
+def test_a_fold_runs_after_the_mark_and_holds_up_no_other():
+    program = programs.sum_program(np.int32, 64, 1)
+    late, source, target, other = (put(np.full(64, k, np.int32), 0) for k in (7, 0, 0, 0))
+    unheld = programs.delegate_for(program, ["cuda:0"], [[late], [other]])
+    programs.start(unheld, 0).result(PATIENCE)
+    with held_stream() as release:
+        assign(source, late)
+        held = programs.delegate_for(program, ["cuda:0"], [[source], [target]])
+        folding = programs.start(held, 0)
+        programs.start(unheld, 0).result(PATIENCE)
+        release()
+        folding.result(PATIENCE)
+        assert get(target).tolist() == [7] * 64
+    held.close()
+    unheld.close()
+
+
+def test_a_fold_does_not_overwrite_an_out_that_the_user_is_still_reading():
+    program = programs.sum_program(np.int32, 64, 1)
+    source, out, seen = (put(np.full(64, k, np.int32), 0) for k in (7, 3, 0))
+    with held_stream() as release:
+        assign(seen, out)
+        delegate = programs.delegate_for(program, ["cuda:0"], [[source], [out]])
+        folding = programs.start(delegate, 0)
+        release()
+        folding.result(PATIENCE)
+    delegate.close()
+    assert (get(seen).tolist(), get(out).tolist()) == ([3] * 64, [7] * 64)
+
+
+def test_helper_threads_end_when_idle():
+    array = put(np.zeros(8, np.int32), 0)
+    programs.run(programs.sum_program(np.int32, 8, 2), ["cuda:0"] * 2, [[array]] * 4)
+    wait_until(lambda: not helper_threads())

@@ -1,0 +1,180 @@
+"""What only the simulation can show of the back end: what it asks of CUDA, and injected faults."""
+
+import threading
+
+import cupy
+import numpy as np
+import pytest
+
+from collective.devices import cuda
+from collective.devices.base import DeviceError
+from collective.devices.cuda import folds, pinned
+from collective.devices.cuda.kernels import STRIDED
+from collective.devices.formats import Format, Op
+from tests.cuda import programs
+from tests.cuda.gpus import PATIENCE, assign, get, helper_threads, names, put, wait_until
+from tests.cuda.on_device.test_delegate import check_cases
+from tests.cuda.simulation.machine import OUT_OF_MEMORY
+
+INT32 = np.dtype(np.int32)
+
+
+def sum_in_place(devices, count=1000, pieces=1):
+    """Sums arange over the devices, and checks the result."""
+    values = np.arange(count, dtype=np.int32)
+    arrays = [put(values, name) for name in devices]
+    size = count // pieces
+    cut = [[array[i : i + size] for i in range(0, count, size)] for array in arrays]
+    program = programs.sum_program(np.int32, count, len(devices))
+    programs.run(program, devices, [buffer for buffer in cut for _ in range(2)])
+    for array in arrays:
+        assert np.array_equal(get(array), values * len(devices))
+
+
+def total(counter, name):
+    return sum(count for (key, _), count in counter.items() if key.startswith(name))
+
+
+@pytest.fixture
+def unlinked(machine):
+    """GPUs 0 and 1 are peers, and the others have none."""
+
+    def forget():
+        for device in programs.open_all(names(4)):
+            device.gpu._peers = {device.gpu.index: True}
+            machine.gpus[device.gpu.index].peers.clear()
+
+    forget()
+    machine.linked = {(0, 1), (1, 0)}
+    yield
+    forget()
+
+
+def test_peers_share_a_large_fold_equally(machine):
+    machine.launches.clear()
+    sum_in_place(names(4), 1 << 20)
+    assert machine.launches == {("fold_int32_x4", gpu): 1 for gpu in range(4)}
+
+
+def test_without_peer_access_folds_are_staged(machine, unlinked, monkeypatch):
+    monkeypatch.setattr(folds, "SHARE_BYTES", 1024)
+    for accumulator in Format.FLOAT32, Format.UINT8:
+        check_cases(Op.SUM, accumulator, [*names(4), "cpu", "wire"])
+    assert [gpu.peers for gpu in machine.gpus] == [{1}, {0}, set(), set()]
+
+
+def test_memory_that_peer_access_does_not_cover_is_staged(machine):
+    sum_in_place(names(2))
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
+        sum_in_place(names(2), 1 << 20)
+
+
+def test_the_most_arrays_in_a_value_cost_one_launch(machine):
+    machine.launches.clear()
+    machine.calls.clear()
+    sum_in_place(["cuda:0"] * 2, 3 << 16, pieces=1 << 16)
+    assert total(machine.launches, "") == 1
+    assert total(machine.calls, "cudaMemcpy") == 1 + 4  # the table, and the test's own copies
+
+
+def test_many_strided_arrays_cost_one_launch(machine):
+    device = cuda.open_device(0)
+    values = np.arange(8000, dtype=np.int32).reshape(1000, 8)
+    source, target = put(values, 0), device.empty((1000, 4), INT32)
+    machine.launches.clear()
+    device.copy([(target[i], source[i, ::2]) for i in range(1000)], None)
+    assert machine.launches == {(STRIDED.name, 0): 1}
+    assert np.array_equal(get(target), values[:, ::2])
+
+
+def test_a_repeated_call_allocates_and_loads_nothing(machine):
+    devices = ["cuda:0", "cuda:1", "cpu"]
+    arrays = [put(np.zeros(100_000, INT32), name) for name in devices]
+    buffers = [[array[:5], array[5:]] for array in arrays for _ in range(2)]
+    program = programs.sum_program(np.int32, 100_000, 3)
+    programs.run(program, devices, buffers)
+    machine.calls.clear()
+    for _ in range(20):
+        programs.run(program, devices, buffers)
+    for name in "cudaMalloc", "cudaHost", "cudaFree", "cudaStreamCreate", "cuModule":
+        assert not total(machine.calls, name), name
+
+
+def test_a_delegates_methods_leave_cuda_to_other_threads(machine):
+    devices = programs.open_all(["cuda:2", "cpu"])
+    buffers = [[put(np.zeros(77_777, np.uint16), d.name)] for d in devices for _ in range(2)]
+    program = programs.sum_program(np.uint16, 77_777, 2)
+    marks = [device.mark() for device in devices]
+    machine.callers.clear()
+    delegate = cuda.make_delegate(program, devices, marks, buffers, (), 1.0)
+    programs.start(delegate, 0).result(PATIENCE)
+    delegate.close()
+    here = {name for name, thread in machine.callers if thread == threading.get_ident()}
+    assert here <= {"cudaEventDestroy", "cudaStreamDestroy"}
+
+
+def test_surplus_pinned_memory_is_freed_when_idle(machine, monkeypatch):
+    monkeypatch.setattr(pinned, "KEEP_BYTES", 0)
+    machine.calls.clear()
+    sum_in_place(["cuda:0", "cpu"], 3 << 18)
+    wait_until(lambda: total(machine.calls, "cudaHostUnregister") and not helper_threads())
+    sum_in_place(["cuda:0", "cpu"], 3 << 18)
+
+
+def test_a_call_is_refused_while_a_graph_is_recorded(machine):
+    device = cuda.open_device(0)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        device.mark()
+        cupy.cuda.runtime.streamBeginCapture(stream.ptr, cupy.cuda.runtime.streamCaptureModeRelaxed)
+        with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+            device.mark()
+    for _ in range(2):
+        device.empty((8,), INT32)
+    cupy.cuda.runtime.streamEndCapture(stream.ptr)
+
+
+def test_dropped_results_are_awaited_before_memory_runs_out(machine):
+    device, pool = cuda.open_device(0), cupy.get_default_memory_pool()
+    seen, result = put(np.zeros(4, INT32), 0), device.empty((40 << 20,), INT32)
+    device.copy([(result[:4], np.arange(4, dtype=INT32))], None)
+    assign(seen, result[:4])
+    del result
+    pool.set_limit(size=pool.total_bytes() + (1 << 20))
+    try:
+        device.empty((40 << 20,), INT32)
+    finally:
+        pool.set_limit(size=0)
+    assert get(seen).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("gpu", range(4))
+def test_a_gpu_that_dies_is_named(machine, gpu):
+    arrays = [[put(np.zeros(1 << 20, INT32), name)] for name in names(4) for _ in range(2)]
+    machine.crash(gpu)
+    with pytest.raises(DeviceError, match=f"cuda:{gpu} failed: .*cudaErrorLaunchFailure"):
+        programs.run(programs.sum_program(np.int32, 1 << 20, 4), names(4), arrays)
+
+
+@pytest.mark.parametrize(
+    "function", ["cuLaunchKernel", "cudaMemcpyAsync", "cudaStreamWaitEvent", "cudaEventRecord"]
+)
+def test_after_a_refused_call_nothing_runs_and_the_next_fold_works(machine, function):
+    arrays = [put(np.zeros(1 << 20, INT32), name) for name in names(4)]
+    buffers = [[array[: 3 << 18 | 4], array[3 << 18 | 4 :]] for array in arrays for _ in range(2)]
+    delegate = programs.delegate_for(programs.sum_program(np.int32, 1 << 20, 4), names(4), buffers)
+    machine.refuse(function, 3, OUT_OF_MEMORY)
+    error = programs.start(delegate, 0).exception(PATIENCE)
+    delegate.close()
+    assert isinstance(error, DeviceError) and error.device == "cuda:3"
+    assert all(stream.end().reached() for gpu in machine.gpus for stream in gpu.streams)
+    machine.repair()
+    sum_in_place(names(4))
+
+
+def test_memory_that_cannot_be_pinned_fails_the_fold(machine, monkeypatch):
+    monkeypatch.setattr(pinned.POOL, "_free", type(pinned.POOL._free)(list))
+    machine.refuse("cudaHostRegister", 1, OUT_OF_MEMORY)
+    with pytest.raises(DeviceError, match=r"cuda:1 failed: .*out of memory"):
+        sum_in_place(["cuda:1", "cpu"])
+    machine.repair()
+    sum_in_place(["cuda:1", "cpu"])

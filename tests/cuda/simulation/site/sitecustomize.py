@@ -1,0 +1,23 @@
+"""Puts the simulation under CuPy as soon as this process has imported it."""
+
+import sys
+from importlib.machinery import PathFinder
+
+
+class AfterCupy:
+    def find_spec(self, name, path, target=None):
+        spec = PathFinder.find_spec(name, path) if name == "cupy" else None
+        if spec is not None:
+            load = spec.loader.exec_module
+
+            def load_and_simulate(module):
+                load(module)
+                from tests.cuda import simulation
+
+                simulation.install()
+
+            spec.loader.exec_module = load_and_simulate
+        return spec
+
+
+sys.meta_path.insert(0, AfterCupy())

@@ -1,0 +1,67 @@
+"""Streams whose work runs only when somebody waits for it, on the thread that waits."""
+
+import threading
+from collections import deque
+from typing import NamedTuple
+
+changed = threading.Condition()
+
+
+class Stream:
+    def __init__(self, gpu, blocking):
+        self.gpu = gpu
+        self.blocking = blocking  # it keeps in order with its GPU's default stream
+        self._work = deque()
+        self._finished = 0
+        self._running = False
+
+    def end(self):
+        with changed:
+            return Point(self, self._finished + len(self._work))
+
+    def add(self, work):
+        with changed:
+            self._work.append(work)
+
+    def wait_for(self, point):
+        if not point.reached():
+            self.add(point)
+
+    def reached(self, position):
+        """Runs no kernel and no copy, but passes the waits that are over."""
+        with changed:
+            while self._finished < position and not self._running:
+                if not (isinstance(self._work[0], Point) and self._work[0].reached()):
+                    break
+                self._work.popleft()
+                self._finished += 1
+            return self._finished >= position
+
+    def run_to(self, position):
+        while True:
+            with changed:
+                changed.wait_for(lambda: self._finished >= position or not self._running)
+                if self._finished >= position:
+                    return
+                work, self._running = self._work[0], True
+            try:
+                work()
+            finally:
+                with changed:
+                    self._work.popleft()
+                    self._finished += 1
+                    self._running = False
+                    changed.notify_all()
+
+
+class Point(NamedTuple):
+    """A place in a stream, as an event records it. Calling it waits for it."""
+
+    stream: Stream
+    position: int
+
+    def reached(self):
+        return self.stream.reached(self.position)
+
+    def __call__(self):
+        self.stream.run_to(self.position)
