@@ -1,0 +1,86 @@
+"""The CPU as a device: NumPy arrays, and whatever can be seen as one without a copy."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collective.devices.base import Array, Mark
+from collective.devices.formats import DTYPES, Format
+
+_DLPACK_HOST = (1, 3)  # ordinary and pinned host memory
+
+
+class Cpu:
+    name = "cpu"
+
+    def activate(self) -> None:
+        pass
+
+    def view(self, value: Any) -> Array:
+        if type(value) in (np.ndarray, np.memmap, np.matrix):
+            return np.asarray(value)
+        what = type(value).__name__
+        if isinstance(value, np.ndarray):
+            raise TypeError(f"a {what} would lose meaning as a plain array; pass its data")
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.Tensor):
+            return _view_tensor(torch, value)
+        if hasattr(value, "__dlpack__"):
+            if value.__dlpack_device__()[0] not in _DLPACK_HOST:
+                raise ValueError(f"this {what} is on a GPU, but the client's device is the CPU")
+            try:
+                return np.from_dlpack(value)
+            except (BufferError, RuntimeError) as error:
+                if hasattr(value, "__array__"):  # NumPy's DLPack knows no bfloat16
+                    return np.asarray(value)
+                raise TypeError(f"this {what} cannot be seen as an array: {error}") from None
+        try:
+            return np.asarray(memoryview(value))
+        except TypeError:
+            raise TypeError(f"a {what} is not an array, and nothing is ever pickled") from None
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def mark(self) -> Mark:
+        return None
+
+    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
+        for target, source in pairs:
+            if target.dtype == DTYPES[Format.BFLOAT16]:  # NumPy keeps the GIL for foreign dtypes
+                target, source = target.view(np.uint16), source.view(np.uint16)
+            np.copyto(target, source)
+
+    def to_torch(self, array: Array) -> Any:
+        import torch
+
+        if array.dtype == DTYPES[Format.BFLOAT16]:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+def _view_tensor(torch: Any, tensor: Any) -> Array:
+    if not tensor.is_cpu:
+        raise ValueError(f"this tensor is on {tensor.device}, but the client's device is the CPU")
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError("a sparse, nested or quantized tensor would lose meaning as a plain array")
+    lazy = tensor.is_conj() or tensor.is_neg()
+    tensor = tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()
+    try:
+        if tensor.dtype is torch.bfloat16:
+            array = tensor.view(torch.int16).numpy().view(DTYPES[Format.BFLOAT16])
+        else:
+            array = tensor.numpy()
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"this {tensor.dtype} tensor cannot be seen as an array: {error}") from None
+    if lazy:  # this is a copy, so writing to it would not reach the caller
+        array.flags.writeable = False
+    return array
+
+
+CPU = Cpu()

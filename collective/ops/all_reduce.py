@@ -1,0 +1,77 @@
+"""all_reduce: every rank gets the reduction."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from collective.ops import schedules
+from collective.ops.arithmetic import compression_name
+from collective.ops.flow import Flow, split
+from collective.ops.reduction import Reduction, Stream, streams
+from collective.ops.request import Contract, Description, Seat
+from collective.ops.tuning import Setting
+
+
+class AllReduce(Reduction):
+    call = "all_reduce"
+
+    def __init__(
+        self, seat: Seat, x: Any, op: object, out: Any, weight: Any = None, compress: object = None
+    ) -> None:
+        super().__init__(seat, x, op, out)
+        self.terms["weight"] = weight is not None
+        self.terms["compress"] = compression_name(compress)
+        if weight is not None:
+            if self.terms["op"] != "mean":
+                raise ValueError(f'weight goes with op="mean", not with {self.terms["op"]!r}')
+            self.own = _weight(weight)
+        if compress is not None and seat.reproducible:
+            raise ValueError("compress cannot go with reproducible=True: it depends on the layout")
+        if compress is not None and self.terms["op"] not in ("sum", "mean"):
+            raise ValueError(f'compress goes with "sum" and "mean", not with {self.terms["op"]!r}')
+
+    def assume(self) -> Contract | None:
+        """A weighted mean needs the others' weights."""
+        return None if self.terms["weight"] else super().assume()
+
+    def factors(self, descriptions: Sequence[Description]) -> tuple[tuple[float, ...], float]:
+        if not self.terms["weight"]:
+            return super().factors(descriptions)
+        # Scaling all weights by a power of two rounds nothing, and this one keeps each product,
+        # and their sum, within the range of the inputs.
+        exponent = math.frexp(max(each.own for each in descriptions))[1]
+        exponent += math.frexp(math.fsum(math.ldexp(d.own, -exponent) for d in descriptions))[1]
+        weights = tuple(math.ldexp(each.own, -exponent) for each in descriptions)
+        return weights, math.fsum(weights) or 1.0
+
+    @classmethod
+    def flows(cls, contract: Contract, setting: Setting) -> list[Flow]:
+        return [_flow(stream, setting) for stream in streams(*contract)]
+
+
+def _weight(weight: Any) -> float:
+    try:
+        number = math.nan if isinstance(weight, str | bytes) else float(weight)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r:.60}")
+    return number
+
+
+def _flow(stream: Stream, setting: Setting) -> Flow:
+    topology, size, nbytes = setting.topology, setting.topology.size, stream.nbytes
+    owners = [size - 1] if setting.reproducible else setting.owners(nbytes)
+    shapes = setting.shapes(nbytes, one_root=len(owners) == 1)
+    if setting.reproducible:
+        schedule = schedules.collect_in_order(size, size - 1) + schedules.spread(
+            topology, shapes, size - 1
+        )
+    elif setting.exchanges(nbytes) and stream.arithmetic.compressed is None:
+        owners, schedule = [0], schedules.exchange(topology, shapes)
+    else:
+        schedule = schedules.all_reduce(topology, shapes, owners)
+    bounds = split(stream.elements, len(owners))
+    return Flow(
+        [stream.chunk(*each, size, range(size)) for each in bounds], schedule, stream.arithmetic
+    )

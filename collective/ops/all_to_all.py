@@ -1,0 +1,83 @@
+"""all_to_all: each rank gets its part of every rank's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from collective.devices.formats import DTYPES, Format
+from collective.ops import schedules
+from collective.ops.flow import Chunk, Flow
+from collective.ops.mismatch import agree, agree_on, fit_outs, givens
+from collective.ops.parts import alone, part_specs, take_parts
+from collective.ops.request import Contract, Description, Request, Seat
+from collective.ops.tuning import Setting
+from collective.ops.values import ARRAY, Dress, Value, allocate, rebuild, spec_bytes
+
+
+class AllToAll(Request):
+    """Its contract is (whether they are lists, each rank's part specs or those of all)."""
+
+    call = "all_to_all"
+    value: Value
+
+    def __init__(self, seat: Seat, parts: Any, out: Any) -> None:
+        super().__init__(seat)
+        self.value, self.list = take_parts(parts, seat), out
+        self.listed = self.value.layout.structure != ARRAY
+        if self.listed:
+            self.take_outs(out)
+        else:
+            self.take_out(out, self.value.layout)
+
+    def assume(self) -> Contract | None:
+        specs = part_specs(self.value.layout)
+        if self.listed:  # the others' shapes are free, but an out of equal parts tells them
+            layouts = {alone(spec) for spec in specs} | {out.layout for out in self.outs or ()}
+            if self.outs is None or len(layouts) > 1:
+                return None
+        return self.listed, (specs,)
+
+    @classmethod
+    def settle(cls, descriptions: Sequence[Description]) -> Contract:
+        layouts = givens(descriptions)
+        rows = tuple(part_specs(layout) for layout in layouts)
+        if any(layout.structure == ARRAY for layout in layouts):
+            agree(descriptions, layouts)
+            return False, rows[:1]
+        dtypes = [sorted({str(DTYPES[Format(format)]) for format, _ in row}) for row in rows]
+        agree_on(descriptions, "dtype", [" and ".join(names) for names in dtypes])
+        fit_outs(
+            descriptions, [[alone(spec) for spec in column] for column in zip(*rows, strict=True)]
+        )
+        return True, rows
+
+    def expect(self, contract: Contract, descriptions: Sequence[Description]) -> list[Value]:
+        rank, size, device = self.seat[:3]
+        if not self.listed:
+            return [allocate(self.value.layout, self.value.dress, device, self.out())]
+        rows = contract[1] * (size // len(contract[1]))
+        dresses = [each.dress for each in descriptions if each.dress] or [self.value.dress] * size
+        return [
+            allocate(alone(row[rank]), Dress((dress.kinds[rank],)), device, self.out(source))
+            for source, (row, dress) in enumerate(zip(rows, dresses, strict=True))
+        ]
+
+    def result(self) -> Any:
+        if not self.listed:
+            return super().result()
+        parts = [rebuild(value, self.seat.device) for value in self.results]
+        return parts if self.list is None else self.list
+
+    @classmethod
+    def flows(cls, contract: Contract, setting: Setting) -> list[Flow]:
+        size = setting.topology.size
+        sizes = [[spec_bytes(spec) for spec in row] for row in contract[1]]
+        sizes *= size // len(sizes)
+        received, chunks = [0] * size, {}
+        for source, row in enumerate(sizes):
+            sent = 0
+            for target, nbytes in enumerate(row):
+                chunks[source, target] = Chunk(nbytes, {source: sent}, {target: received[target]})
+                sent, received[target] = sent + nbytes, received[target] + nbytes
+        # Each rank starts with its successor, so that no rank is everybody's first target.
+        routes = sorted(chunks, key=lambda route: (route[1] - route[0]) % size)
+        return [Flow([chunks[route] for route in routes], schedules.direct(routes))]

@@ -1,0 +1,65 @@
+"""Plain data as msgpack: None, numbers, text, bytes, and lists, tuples and dicts of them.
+
+What is unpacked is what was packed, type for type, and unpacking runs nobody's code.
+"""
+
+from typing import Any
+
+import msgpack
+import numpy as np
+
+MAX_BYTES = 64 << 20
+MAX_DEPTH = 32
+
+_TUPLE, _HUGE, _COMPLEX = range(3)
+_TEXT_ERRORS = "surrogatepass"  # file names can hold lone surrogates
+
+
+def pack(data: Any) -> bytes:
+    """Raises TypeError or ValueError, in words for the user."""
+    packed = _pack(_simplify(data, MAX_DEPTH + 1))
+    if len(packed) > MAX_BYTES + 1024:  # the limit is on the data, not on its framing
+        raise ValueError(f"{len(packed):,} bytes of plain data are over the limit of 64 MiB")
+    return packed
+
+
+def pack_key(key: Any) -> bytes:
+    """A dict's key. Keys match across ranks when these bytes do."""
+    if type(key) is str and len(key) < 32 and key.isascii():
+        return bytes((0xA0 | len(key),)) + key.encode()
+    return pack(key)
+
+
+def unpack(packed: bytes | memoryview) -> Any:
+    return msgpack.unpackb(
+        packed, ext_hook=_extension, strict_map_key=False, unicode_errors=_TEXT_ERRORS
+    )
+
+
+def _pack(simple: Any) -> bytes:
+    return bytes(msgpack.packb(simple, unicode_errors=_TEXT_ERRORS))
+
+
+def _simplify(data: Any, depth: int) -> Any:
+    if isinstance(data, np.number | np.bool_):
+        data = data.item()
+    if isinstance(data, int) and not -(1 << 63) <= data < 1 << 64:
+        return msgpack.ExtType(_HUGE, data.to_bytes(data.bit_length() // 8 + 1, signed=True))
+    if data is None or isinstance(data, str | bytes | int | float):
+        return data
+    if isinstance(data, complex):
+        return msgpack.ExtType(_COMPLEX, _pack([data.real, data.imag]))
+    if not isinstance(data, dict | list | tuple):
+        raise TypeError(f"a {type(data).__name__} is not plain data, and nothing is ever pickled")
+    if depth == 0:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep, which is the limit")
+    if isinstance(data, dict):
+        return {_simplify(k, depth - 1): _simplify(v, depth - 1) for k, v in data.items()}
+    items = [_simplify(item, depth - 1) for item in data]
+    return items if isinstance(data, list) else msgpack.ExtType(_TUPLE, _pack(items))
+
+
+def _extension(code: int, payload: bytes) -> Any:
+    if code == _HUGE:
+        return int.from_bytes(payload, signed=True)
+    return tuple(unpack(payload)) if code == _TUPLE else complex(*unpack(payload))
