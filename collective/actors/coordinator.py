@@ -1,0 +1,247 @@
+"""The coordinator: collects its clients' calls, checks them, and has them run."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from collective.actors.breaks import Breaks
+from collective.actors.call import Call
+from collective.actors.group import Group, Slot, fingerprint
+from collective.actors.member import Member
+from collective.actors.node import Node
+from collective.actors.postbox import Postbox
+from collective.actors.runs import Run, Runs
+from collective.actors.runtime import Runtime
+from collective.actors.watchdog import Watchdog
+from collective.config import Config
+from collective.devices.base import Device
+from collective.ops.mismatch import Disagreement, settle
+from collective.ops.request import Contract, Description
+from collective.ops.split import Split
+from collective.ops.topology import Topology
+from collective.ops.tuning import Setting
+from collective.rendezvous import Formation
+from collective.transport.arena import Arena
+from collective.transport.executor import DISSENTED, DONE, NO_MEMORY
+
+
+class CoordinatorActor:
+    """One epoch's. `client_of` makes what a user gets for a member."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        config: Config,
+        formation: Formation,
+        devices: Sequence[Device],
+        arena: Arena | None,
+        client_of: Callable[[Member], Any],
+        suspect: Callable[[int, bool], None],
+    ) -> None:
+        self.runtime, self.config, self.epoch = runtime, config, formation.epoch
+        self.groups: dict[int, Group] = {}
+        self.node = Node(runtime, formation, config.peer_timeout, arena, self)
+        self.breaks = Breaks(self, suspect)
+        self.runs = Runs(runtime, self.node.executor, self.breaks.blame)
+        self.postbox = Postbox(self)
+        self.watchdog = Watchdog(self)
+        self.handle("describe", self._on_descriptions)
+        self._client_of = client_of
+        # Another node may finish a split first, and write to a group that is yet to be made here.
+        self._splits = 0
+        self._held: list[Callable[[], None]] = []
+
+        hosts = [member.host for member in formation.members]
+        seats = [(n, name) for n, member in enumerate(formation.members) for name in member.devices]
+        self._on_gpu = [name != "cpu" for _, name in seats]
+        self._topology = Topology(
+            tuple(n for n, _ in seats), tuple(hosts.index(hosts[n]) for n, _ in seats)
+        )
+        self._shared = config.transport != "tcp" and all(m.compiled for m in formation.members)
+        ranks = range(len(seats))
+        local = [rank for rank in ranks if seats[rank][0] == self.node.rank]
+        self._devices = dict(zip(local, devices, strict=True))
+        self.world = self._form(fingerprint(formation.key), ranks)
+
+    def handle(self, kind: str, handler: Callable[..., None]) -> None:
+        """Take messages of this kind, which name a group: as `handler(group, *fields)`."""
+
+        def deliver(peer: int, group: int, *fields: Any) -> None:
+            if group in self.groups:
+                handler(self.groups[group], *fields)
+            elif self._splits:
+                self._held.append(lambda: deliver(peer, group, *fields))
+
+        self.node.handlers[kind] = deliver
+
+    def members(self) -> list[Member]:
+        return [member for group in self.groups.values() for member in group.members.values()]
+
+    def register(self, call: Call) -> None:
+        """A client has made a collective call."""
+        group = call.member.group
+        self.breaks.check_departures(group, [call])
+        if group.fault is not None:
+            return group.fail(call)
+        slot = group.slot(call.id)
+        slot.calls[call.member.rank] = call
+        if len(slot.calls) < len(group.members):
+            return
+        assumed = {c.request and (c.method, c.request.assume()) for c in slot.calls.values()}
+        if len(assumed) == 1 and (only := assumed.pop()) and only[1] is not None:
+            return self._run(group, call.id, call.id, only[1])
+        if group.peers:
+            self.runs.dissent(group, call.id)
+        self._describe(group, call.id)
+
+    def finished(self, group_id: int, id: int, state: int) -> None:
+        if self.runs.finished(group_id, id, state) or not (group := self.groups.get(group_id)):
+            return
+        for member in group.members.values():
+            with member.lock:
+                call = member.pending.get(id)
+            if call is None or (ticket := call.ticket) is None:
+                continue
+            if state == DONE:
+                member.complete(call, ticket)
+                continue
+            if state == NO_MEMORY:
+                self.breaks.blame(group, [member.rank], MemoryError("no memory for a segment"))
+            call.ticket = None
+            group.slot(id).calls[member.rank] = call
+            self._describe(group, id)
+
+    def fold(self, group: int, call: int, step: int, lap: int) -> None:
+        self.runs.running[group, call].fold(step, lap)
+
+    def lose(self, nodes: Sequence[int], reason: str) -> None:
+        self.breaks.lose(nodes, reason)
+
+    def drop(self, group: Group) -> None:
+        """Forget a sub-group, all of whose members here have left."""
+        if group is not self.world and group.id in self.groups:
+            del self.groups[group.id]
+            self.postbox.clear(group)
+            for id in group.slots:
+                self.node.executor.forget(group.id, id)
+
+    async def close(self, linger: float) -> None:
+        """End the epoch. The peers get `linger` seconds to read this node's last bytes."""
+        self.watchdog.stop()
+        self.node.post(range(len(self.node.members)), "bye")
+        self.breaks.break_all("the epoch has ended")
+        await self.node.close(linger)
+
+    def _describe(self, group: Group, id: int) -> None:
+        """The ranks did not all assume one contract, so each tells all the others of its call."""
+        slot = group.slots[id]
+        if group.fault is not None:
+            return self._fail(group, id)
+        own = [(rank, call.describe()) for rank, call in slot.calls.items()]
+        self._splits += any(description.call == Split.call for _, description in own)
+        self.node.post(group.peers, "describe", group.id, id, own)
+        slot.descriptions.update(own)
+        slot.described = True
+        self._settle(group, id, slot)
+
+    def _on_descriptions(self, group: Group, id: int, described: Sequence[Any]) -> None:
+        if group.fault is None or id in group.slots:
+            slot = group.slot(id)
+            slot.descriptions.update((rank, Description.load(fields)) for rank, fields in described)
+            self._settle(group, id, slot)
+
+    def _settle(self, group: Group, id: int, slot: Slot) -> None:
+        if not slot.described or len(slot.descriptions) < len(group.ranks):
+            return
+        self.node.executor.forget(group.id, id)
+        calls = list(slot.calls.values())
+        descriptions = [slot.descriptions[rank] for rank in range(len(group.ranks))]
+        kind = next((type(call.request) for call in calls if call.request), None)
+        try:
+            contract = settle(kind, descriptions)
+        except Disagreement as disagreement:
+            del group.slots[id]
+            for call in calls:
+                call.end(error=disagreement.error(call.label, descriptions))
+        else:
+            if group.fault is not None:
+                self._fail(group, id)
+            elif kind is Split:
+                self._split(group, id, contract)
+            else:
+                self._run(group, id, id + 1, contract, descriptions)
+        if any(call.method == Split.call for call in calls):
+            self._splits -= 1
+            held, self._held = self._held, []
+            for deliver in held:
+                deliver()
+
+    def _run(
+        self,
+        group: Group,
+        id: int,
+        run_id: int,
+        contract: Contract,
+        descriptions: Sequence[Description] = (),
+    ) -> None:
+        slot = group.slots.pop(id)
+        calls = [slot.calls[rank] for rank in sorted(slot.calls)]
+        requests = [call.request for call in calls if call.request]
+        last = max(calls, key=lambda call: call.started)
+
+        def ended(state: int) -> None:
+            for call in calls:
+                call.busy = False
+            if state != DONE:
+                # Others' descriptions may have come before the run began, or since.
+                group.slot(id).descriptions.update(slot.descriptions)
+                group.slots[id].calls = slot.calls
+                dissented = state == DISSENTED and not descriptions
+                return self._describe(group, id) if dissented else self._fail(group, id)
+            assert run.ticket is not None
+            waited, latest = run.ticket.delay()
+            if descriptions:  # they came in the order in which their ranks arrived
+                waited, latest = described_at - last.started, next(reversed(slot.descriptions))
+            for call, request in zip(calls, requests, strict=True):
+                call.member.count(request.nbytes)
+                call.member.count_wait(last.started - call.started + waited, latest)
+                call.end(request.result())
+
+        for call in calls:
+            call.busy = True
+        described_at = time.monotonic()
+        run = Run(self.runs, group, run_id, requests, ended)
+        run.start(contract, descriptions, latest=last.member.rank)
+
+    def _fail(self, group: Group, id: int) -> None:
+        if group.fault is None:
+            self.breaks.blame(group, list(group.members), RuntimeError("its call was aborted"))
+        for call in group.slots.pop(id, Slot()).calls.values():
+            group.fail(call)
+
+    def _split(self, group: Group, id: int, colors: Contract) -> None:
+        calls = group.slots.pop(id).calls
+        made: dict[int, Member] = {}
+        for color, ranks in colors:
+            if not calls.keys().isdisjoint(ranks):
+                new = self._form(fingerprint(group.id, id, color), [group.ranks[r] for r in ranks])
+                made |= {ranks[rank]: member for rank, member in new.members.items()}
+        for rank, call in calls.items():
+            call.end(self._client_of(made[rank]) if rank in made else None)
+
+    def _form(self, id: int, ranks: Sequence[int]) -> Group:
+        config = self.config
+        setting = Setting(
+            self._topology.subset(ranks),
+            config.local_strategy,
+            config.global_strategy,
+            config.reproducible,
+            self._shared,
+            any(self._on_gpu[rank] for rank in ranks),
+        )
+        group = self.groups[id] = Group(id, ranks, setting, self.node.rank, self.node.executor)
+        for rank, world_rank in enumerate(ranks):
+            if world_rank in self._devices:
+                group.members[rank] = Member(self, group, rank, self._devices[world_rank])
+        self.breaks.catch_up(group)
+        return group

@@ -1,0 +1,279 @@
+"""A member: one rank of one group, where its callers' threads meet the actors.
+
+A collective takes its place in the order here. Where this is the node's only rank of the group and
+the call needs nothing but the executor, it goes straight there, and no other thread need wake.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from collective.actors.call import Call, call_site
+from collective.actors.group import ID_MASK, Group, fingerprint
+from collective.devices.base import Device
+from collective.errors import ClosedError, CollectiveError, UsageError
+from collective.ops.all_reduce import AllReduce
+from collective.ops.request import Request, Seat
+from collective.stats import Stats
+from collective.transport.executor import Plan, Ticket
+
+if TYPE_CHECKING:
+    from collective.actors.coordinator import CoordinatorActor
+
+MAX_IN_FLIGHT = 65_536
+_MAX_SHORTCUTS = 1024
+# A larger group's plan takes too long to make on the caller's thread.
+_MAX_RANKS_TO_PLAN = 32
+# Shorter waits are the noise of scheduling, not a straggler's doing.
+_LEAST_WAIT = 200e-6
+
+
+class Shortcut(NamedTuple):
+    """All that it takes to repeat an all-reduce of one NumPy array."""
+
+    plan: Plan
+    result: np.dtype[Any]
+
+
+class Member:
+    def __init__(
+        self, coordinator: "CoordinatorActor", group: Group, rank: int, device: Device
+    ) -> None:
+        self.coordinator = coordinator
+        self.runtime = coordinator.runtime
+        self.group = group
+        self.rank = rank
+        self.world_rank = group.ranks[rank]
+        self.seat = Seat(rank, len(group.ranks), device, group.setting.reproducible)
+        self.timeout = coordinator.config.timeout
+        self.stats = Stats()
+        self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self.successor: Member | None = None  # the same client in the next epoch
+        self._divisor = float(self.seat.size)
+        self._other_ids = itertools.count(-1, -1)
+        # The lock orders a call's entry into `pending` against changes to the flags below it.
+        self.lock = threading.Lock()
+        self.pending: dict[int, Call] = {}
+        self.counts: dict[str | None, int] = {None: 0}
+        self.direct = device.name == "cpu" and group.node_of.count(group.node) == 1
+        self.left: str | None = None  # why it makes no more calls in its group
+        self.closed = False  # nor any others
+
+    def repeat(self, shortcut: Shortcut, x: Any, op: str, out: Any) -> Call | None:
+        """An all-reduce like an earlier one, or None if it needs the long way after all."""
+        if out is None:
+            result = np.empty(x.shape, shortcut.result)
+        elif (
+            type(out) is np.ndarray
+            and out.dtype is shortcut.result
+            and (out is x or out.shape == x.shape)
+        ):
+            result = out
+        else:
+            return None
+        call = Call(self, "all_reduce", call_site(2))
+        with self.lock:
+            if not self.direct or len(self.pending) >= MAX_IN_FLIGHT:
+                return None
+            call.sequence = sequence = self.counts[None]
+            call.id = 2 * sequence
+            call.ticket = shortcut.plan.submit_pair(call.id, x, result, self._divisor, self.rank)
+            if call.ticket is None:
+                return None
+            call._value, call.recipe = result, (AllReduce, x, op, out)
+            self.counts[None] = sequence + 1
+            self.pending[call.id] = call
+        return call
+
+    def remember(self, call: Call, x: Any, op: str) -> None:
+        """Let `repeat` take the all-reduces that are like this one, which has just been made."""
+        request = call.request
+        if call.ticket is not None and request is not None and (contract := request.assume()):
+            if len(self.shortcuts) >= _MAX_SHORTCUTS:
+                self.shortcuts.clear()
+            plan = self.group.plan([request], contract).plan
+            self.shortcuts[op, x.dtype, x.shape] = Shortcut(
+                plan, request.results[0].arrays[0].dtype
+            )
+
+    def collective(self, kind: type[Request], name: object, timeout: object, *args: Any) -> Call:
+        call = Call(self, kind.call, call_site(2))
+        if self._refuse(call):
+            return call
+        try:
+            if name is not None and not (isinstance(name, str) and len(name) <= 1024):
+                raise ValueError(
+                    f"name must be a string of up to 1,024 characters, not {name!r:.60}"
+                )
+            call.name = name
+            self._prepare(call, timeout, kind, args)
+        except Exception as error:  # whatever it is, the call must keep its place
+            call.refused = _complaint(error)
+        submit = self._straight(call.request) if call.request and self.direct else None
+        base = 0 if call.name is None else fingerprint(call.name)
+        with self.lock:
+            if self._refuse(call):
+                return call
+            call.sequence = self.counts.get(call.name, 0)
+            call.id = (base + 2 * call.sequence) & ID_MASK
+            if submit and self.direct:
+                call.ticket = submit(call.id)
+            self.counts[call.name] = call.sequence + 1
+            self.pending[call.id] = call
+            if call.refused is not None:
+                call._settle(error=self.usage_error(call, call.refused))
+            if call.ticket is None:
+                self.runtime.post(self.coordinator.register, call)
+        return call
+
+    def point_to_point(
+        self,
+        call: Call,
+        handler: Callable[[Any], None],
+        timeout: object,
+        kind: type[Request],
+        *args: Any,
+    ) -> Call:
+        """A call that takes no place in the order. `handler` gets it, on the loop."""
+        if not self._refuse(call):
+            try:
+                self._prepare(call, timeout, kind, args)
+            except Exception as error:
+                call._settle(error=self.usage_error(call, _complaint(error)))
+            else:
+                self._enter(call, self._refuse, handler)
+        return call
+
+    def errand(
+        self, method: str, timeout: object, make: Callable[[], Callable[[Call], None]]
+    ) -> Call:
+        """A call that a broken group does not stop. `make` checks it, and returns its handler."""
+        call = Call(self, method, call_site(2))
+        if not self._refuse_if_closed(call):
+            try:
+                self._admit(call, timeout)
+                handler = make()
+            except (TypeError, ValueError) as error:
+                call._settle(error=self.usage_error(call, str(error)))
+            else:
+                self._enter(call, self._refuse_if_closed, handler)
+        return call
+
+    def complete(self, call: Call, ticket: Ticket) -> bool:
+        """End a straight call that is DONE, unless another thread is already doing so."""
+        if self.pending.pop(call.id, None) is None:
+            return False
+        request = call.request
+        self.count(request.nbytes if request else call._value.nbytes)
+        if time.monotonic() - call.started > _LEAST_WAIT:
+            self.count_wait(*ticket.delay())
+        call.end(request.result() if request else call._value)
+        return True
+
+    def count(self, nbytes: int) -> None:
+        self.stats.calls += 1
+        self.stats.bytes += nbytes
+
+    def count_wait(self, seconds: float, rank: int) -> None:
+        if seconds > _LEAST_WAIT and rank != self.rank:
+            self.stats.waited_for[rank] = self.stats.waited_for.get(rank, 0) + seconds
+
+    def calls(self) -> list[Call]:
+        """The pending calls, oldest first, less the straight ones that turn out to be done."""
+        with self.lock:
+            calls = list(self.pending.values())
+        return [call for call in calls if call.ticket is None or not call.done()]
+
+    def leave(self, why: str, *, close: bool) -> None:
+        """From now on, refuse the group's calls, and if `close` all others."""
+        with self.lock:
+            self.direct = False
+            self.left = why if close and not self.closed else self.left or why
+            self.closed |= close
+
+    def disown(self) -> None:
+        """In a forked child, where the calls in flight are the parent's."""
+        self.lock = threading.Lock()
+        self.direct, self.closed = False, True
+        self.left = "belongs to the process that this one was forked from"
+        for call in list(self.pending.values()):
+            call._listeners.clear()
+            call.end(error=self.closed_error(call))
+
+    def _admit(self, call: Call, timeout: Any) -> None:
+        if timeout is not None:
+            seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+            if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= 0:
+                raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
+            call.timeout = float(seconds)
+        if len(self.pending) >= MAX_IN_FLIGHT and self._oldest_still_runs():
+            raise ValueError(f"{MAX_IN_FLIGHT:,} calls are in flight, which is the limit")
+
+    def _oldest_still_runs(self) -> bool:
+        """A straight call that nobody has waited for may have ended, and so make room."""
+        with self.lock:
+            oldest = list(itertools.islice(self.pending.values(), 1))
+        return not (oldest and oldest[0].ticket and oldest[0].done())
+
+    def _prepare(
+        self, call: Call, timeout: object, kind: type[Request], args: tuple[Any, ...]
+    ) -> None:
+        self._admit(call, timeout)
+        request = kind(self.seat, *args)
+        request.mark = self.seat.device.mark()
+        call.request = request
+
+    def _straight(self, request: Request) -> Callable[[int], Ticket] | None:
+        """How to hand the request to the executor, if that is all that it needs."""
+        contract = request.assume()
+        if contract is None:
+            return None
+        if self.seat.size > _MAX_RANKS_TO_PLAN and not self.group.has_plan(request, contract):
+            return None
+        try:
+            staging = request.stage(contract)
+        except MemoryError:  # the coordinator will meet it too, and tell the others
+            return None
+        if staging.before or staging.after:
+            return None
+        plan = self.group.plan([request], contract).plan
+        buffers = [staging.inputs, staging.outputs]
+        return lambda id: plan.submit(id, buffers, (), self._divisor, None, self.rank)
+
+    def _enter(
+        self, call: Call, refuse: Callable[[Call], bool], handler: Callable[[Any], None]
+    ) -> None:
+        with self.lock:
+            if not refuse(call):
+                call.id = next(self._other_ids)
+                self.pending[call.id] = call
+                self.runtime.post(handler, call)
+
+    def _refuse(self, call: Call) -> bool:
+        if self.left is not None:
+            call._settle(error=self.closed_error(call))
+        elif (fault := self.group.fault) is not None:
+            call._settle(error=fault.error(call.label, self.group.ranks))
+        return call._done
+
+    def _refuse_if_closed(self, call: Call) -> bool:
+        if self.closed:
+            call._settle(error=self.closed_error(call))
+        return self.closed
+
+    def closed_error(self, call: Call) -> CollectiveError:
+        return ClosedError(
+            f"{call.label}: the client of rank {self.rank} {self.left}.", [self.rank]
+        )
+
+    def usage_error(self, call: Call, complaint: str) -> CollectiveError:
+        return UsageError(f"{call.label} on rank {self.rank}: {complaint}.", [self.rank])
+
+
+def _complaint(error: Exception) -> str:
+    text = str(error)[:2000].rstrip(".")
+    return text if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,40 @@
+"""What a fork, and the interpreter's exit, mean for the nodes that are still open."""
+
+import atexit
+import os
+import sys
+from typing import Protocol
+
+from collective.work import Work
+
+
+class Open(Protocol):
+    def close(
+        self, grace: float | None = None, error: BaseException | None = None
+    ) -> Work[None]: ...
+
+    def disown(self) -> None: ...
+
+
+_open: set[Open] = set()
+# A child keeps its parent's nodes for good: collecting a loop would disturb the parent's poller.
+_inherited: list[Open] = []
+
+enrol = _open.add
+release = _open.discard
+
+
+def _after_fork() -> None:
+    _inherited.extend(_open)
+    while _open:
+        _open.pop().disown()
+
+
+def _at_exit() -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for closing in [node.close(error=uncaught) for node in list(_open)]:
+        closing.wait()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)

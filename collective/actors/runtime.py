@@ -1,0 +1,90 @@
+"""The actors' thread and loop, and the threads for what must not run there."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import uvloop
+
+log = logging.getLogger("collective")
+
+
+class Runtime:
+    def __init__(
+        self,
+        main: Callable[[], Coroutine[Any, Any, None]],
+        crashed: Callable[[BaseException], None],
+        ended: Callable[[], None],
+    ) -> None:
+        """The loop lives as long as `main`. `crashed` hears of every exception that escapes."""
+        self._crashed = crashed
+        self.loop = uvloop.new_event_loop()
+        self.loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
+        self._helpers = ThreadPoolExecutor(4, "collective-copy")
+        self._callbacks = ThreadPoolExecutor(1, "collective-callback")
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.thread = threading.Thread(
+            target=self._run, args=(main, ended), name="collective", daemon=True
+        )
+
+    def post(self, handler: Callable[..., object], *args: Any) -> bool:
+        """From any thread: leave a message. Returns False if the runtime has ended."""
+        try:
+            self.loop.call_soon_threadsafe(handler, *args)
+        except RuntimeError:
+            return False
+        return True
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = self.loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def offload(self, job: Callable[[], object], then: Callable[[Exception | None], None]) -> None:
+        """Run `job` on a helper thread, and afterwards `then`, with its error, on the loop."""
+
+        def attempt() -> None:
+            try:
+                job()
+            except Exception as error:
+                self.post(then, error)
+            else:
+                self.post(then, None)
+
+        _submit(self._helpers, attempt)
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        """From any thread: run a user's callback, where it cannot hold up the actors."""
+        _submit(self._callbacks, callback)
+
+    def crash(self, error: BaseException | None) -> None:
+        if error is not None:
+            log.error("internal error", exc_info=error)
+            self._crashed(error)
+
+    def _reap(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            self.crash(task.exception())
+
+    def _run(
+        self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
+    ) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+                runner.run(main())
+            self._helpers.shutdown()
+        finally:
+            ended()
+            self._callbacks.shutdown(wait=False)  # one of them may be waiting for this thread
+
+
+def _submit(pool: ThreadPoolExecutor, job: Callable[[], None]) -> None:
+    try:
+        pool.submit(job)
+    except RuntimeError:  # the pool, or the interpreter, is shutting down
+        job()

@@ -1,0 +1,166 @@
+"""Work: the handle on a call in flight, for asyncio and for plain threads alike."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, NoReturn, Self, TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("collective")
+
+# Blocking waits come up for air this often, so that Ctrl-C reaches them whichever thread got it.
+BREATH_SECONDS = 0.1
+
+
+class Work(Coroutine[Any, Any, T]):
+    """A call that has been made, and goes on whether or not anybody waits for it.
+
+    Await it on any loop, any number of times, or block in `wait()`. Its input and `out` belong to
+    the runtime until `done()`. Cancelling an await ends only that await; it withdraws nothing but
+    an unmatched `recv`.
+    """
+
+    __slots__ = ("__weakref__", "_done", "_error", "_listeners", "_value")
+
+    source: int | None = None  # of a finished `recv`: the sender
+
+    def __init__(self) -> None:
+        self._done = False
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._listeners: list[Callable[[], object]] = []
+
+    def done(self) -> bool:
+        """Whether the call has ended, well or not. From then on nothing touches its arrays."""
+        return self._done
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Block for the result, or raise the call's error.
+
+        `timeout` limits this wait alone, with a plain `TimeoutError`; the call goes on.
+        """
+        if not self._done:
+            self._block(math.inf if timeout is None else time.monotonic() + timeout)
+        return self._outcome()
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Call `callback(work)` once it is done.
+
+        Added on an asyncio loop, it runs on that loop. Otherwise it runs here if the work is done
+        already, and else on a thread that runs the callbacks one after another.
+        """
+
+        def call() -> None:
+            try:
+                callback(self)
+            except Exception:
+                log.exception("a done callback of %r raised", self)
+
+        if loop := asyncio._get_running_loop():
+            self._listen(lambda: _call_on(loop, call))
+        elif self.done():
+            call()
+        else:
+            self._listen(lambda: self._defer(call))
+
+    def __await__(self) -> Generator[Any, None, T]:
+        try:
+            if not self._done and self._hurry():
+                yield  # a loop of quick calls must not starve the other tasks
+            while not self._done:
+                yield from self._future()
+        except asyncio.CancelledError:
+            self._cancelled()
+            raise
+        return self._outcome()
+
+    # The coroutine protocol, for `asyncio.create_task`. It keeps no state, so tasks can share one.
+
+    def send(self, value: None, /) -> Any:
+        if self._done or self._hurry():
+            raise StopIteration(self._outcome())
+        future = self._future()
+        future._asyncio_future_blocking = True
+        return future
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None, /) -> NoReturn:
+        error = value or (error() if isinstance(error, type) else error)
+        if isinstance(error, asyncio.CancelledError):
+            self._cancelled()
+        raise error
+
+    def close(self) -> None:
+        pass
+
+    def _settle(self, value: Any = None, error: BaseException | None = None) -> None:
+        if not self._done:
+            self._value, self._error, self._done = value, error, True
+            if self._listeners:
+                self._notify()
+
+    def _listen(self, listener: Callable[[], object]) -> None:
+        """`listener` runs once, on whichever thread sees the work done, and must not block."""
+        self._listeners.append(listener)
+        if self._done:
+            self._notify()
+
+    def _unlisten(self, listener: Callable[[], object]) -> None:
+        with contextlib.suppress(ValueError):
+            self._listeners.remove(listener)
+
+    def _notify(self) -> None:
+        # Two threads may be here at once; `pop` gives each listener to one of them.
+        while True:
+            try:
+                listener = self._listeners.pop(0)
+            except IndexError:
+                return
+            listener()
+
+    def _block(self, deadline: float) -> None:
+        gate = threading.Lock()
+        gate.acquire()
+        self._listen(release := gate.release)
+        try:
+            while not self._done:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"{self!r} is not done yet; the call goes on")
+                gate.acquire(timeout=min(left, BREATH_SECONDS))
+        finally:
+            self._unlisten(release)
+
+    def _future(self) -> "asyncio.Future[None]":
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            _call_on(loop, lambda: None if future.done() else future.set_result(None))
+
+        future.add_done_callback(lambda _: self._unlisten(wake))
+        self._listen(wake)
+        return future
+
+    def _outcome(self) -> T:
+        if self._error is not None:
+            raise self._error.with_traceback(None)
+        return self._value  # type: ignore[no-any-return]
+
+    def _hurry(self) -> bool:
+        """Try, for a moment, to finish on this thread. Returns whether the work is done."""
+        return False
+
+    def _cancelled(self) -> None:
+        """An await of it was cancelled."""
+
+    def _defer(self, callback: Callable[[], None]) -> None:
+        callback()
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+        loop.call_soon_threadsafe(callback)
