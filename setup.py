@@ -1,8 +1,29 @@
-"""Builds the C core. Where that fails the package still installs, and runs on its NumPy twin."""
+"""Builds the C core. Where that fails the package still installs, and runs on its NumPy twin.
 
+With `_COLLECTIVE_REQUIRE_CORE=1`, as in the Makefile, such a failure ends the installation.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildInParallel(build_ext):
+    """setuptools builds extensions side by side, but the files of each one in turn."""
+
+    def build_extensions(self):
+        compile_files = self.compiler.compile
+
+        def compile_each(sources, **options):
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+                return list(pool.map(lambda file: compile_files([file], **options)[0], sources))
+
+        self.compiler.compile = compile_each
+        super().build_extensions()
+
 
 setup(
     ext_modules=[
@@ -15,6 +36,7 @@ setup(
             extra_compile_args=[
                 "-std=gnu11",
                 "-O3",
+                "-g1",
                 "-ffp-contract=off",
                 "-fvisibility=hidden",
                 "-Wall",
@@ -22,8 +44,9 @@ setup(
             ],
             libraries=["m", "pthread"],
             py_limited_api=True,
-            optional=True,
+            optional=not os.environ.get("_COLLECTIVE_REQUIRE_CORE"),
         )
     ],
+    cmdclass={"build_ext": BuildInParallel},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

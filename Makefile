@@ -1,0 +1,69 @@
+# Each target installs what it needs into $(VENV). To use an environment as it stands:
+#     make VENV=path/to/venv NO_SETUP=1 test
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest
+CORE := collective/_core.abi3.so
+export PATH := $(BIN):$(PATH)
+
+# $(call needs,NAMES): the package with its C core, and these extras of pyproject.toml.
+needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
+
+.PHONY: demo test test-slow test-packaging lint bench clean
+.NOTPARALLEL:
+
+demo: $(call needs,examples)
+	$(BIN)/python -m collective run --nodes 2 --devices 2 examples/train_digits.py
+
+test: $(call needs,dev examples plots cuda torch)
+	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(call needs,dev examples plots cuda torch)
+	$(PYTEST) -q -m slow $(ARGS)
+
+test-packaging: $(call needs,dev)
+	$(PYTEST) -v tests/check_distributions.py $(ARGS)
+
+lint: $(call needs,dev plots torch)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(call needs,bench torch)
+	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+clean:
+	rm -rf .venv build dist *.egg-info $(CORE) .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
+
+# Set-up. An extra's requirements are installed by name, so that the core is compiled only once.
+
+requirements = $(BIN)/python -c 'import tomllib; \
+	project = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*project$(1), sep="\n")'
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("Python 3.11 or later is needed; name one with: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.has-dependencies: pyproject.toml $(VENV)/pyvenv.cfg
+	@echo "Installing the dependencies"
+	@$(call requirements,["dependencies"]) > $@.txt && $(PIP) -r $@.txt && mv $@.txt $@
+
+$(VENV)/.has-torch: $(VENV)/pyvenv.cfg
+	@echo "Installing torch"
+	@$(PIP) torch==2.13.0 && touch $@
+
+$(VENV)/.has-%: pyproject.toml $(VENV)/pyvenv.cfg
+	@echo "Installing the $* extra"
+	@$(call requirements,["optional-dependencies"]["$*"]) > $@.txt && $(PIP) -r $@.txt && mv $@.txt $@
+
+$(CORE): $(wildcard collective/core/*.[ch]) setup.py $(VENV)/.has-dependencies
+	@echo "Compiling the C core"
+	@rm -f $@
+	@_COLLECTIVE_REQUIRE_CORE=1 $(PIP) --no-deps --editable .
+	@$(BIN)/python -c 'import collective._core' || { rm -f $@; exit 1; }
