@@ -22,8 +22,8 @@ typedef struct {
     Plan *plan;
 } PlanObject;
 
-/* Looks at up to `count` orphans, and lets go of those that have ended. */
-void reap_orphans(EngineObject *owner, size_t count);
+/* Lets go of the orphans that have ended. */
+void reap_orphans(EngineObject *owner);
 
 extern PyMethodDef fold_methods[];
 extern PyType_Spec engine_spec, plan_spec, ticket_spec;

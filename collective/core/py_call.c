@@ -32,12 +32,9 @@ static void let_go(Hold *hold) {
     free(hold);
 }
 
-void reap_orphans(EngineObject *owner, size_t count) {
-    Item *last = owner->orphans.tail;
-    for (int done = 0; !done && count-- && owner->orphans.head;) {
-        done = owner->orphans.head == last;
-        let_go(queue_pop(&owner->orphans));
-    }
+void reap_orphans(EngineObject *owner) {
+    Queue orphans = queue_take(&owner->orphans);
+    for (Hold *hold; (hold = queue_pop(&orphans));) let_go(hold);
 }
 
 static void ticket_destroy(TicketObject *self) {
@@ -81,7 +78,9 @@ static PyObject *launch(TicketObject *ticket) {
     call->start = (Note){.kind = DO_START, .data = call};
     atomic_store_explicit(&call->state, RUNNING, memory_order_relaxed);
     if (!engine_command(engine_of(ticket), &call->start)) atomic_store(&call->state, ABORTED);
-    reap_orphans(ticket->hold->plan->owner, 2); /* more than each call can add */
+    /* Each call may add one orphan, so looking at two keeps the ended ones few. */
+    Queue *orphans = &ticket->hold->plan->owner->orphans;
+    for (int i = 0; i < 2 && orphans->head; i++) let_go(queue_pop(orphans));
     return (PyObject *)ticket;
 }
 

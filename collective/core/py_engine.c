@@ -95,7 +95,7 @@ static PyObject *resume(EngineObject *self, PyObject *args) {
     Note note = {.kind = DO_RESUME, .number = step, .detail = lap, .group = group, .id = id};
     if (self->engine->event_bell >= 0) return command(self, note);
     engine_resume(self->engine, &note); /* once the engine has stopped, nobody else drives */
-    reap_orphans(self, SIZE_MAX);
+    reap_orphans(self);
     Py_RETURN_NONE;
 }
 
@@ -107,7 +107,7 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     Py_BEGIN_ALLOW_THREADS
     engine_stop(self->engine);
     Py_END_ALLOW_THREADS
-    reap_orphans(self, SIZE_MAX);
+    reap_orphans(self);
     Py_RETURN_NONE;
 }
 
