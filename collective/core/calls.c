@@ -40,7 +40,8 @@ int group_aborted(const Engine *engine, uint64_t group) {
 void calls_abort(Engine *engine) {
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket]; entry; entry = entry->next)
-            if (entry->call && entry->call->outcome == RUNNING && group_aborted(engine, entry->group))
+            if (entry->call && entry->call->outcome == RUNNING &&
+                group_aborted(engine, entry->group))
                 entry->call->outcome = ABORTED;
     folds_withdraw(engine);
     for (int peer = 0; peer < engine->nnodes; peer++) link_withdraw(&engine->links[peer], 1);
@@ -95,10 +96,12 @@ static void grant_credit(Engine *engine, Call *call) {
         const Partner *partner = &plan->partners[i];
         uint32_t *granted = &call->credits[i].granted;
         if (*granted >= partner->laps_from || call->opened <= *granted) continue;
-        if (call->opened < partner->laps_from && call->opened - *granted < plan->window / 4) continue;
+        if (call->opened < partner->laps_from && call->opened - *granted < plan->window / 4)
+            continue;
         *granted = call->opened;
-        send_header(engine, partner->peer,
-                    (Header){FRAME_CREDIT, .lap = *granted, .group = plan->group, .call = call->id});
+        send_header(
+            engine, partner->peer,
+            (Header){FRAME_CREDIT, .lap = *granted, .group = plan->group, .call = call->id});
     }
 }
 
@@ -123,7 +126,8 @@ void task_finish(Engine *engine, Task *task) {
         if (next->waits > 0 && --next->waits == 0) task_ready(engine, next);
     }
     if (--call->unfinished[lap % call->slots] > 0) return;
-    while (call->base < call->opened && call->unfinished[call->base % call->slots] == 0) call->base++;
+    while (call->base < call->opened && call->unfinished[call->base % call->slots] == 0)
+        call->base++;
     open_laps(engine, call);
     grant_credit(engine, call);
 }
@@ -153,19 +157,25 @@ static void vote(Engine *engine, Call *call, int dissent) {
     if (dissent) call_stop(engine, call, DISSENTED);
 }
 
-static int heard_all(const Call *call) { return call->votes_heard == (1u << call->plan->rounds) - 1; }
+static int heard_all(const Call *call) {
+    return call->votes_heard == (1u << call->plan->rounds) - 1;
+}
 
 void call_hear_vote(Engine *engine, Call *call, const Header *heard) {
     if (heard->tag >= (uint32_t)call->plan->rounds) return;
     call->votes_heard |= 1u << heard->tag;
     /* A vote leaves when the last arrival that it speaks for happens, so the last vote names it. */
-    if (engine->now > call->started) call->latest = heard->lap, call->waited = engine->now - call->started;
+    if (engine->now > call->started) {
+        call->latest = heard->lap;
+        call->waited = engine->now - call->started;
+    }
     vote(engine, call, (heard->flags & FLAG_DISSENT) || heard->digest != call->plan->digest);
     if (call->outcome == RUNNING && heard_all(call)) call_agree(engine, call);
 }
 
 static void publish_outcome(Engine *engine, Call *call, int outcome) {
-    Note event = {.kind = EVENT_FINISHED, .detail = outcome, .group = call->plan->group, .id = call->id};
+    Note event = {
+        .kind = EVENT_FINISHED, .detail = outcome, .group = call->plan->group, .id = call->id};
     int watched = atomic_exchange(&call->state, outcome) == WATCHED;
     if (watched || outcome != DONE) engine_tell(engine, event);
     if (atomic_load(&engine->waiters)) {
@@ -192,7 +202,8 @@ void call_start(Engine *engine, Call *call) {
     call->credits = (Credit *)((char *)call->tasks + tasks);
     call->unfinished = (int *)((char *)call->credits + credits);
     /* A node that has voted has opened its first window, so agreement is the first credit. */
-    for (int i = 0; i < plan->npartners; i++) call->credits[i] = (Credit){plan->window, plan->window};
+    for (int i = 0; i < plan->npartners; i++)
+        call->credits[i] = (Credit){plan->window, plan->window};
     call->early = ++engine->active <= MAX_EARLY_CALLS;
     call->agreed = plan->rounds == 0;
     call->started = engine->now;

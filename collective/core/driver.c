@@ -250,7 +250,8 @@ void engine_stop(Engine *engine) {
     for (int i = 0; i < SIZE_CLASSES; i++)
         for (Item *block; (block = queue_pop(&engine->spare[i]));) free(block);
     pthread_mutex_lock(&engine->lock);
-    int *descriptors[] = {&engine->poller, &engine->driver_bell, &engine->thread_bell, &engine->event_bell};
+    int *descriptors[] = {&engine->poller, &engine->driver_bell, &engine->thread_bell,
+                          &engine->event_bell};
     for (int i = 0; i < 4; i++) {
         if (*descriptors[i] >= 0) close(*descriptors[i]);
         *descriptors[i] = -1;

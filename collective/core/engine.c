@@ -21,7 +21,11 @@ double monotonic(void) {
 Engine *engine_new(int nnodes, int node) {
     Engine *engine = calloc(1, sizeof *engine);
     Link *links = calloc(nnodes, sizeof *links);
-    if (!engine || !links) return free(engine), free(links), NULL;
+    if (!engine || !links) {
+        free(engine);
+        free(links);
+        return NULL;
+    }
     engine->nnodes = nnodes;
     engine->node = node;
     engine->links = links;
@@ -37,7 +41,8 @@ Engine *engine_new(int nnodes, int node) {
     engine->event_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     struct epoll_event bell = {EPOLLIN | EPOLLET, {.ptr = NULL}};
     if (engine->poller >= 0 && engine->driver_bell >= 0 && engine->thread_bell >= 0 &&
-        engine->event_bell >= 0 && epoll_ctl(engine->poller, EPOLL_CTL_ADD, engine->driver_bell, &bell) == 0)
+        engine->event_bell >= 0 &&
+        epoll_ctl(engine->poller, EPOLL_CTL_ADD, engine->driver_bell, &bell) == 0)
         return engine;
     int error = errno;
     engine_stop(engine);
@@ -49,8 +54,10 @@ Engine *engine_new(int nnodes, int node) {
 int engine_add_lane(Engine *engine, int peer, int fd, int rings, int arena) {
     Link *link = &engine->links[peer];
     if (stream_open(&link->stream, fd, rings, arena, engine->node < peer) < 0) return -1;
-    if (rings >= 0 && engine->arena && !(link->loans = calloc(LOAN_SLOTS, sizeof(Task *)))) return -1;
-    struct epoll_event interest = {EPOLLIN | EPOLLRDHUP | EPOLLET | (rings < 0 ? EPOLLOUT : 0), {.ptr = link}};
+    if (rings >= 0 && engine->arena && !(link->loans = calloc(LOAN_SLOTS, sizeof(Task *))))
+        return -1;
+    struct epoll_event interest = {EPOLLIN | EPOLLRDHUP | EPOLLET | (rings < 0 ? EPOLLOUT : 0),
+                                   {.ptr = link}};
     if (epoll_ctl(engine->poller, EPOLL_CTL_ADD, fd, &interest) < 0) return -1;
     link->peer = peer;
     link->open = 1;
@@ -61,13 +68,18 @@ int engine_add_lane(Engine *engine, int peer, int fd, int rings, int arena) {
 
 /* The engine has stopped, and no call is left. */
 void engine_free(Engine *engine) {
-    for (Note *event; (event = queue_pop(&engine->events));) free(event->data), free(event);
+    for (Note *event; (event = queue_pop(&engine->events));) note_free(event);
     pthread_cond_destroy(&engine->changed);
     pthread_cond_destroy(&engine->has_jobs);
     pthread_mutex_destroy(&engine->lock);
     free(engine->aborted);
     free(engine->links);
     free(engine);
+}
+
+void note_free(Note *note) {
+    free(note->data);
+    free(note);
 }
 
 void engine_tell(Engine *engine, Note event) {
@@ -159,7 +171,10 @@ static int read_mail(Engine *engine) {
     Task *job = done.head ? NULL : queue_pop(&engine->jobs); /* first refill the workers' queue */
     atomic_store_explicit(&engine->mail, engine->jobs.head != NULL, memory_order_relaxed);
     pthread_mutex_unlock(&engine->lock);
-    if (job) task_fold(job), folds_return(engine, job);
+    if (job) {
+        task_fold(job);
+        folds_return(engine, job);
+    }
     for (Task *task; (task = queue_pop(&done));) folds_return(engine, task);
     for (Note *note; (note = queue_pop(&inbox));) obey(engine, note);
     return 1;
@@ -190,7 +205,8 @@ int engine_pass(Engine *engine) {
     if (!direct) engine_poll(engine, 0);
     for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {
         if (!link->open) continue;
-        if (direct && !stream_shared(&link->stream)) link->stream.readable = link->stream.writable = 1;
+        if (direct && !stream_shared(&link->stream))
+            link->stream.readable = link->stream.writable = 1;
         progress |= link_receive(engine, link);
     }
     progress |= folds_run(engine);

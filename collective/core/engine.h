@@ -82,7 +82,8 @@ typedef struct {
     uint32_t may_send, granted; /* laps: the partner's credit to this node, and this node's to it */
 } Credit;
 
-/* Its owner fills in the first part, and may free it once `state` is neither RUNNING nor WATCHED. */
+/* Its owner fills in the first part, and may free it once `state` is neither RUNNING nor WATCHED.
+ */
 struct Call {
     const Plan *plan;
     uint64_t id;
@@ -188,6 +189,7 @@ int engine_arm(Engine *engine);
 void engine_disarm(Engine *engine);
 void engine_resume(Engine *engine, const Note *note);
 void engine_hang_up(Engine *engine);
+void note_free(Note *note);
 void engine_tell(Engine *engine, Note event);
 void link_lose(Engine *engine, Link *link, int error);
 double monotonic(void);
@@ -219,7 +221,9 @@ static inline Task *call_task(const Call *call, int step, uint32_t lap) {
     return &call->tasks[(size_t)(lap % call->slots) * call->plan->nsteps + step];
 }
 
-static inline int task_withdrawn(const Task *task) { return task && task->call->outcome != RUNNING; }
+static inline int task_withdrawn(const Task *task) {
+    return task && task->call->outcome != RUNNING;
+}
 
 static inline int step_gated(const Call *call, const Step *step) {
     return !call->agreed && (step->gated || !call->early);

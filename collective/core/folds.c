@@ -124,8 +124,11 @@ int folds_run(Engine *engine) {
             call_stop(engine, call, NO_MEMORY);
         } else if (plan->delegated) {
             call->away++;
-            engine_tell(engine, (Note){.kind = EVENT_FOLD, .number = task->step - plan->steps,
-                                       .detail = task->lap, .group = plan->group, .id = call->id});
+            engine_tell(engine, (Note){.kind = EVENT_FOLD,
+                                       .number = task->step - plan->steps,
+                                       .detail = task->lap,
+                                       .group = plan->group,
+                                       .id = call->id});
         } else if (plan->parallel && engine->max_workers) {
             call->away++;
             offer_job(engine, task);

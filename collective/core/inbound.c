@@ -19,7 +19,8 @@ static int well_formed(const Link *link, const Header *header) {
     switch (header->kind) {
     case FRAME_MESSAGE: return header->length > 0 && header->length <= MAX_MESSAGE_BYTES;
     case FRAME_DATA:
-        return header->length > 0 && (header->flags & FLAG_AGREED || header->length <= MAX_EARLY_BYTES);
+        return header->length > 0 &&
+               (header->flags & FLAG_AGREED || header->length <= MAX_EARLY_BYTES);
     case FRAME_LOAN: return shared && header->length == sizeof(Loan) && header->flags & FLAG_AGREED;
     case FRAME_RETURN: return shared && header->length == 0;
     default: return header->kind < FRAME_RETURN && header->length == 0;
@@ -124,12 +125,13 @@ static Verdict deliver(Engine *engine, Link *link, const Header *header, const c
     switch (header->kind) {
     case FRAME_VOTE: return take_vote(engine, header);
     case FRAME_CREDIT: return take_credit(engine, link->peer, header);
-    case FRAME_RETURN: return loan_returned(engine, link, header->call), TAKE;
+    case FRAME_RETURN: loan_returned(engine, link, header->call); return TAKE;
     case FRAME_DATA:
     case FRAME_LOAN:
         if ((verdict = route(engine, link->peer, header, &task)) != TAKE) return verdict;
         if (header->kind == FRAME_LOAN) return take_loan(engine, link, task, payload);
-        return take_segment(engine, task, payload, NULL, 0), TAKE;
+        take_segment(engine, task, payload, NULL, 0);
+        return TAKE;
     default: return DROP;
     }
 }
@@ -139,15 +141,18 @@ static void deliver_frame(Engine *engine, Frame *frame) {
     Link *link = &engine->links[frame->peer];
     const Header *header = &frame->header;
     if (header->kind == FRAME_MESSAGE) {
-        engine_tell(engine, (Note){.kind = EVENT_MESSAGE, .number = link->peer,
-                                   .detail = header->length, .data = frame->owned.data});
+        engine_tell(engine, (Note){.kind = EVENT_MESSAGE,
+                                   .number = link->peer,
+                                   .detail = header->length,
+                                   .data = frame->owned.data});
         return free(frame);
     }
     Verdict verdict = deliver(engine, link, header, frame->owned.data);
     Entry *entry = verdict == KEEP ? entry_find(engine, header->group, header->call, 1) : NULL;
     if (entry) return queue_push(&entry->early, &frame->item);
     frame_free(frame);
-    if (verdict == KEEP || verdict == REFUSE) link_lose(engine, link, verdict == KEEP ? ENOMEM : EPROTO);
+    if (verdict == KEEP || verdict == REFUSE)
+        link_lose(engine, link, verdict == KEEP ? ENOMEM : EPROTO);
 }
 
 /* Offers a call the frames that came too early for it. It takes two turns at most: one of the
@@ -187,7 +192,8 @@ static size_t read_payload(Engine *engine, Link *link) {
     if (link->receiving || link->collecting) {
         struct iovec parts[MAX_PARTS + 1];
         size_t covered;
-        bytes = stream_read(&link->stream, parts, cursor_parts(link->sink, link->missing, parts, MAX_PARTS, &covered));
+        int count = cursor_parts(link->sink, link->missing, parts, MAX_PARTS, &covered);
+        bytes = stream_read(&link->stream, parts, count);
         if (bytes < link->missing) cursor_advance(&link->sink, bytes);
     } else {
         const char *ignored;
@@ -208,7 +214,8 @@ static size_t read_payload(Engine *engine, Link *link) {
 }
 
 /* Starts on a frame that could not be dealt with where it lies. */
-static void begin_payload(Engine *engine, Link *link, const Header *header, Verdict verdict, Task *task) {
+static void begin_payload(Engine *engine, Link *link, const Header *header, Verdict verdict,
+                          Task *task) {
     link->missing = header->length;
     if (verdict == TAKE) {
         Call *call = task->call;
@@ -237,9 +244,13 @@ static size_t read_frame(Engine *engine, Link *link) {
     Verdict verdict = KEEP;
     int whole = held - sizeof header >= header.length;
     if (!well_formed(link, &header)) verdict = REFUSE;
-    else if (whole && header.kind != FRAME_MESSAGE) verdict = deliver(engine, link, &header, data + sizeof header);
+    else if (whole && header.kind != FRAME_MESSAGE)
+        verdict = deliver(engine, link, &header, data + sizeof header);
     else if (header.kind == FRAME_DATA) verdict = route(engine, link->peer, &header, &task);
-    if (verdict == REFUSE) return link_lose(engine, link, EPROTO), sizeof header;
+    if (verdict == REFUSE) {
+        link_lose(engine, link, EPROTO);
+        return sizeof header;
+    }
     size_t bytes = sizeof header + (whole && verdict != KEEP ? header.length : 0);
     stream_consume(&link->stream, bytes);
     if (!whole || verdict == KEEP) begin_payload(engine, link, &header, verdict, task);
@@ -249,8 +260,10 @@ static size_t read_frame(Engine *engine, Link *link) {
 
 int link_receive(Engine *engine, Link *link) {
     size_t total = 0, bytes = 1;
-    while (link->open && total < PASS_BYTES && bytes)
-        total += bytes = link->missing ? read_payload(engine, link) : read_frame(engine, link);
+    while (link->open && total < PASS_BYTES && bytes) {
+        bytes = link->missing ? read_payload(engine, link) : read_frame(engine, link);
+        total += bytes;
+    }
     if (total) atomic_store_explicit(&link->last_heard, engine->now, memory_order_relaxed);
     if (bytes || !link->stream.ended) return total > 0;
     link_lose(engine, link, link->stream.error);

@@ -21,7 +21,11 @@ static void frame_own(Frame *frame, char *data, size_t bytes) {
 Frame *frame_new(Header header) {
     Frame *frame = malloc(sizeof *frame);
     char *data = header.length ? malloc(header.length) : NULL;
-    if (!frame || (header.length && !data)) return free(frame), free(data), NULL;
+    if (!frame || (header.length && !data)) {
+        free(frame);
+        free(data);
+        return NULL;
+    }
     *frame = (Frame){.header = header};
     frame_own(frame, data, header.length);
     return frame;
@@ -71,9 +75,11 @@ void send_message(Engine *engine, int peer, char *data, uint32_t length) {
 
 /* Lets the peer read a segment where it lies, if that is in the arena. */
 static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at) {
-    if (!link->open || !link->loans || !task->call->agreed || header.length < MIN_LOAN_BYTES) return 0;
+    if (!link->open || !link->loans || !task->call->agreed || header.length < MIN_LOAN_BYTES)
+        return 0;
     if (at.piece->end - at.offset < header.length) return 0;
-    uintptr_t offset = (uintptr_t)at.piece->data + (at.offset - at.piece->start) - (uintptr_t)engine->arena;
+    uintptr_t offset =
+        (uintptr_t)at.piece->data + (at.offset - at.piece->start) - (uintptr_t)engine->arena;
     Loan loan = {offset, link->last_serial + 1};
     if (offset >= engine->arena_bytes || link->loans[loan.serial % LOAN_SLOTS]) return 0;
     header.kind = FRAME_LOAN;
@@ -102,9 +108,14 @@ void send_segment(Engine *engine, Task *task) {
     const Step *step = task->step;
     const Call *call = task->call;
     Link *link = &engine->links[step->peer];
-    Header header = {FRAME_DATA, call->agreed ? FLAG_AGREED : 0, step->tag, task->lap,
+    Header header = {FRAME_DATA,
+                     call->agreed ? FLAG_AGREED : 0,
+                     step->tag,
+                     task->lap,
                      format_bytes(step->sources->format, step_elements(step, task->lap)),
-                     call->plan->group, call->id, call->plan->digest};
+                     call->plan->group,
+                     call->id,
+                     call->plan->digest};
     Cursor payload = task_cursor(task, step->sources);
     if (lend(engine, link, task, header, payload)) return;
     Frame *frame = malloc(sizeof *frame);
@@ -136,7 +147,8 @@ static int batch_parts(const Link *link, struct iovec *parts) {
         Frame *frame = (Frame *)item;
         size_t left = frame_bytes(frame) - frame->done, covered;
         if (frame->done < sizeof(Header)) {
-            parts[count++] = (struct iovec){(char *)&frame->header + frame->done, sizeof(Header) - frame->done};
+            parts[count++] =
+                (struct iovec){(char *)&frame->header + frame->done, sizeof(Header) - frame->done};
             left = frame->header.length;
         }
         count += cursor_parts(frame->payload, left, parts + count, MAX_PARTS - count, &covered);
@@ -179,7 +191,8 @@ int link_flush(Engine *engine, Link *link) {
 
 /* A frame that has begun must end, but not from its call's buffers: the rest of it is copied. */
 static int detach(Frame *frame) {
-    size_t left = frame_bytes(frame) - (frame->done > sizeof(Header) ? frame->done : sizeof(Header));
+    size_t left =
+        frame_bytes(frame) - (frame->done > sizeof(Header) ? frame->done : sizeof(Header));
     char *copy = malloc(left);
     if (!copy) return 0;
     for (size_t copied = 0, covered; copied < left; copied += covered) {

@@ -13,8 +13,10 @@ typedef struct {
 } Reader;
 
 static int64_t take(Reader *reader, int64_t low, int64_t high) {
-    int64_t word = reader->at < reader->end ? *reader->at++ : (reader->bad = 1, low);
-    if (word >= low && word <= high) return word;
+    if (reader->at < reader->end) {
+        int64_t word = *reader->at++;
+        if (word >= low && word <= high) return word;
+    }
     reader->bad = 1;
     return low;
 }
@@ -98,7 +100,8 @@ static void take_step(Reader *reader, Plan *plan, int index, int nnodes) {
     for (const Place *place = step->sources; place < step->sources + step->nsources; place++)
         if (place->buffer == TEMPORARY && !may_read(plan, step, place)) reader->bad = 1;
     if (step->kind == STEP_SEND && !reader->bad)
-        step->gated |= format_bytes(step->sources->format, step_elements(step, 0)) > MAX_EARLY_BYTES;
+        step->gated |=
+            format_bytes(step->sources->format, step_elements(step, 0)) > MAX_EARLY_BYTES;
 }
 
 static void link_successors(Reader *reader, Plan *plan) {
@@ -114,7 +117,8 @@ static void link_successors(Reader *reader, Plan *plan) {
 }
 
 static void find_partners(Reader *reader, Plan *plan, int nnodes) {
-    plan->partners = allocate(reader, plan->nsteps < nnodes ? plan->nsteps : nnodes, sizeof(Partner));
+    plan->partners =
+        allocate(reader, plan->nsteps < nnodes ? plan->nsteps : nnodes, sizeof(Partner));
     for (int i = 0; i < plan->nsteps && !reader->bad; i++) {
         Step *step = &plan->steps[i];
         if (step->kind == STEP_FOLD) continue;

@@ -26,7 +26,8 @@ static int state_of(const Call *call) {
 
 /* The engine may still use a running call's memory, so such a call becomes an orphan. */
 static void let_go(Hold *hold) {
-    if (state_of(&hold->call) == RUNNING) return queue_push(&hold->plan->owner->orphans, &hold->item);
+    if (state_of(&hold->call) == RUNNING)
+        return queue_push(&hold->plan->owner->orphans, &hold->item);
     for (Py_ssize_t i = 0; i < hold->nviews; i++) PyBuffer_Release(&hold->views[i]);
     Py_DECREF(hold->plan);
     free(hold);
@@ -49,15 +50,19 @@ static TicketObject *ticket_new(PlanObject *owner, PyObject *id, size_t narrays,
     if (number == (uint64_t)-1 && PyErr_Occurred()) return NULL;
     TicketObject *ticket = PyObject_New(TicketObject, ticket_type);
     if (!ticket) return NULL;
-    Hold *hold = ticket->hold = malloc(sizeof(Hold) + plan->nbuffers * sizeof(Buffer) +
-                                       plan->nweights * sizeof(double) +
-                                       narrays * (sizeof(Piece) + sizeof(Py_buffer)));
+    Hold *hold = ticket->hold =
+        malloc(sizeof(Hold) + plan->nbuffers * sizeof(Buffer) + plan->nweights * sizeof(double) +
+               narrays * (sizeof(Piece) + sizeof(Py_buffer)));
     if (!hold) {
         Py_DECREF(ticket);
         return (TicketObject *)PyErr_NoMemory();
     }
     Call *call = &hold->call;
-    *call = (Call){.plan = plan, .id = number, .buffers = (Buffer *)(hold + 1), .divisor = 1, .state = ABORTED};
+    *call = (Call){.plan = plan,
+                   .id = number,
+                   .buffers = (Buffer *)(hold + 1),
+                   .divisor = 1,
+                   .state = ABORTED};
     call->weights = (double *)(call->buffers + plan->nbuffers);
     *pieces = (Piece *)(call->weights + plan->nweights);
     hold->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
@@ -95,10 +100,14 @@ static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) 
         for (Py_ssize_t k = 0; need->bytes && k < PyList_Size(arrays); k++) {
             Py_buffer *view = borrow(ticket, PyList_GetItem(arrays, k), need->written);
             if (!view) return -1;
-            if (view->len) buffer->pieces[buffer->count++] = (Piece){view->buf, bytes, bytes + view->len};
+            if (view->len)
+                buffer->pieces[buffer->count++] = (Piece){view->buf, bytes, bytes + view->len};
             bytes += view->len;
         }
-        if (bytes < need->bytes) return PyErr_Format(PyExc_ValueError, "buffer %d is too short", i), -1;
+        if (bytes < need->bytes) {
+            PyErr_Format(PyExc_ValueError, "buffer %d is too short", i);
+            return -1;
+        }
         pieces += buffer->count;
     }
     return 0;
@@ -109,7 +118,10 @@ static int bind_scratch(TicketObject *ticket, PyObject *scratch) {
     size_t needed = plan->scratch_stride * (plan->laps < plan->window ? plan->laps : plan->window);
     Py_buffer *view = borrow(ticket, scratch, 1);
     if (!view) return -1;
-    if ((size_t)view->len < needed) return PyErr_Format(PyExc_ValueError, "the scratch is too short"), -1;
+    if ((size_t)view->len < needed) {
+        PyErr_SetString(PyExc_ValueError, "the scratch is too short");
+        return -1;
+    }
     call_of(ticket)->scratch = view->buf;
     return 0;
 }
@@ -122,7 +134,8 @@ static PyObject *submit(PlanObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO!O!dOI", &id, &PyList_Type, &buffers, &PyTuple_Type, &weights,
                           &divisor, &scratch, &latest))
         return NULL;
-    if (PyTuple_Size(weights) < plan->nweights || (!plan->delegated && PyList_Size(buffers) < plan->nbuffers))
+    if (PyTuple_Size(weights) < plan->nweights ||
+        (!plan->delegated && PyList_Size(buffers) < plan->nbuffers))
         return PyErr_Format(PyExc_ValueError, "too few buffers or weights");
     Py_ssize_t narrays = 1;
     for (int i = 0; !plan->delegated && i < plan->nbuffers; i++) {
@@ -135,8 +148,10 @@ static PyObject *submit(PlanObject *self, PyObject *args) {
     if (!ticket) return NULL;
     call_of(ticket)->divisor = divisor;
     call_of(ticket)->latest = latest;
-    for (int i = 0; i < plan->nweights; i++) call_of(ticket)->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
-    if (!PyErr_Occurred() && (plan->delegated ? bind_scratch(ticket, scratch) : bind_buffers(ticket, buffers, pieces)) == 0)
+    for (int i = 0; i < plan->nweights; i++)
+        call_of(ticket)->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
+    if (!PyErr_Occurred() && (plan->delegated ? bind_scratch(ticket, scratch)
+                                              : bind_buffers(ticket, buffers, pieces)) == 0)
         return launch(ticket);
     Py_DECREF(ticket);
     return NULL;
@@ -144,13 +159,15 @@ static PyObject *submit(PlanObject *self, PyObject *args) {
 
 static int apart_or_same(const Piece *a, const Piece *b) {
     if (a->data == b->data) return a->end == b->end;
-    return (uintptr_t)a->data + a->end <= (uintptr_t)b->data || (uintptr_t)b->data + b->end <= (uintptr_t)a->data;
+    return (uintptr_t)a->data + a->end <= (uintptr_t)b->data ||
+           (uintptr_t)b->data + b->end <= (uintptr_t)a->data;
 }
 
 static PyObject *submit_pair(PlanObject *self, PyObject *const *args, Py_ssize_t nargs) {
     const Plan *plan = self->plan;
     if (nargs != 5 || plan->nbuffers != 2 || plan->nweights || plan->delegated)
-        return PyErr_Format(PyExc_TypeError, "submit_pair takes a call, two arrays, a divisor and a rank");
+        return PyErr_Format(PyExc_TypeError,
+                            "submit_pair takes a call, two arrays, a divisor and a rank");
     double divisor = PyFloat_AsDouble(args[3]);
     long latest = PyLong_AsLong(args[4]);
     if (PyErr_Occurred()) return NULL;
@@ -158,8 +175,10 @@ static PyObject *submit_pair(PlanObject *self, PyObject *const *args, Py_ssize_t
     TicketObject *ticket = ticket_new(self, args[0], 2, &pieces);
     if (!ticket) return NULL;
     Py_buffer *target = borrow(ticket, args[2], 1);
-    Py_buffer *source = !target || args[1] == args[2] ? target : borrow(ticket, args[1], plan->needs[0].written);
-    if (source && (size_t)source->len >= plan->needs[0].bytes && (size_t)target->len >= plan->needs[1].bytes) {
+    Py_buffer *source =
+        !target || args[1] == args[2] ? target : borrow(ticket, args[1], plan->needs[0].written);
+    if (source && (size_t)source->len >= plan->needs[0].bytes &&
+        (size_t)target->len >= plan->needs[1].bytes) {
         pieces[0] = (Piece){source->buf, 0, source->len};
         pieces[1] = (Piece){target->buf, 0, target->len};
         for (int i = 0; i < 2; i++) call_of(ticket)->buffers[i] = (Buffer){&pieces[i], 1};
@@ -199,7 +218,8 @@ static PyObject *ticket_state(TicketObject *self, PyObject *Py_UNUSED(nothing)) 
 }
 
 static PyObject *ticket_delay(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
-    if (state_of(call_of(self)) == RUNNING) return PyErr_Format(PyExc_ValueError, "the call is running");
+    if (state_of(call_of(self)) == RUNNING)
+        return PyErr_Format(PyExc_ValueError, "the call is running");
     return Py_BuildValue("dI", call_of(self)->waited, call_of(self)->latest);
 }
 
@@ -217,8 +237,10 @@ static PyMethodDef ticket_methods[] = {
     {0},
 };
 
-static PyType_Slot plan_slots[] = {{Py_tp_dealloc, plan_destroy}, {Py_tp_methods, plan_methods}, {0}};
-static PyType_Slot ticket_slots[] = {{Py_tp_dealloc, ticket_destroy}, {Py_tp_methods, ticket_methods}, {0}};
+static PyType_Slot plan_slots[] = {
+    {Py_tp_dealloc, plan_destroy}, {Py_tp_methods, plan_methods}, {0}};
+static PyType_Slot ticket_slots[] = {
+    {Py_tp_dealloc, ticket_destroy}, {Py_tp_methods, ticket_methods}, {0}};
 
 #define FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 PyType_Spec plan_spec = {"collective._core.Plan", sizeof(PlanObject), 0, FLAGS, plan_slots};

@@ -6,11 +6,17 @@
 static int add_lanes(Engine *engine, PyObject *lanes) {
     for (Py_ssize_t i = 0; i < PyList_Size(lanes); i++) {
         int peer, fd, rings, arena;
-        if (!PyArg_ParseTuple(PyList_GetItem(lanes, i), "iiii", &peer, &fd, &rings, &arena)) return -1;
-        if (peer < 0 || peer >= engine->nnodes || peer == engine->node || engine->links[peer].open)
-            return PyErr_Format(PyExc_ValueError, "no lane can lead to node %d", peer), -1;
-        if (engine_add_lane(engine, peer, fd, rings, arena) < 0)
-            return PyErr_SetFromErrno(PyExc_OSError), -1;
+        if (!PyArg_ParseTuple(PyList_GetItem(lanes, i), "iiii", &peer, &fd, &rings, &arena))
+            return -1;
+        if (peer < 0 || peer >= engine->nnodes || peer == engine->node ||
+            engine->links[peer].open) {
+            PyErr_Format(PyExc_ValueError, "no lane can lead to node %d", peer);
+            return -1;
+        }
+        if (engine_add_lane(engine, peer, fd, rings, arena) < 0) {
+            PyErr_SetFromErrno(PyExc_OSError);
+            return -1;
+        }
     }
     return 0;
 }
@@ -19,8 +25,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     int nnodes, node, workers, crowded;
     double heartbeat;
     PyObject *lanes, *arena;
-    if (!PyArg_ParseTuple(args, "iiO!Odip", &nnodes, &node, &PyList_Type, &lanes, &arena, &heartbeat,
-                          &workers, &crowded))
+    if (!PyArg_ParseTuple(args, "iiO!Odip", &nnodes, &node, &PyList_Type, &lanes, &arena,
+                          &heartbeat, &workers, &crowded))
         return NULL;
     if (node < 0 || node >= nnodes) return PyErr_Format(PyExc_ValueError, "no node %d", node);
     EngineObject *self = (EngineObject *)PyType_GenericAlloc(type, 0);
@@ -35,7 +41,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
         engine->pulse = heartbeat / 3;
         engine->max_workers = workers < MAX_WORKERS ? workers : MAX_WORKERS;
         engine->crowded = crowded;
-        if (add_lanes(engine, lanes) == 0 && engine_start(engine) < 0) PyErr_SetFromErrno(PyExc_OSError);
+        if (add_lanes(engine, lanes) == 0 && engine_start(engine) < 0)
+            PyErr_SetFromErrno(PyExc_OSError);
     }
     if (PyErr_Occurred()) Py_CLEAR(self);
     return (PyObject *)self;
@@ -53,9 +60,12 @@ static void destroy(EngineObject *self) {
 
 static PyObject *command(EngineObject *self, Note note) {
     Note *copy = malloc(sizeof *copy);
-    if (!copy) return free(note.data), PyErr_NoMemory();
+    if (!copy) {
+        free(note.data);
+        return PyErr_NoMemory();
+    }
     *copy = note;
-    if (!engine_command(self->engine, copy)) free(note.data), free(copy);
+    if (!engine_command(self->engine, copy)) note_free(copy);
     Py_RETURN_NONE;
 }
 
@@ -114,7 +124,8 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
 static PyObject *last_heard(EngineObject *self, PyObject *args) {
     int peer;
     if (!PyArg_ParseTuple(args, "i", &peer)) return NULL;
-    if (peer < 0 || peer >= self->engine->nnodes) return PyErr_Format(PyExc_ValueError, "no node %d", peer);
+    if (peer < 0 || peer >= self->engine->nnodes)
+        return PyErr_Format(PyExc_ValueError, "no node %d", peer);
     return PyFloat_FromDouble(atomic_load(&self->engine->links[peer].last_heard));
 }
 
@@ -127,14 +138,16 @@ static PyObject *events(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     uint64_t rings;
     pthread_mutex_lock(&engine->lock);
     Queue taken = queue_take(&engine->events);
-    if (taken.head && engine->event_bell >= 0 && read(engine->event_bell, &rings, sizeof rings) < 0) rings = 0;
+    if (taken.head && engine->event_bell >= 0 && read(engine->event_bell, &rings, sizeof rings) < 0)
+        rings = 0;
     pthread_mutex_unlock(&engine->lock);
     PyObject *list = PyList_New(0);
-    for (Note *note; (note = queue_pop(&taken)); free(note->data), free(note)) {
+    for (Note *note; (note = queue_pop(&taken)); note_free(note)) {
         if (!list) continue;
         PyObject *message = PyBytes_FromStringAndSize(note->data, note->data ? note->detail : 0);
-        PyObject *event = Py_BuildValue("iiIKKN", note->kind, note->number, note->detail,
-                                        (unsigned long long)note->group, (unsigned long long)note->id, message);
+        PyObject *event =
+            Py_BuildValue("iiIKKN", note->kind, note->number, note->detail,
+                          (unsigned long long)note->group, (unsigned long long)note->id, message);
         if (!event || PyList_Append(list, event) < 0) Py_CLEAR(list);
         Py_XDECREF(event);
     }
@@ -148,7 +161,10 @@ static PyObject *plan(EngineObject *self, PyObject *words) {
     PyBuffer_Release(&view);
     if (!decoded) return PyErr_Format(PyExc_ValueError, "the program is invalid");
     PlanObject *result = PyObject_New(PlanObject, plan_type);
-    if (!result) return plan_free(decoded), NULL;
+    if (!result) {
+        plan_free(decoded);
+        return NULL;
+    }
     result->owner = (EngineObject *)Py_NewRef((PyObject *)self);
     result->plan = decoded;
     return (PyObject *)result;
@@ -168,6 +184,8 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
 
-PyType_Spec engine_spec = {"collective._core.Engine", sizeof(EngineObject), 0, Py_TPFLAGS_DEFAULT, slots};
+PyType_Spec engine_spec = {"collective._core.Engine", sizeof(EngineObject), 0, Py_TPFLAGS_DEFAULT,
+                           slots};

@@ -93,7 +93,8 @@ size_t stream_write(Stream *stream, struct iovec *parts, int count) {
             written += bytes;
         }
         ring->own += written;
-        if (written) publish(stream, &ring->counters->written, ring->own, &ring->counters->reader_sleeps);
+        if (written)
+            publish(stream, &ring->counters->written, ring->own, &ring->counters->reader_sleeps);
         return written;
     }
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
@@ -185,7 +186,8 @@ int stream_arm(Stream *stream, int for_room) {
     if (!stream_shared(stream)) return 1;
     uint64_t written = stream->in.other, read = stream->out.other;
     atomic_store_explicit(&stream->in.counters->reader_sleeps, 1, memory_order_relaxed);
-    if (for_room) atomic_store_explicit(&stream->out.counters->writer_sleeps, 1, memory_order_relaxed);
+    if (for_room)
+        atomic_store_explicit(&stream->out.counters->writer_sleeps, 1, memory_order_relaxed);
     atomic_thread_fence(memory_order_seq_cst);
     return atomic_load(&stream->in.counters->written) == written &&
            !(for_room && atomic_load(&stream->out.counters->read) != read);

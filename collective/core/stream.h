@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     Counters *counters;
-    char *data; /* mapped twice in a row, so that no frame wraps */
+    char *data;          /* mapped twice in a row, so that no frame wraps */
     uint64_t own, other; /* this side's counter, and the last value seen of the other's */
 } Ring;
 
