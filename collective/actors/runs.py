@@ -6,7 +6,7 @@ from typing import Any
 
 from collective.actors.group import Group
 from collective.actors.runtime import Runtime
-from collective.devices.base import Delegate
+from collective.devices.base import Delegate, DeviceError
 from collective.ops.request import Contract, Description, Request
 from collective.ops.staging import Staging
 from collective.transport.executor import ABORTED, DONE, NO_MEMORY, RUNNING, Executor, Ticket
@@ -155,6 +155,8 @@ class Run:
             self._fail(error, self._requests)
 
     def _blame(self, error: BaseException, requests: Sequence[Request]) -> None:
+        if isinstance(error, DeviceError):
+            requests = [r for r in requests if r.seat.device.name == error.device] or requests
         self._runs.failed(self._group, [request.seat.rank for request in requests], error)
 
     def _fail(self, error: BaseException, requests: Sequence[Request]) -> None:
