@@ -88,6 +88,9 @@ class Batch:
         gpu.function(launch.kernel)((blocks,), (THREADS,), (argument,), stream=stream)
 
     def __enter__(self) -> Self:
+        for mark in self._marks:
+            if mark.failure is not None:
+                raise mark.failure
         return self
 
     def __exit__(

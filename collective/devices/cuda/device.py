@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from collective.devices.base import Array
+from collective.devices.base import Array, DeviceError
 from collective.devices.cpu import CPU
 from collective.devices.cuda import strided
 from collective.devices.cuda.gpu import Gpu
@@ -84,14 +84,20 @@ class CudaDevice:
         return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
     def mark(self) -> Mark:
-        """Raises `ValueError` while the caller's stream records a CUDA graph."""
-        with self.gpu.current():
-            streams = current_streams(self.gpu.index)
-            if any(map(capturing, streams)):
-                raise ValueError(f"a call on {self.name} cannot be captured in a CUDA graph")
-            self._results.remember(streams)
-            self._results.reclaim()
-            return Mark(tuple(map(record, streams)))
+        """Raises `ValueError` while the caller's stream records a CUDA graph.
+
+        A failure of the GPU is no fault of the call's arguments, so it travels in the mark.
+        """
+        try:
+            with self.gpu.current():
+                streams = current_streams(self.gpu.index)
+                if any(map(capturing, streams)):
+                    raise ValueError(f"a call on {self.name} cannot be captured in a CUDA graph")
+                self._results.remember(streams)
+                self._results.reclaim()
+                return Mark(tuple(map(record, streams)))
+        except DeviceError as error:
+            return Mark((), error)
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark | None) -> None:
         with self.gpu.current():

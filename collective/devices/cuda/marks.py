@@ -7,6 +7,8 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
+from collective.devices.base import DeviceError
+
 # Stream handle to the object that keeps it alive; None where a handle may be destroyed under us.
 Streams = dict[int, Any]
 
@@ -16,6 +18,7 @@ class Mark:
     """`events` is emptied once some work has been seen to finish after all of them."""
 
     events: tuple[Any, ...]
+    failure: DeviceError | None = None  # what is to run after this mark fails with it instead
 
 
 def current_streams(index: int) -> Streams:
@@ -26,7 +29,9 @@ def current_streams(index: int) -> Streams:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is not None and cuda.is_initialized():
         stream = cuda.current_stream(index)
-        streams[stream.cuda_stream] = None if isinstance(stream, cuda.ExternalStream) else stream
+        # torch never destroys its own streams. One that it has borrowed has its handle for an id.
+        borrowed = stream.stream_id == stream.cuda_stream
+        streams.setdefault(stream.cuda_stream, None if borrowed else stream)
     return streams
 
 
