@@ -242,6 +242,7 @@ class Api:
     def cudaEventRecord(self, handle: Handle, stream: Handle):
         event = self.objects[handle]
         self.require(event.gpu == self.stream(stream).gpu, "an event met another GPU's stream")
+        self.report(event.gpu)
         event.point = self.end(stream)
 
     def cudaEventQuery(self, handle: Handle):
@@ -252,6 +253,11 @@ class Api:
         if event.point:
             event.point()
         self.report(event.gpu)
+
+    def cudaEventElapsedTime(self, out: POINTER(ctypes.c_float), first: Handle, last: Handle):
+        """No time is simulated: every interval is a second."""
+        self.cudaEventQuery(last)
+        out[0] = 1000
 
     # Kernels
 

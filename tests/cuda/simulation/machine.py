@@ -46,7 +46,7 @@ class Gpu:
     streams: list = field(default_factory=list)
     peers: set = field(default_factory=set)  # the GPUs whose memory it was allowed to address
     active: bool = False
-    error: int = 0  # once set, nothing more runs, and every wait reports it
+    error: int = 0  # once set, nothing more runs, and its streams and events report it
 
 
 class Machine:

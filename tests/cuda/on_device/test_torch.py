@@ -1,0 +1,94 @@
+"""torch's CUDA tensors, through DLPack.
+
+On the simulation torch has no CUDA of its own. Its tensors and its DLPack are still the real ones,
+over simulated memory, but a stand-in answers for `torch.cuda`'s streams.
+"""
+
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import pytest
+import torch
+
+import collective
+from collective.devices.formats import DTYPES
+from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
+from tests.cuda.groups import Group
+
+
+@pytest.fixture(autouse=True)
+def torch_stream(machine, monkeypatch):
+    """Gives a context in which a CuPy stream is torch's current one."""
+    if machine is None:
+        return lambda stream: torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr))
+    current = threading.local()
+
+    def current_stream(index):
+        handle = getattr(current, f"on_{index}", 0)
+        return SimpleNamespace(cuda_stream=handle, stream_id=handle)
+
+    @contextmanager
+    def using(stream):
+        setattr(current, f"on_{stream.device_id}", stream.ptr)
+        yield
+        delattr(current, f"on_{stream.device_id}")
+
+    for name in "is_available", "is_initialized", "_lazy_init":
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    return using
+
+
+@pytest.fixture(scope="module")
+def group():
+    with Group([names(2)]) as group:
+        yield group
+
+
+def tensor(array):
+    with array.device:
+        return torch.utils.dlpack.from_dlpack(array.__dlpack__(stream=-1))
+
+
+def contents(tensor):
+    with cupy.cuda.Device(tensor.device.index):
+        return get(cupy.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.detach())))
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+def test_tensors_come_back_as_tensors_on_their_gpu(group, dtype):
+    base = (np.arange(12).reshape(3, 4) % 5).astype(dtype)
+    op = "or" if dtype.kind == "b" else "sum"
+    results = group.each(lambda c: c.all_reduce(tensor(put(base, c.device).T), op))
+    for client, result in zip(group.clients, results, strict=True):
+        assert (str(result.device), str(result.dtype)) == (client.device, f"torch.{dtype}")
+        assert np.array_equal(contents(result), (base + base).T)
+
+
+def test_a_parameter_is_reduced_in_place(group):
+    tensors = [tensor(put(np.arange(5.0), c.device)).requires_grad_() for c in group.clients]
+    results = group.each(lambda c: c.all_reduce(tensors[c.rank], out=tensors[c.rank]))
+    for result, given in zip(results, tensors, strict=True):
+        assert result is given and contents(given).tolist() == [0, 2, 4, 6, 8]
+
+
+def test_a_tensor_is_read_after_torchs_current_stream(group, torch_stream):
+    first, second = group.clients
+    late, x = (put(np.full(64, k, np.int32), first.device) for k in (7, 0))
+    ones, given = put(np.ones(64, np.int32), second.device), tensor(x)
+    with held_stream() as release:
+        assign(x, late)
+        with torch_stream(cupy.cuda.get_current_stream()), cupy.cuda.Stream(non_blocking=True):
+            works = [first.all_reduce(given), second.all_reduce(ones)]
+        release()
+        assert set(contents(works[0].wait(PATIENCE))) == set(get(works[1].wait(PATIENCE))) == {8}
+
+
+def test_a_lazily_conjugated_tensor_is_refused():
+    with Group([["cuda:0"]]) as alone:
+        work = alone.clients[0].all_reduce(tensor(put(np.ones(3, np.complex64), 0)).conj())
+        with pytest.raises(collective.UsageError, match="resolve_conj"):
+            work.wait(PATIENCE)
