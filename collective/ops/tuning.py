@@ -67,7 +67,7 @@ class Setting(NamedTuple):
 
     def segment_bytes(self, chunk_bytes: int) -> int:
         if self.gpus:  # a launch and its wake-up cost as much as several MiB of copying
-            return 8 * MIB
+            return 8 * MIB if len(self.topology.nodes) > 1 else 32 * MIB
         if len(self.topology.nodes) == 1:
             return 512 * KIB
         return 128 * KIB if self.shared_memory and len(self.topology.hosts) == 1 else 256 * KIB
