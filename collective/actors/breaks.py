@@ -9,6 +9,7 @@ from collective.actors.call import Call
 from collective.actors.faults import Fault, error_text
 from collective.actors.group import Group
 from collective.actors.member import Member
+from collective.devices.base import AbandonedError
 from collective.errors import name_all, printable
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Breaks:
         self._apply(fault)
 
     def blame(self, group: Group, ranks: Sequence[int], error: BaseException) -> None:
+        if isinstance(error, AbandonedError):  # an effect of the group's fault, and not a cause
+            return
         self.declare(
             Fault(tuple(group.ranks[rank] for rank in ranks), f"raised {error_text(error)}")
         )
@@ -179,6 +182,8 @@ class Breaks:
             for call in member.calls():
                 if not (call.ticket or call.busy or call.errand or call.id in group.slots):
                     group.fail(call)
+                elif call.request and call.request.mark:  # its stream may never get that far
+                    call.request.mark.abandon()
 
     def _ranks_of(self, nodes: Collection[int]) -> tuple[int, ...]:
         return tuple(

@@ -99,9 +99,17 @@ class Watchdog:
 
 def _answers(group: Group, name: str | None, sequence: Any) -> list[Answer]:
     return [
-        (rank, member.counts.get(name, 0) > sequence, _waiting_in(member))
+        (rank, False, f"made the call, but the work before it on {member.seat.device.name} goes on")
+        if _held_by_device(member, name, sequence)
+        else (rank, member.counts.get(name, 0) > sequence, _waiting_in(member))
         for rank, member in group.members.items()
     ]
+
+
+def _held_by_device(member: Member, name: str | None, sequence: int) -> bool:
+    calls = [call for call in member.calls() if (call.name, call.sequence) == (name, sequence)]
+    marks = [request.mark for call in calls if (request := call.request)]
+    return any(mark and not mark.reached() for mark in marks)
 
 
 def _waiting_in(member: Member) -> str:

@@ -9,8 +9,6 @@ from collective.transport.program import Program
 
 # A NumPy array or a CuPy array.
 Array = Any
-# A point in a device's work, made by `Device.mark`. None where there is nothing to wait for.
-Mark = Any
 
 
 class DeviceError(RuntimeError):
@@ -22,6 +20,27 @@ class DeviceError(RuntimeError):
 
     def __str__(self) -> str:
         return "{} failed: {}".format(*self.args)
+
+
+class AbandonedError(DeviceError):
+    """Work was given up before it began, because its mark was. Nobody is at fault for that."""
+
+
+class Point(Protocol):
+    """A point in a device's work, made by `Device.mark`. Any thread may call its methods."""
+
+    def reached(self) -> bool:
+        """Whether the work before it is over. Does not block."""
+
+    def wait(self) -> None:
+        """Block until it is reached. Raises `DeviceError` if it never will be, or is abandoned."""
+
+    def abandon(self) -> None:
+        """Unless it has been reached, whatever waits for it fails with `AbandonedError`."""
+
+
+# None where there is nothing to wait for.
+Mark = Point | None
 
 
 class Device(Protocol):

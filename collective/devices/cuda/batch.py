@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from cupy.cuda import runtime
 
+from collective.devices.base import Mark
 from collective.devices.cuda.gpu import Gpu, Queue
 from collective.devices.cuda.kernels import THREADS, Launch
-from collective.devices.cuda.marks import Mark
 from collective.devices.cuda.pinned import POOL, Block, Bytes
 
 MAX_BLOCKS = 1 << 20
@@ -29,13 +29,13 @@ class Stage(NamedTuple):
 class Batch:
     """A context that leaves only once nothing it queued is running, after a failure too.
 
-    Whatever it queues runs after `marks`. Memory that it hands out is valid until it leaves. It
+    Entering it waits for `marks`. Memory that it hands out is valid until it leaves. It
     changes the thread's current GPU, and turns any error into a `DeviceError`.
     """
 
-    def __init__(self, gpu: Gpu, marks: Iterable[Mark | None]) -> None:
+    def __init__(self, gpu: Gpu, marks: Iterable[Mark]) -> None:
         self._gpu = gpu
-        self._marks = {mark for mark in marks if mark is not None}
+        self._marks = [mark for mark in marks if mark is not None]
         self._queues: dict[Gpu, Queue] = {}
         self._pinned: list[Block] = []
         self._held: list[Any] = []
@@ -48,10 +48,7 @@ class Batch:
     def stream(self, gpu: Gpu) -> Any:
         self.use(gpu)
         if gpu not in self._queues:
-            self._queues[gpu] = queue = gpu.take_queue()
-            for mark in self._marks:
-                for event in mark.events:
-                    queue.stream.wait_event(event)
+            self._queues[gpu] = gpu.take_queue()
         return self._queues[gpu].stream
 
     def order(self, first: Gpu, then: Gpu) -> None:
@@ -89,8 +86,7 @@ class Batch:
 
     def __enter__(self) -> Self:
         for mark in self._marks:
-            if mark.failure is not None:
-                raise mark.failure
+            mark.wait()
         return self
 
     def __exit__(
@@ -116,9 +112,6 @@ class Batch:
             if error is None:
                 for action in self.afterwards:
                     action()
-                if self._queues:
-                    for mark in self._marks:
-                        mark.events = ()
         finally:
             self._held.clear()
             for block in self._pinned:

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from collective.devices.base import Array, Device
+from collective.devices.base import Array, Device, Mark
 from collective.devices.cuda import folds
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.device import CudaDevice
 from collective.devices.cuda.folds import Fold, Source
 from collective.devices.cuda.gpu import Gpu
-from collective.devices.cuda.marks import Mark
 from collective.devices.cuda.pinned import POOL, Bytes
 from collective.devices.cuda.spans import Buffer, Piece, Span
 from collective.devices.cuda.threads import Helpers
@@ -32,7 +31,7 @@ class CudaDelegate:
         self,
         program: Program,
         devices: Sequence[Device],
-        marks: Sequence[Mark | None],
+        marks: Sequence[Mark],
         buffers: Sequence[Sequence[Array]],
         weights: Sequence[float],
         divisor: float,

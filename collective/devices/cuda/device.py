@@ -10,11 +10,11 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from collective.devices.base import Array, DeviceError
+from collective.devices.base import Array, DeviceError, Mark
 from collective.devices.cpu import CPU
 from collective.devices.cuda import strided
 from collective.devices.cuda.gpu import Gpu
-from collective.devices.cuda.marks import Mark, capturing, current_streams, record
+from collective.devices.cuda.marks import Events, capturing, current_streams, record
 from collective.devices.cuda.results import Results
 
 DLPACK_GPU_MEMORY = (2, 13)  # plain and managed
@@ -95,11 +95,11 @@ class CudaDevice:
                     raise ValueError(f"a call on {self.name} cannot be captured in a CUDA graph")
                 self._results.remember(streams)
                 self._results.reclaim()
-                return Mark(tuple(map(record, streams)))
+                return Events(self.gpu, [record(handle) for handle in streams])
         except DeviceError as error:
-            return Mark((), error)
+            return Events(self.gpu, (), error)
 
-    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark | None) -> None:
+    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
         with self.gpu.current():
             strided.copy(self.gpu, pairs, after)
 

@@ -1,24 +1,70 @@
 """The callers' streams: which are current, and how far they had come at a call."""
 
 import sys
-from dataclasses import dataclass
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any
 
 import cupy
 from cupy.cuda import runtime
 
-from collective.devices.base import DeviceError
+from collective.devices.base import AbandonedError, DeviceError
+from collective.devices.cuda.gpu import Gpu
+
+NOT_READY = 600
 
 # Stream handle to the object that keeps it alive; None where a handle may be destroyed under us.
 Streams = dict[int, Any]
 
 
-@dataclass(eq=False)
-class Mark:
-    """`events` is emptied once some work has been seen to finish after all of them."""
+class Events:
+    """A `Point`: an event on each of the caller's streams.
 
-    events: tuple[Any, ...]
-    failure: DeviceError | None = None  # what is to run after this mark fails with it instead
+    They are waited for on the host, before anything is queued. A wait on one of our streams could
+    not be taken back, so a caller's kernel that never ends would keep its call from timing out.
+    """
+
+    def __init__(self, gpu: Gpu, events: Sequence[Any], failure: DeviceError | None = None) -> None:
+        self._gpu, self._events = gpu, events
+        self._outcome: Future[DeviceError | None] = Future()
+        self._watched = threading.Lock()
+        if failure is not None:
+            self._settle(failure)
+
+    def reached(self) -> bool:
+        with suppress(DeviceError), self._gpu.current():
+            return all(runtime.eventQuery(event.ptr) != NOT_READY for event in self._events)
+        return True  # a dead GPU runs nothing more
+
+    def wait(self) -> None:
+        if not self._outcome.done() and self._watched.acquire(blocking=False):
+            # CUDA's wait cannot be interrupted either, so it gets a thread that may be left behind.
+            watcher = threading.Thread(target=self._watch, name="collective-cuda", daemon=True)
+            try:
+                self._watch() if self.reached() else watcher.start()
+            except RuntimeError as error:
+                self._settle(self._gpu.failure(error))
+        if failure := self._outcome.result():
+            raise failure
+
+    def abandon(self) -> None:
+        self._settle(AbandonedError(self._gpu.name, "the work before the call had not ended"))
+
+    def _watch(self) -> None:
+        try:
+            with self._gpu.current():
+                for event in self._events:
+                    event.synchronize()
+        except DeviceError as error:
+            self._settle(error)
+        else:
+            self._settle(None)
+
+    def _settle(self, failure: DeviceError | None) -> None:
+        with suppress(InvalidStateError):
+            self._outcome.set_result(failure)
 
 
 def current_streams(index: int) -> Streams:

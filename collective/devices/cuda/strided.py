@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from collective.devices.base import Array
+from collective.devices.base import Array, Mark
 from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.kernels import Layout, StridedCopy
-from collective.devices.cuda.marks import Mark
 
 STAGE_BYTES = 16 << 20  # the most pinned memory that one launch uses
 
 Pair = tuple[Array, Array]
 
 
-def copy(gpu: Gpu, pairs: Sequence[Pair], after: Mark | None) -> None:
+def copy(gpu: Gpu, pairs: Sequence[Pair], after: Mark) -> None:
     """`Device.copy`: one launch for all pairs, and one more for each stage full of host arrays."""
     waiting: list[Pair] = []
     staged = 0
@@ -53,7 +52,7 @@ def _cut(target: Array, source: Array) -> Iterator[Pair]:
             yield from _cut(target[row], source[row])
 
 
-def _launch(gpu: Gpu, pairs: list[Pair], staged: int, after: Mark | None) -> None:
+def _launch(gpu: Gpu, pairs: list[Pair], staged: int, after: Mark) -> None:
     with Batch(gpu, [after]) as batch:
         stage = batch.stage(staged)
         used = 0

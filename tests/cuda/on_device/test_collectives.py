@@ -4,6 +4,7 @@ The reference is the same call by CPU clients in the same layout: the bits must 
 """
 
 import threading
+from contextlib import contextmanager
 
 import cupy
 import numpy as np
@@ -11,8 +12,17 @@ import pytest
 
 import collective
 from collective.devices.formats import DTYPES, FORMATS
-from tests.cuda.gpus import PATIENCE, assign, get, held_stream, helper_threads, put, wait_until
-from tests.cuda.groups import LAYOUTS, Group, on_cpus
+from tests.cluster import cluster, each, errors
+from tests.cuda.gpus import (
+    PATIENCE,
+    assign,
+    get,
+    held_stream,
+    helper_threads,
+    names,
+    put,
+    wait_until,
+)
 from tests.fold_cases import as_bytes, assert_same_bits, random_operand
 
 OPS = {
@@ -23,12 +33,34 @@ OPS = {
 }
 OPS |= {"u": OPS["i"], "V": OPS["f"]}
 
+# The devices of each node.
+LAYOUTS = {
+    "four GPUs": [names(4)],
+    "a shared GPU and a CPU": [["cuda:0", "cpu", "cuda:0"]],
+    "mixed nodes": [names(2), ["cpu"], [names(3)[2], "cpu"]],
+}
+
+
+@contextmanager
+def both(layout, **options):
+    """The clients of the layout, and those of the same layout on CPUs. Node 2 runs without C."""
+    with (
+        cluster(layout, twins=[2], **options) as gpus,
+        cluster([len(node) for node in layout], **options) as cpus,
+    ):
+        yield gpus, cpus
+
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def groups(request):
-    layout = LAYOUTS[request.param]()
-    with Group(layout) as gpus, Group(on_cpus(layout)) as cpus:
-        yield gpus, cpus
+    with both(LAYOUTS[request.param]) as pair:
+        yield pair
+
+
+def outcomes(clients, call):
+    """`call(client)` gives a Work, or a Work and what to look at once that is done."""
+    made = [pair if isinstance(pair, tuple) else [pair] for pair in map(call, clients)]
+    return [[work.wait(PATIENCE), *instead][-1] for work, *instead in made]
 
 
 def values(client, shape, dtype=np.float32, seed=0):
@@ -36,7 +68,7 @@ def values(client, shape, dtype=np.float32, seed=0):
     dtype = np.dtype(dtype)
     data = random_operand(rng, FORMATS[dtype], int(np.prod(shape)))
     array = data != 0 if dtype.kind == "b" else data.view(dtype)
-    return put(array.reshape(shape), str(client.device))
+    return put(array.reshape(shape), client.device)
 
 
 def assert_equal(actual, expected, device):
@@ -56,10 +88,9 @@ def assert_equal(actual, expected, device):
 
 
 def check(groups, call):
-    """`call(client)` gives a Work, or a Work and what to compare once that is done."""
-    actual, expected = (group.each(call) for group in groups)
-    for client, *pair in zip(groups[0].clients, actual, expected, strict=True):
-        assert_equal(*pair, str(client.device))
+    actual, expected = (outcomes(group, call) for group in groups)
+    for client, *pair in zip(groups[0], actual, expected, strict=True):
+        assert_equal(*pair, client.device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
@@ -118,9 +149,9 @@ def test_recv_into_a_strided_out(groups):
 
 
 def test_a_send_reads_its_input_before_it_is_done(groups):
-    first, *_, last = groups[0].clients
-    for receiver in groups[0].clients[1], last:
-        x, zeros = (put(np.full(99, k), str(first.device)) for k in (7, 0))
+    first, *_, last = groups[0]
+    for receiver in groups[0][1], last:
+        x, zeros = (put(np.full(99, k), first.device) for k in (7, 0))
         first.send(x, receiver.rank).wait(PATIENCE)
         with x.device:
             assign(x, zeros)
@@ -182,15 +213,15 @@ def test_compression(groups, compress):
 
 
 def test_sub_groups(groups):
-    halves = [group.each(lambda c: c.split(c.rank % 2)) for group in groups]
+    halves = [each(group, lambda c: c.split(c.rank % 2)) for group in groups]
     works = [[half.all_reduce(values(half, (99,))) for half in clients] for clients in halves]
     for half, *pair in zip(halves[0], *works, strict=True):
-        assert_equal(*(work.wait(PATIENCE) for work in pair), str(half.device))
+        assert_equal(*(work.wait(PATIENCE) for work in pair), half.device)
 
 
 def test_many_calls_in_flight(groups):
-    clients = groups[0].clients
-    works = [[c.all_reduce(put(np.full(9, k), str(c.device))) for k in range(50)] for c in clients]
+    clients = groups[0]
+    works = [[c.all_reduce(put(np.full(9, k), c.device)) for k in range(50)] for c in clients]
     for row in works:
         assert [get(work.wait(PATIENCE))[8] for work in row] == [
             k * len(clients) for k in range(50)
@@ -198,8 +229,8 @@ def test_many_calls_in_flight(groups):
 
 
 def test_a_mismatch_changes_no_buffer_and_the_group_goes_on(groups):
-    clients = groups[0].clients
-    arrays = [put(np.ones(3 + bool(c.rank)), str(c.device)) for c in clients]
+    clients = groups[0]
+    arrays = [put(np.ones(3 + bool(c.rank)), c.device) for c in clients]
     for work in [c.all_reduce(x, out=x) for c, x in zip(clients, arrays, strict=True)]:
         with pytest.raises(collective.MismatchError):
             work.wait(PATIENCE)
@@ -209,20 +240,20 @@ def test_a_mismatch_changes_no_buffer_and_the_group_goes_on(groups):
 
 @pytest.mark.parametrize("strided", [False, True])
 def test_inputs_are_read_after_the_callers_stream_while_other_calls_go_on(groups, strided):
-    first, *others = clients = groups[0].clients
-    device, step = str(first.device), 2 if strided else 1
+    first, *others = clients = groups[0]
+    device, step = first.device, 2 if strided else 1
     late, x = (put(np.full(64, k, np.int32), device) for k in (7, 0))
 
     def ones(client):
-        return put(np.ones(64, np.int32), str(client.device))[::step]
+        return put(np.ones(64, np.int32), client.device)[::step]
 
-    groups[0].each(lambda c: c.all_reduce(ones(c)))
+    each(groups[0], lambda c: c.all_reduce(ones(c)))
     with held_stream(x.device.id) as release:
         assign(x, late)
         works = [first.all_reduce(x[::step], name="late")]
         with cupy.cuda.Stream(non_blocking=True):
             works += [client.all_reduce(ones(client), name="late") for client in others]
-            assert get(groups[0].each(lambda c: c.all_reduce(ones(c)))[0])[0] == len(clients)
+            assert get(each(groups[0], lambda c: c.all_reduce(ones(c)))[0])[0] == len(clients)
         assert not any(work.done() for work in works)
         release()
         for work in works:
@@ -232,9 +263,9 @@ def test_inputs_are_read_after_the_callers_stream_while_other_calls_go_on(groups
 @pytest.mark.parametrize("layout", ["four GPUs", "mixed nodes"])
 def test_a_call_of_many_segments(layout):
     base = np.arange(9_000_001, dtype=np.int32)
-    with Group(LAYOUTS[layout]()) as group:
-        arrays = {c: put(base + c.rank, str(c.device)) for c in group.clients}
-        group.each(lambda c: c.all_reduce(arrays[c], out=arrays[c]))
+    with cluster(LAYOUTS[layout]) as group:
+        arrays = {c: put(base + c.rank, c.device) for c in group}
+        each(group, lambda c: c.all_reduce(arrays[c], out=arrays[c]))
     expected = len(arrays) * base + sum(range(len(arrays)))
     assert all(np.array_equal(get(array), expected) for array in arrays.values())
 
@@ -252,16 +283,33 @@ STRATEGIES = ["centralized", "tree", "ring", "halving_doubling"]
     ids=lambda options: str(*{*options.values()}),
 )
 def test_options(options):
-    layout = LAYOUTS["mixed nodes"]()
-    with Group(layout, **options) as gpus, Group(on_cpus(layout), **options) as cpus:
+    with both(LAYOUTS["mixed nodes"], **options) as groups:
         for size in 5, 200_000:
-            check((gpus, cpus), lambda c, n=size: c.all_reduce(values(c, (n,), np.float16), "mean"))
+            check(groups, lambda c, n=size: c.all_reduce(values(c, (n,), np.float16), "mean"))
+
+
+@pytest.mark.parametrize("layout", ["four GPUs", "mixed nodes"])
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_a_stream_that_never_ends_is_named_at_the_deadline(layout, step):
+    with cluster(LAYOUTS[layout]) as clients:
+        arrays = [put(np.ones(64), client.device) for client in clients]
+        with held_stream():
+            stuck = clients[0].all_reduce(arrays[0][::step], out=arrays[0][::step], timeout=0.3)
+            with cupy.cuda.Stream(non_blocking=True):
+                raised = errors(
+                    clients, lambda c: c.all_reduce(arrays[c.rank][::step]) if c.rank else stuck
+                )
+            for error in raised:
+                assert isinstance(error, collective.CollectiveTimeoutError) and error.ranks == (0,)
+                assert "the work before it on cuda:0 goes on" in str(error)
+    wait_until(lambda: not helper_threads())
+    assert (get(arrays[0]) == 1).all()
 
 
 def test_run_gives_each_rank_its_gpu_and_leaves_no_thread():
     def main(client):
-        assert str(client.device) == f"cuda:{cupy.cuda.Device().id}"
-        return get(client.all_reduce(put(np.arange(3), str(client.device))).wait()).tolist()
+        assert client.device == f"cuda:{cupy.cuda.Device().id}"
+        return get(client.all_reduce(put(np.arange(3), client.device)).wait()).tolist()
 
     before = set(threading.enumerate())
     count = cupy.cuda.runtime.getDeviceCount()

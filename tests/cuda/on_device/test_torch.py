@@ -15,8 +15,8 @@ import torch
 
 import collective
 from collective.devices.formats import DTYPES
+from tests.cluster import cluster, each
 from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
-from tests.cuda.groups import Group
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,7 @@ def torch_stream(machine, monkeypatch):
 
 @pytest.fixture(scope="module")
 def group():
-    with Group([names(2)]) as group:
+    with cluster([names(2)]) as group:
         yield group
 
 
@@ -62,21 +62,21 @@ def contents(tensor):
 def test_tensors_come_back_as_tensors_on_their_gpu(group, dtype):
     base = (np.arange(12).reshape(3, 4) % 5).astype(dtype)
     op = "or" if dtype.kind == "b" else "sum"
-    results = group.each(lambda c: c.all_reduce(tensor(put(base, c.device).T), op))
-    for client, result in zip(group.clients, results, strict=True):
+    results = each(group, lambda c: c.all_reduce(tensor(put(base, c.device).T), op))
+    for client, result in zip(group, results, strict=True):
         assert (str(result.device), str(result.dtype)) == (client.device, f"torch.{dtype}")
         assert np.array_equal(contents(result), (base + base).T)
 
 
 def test_a_parameter_is_reduced_in_place(group):
-    tensors = [tensor(put(np.arange(5.0), c.device)).requires_grad_() for c in group.clients]
-    results = group.each(lambda c: c.all_reduce(tensors[c.rank], out=tensors[c.rank]))
+    tensors = [tensor(put(np.arange(5.0), c.device)).requires_grad_() for c in group]
+    results = each(group, lambda c: c.all_reduce(tensors[c.rank], out=tensors[c.rank]))
     for result, given in zip(results, tensors, strict=True):
         assert result is given and contents(given).tolist() == [0, 2, 4, 6, 8]
 
 
 def test_a_tensor_is_read_after_torchs_current_stream(group, torch_stream):
-    first, second = group.clients
+    first, second = group
     late, x = (put(np.full(64, k, np.int32), first.device) for k in (7, 0))
     ones, given = put(np.ones(64, np.int32), second.device), tensor(x)
     with held_stream() as release:
@@ -88,7 +88,7 @@ def test_a_tensor_is_read_after_torchs_current_stream(group, torch_stream):
 
 
 def test_a_lazily_conjugated_tensor_is_refused():
-    with Group([["cuda:0"]]) as alone:
-        work = alone.clients[0].all_reduce(tensor(put(np.ones(3, np.complex64), 0)).conj())
+    with cluster([["cuda:0"]]) as alone:
+        work = alone[0].all_reduce(tensor(put(np.ones(3, np.complex64), 0)).conj())
         with pytest.raises(collective.UsageError, match="resolve_conj"):
             work.wait(PATIENCE)

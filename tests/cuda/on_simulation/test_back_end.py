@@ -155,9 +155,7 @@ def test_a_gpu_that_dies_is_named(machine, gpu):
         programs.run(programs.sum_program(np.int32, 1 << 20, 4), names(4), arrays)
 
 
-@pytest.mark.parametrize(
-    "function", ["cuLaunchKernel", "cudaMemcpyAsync", "cudaStreamWaitEvent", "cudaEventRecord"]
-)
+@pytest.mark.parametrize("function", ["cuLaunchKernel", "cudaMemcpyAsync", "cudaEventRecord"])
 def test_after_a_refused_call_nothing_runs_and_the_next_fold_works(machine, function):
     arrays = [put(np.zeros(1 << 20, INT32), name) for name in names(4)]
     buffers = [[array[: 3 << 18 | 4], array[3 << 18 | 4 :]] for array in arrays for _ in range(2)]

@@ -6,7 +6,7 @@ import pytest
 
 from collective.devices import cuda
 from collective.devices.base import DeviceError
-from collective.devices.cuda import batch, results
+from collective.devices.cuda import batch, marks, results
 from tests.cuda.gpus import put
 from tests.cuda.on_device import test_delegate, test_device
 from tests.cuda.on_simulation.test_back_end import sum_in_place, unlinked  # noqa: F401
@@ -18,7 +18,7 @@ def caught(machine):
 
 
 def test_a_removed_wait_for_the_mark_is_caught(monkeypatch):
-    monkeypatch.setattr(cupy.cuda.Stream, "wait_event", lambda *_: None)
+    monkeypatch.setattr(marks.Events, "wait", lambda self: None)
     with pytest.raises(AssertionError):
         test_delegate.test_a_fold_runs_after_the_mark_and_holds_up_no_other()
     with pytest.raises(AssertionError):
@@ -27,7 +27,7 @@ def test_a_removed_wait_for_the_mark_is_caught(monkeypatch):
 
 @pytest.mark.usefixtures("unlinked")
 def test_a_removed_wait_between_gpus_is_caught(monkeypatch):
-    monkeypatch.setattr(batch.Batch, "order", lambda *_: None)
+    monkeypatch.setattr(cupy.cuda.Stream, "wait_event", lambda *_: None)
     with pytest.raises(AssertionError):
         sum_in_place(["cuda:2", "cuda:3"], 1234)
 
