@@ -88,6 +88,8 @@ class Node:
 
 class Cluster:
     def __init__(self, flavour):
+        if CompiledExecutor is None and flavour != "twin":
+            pytest.skip("the C core is not built")
         self.flavour = flavour
         self.nodes, self._sockets, self._descriptors = [], [], []
 
@@ -146,8 +148,6 @@ def _loopback_pair():
 @pytest.fixture(params=FLAVOURS)
 async def cluster(request):
     """Also fails the test if anything raises on the loop."""
-    if CompiledExecutor is None and request.param != "twin":
-        pytest.skip("the C core is not built")
     errors = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     made = Cluster(request.param)

@@ -1,6 +1,7 @@
 """The executors' contract when calls are aborted, lanes end, and devices or peers are slow."""
 
 import asyncio
+import contextlib
 import ctypes
 import errno
 import math
@@ -13,6 +14,7 @@ import weakref
 
 import numpy as np
 import pytest
+import uvloop
 
 from collective.transport.executor import ABORTED, DISSENTED, DONE, RUNNING
 from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
@@ -22,6 +24,7 @@ from tests.executor_kit import (
     F32,
     GROUP,
     PATIENCE,
+    Cluster,
     Puppet,
     all_reduce,
     chunked,
@@ -322,13 +325,25 @@ async def test_a_lost_lane_is_reported_after_its_last_words_and_its_calls_stall(
     assert await ended(ticket) == [ABORTED]
 
 
-@only("tcp", "twin")
-async def test_a_reset_is_reported_with_its_errno(cluster):
-    a, b = cluster(2, bare=[1])
-    b.lanes[0].socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    b.lanes[0].socket.close()
-    await until(lambda: a.losses)
-    assert a.losses == {1: errno.ECONNRESET}
+@pytest.mark.parametrize("flavour", ["tcp", "twin"])
+@pytest.mark.parametrize("writing", [False, True])
+def test_a_reset_behind_unread_frames_is_reported_on_uvloop(flavour, writing):
+    """uvloop calls the reader of a socket that was reset only once."""
+
+    async def scenario():
+        with contextlib.closing(Cluster(flavour)) as cluster:
+            a, b = cluster(2, bare=[1], heartbeat=1e4)
+            if writing:
+                a.executor.post(1, bytes(16 << 20))
+                await Puppet(b, 0).header()
+            end, (header, words) = b.lanes[0].socket, message(bytes(30_000))
+            end.sendall(header.pack() + words)
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            end.close()
+            await until(lambda: a.losses)
+            assert (a.messages, a.losses) == ([(1, words)], {1: errno.ECONNRESET})
+
+    uvloop.run(scenario())
 
 
 @only("tcp", "twin")

@@ -83,6 +83,7 @@ class Link:
         self._open = True
         self._mute = False  # nothing more can be written
         self._blocked = False  # waiting for room in the socket
+        self._rereading = False
         self._error = 0
         self._control: deque[Transfer] = deque()
         self._segments: tuple[deque[tuple[Segment, Callable[[], None]]], ...] = (deque(), deque())
@@ -174,6 +175,7 @@ class Link:
             # What has arrived is still read: the peer's last words may say why it left.
             self._error = error.errno or 0
             self._shut(socket.SHUT_RDWR)
+            self._read_again_soon()
             return
         self.last_sent = time.monotonic()
         while written:
@@ -195,10 +197,22 @@ class Link:
         self._unblock()
         self._owner.turn()
 
+    def _read_again_soon(self) -> None:
+        """After a reset uvloop calls a reader only once, so we read on until it would block."""
+        if not self._rereading:
+            self._rereading = True
+            self._loop.call_soon(self._read_again)
+
+    def _read_again(self) -> None:
+        self._rereading = False
+        if self._open:
+            self._readable()
+
     def _readable(self) -> None:
         try:
             if self._read():
                 self.last_heard = time.monotonic()
+                self._read_again_soon()
             else:
                 self.lose(self._error)
         except BlockingIOError:
