@@ -10,9 +10,10 @@ import pytest
 from collective.devices import cuda
 from collective.devices.base import DeviceError
 from collective.devices.cuda import strided
+from collective.devices.cuda.survey import survey
 from collective.devices.formats import DTYPES
 from collective.errors import ConfigError
-from tests.cuda.gpus import assign, get, held_stream, indices, put
+from tests.cuda.gpus import assign, get, held_stream, indices, names, put
 from tests.cuda.host_checks import random_array, random_view
 
 INT32 = np.dtype(np.int32)
@@ -162,3 +163,9 @@ def test_running_out_of_memory_names_the_gpu(device):
     with pytest.raises(DeviceError, match="cuda:0 failed: OutOfMemoryError"):
         device.empty((1 << 40,), INT32)
     assert device.empty((4,), INT32).shape == (4,)
+
+
+def test_every_gpu_passes_the_self_test():
+    findings = survey()
+    assert [finding.device for finding in findings] == names(cuda.device_count())
+    assert all(f.problem is None and "compute capability" in f.description for f in findings)

@@ -1,0 +1,80 @@
+"""What each GPU is, and whether it computes right: for `collective doctor`."""
+
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from collective.devices import cuda
+from collective.devices.base import Device
+from collective.devices.formats import Format
+from collective.errors import ConfigError
+from collective.transport.program import Kind, Place, Program, Step
+
+SELF_TEST_SECONDS = 60
+
+
+class Finding(NamedTuple):
+    device: str  # "cuda:N"
+    description: str
+    problem: str | None  # None if the self-test passed
+
+
+def survey() -> list[Finding]:
+    """A finding for each GPU. Raises the `ConfigError` that says why there are none. Blocks."""
+    return [_examine(index) for index in range(cuda.device_count())]
+
+
+def _examine(index: int) -> Finding:
+    description, problem = "", None
+    try:
+        description = _describe(index)
+        # With the GPU before it, so that the path between GPUs is tried too.
+        if not _computes_right([cuda.open_device(index), cuda.open_device(max(index - 1, 0))]):
+            problem = "its mean of two arrays differs from the CPU's"
+    except TimeoutError:
+        problem = f"its self-test had not finished after {SELF_TEST_SECONDS} s"
+    except (ConfigError, RuntimeError) as error:
+        problem = str(error)
+    return Finding(f"cuda:{index}", description, problem)
+
+
+def _describe(index: int) -> str:
+    from cupy.cuda import runtime
+
+    facts = runtime.getDeviceProperties(index)
+    others = (other for other in range(cuda.device_count()) if other != index)
+    peers = [f"cuda:{other}" for other in others if runtime.deviceCanAccessPeer(index, other)]
+    return (
+        f"{facts['name'].decode(errors='replace')}, {facts['totalGlobalMem'] / 2**30:.0f} GiB,"
+        f" compute capability {facts['major']}.{facts['minor']},"
+        f" peer access to {', '.join(peers) or 'no other GPU'}"
+    )
+
+
+def _computes_right(devices: list[Device]) -> bool:
+    """A mean in place, of numbers from the subnormal to the large, against NumPy's."""
+    count = 100_003
+    bits = np.random.default_rng(0).integers(0, 0x7E00_0000, (2, count), np.uint32)
+    bits[:, ::2] >>= 8
+    inputs = bits.view(np.float32)
+    arrays = [device.empty((count,), inputs.dtype) for device in devices]
+    for device, array, values in zip(devices, arrays, inputs, strict=True):
+        device.copy([(array, values)], None)
+    sources, targets = (
+        (Place(k, 0, Format.FLOAT32), Place(k + 2, 0, Format.FLOAT32)) for k in (0, 1)
+    )
+    step = Step(Kind.FOLD, count, count, sources, targets, accumulator=Format.FLOAT32, divide=True)
+    buffers = [[array] for array in arrays for _ in range(2)]
+    marks = [device.mark() for device in devices]
+    delegate = cuda.make_delegate(Program((step,), 1, True), devices, marks, buffers, (), 2.0)
+    ended: Future[BaseException | None] = Future()
+    delegate.fold(0, 0, ended.set_result)
+    error = ended.result(SELF_TEST_SECONDS)
+    delegate.close()
+    if error is not None:
+        raise error
+    results = np.empty_like(inputs)
+    for device, array, result in zip(devices, arrays, results, strict=True):
+        device.copy([(result, array)], None)
+    return results.tobytes() == 2 * ((inputs[0] + inputs[1]) / np.float32(2)).tobytes()
