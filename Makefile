@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 # $(call needs,NAMES): the package with its C core, and these extras of pyproject.toml.
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
-.PHONY: demo test test-slow test-packaging lint bench clean
+.PHONY: demo test test-slow test-packaging test-cuda test-gpu lint bench clean
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -27,6 +27,28 @@ test-slow: $(call needs,dev examples plots cuda torch)
 
 test-packaging: $(call needs,dev)
 	$(PYTEST) -v tests/check_distributions.py $(ARGS)
+
+# No GPU: the kernels' machine code, their source under sanitizers, and the back end on a simulation.
+test-cuda: $(call needs,dev cuda cuda-tools torch)
+	$(PYTEST) -q -n $(WORKERS) tests/cuda/toolchain $(ARGS)
+	PYTHONPATH=$(CURDIR):$(CURDIR)/tests/cuda/simulation/site $(PYTEST) -q -n $(WORKERS) \
+		--dist loadfile tests/cuda/on_device tests/cuda/on_simulation $(ARGS)
+
+# On GPUs. If $(PYTHON) has the packages it is used as it stands, so no network is needed.
+GPU_MODULES := cupy, torch, pytest, pytest_timeout, hypothesis, ml_dtypes, msgpack, uvloop, setuptools
+ifneq ($(filter test-gpu,$(MAKECMDGOALS)),)
+GPU_READY := $(if $(NO_SETUP),,$(shell $(PYTHON) -c 'import $(GPU_MODULES)' 2> /dev/null && echo 1))
+endif
+GPU_PYTHON := $(if $(GPU_READY),$(PYTHON),$(BIN)/python)
+
+test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+# Tests hold a stream still; with the default of 8, others would share its hardware queue.
+test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS := 32
+test-gpu: $(if $(GPU_READY),,$(call needs,dev cuda torch))
+	$(if $(GPU_READY),$(PYTHON) setup.py -q build_ext --inplace)
+	$(GPU_PYTHON) -c 'from collective.devices import cuda; print(cuda.device_count(), "GPUs")'
+	$(GPU_PYTHON) -m pytest -q tests/cuda/on_device $(ARGS)
+	$(GPU_PYTHON) benchmarks/gpu.py $(BENCH_ARGS)
 
 lint: $(call needs,dev plots torch)
 	$(BIN)/ruff check .
