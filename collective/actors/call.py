@@ -106,6 +106,8 @@ class Call(Work[Any]):
         return self.request.describe(self.place)
 
     def end(self, value: Any = None, error: BaseException | None = None) -> None:
+        if self.member.before_end:
+            self.member.before_end(self)
         self.member.pending.pop(self.id, None)
         self.request = self.ticket = None
         self.recipe = ()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from collective.actors.breaks import Breaks
@@ -12,6 +13,7 @@ from collective.actors.node import Node
 from collective.actors.postbox import Postbox
 from collective.actors.runs import Run, Runs
 from collective.actors.runtime import Runtime
+from collective.actors.trace import Timeline, TracedMember
 from collective.actors.watchdog import Watchdog
 from collective.config import Config
 from collective.devices.base import Device
@@ -37,6 +39,7 @@ class CoordinatorActor:
         arena: Arena | None,
         client_of: Callable[[Member], Any],
         suspect: Callable[[int, bool], None],
+        trace: str | None,
     ) -> None:
         self.runtime, self.config, self.epoch = runtime, config, formation.epoch
         self.groups: dict[int, Group] = {}
@@ -47,6 +50,7 @@ class CoordinatorActor:
         self.watchdog = Watchdog(self)
         self.handle("describe", self._on_descriptions)
         self._client_of = client_of
+        self._timeline = Timeline(trace, config.job, self.epoch, formation.key) if trace else None
         # Another node may finish a split first, and write to a group that is yet to be made here.
         self._splits = 0
         self._held: list[Callable[[], None]] = []
@@ -130,6 +134,8 @@ class CoordinatorActor:
         self.watchdog.stop()
         self.node.post(range(len(self.node.members)), "bye")
         self.breaks.break_all("the epoch has ended")
+        if self._timeline:
+            self._timeline.close()
         await self.node.close(linger)
 
     def _describe(self, group: Group, id: int) -> None:
@@ -240,8 +246,9 @@ class CoordinatorActor:
             any(self._on_gpu[rank] for rank in ranks),
         )
         group = self.groups[id] = Group(id, ranks, setting, self.node.rank, self.node.executor)
+        make = partial(TracedMember, self._timeline) if self._timeline else Member
         for rank, world_rank in enumerate(ranks):
             if world_rank in self._devices:
-                group.members[rank] = Member(self, group, rank, self._devices[world_rank])
+                group.members[rank] = make(self, group, rank, self._devices[world_rank])
         self.breaks.catch_up(group)
         return group

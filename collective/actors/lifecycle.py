@@ -16,6 +16,7 @@ from collective.actors.member import Member
 from collective.actors.node import has_compiled_core
 from collective.actors.report import report
 from collective.actors.runtime import Runtime
+from collective.actors.trace import trace_directory
 from collective.config import Config
 from collective.devices.base import Device
 from collective.errors import ClosedError, CollectiveError, CollectiveTimeoutError, name_all
@@ -54,6 +55,7 @@ class Lifecycle:
         client_of: Callable[["Lifecycle", Member], Any],
     ) -> None:
         self.config = config
+        self._trace = trace_directory()
         self.clients: tuple[Any, ...] = ()
         self.coordinator: CoordinatorActor | None = None
         self.entered: Work[None] = Work()
@@ -164,7 +166,14 @@ class Lifecycle:
             return self._client_of(self, member)
 
         self.coordinator = CoordinatorActor(
-            self.runtime, self.config, formation, devices, self.arena, client_of, suspect
+            self.runtime,
+            self.config,
+            formation,
+            devices,
+            self.arena,
+            client_of,
+            suspect,
+            self._trace,
         )
         members = self._world()
         self.clients = tuple(map(client_of, members))

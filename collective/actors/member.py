@@ -51,6 +51,7 @@ class Member:
         self.seat = Seat(rank, len(group.ranks), device, group.setting.reproducible)
         self.timeout = coordinator.config.timeout
         self.stats = Stats()
+        self.before_end: Callable[[Call], None] | None = None  # set while calls are traced
         self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self.successor: Member | None = None  # the same client in the next epoch
         self._divisor = float(self.seat.size)
