@@ -17,7 +17,7 @@ _TEXT_ERRORS = "surrogatepass"  # file names can hold lone surrogates
 
 def pack(data: Any) -> bytes:
     """Raises TypeError or ValueError, in words for the user."""
-    packed = _pack(_simplify(data, MAX_DEPTH + 1))
+    packed = _pack(_simplify(data, MAX_DEPTH))
     if len(packed) > MAX_BYTES + 1024:  # the limit is on the data, not on its framing
         raise ValueError(f"{len(packed):,} bytes of plain data are over the limit of 64 MiB")
     return packed

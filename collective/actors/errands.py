@@ -6,7 +6,7 @@ from typing import Any
 
 from collective.actors.call import Call
 from collective.actors.runtime import Runtime
-from collective.errors import CollectiveError, CollectiveTimeoutError
+from collective.errors import CollectiveError, CollectiveTimeoutError, UsageError
 from collective.transport.waiting import until
 
 
@@ -29,6 +29,8 @@ class Errands:
         try:
             async with until(self._runtime.loop.time() + call.timeout):
                 call.end(await ask())
+        except UsageError as error:  # the orchestrator does not know the rank
+            call.end(error=UsageError(str(error), [call.member.rank]))
         except CollectiveError as error:
             call.end(error=error)
         except TimeoutError:

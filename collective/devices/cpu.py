@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from collective.devices.base import Array, Mark
+from collective.devices.dlpack import from_dlpack
 from collective.devices.formats import DTYPES, Format
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned host memory
@@ -31,10 +32,8 @@ class Cpu:
             if value.__dlpack_device__()[0] not in _DLPACK_HOST:
                 raise ValueError(f"this {what} is on a GPU, but the client's device is the CPU")
             try:
-                return np.from_dlpack(value)
+                return from_dlpack(value)
             except (BufferError, RuntimeError) as error:
-                if hasattr(value, "__array__"):  # NumPy's DLPack knows no bfloat16
-                    return np.asarray(value)
                 raise TypeError(f"this {what} cannot be seen as an array: {error}") from None
         try:
             return np.asarray(memoryview(value))
@@ -52,8 +51,8 @@ class Cpu:
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
         for target, source in pairs:
-            if target.dtype == DTYPES[Format.BFLOAT16]:  # NumPy keeps the GIL for foreign dtypes
-                target, source = target.view(np.uint16), source.view(np.uint16)
+            if target.dtype.type is DTYPES[Format.BFLOAT16].type:
+                target, source = _as_words(target), _as_words(source)
             np.copyto(target, source)
 
     def to_torch(self, array: Array) -> Any:
@@ -62,6 +61,11 @@ class Cpu:
         if array.dtype == DTYPES[Format.BFLOAT16]:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
+
+
+def _as_words(array: Array) -> Array:
+    """NumPy keeps the GIL while it copies a foreign dtype."""
+    return array.view(np.dtype(np.uint16).newbyteorder(array.dtype.byteorder))
 
 
 def _view_tensor(torch: Any, tensor: Any) -> Array:

@@ -1,8 +1,11 @@
 """split: the ranks tell one another their colors and keys. The coordinator makes the groups."""
 
-import numbers
+import contextlib
+import operator
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from collective.ops.request import Contract, Description, Request, Seat
 
@@ -14,7 +17,9 @@ class Split(Request):
         super().__init__(seat)
         if color is not None and not isinstance(color, str):
             color = _whole(color, "color must be an integer, a string or None")
-        if not isinstance(key, float) or key != key:
+        if isinstance(key, float | np.floating) and key == key:
+            key = float(key)
+        else:
             key = seat.rank if key is None else _whole(key, "key must be a number or None")
         self.own = color, key
 
@@ -28,8 +33,8 @@ class Split(Request):
 
 
 def _whole(number: Any, complaint: str) -> int:
-    if getattr(number, "dtype", None) == "bool":
-        number = bool(number)
-    if not isinstance(number, numbers.Integral) or not -(1 << 63) <= int(number) < 1 << 63:
-        raise ValueError(f"{complaint}, not {number!r:.60}")
-    return int(number)
+    with contextlib.suppress(TypeError):
+        whole = int(number) if isinstance(number, int | np.bool_) else operator.index(number)
+        if -(1 << 63) <= whole < 1 << 63:
+            return whole
+    raise ValueError(f"{complaint}, not {number!r:.60}")
