@@ -44,10 +44,10 @@ def gpu_seconds(gpu, queue):
     """The time on the GPU of what `queue(batch)` queues."""
     with Batch(gpu, []) as batch, batch.stream(gpu) as stream:
         queue(batch)
-        start = stream.record()
+        start = stream.record(cupy.cuda.Event())
         for _ in range(REPEATS):
             queue(batch)
-        end = stream.record()
+        end = stream.record(cupy.cuda.Event())
     return cupy.cuda.get_elapsed_time(start, end) / 1e3 / REPEATS
 
 

@@ -26,7 +26,8 @@ class Results:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.dropped: deque[tuple[Any, Streams]] = deque()
-        self._cooling: list[tuple[list[Any], list[Any]]] = []  # memory, and the events it awaits
+        # Oldest first: memory, and the events that it awaits.
+        self._cooling: deque[tuple[list[Any], list[Any]]] = deque()
         self._callers: Streams = {}
         self._lock = threading.Lock()
 
@@ -60,7 +61,8 @@ class Results:
         for event in awaited:
             event.synchronize()
         with self._lock:
-            self._cooling = [entry for entry in self._cooling if not all(e.done for e in entry[1])]
+            while self._cooling and all(event.done for event in self._cooling[0][1]):
+                self._cooling.popleft()
 
     def _fence(self) -> None:
         dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import collective
+from collective.devices import cuda
 from collective.devices.formats import DTYPES, FORMATS
 from tests.cluster import cluster, each, errors
 from tests.cuda.gpus import (
@@ -304,6 +305,20 @@ def test_a_stream_that_never_ends_is_named_at_the_deadline(layout, step):
                 assert "the work before it on cuda:0 goes on" in str(error)
     wait_until(lambda: not helper_threads())
     assert (get(arrays[0]) == 1).all()
+
+
+def test_finished_calls_hold_no_gpu_memory():
+    def in_use():
+        cuda.open_device(0).mark()  # as the next call would, this returns dropped results
+        return cupy.get_default_memory_pool().used_bytes()
+
+    cupy.cuda.Stream.null.synchronize()
+    with cluster([["cuda:0", "cuda:0"], ["cuda:0"]], local_strategy="tree") as clients:
+        x = put(np.ones((300, 300)), 0)
+        before = in_use()
+        for _ in range(10):
+            each(clients, lambda c: c.all_reduce({"dense": x, "strided": x[::2]}))
+        wait_until(lambda: in_use() <= before)
 
 
 def test_run_gives_each_rank_its_gpu_and_leaves_no_thread():

@@ -29,6 +29,7 @@ libc.munmap.argtypes = Address, c_size_t
 @dataclass
 class Event:
     gpu: int
+    timed: bool
     point: Point | None = None
 
 
@@ -234,7 +235,7 @@ class Api:
         self.stream(stream).add(lambda: call(argument))
 
     def cudaEventCreateWithFlags(self, out: SizeOut, flags: c_uint):
-        self.create(out, Event(self.gpu.index))
+        self.create(out, Event(self.gpu.index, timed=not flags & 2))
 
     def cudaEventDestroy(self, event: Handle):
         del self.objects[event]
@@ -256,6 +257,7 @@ class Api:
 
     def cudaEventElapsedTime(self, out: POINTER(ctypes.c_float), first: Handle, last: Handle):
         """No time is simulated: every interval is a second."""
+        self.require(self.objects[first].timed and self.objects[last].timed, "an untimed event")
         self.cudaEventQuery(last)
         out[0] = 1000
 
