@@ -1,0 +1,1 @@
+"""Benchmarks. `make bench` runs `peers`, which starts the others."""

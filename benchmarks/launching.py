@@ -1,0 +1,46 @@
+"""Starts a benchmark's processes, all on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+
+_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_oob_tcp_if_include": "lo",
+}
+_BTL = {"tcp": "self,tcp --mca btl_tcp_if_include lo", "shm": "self,sm"}
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def measure(
+    processes: int, transport: str, rounds: int, planned: Sequence[Sequence[Any]]
+) -> list[dict[str, float]]:
+    """The figures of each (scenario, *arguments). Open MPI uses the same `transport` as we do."""
+    mpirun = Path(sys.executable).with_name("mpirun")
+    options = f"-n {processes} --oversubscribe --bind-to none --mca pml ob1 --mca btl {_BTL[transport]}"
+    worker = [sys.executable, "-m", "benchmarks.worker", json.dumps([transport, rounds, planned])]
+    output = subprocess.run(
+        [mpirun, *options.split(), *worker],
+        cwd=ROOT,
+        env=os.environ | _ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=900,
+    ).stdout
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

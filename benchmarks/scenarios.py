@@ -1,0 +1,137 @@
+"""What is measured apart from the plain operations. Each returns its figures by name."""
+
+import asyncio
+import resource
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import collective
+from benchmarks import operations
+from benchmarks.timing import Contender, race, repeating
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+Figures = dict[str, float]
+
+
+def _summing(call: Callable[[], object], arrays: list[np.ndarray], size: int) -> Contender:
+    """A contender whose call sums these arrays in place over `size` ranks."""
+
+    def check() -> bool:
+        for array in arrays:
+            array[:] = np.resize(np.arange(31), array.size)
+        call()
+        right = all(np.array_equal(a, np.resize(np.arange(31) * size, a.size)) for a in arrays)
+        for array in arrays:
+            array[:] = 0
+        return right
+
+    return Contender(repeating(call), check)
+
+
+def _in_place(client: collective.Client, value: Any) -> Contender:
+    arrays = list(value.values()) if isinstance(value, dict) else [value]
+    return _summing(lambda: client.all_reduce(value, out=value).wait(), arrays, client.world_size)
+
+
+def operation(client: collective.Client, rounds: int, op: str, nbytes: int, names: list[str]) -> Figures:
+    return race(client, {name: operations.contender(name, client, op, nbytes) for name in names}, rounds)
+
+
+def halves(client: collective.Client, rounds: int) -> Figures:
+    dtypes = [np.dtype(each) for each in (np.float32, np.float16, ml_dtypes.bfloat16)]
+    arrays = {str(dtype): np.empty(16 * MIB // dtype.itemsize, dtype) for dtype in dtypes}
+    return race(client, {name: _in_place(client, x) for name, x in arrays.items()}, rounds)
+
+
+def fused(client: collective.Client, rounds: int) -> Figures:
+    many = {f"layer{i}": np.empty(16 * KIB, np.float32) for i in range(200)}
+    one = np.empty(200 * 16 * KIB, np.float32)
+    return race(client, {"dict": _in_place(client, many), "one": _in_place(client, one)}, rounds)
+
+
+def busy_caller(client: collective.Client, rounds: int) -> Figures:
+    x = np.empty(32 * MIB, np.float32)
+
+    def compute_meanwhile() -> None:
+        work = client.all_reduce(x, out=x)
+        while not work.done():
+            sum(i * i for i in range(2000))
+
+    busy = _summing(compute_meanwhile, [x], client.world_size)
+    return race(client, {"idle": _in_place(client, x), "busy": busy}, rounds)
+
+
+def local_clients(client: collective.Client, rounds: int) -> Figures:
+    """One process's clients, each called from its own thread, against as many MPI ranks."""
+    size = client.world_size
+    arrays = [np.empty(4 * MIB, np.float32) for _ in range(size if client.is_main else 0)]
+    with collective.connect(devices=size, environ=False) as coordinator:
+
+        def calls(local: collective.Client, x: np.ndarray, times: int) -> None:
+            for _ in range(times):
+                local.all_reduce(x, out=x).wait()
+
+        def repeat(times: int) -> None:
+            jobs = zip(coordinator.clients, arrays, strict=False)
+            threads = [threading.Thread(target=calls, args=(*job, times)) for job in jobs]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+
+        ours = Contender(repeat, _summing(lambda: repeat(1), arrays, size).check)
+        mpi = operations.contender("mpi", client, "all_reduce", 16 * MIB)
+        return race(client, {"ours": ours, "mpi": mpi}, rounds)
+
+
+def memory(client: collective.Client, rounds: int) -> Figures:
+    """How far the peak of resident memory rises during a 1 GiB all-reduce in place."""
+    x = np.ones(GIB // 4, np.float32)
+    with open("/proc/self/clear_refs", "w") as control:
+        control.write("5")  # the peak starts again from what is resident now
+    before = _peak_bytes()
+    client.all_reduce(x, out=x).wait()
+    risen = _peak_bytes() - before
+    if not (x == client.world_size).all():
+        raise SystemExit("the all-reduce gave a wrong result")
+    return {"bytes": client.all_reduce(risen, "max").wait()}
+
+
+def _peak_bytes() -> int:
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * KIB for line in status if line.startswith("VmHWM"))
+
+
+def loop_lag(client: collective.Client, rounds: int) -> Figures:
+    """The longest that a 1 ms sleep overran during a 1 GiB broadcast into a new array."""
+    x = np.ones(GIB // 4, np.float32) if client.is_main else None
+
+    async def measure() -> float:
+        worst, last = 0.0, time.perf_counter()
+        work = client.broadcast(x)
+        while not work.done():
+            await asyncio.sleep(0.001)
+            worst, last = max(worst, time.perf_counter() - last - 0.001), time.perf_counter()
+        if not ((await work) == 1).all():
+            raise SystemExit("the broadcast gave a wrong result")
+        return worst
+
+    client.barrier().wait()
+    return {"seconds": client.all_reduce(asyncio.run(measure()), "max").wait()}
+
+
+def idle(client: collective.Client, rounds: int) -> Figures:
+    """The share of a core that a process uses while its job makes no calls."""
+
+    def used() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
+
+    client.barrier().wait()
+    before = used()
+    time.sleep(3)
+    return {"cores": client.all_reduce((used() - before) / 3, "max").wait()}

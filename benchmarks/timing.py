@@ -1,0 +1,51 @@
+"""Times contenders against one another, in alternating rounds in the same processes."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+import collective
+
+ROUND_SECONDS = 0.03
+
+
+class Contender(NamedTuple):
+    repeat: Callable[[int], object]  # makes the call this many times
+    check: Callable[[], bool]  # makes it once more on fresh values, and says if they came out right
+
+
+def repeating(call: Callable[[], object]) -> Callable[[int], None]:
+    def repeat(times: int) -> None:
+        for _ in range(times):
+            call()
+
+    return repeat
+
+
+def race(judge: collective.Client, contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+    """Each contender's seconds per call: the median round, and in each round the slowest rank."""
+
+    def seconds(contender: Contender, times: int) -> float:
+        judge.barrier().wait()
+        if times > 1:
+            contender.repeat(1)  # the ranks leave the barrier at different moments
+        start = time.perf_counter()
+        contender.repeat(times)
+        return float(judge.all_reduce((time.perf_counter() - start) / times, "max").wait())
+
+    counts = {}
+    for name, contender in contenders.items():
+        if not judge.all_reduce(np.bool_(contender.check()), "and").wait():
+            raise SystemExit(f"{name} gave a wrong result")
+        counts[name] = 1
+        for _ in range(2):
+            counts[name] = max(1, min(10 * counts[name] + 40, int(ROUND_SECONDS / seconds(contender, counts[name]))))
+        counts[name] = max(1, int(ROUND_SECONDS / seconds(contender, counts[name])))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            samples[name].append(seconds(contender, counts[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
