@@ -17,7 +17,6 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_oob_tcp_if_include": "lo",
 }
 _BTL = {"tcp": "self,tcp --mca btl_tcp_if_include lo", "shm": "self,sm"}
 
