@@ -6,17 +6,10 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <time.h>
 #include <unistd.h>
 
 #define TICK_SECONDS 0.01
 #define MAX_DIRECT_SOCKETS 1 /* up to here, trying a socket is cheaper than asking the poller */
-
-double monotonic(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec * 1e-9;
-}
 
 Engine *engine_new(int nnodes, int node) {
     Engine *engine = calloc(1, sizeof *engine);

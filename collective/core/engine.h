@@ -192,7 +192,6 @@ void engine_hang_up(Engine *engine);
 void note_free(Note *note);
 void engine_tell(Engine *engine, Note event);
 void link_lose(Engine *engine, Link *link, int error);
-double monotonic(void);
 
 /* driver.c. Any thread may call these. */
 int engine_start(Engine *engine);

@@ -58,10 +58,21 @@ static Task *waiting_fold(const Task *task) {
     return next->step->kind == STEP_FOLD && next->waits == 1 ? next : NULL;
 }
 
+static void place_bytes(const Task *task, const char *data, size_t bytes, Copier *copier) {
+    Cursor at = task_cursor(task, task->step->targets);
+    for (size_t done = 0, run; done < bytes; done += run) {
+        struct iovec part;
+        cursor_parts(at, bytes - done, &part, 1, &run);
+        if (copier) copier_copy(copier, part.iov_base, data + done, run);
+        else memcpy(part.iov_base, data + done, run);
+        if (done + run < bytes) cursor_advance(&at, run);
+    }
+}
+
 /* Takes a segment that lies whole at `data`, folding it from there if possible. A loaned one counts
  * only if the loan still stands afterwards; otherwise the call stalls until its abort arrives. */
-static void take_segment(Engine *engine, Task *task, const char *data, _Atomic uint64_t *loan,
-                         uint64_t serial) {
+static void take_segment(Engine *engine, Link *link, Task *task, const char *data,
+                         const Loan *loan) {
     Call *call = task->call;
     Task *fold = waiting_fold(task);
     size_t bytes = task_bytes(task);
@@ -77,12 +88,12 @@ static void take_segment(Engine *engine, Task *task, const char *data, _Atomic u
         task_fold(fold);
         task->temporary.data = NULL;
     } else {
-        Source source = {{&whole, 0}, FORMAT_UINT8, 1};
-        Cursor target = task_cursor(task, task->step->targets);
-        fold_run(&(Fold){OP_SUM, FORMAT_UINT8, FORMAT_UINT8, bytes, 1, 1, 1, &source, &target});
+        /* What a loan overwrites has mostly been on loan itself, and so is in the peer's cache. */
+        int shared = loan && task->step->targets->buffer != TEMPORARY;
+        place_bytes(task, data, bytes, shared ? &link->stream.from_arena : NULL);
     }
     atomic_thread_fence(memory_order_acquire);
-    if (loan && atomic_load(loan) != serial) return;
+    if (loan && link->stream.in.counters->loans[loan->serial % LOAN_SLOTS] != loan->serial) return;
     task_finish(engine, task);
     if (fold) task_finish(engine, fold);
     call_settle(engine, call);
@@ -94,8 +105,7 @@ static Verdict take_loan(Engine *engine, Link *link, Task *task, const char *pay
     const Stream *stream = &link->stream;
     if (loan.offset >= stream->arena_bytes || task_bytes(task) > stream->arena_bytes - loan.offset)
         return REFUSE;
-    take_segment(engine, task, stream->arena + loan.offset,
-                 &stream->in.counters->loans[loan.serial % LOAN_SLOTS], loan.serial);
+    take_segment(engine, link, task, stream->arena + loan.offset, &loan);
     send_header(engine, link->peer, (Header){FRAME_RETURN, .call = loan.serial});
     return TAKE;
 }
@@ -130,7 +140,7 @@ static Verdict deliver(Engine *engine, Link *link, const Header *header, const c
     case FRAME_LOAN:
         if ((verdict = route(engine, link->peer, header, &task)) != TAKE) return verdict;
         if (header->kind == FRAME_LOAN) return take_loan(engine, link, task, payload);
-        take_segment(engine, task, payload, NULL, 0);
+        take_segment(engine, link, task, payload, NULL);
         return TAKE;
     default: return DROP;
     }
@@ -255,7 +265,8 @@ static size_t read_frame(Engine *engine, Link *link) {
     stream_consume(&link->stream, bytes);
     if (!whole || verdict == KEEP) begin_payload(engine, link, &header, verdict, task);
     replay_if_agreed(engine, &header);
-    return bytes;
+    /* A loan is a segment's work. Taking several before answering would leave the peer idle. */
+    return header.kind == FRAME_LOAN ? PASS_BYTES : bytes;
 }
 
 int link_receive(Engine *engine, Link *link) {

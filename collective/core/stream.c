@@ -89,7 +89,7 @@ size_t stream_write(Stream *stream, struct iovec *parts, int count) {
         char *at = ring->data + ring->own % RING_BYTES;
         for (int i = 0; i < count && written < room; i++) {
             size_t bytes = smaller(parts[i].iov_len, room - written);
-            memcpy(at + written, parts[i].iov_base, bytes);
+            copier_copy(&stream->to_ring, at + written, parts[i].iov_base, bytes);
             written += bytes;
         }
         ring->own += written;

@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <sys/uio.h>
 
+#include "copier.h"
+
 #define RING_BYTES ((size_t)1 << 20) /* as in transport/lane.py */
 #define COUNTERS_BYTES ((size_t)1 << 16)
 #define LOAN_SLOTS 1024
@@ -39,6 +41,7 @@ typedef struct {
     /* Shared memory. */
     void *counters;
     Ring in, out;
+    Copier to_ring, from_arena;
     char *arena; /* the peer's, read-only */
     size_t arena_bytes;
 } Stream;
