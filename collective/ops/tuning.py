@@ -70,7 +70,7 @@ class Setting(NamedTuple):
             return 8 * MIB if len(self.topology.nodes) > 1 else 32 * MIB
         if len(self.topology.nodes) == 1:
             return 512 * KIB
-        return 128 * KIB if self.shared_memory and len(self.topology.hosts) == 1 else 256 * KIB
+        return 256 * KIB
 
     def window(self, lap_bytes: int) -> int:
         """The laps in flight. Between hosts they must cover a long round trip at full rate."""
