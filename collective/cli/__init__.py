@@ -1,0 +1,117 @@
+"""The `collective` command. Each subcommand is imported only when it runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from collective.cli.exits import plain_errors
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    help="Start, inspect and measure jobs. Every command reads the COLLECTIVE_* variables.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Nodes = Annotated[int | None, Option("--nodes", "-n", metavar="N", help="Node processes to start.")]
+Devices = Annotated[
+    str | None,
+    Option(
+        "--devices", "-d", metavar="D", help='Each node\'s: a count, "cuda" or "cuda:0,cuda:1".'
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def main() -> None:
+    with plain_errors():
+        app(prog_name="collective")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[
+        list[str], Argument(metavar="SCRIPT [ARGS]...", help="All after SCRIPT is the script's.")
+    ],
+    nodes: Nodes = None,
+    devices: Devices = None,
+    address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Meet here, not at a free loopback port.")
+    ] = None,
+    module: Annotated[bool, Option("--module", "-m", help="SCRIPT names a module.")] = False,
+) -> None:
+    """Run a Python script as the nodes of one job on this host."""
+    from collective.cli.launch import launch, python_command
+
+    options = _given(num_nodes=nodes, devices=devices, address=address)
+    sys.exit(launch(python_command(script, module), options))
+
+
+@app.command()
+def serve(
+    address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Where to listen. Port 0 takes a free one.")
+    ] = None,
+) -> None:
+    """Run a stand-alone orchestrator for any number of jobs."""
+    from collective.cli.serve import serve_until_stopped
+
+    serve_until_stopped(_given(address=address))
+
+
+@app.command()
+def status(
+    address: Annotated[str | None, Argument(metavar="[ADDRESS]", help="HOST:PORT")] = None,
+    json: Json = False,
+    watch: Annotated[bool, Option("--watch", help="Ask again every second.")] = False,
+) -> None:
+    """Show each job's members, their calls, and who waits for whom."""
+    from collective.cli.status import show_status
+
+    show_status(_given(address=address), as_json=json, watch=watch)
+
+
+@app.command()
+def bench(
+    op: Annotated[str, Argument(metavar="OP", help="A collective's name, or send_recv.")],
+    nodes: Nodes = None,
+    devices: Devices = None,
+    dtype: Annotated[str, Option(metavar="TYPE")] = "float32",
+    min_bytes: Annotated[str, Option("--min-bytes", "-b", metavar="SIZE")] = "8",
+    max_bytes: Annotated[str, Option("--max-bytes", "-e", metavar="SIZE")] = "128M",
+    factor: Annotated[int, Option("--factor", "-f", min=2, help="From size to size.")] = 4,
+    sizes: Annotated[
+        str | None, Option(metavar="LIST", help="These sizes instead, such as 8,64K,1M.")
+    ] = None,
+    iters: Annotated[
+        int | None, Option(min=1, help="Timed calls of each size; by default, 0.2 s of them.")
+    ] = None,
+    shared: Annotated[bool, Option("--shared", help="Take arrays from client.empty.")] = False,
+    json: Json = False,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a PNG, SVG or PDF.")] = None,
+) -> None:
+    """Time one operation over a range of sizes, and check its results."""
+    from collective.cli.bench import Sweep, benchmark, read_sizes
+
+    chosen = read_sizes(sizes, min_bytes, max_bytes, factor)
+    sweep = Sweep.checked(op, dtype, chosen, iters, shared, json, plot)
+    sys.exit(benchmark(sweep, _given(num_nodes=nodes, devices=devices)))
+
+
+@app.command()
+def doctor() -> None:
+    """Show what this machine offers, and test it."""
+    from collective.cli.doctor import examine
+
+    sys.exit(examine())

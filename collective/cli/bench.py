@@ -1,0 +1,182 @@
+"""`collective bench`: a sweep over sizes. As a program, this module is one node of it."""
+
+import dataclasses
+import json
+import re
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from collective.cli.cases import OPERATIONS, Arrays, Case
+from collective.cli.exits import plain_errors
+from collective.cli.launch import launch
+from collective.cli.plot import check_plot, draw
+from collective.client import Client
+from collective.config import resolve
+from collective.devices.formats import FORMATS
+from collective.errors import CollectiveError, ConfigError
+from collective.runner import run
+
+Data = dict[str, Any]
+
+_SECONDS = 0.2
+_MAX_ITERS = 20_000
+_COLUMNS = "{:>12} {:>12} {:>10} {:>6} {:>5}"
+_RESULTS = " {:>9} {:>7} {:>7} {:>6}"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    op: str
+    dtype: str
+    sizes: list[int]
+    iters: int | None
+    shared: bool
+    as_json: bool
+    plot: str | None
+
+    @classmethod
+    def checked(
+        cls,
+        op: str,
+        dtype: str,
+        sizes: list[int],
+        iters: int | None,
+        shared: bool,
+        as_json: bool,
+        plot: Path | None,
+    ) -> Self:
+        names = {name.replace("_", ""): name for name in OPERATIONS}
+        names |= {"send": "send_recv", "recv": "send_recv"}
+        if (name := names.get(re.sub(r"[-_/]", "", op.lower()))) is None:
+            raise ConfigError(f"unknown operation {op!r}. Choose from {', '.join(OPERATIONS)}.")
+        dtypes = [each.name for each in FORMATS if each.kind != "b"]
+        if dtype.lower() not in dtypes:
+            raise ConfigError(f"--dtype must be one of {', '.join(dtypes)}; not {dtype!r}.")
+        if plot is not None:
+            check_plot(plot, name)
+        sizes = [0] if name == "barrier" else sizes
+        return cls(name, dtype.lower(), sizes, iters, shared, as_json, str(plot) if plot else None)
+
+
+def read_sizes(listed: str | None, least: str, most: str, factor: int) -> list[int]:
+    if listed is not None:
+        return [_read_size(text) for text in listed.split(",")]
+    sizes, last = [_read_size(least)], _read_size(most)
+    if sizes[0] > last:
+        raise ConfigError(f"--min-bytes {least} is above --max-bytes {most}.")
+    while sizes[-1] < last:
+        sizes.append(min(sizes[-1] * factor, last))
+    return sizes
+
+
+def _read_size(text: str) -> int:
+    match = re.fullmatch(r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*(?:([kmg])i?)?b?\s*", text.lower())
+    size = int(float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) if match else 0
+    if not 0 < size <= 1 << 40:
+        raise ConfigError(f"{text!r} is not a size from 1 byte to 1024G, such as 512, 64K or 1.5M.")
+    return size
+
+
+def benchmark(sweep: Sweep, options: Data) -> int:
+    """Start the nodes, unless this process has been started as one. Returns the exit code."""
+    if "num_nodes" not in options:
+        config = resolve(**options)
+        if config.address or config.node_rank is not None or config.devices != 1:
+            return _node(sweep, options)
+        options = {**options, "num_nodes": 2}
+    command = [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(sweep))]
+    return launch(command, options, label_stdout=False)
+
+
+def _node(sweep: Sweep, options: Data) -> int:
+    for report in filter(None, run(_rank, sweep, **options)):
+        if sweep.as_json:
+            print(json.dumps(report, indent=2))
+        if sweep.plot:
+            draw(report, sweep.plot)
+        if report["wrong"]:
+            raise CollectiveError(f"{report['wrong']:,} elements were wrong.")
+    return 0
+
+
+def _rank(client: Client, sweep: Sweep) -> Data | None:
+    operation, dtype, ranks = OPERATIONS[sweep.op], np.dtype(sweep.dtype), client.world_size
+    arrays = Arrays(client, dtype, sweep.shared)
+    bus = operation.laps * (ranks - 1) / ranks if operation.laps else 1
+    unit = ranks if operation.divided else 1
+    counts = [size and max(size // dtype.itemsize // unit, 1) * unit for size in sweep.sizes]
+    rows: list[Data] = []
+    if printing := client.is_main and not sweep.as_json:
+        _print_heading(client, sweep)
+    for count in dict.fromkeys(counts):
+        row: Data = {"bytes": count * dtype.itemsize, "count": count, "in_place": None}
+        for mode in ("out_of_place", "in_place")[: 1 + operation.in_place]:
+            case = operation.make(client, arrays, count, mode == "in_place")
+            wrong, iters, seconds = _measure(client, case, sweep.iters)
+            del case
+            algbw = row["bytes"] / seconds / 1e9
+            row[mode] = {"time_us": seconds * 1e6, "algbw": algbw, "busbw": algbw * bus}
+            row[mode] |= {"wrong": wrong, "iters": iters}
+        rows.append(row)
+        if printing:
+            _print_row(row, sweep)
+    modes = [row[mode] for row in rows for mode in ("out_of_place", "in_place") if row[mode]]
+    wrong = sum(mode["wrong"] for mode in modes)
+    if printing:
+        print(f"# Wrong elements: {wrong}")
+    report = {"op": sweep.op, "dtype": sweep.dtype, "ranks": ranks, "nodes": client.num_nodes}
+    return {**report, "wrong": wrong, "rows": rows} if client.is_main else None
+
+
+def _measure(client: Client, case: Case, iters: int | None) -> tuple[int, int, float]:
+    """All ranks' wrong elements in an untimed call; and then the slowest rank's time per call."""
+    case.call()
+    wrong = client.all_reduce(case.wrong()).wait()
+    estimate = _time(client, case, 2)
+    if iters is None:
+        estimate = _time(client, case, int(min(max(_SECONDS / 8 / estimate, 1), _MAX_ITERS)))
+        iters = int(min(max(_SECONDS / estimate, 3), _MAX_ITERS))
+    return wrong, iters, _time(client, case, iters)
+
+
+def _time(client: Client, case: Case, iters: int) -> float:
+    call = case.call
+    client.barrier().wait()
+    started = time.perf_counter()
+    for _ in range(iters):
+        call()
+    return float(client.all_reduce((time.perf_counter() - started) / iters, "max").wait())
+
+
+def _print_heading(client: Client, sweep: Sweep) -> None:
+    print(f"# {sweep.op}  ranks: {client.world_size}  nodes: {client.num_nodes}", end="")
+    print(f"  device: {client.device}  time: the slowest rank's mean")
+    print(f"#{'':48}{'out-of-place':^33}{'in-place':^33}".rstrip())
+    for left, right in (
+        (("size", "count", "type", "redop", "root"), ("time", "algbw", "busbw", "#wrong")),
+        (("(B)", "(elements)", "", "", ""), ("(us)", "(GB/s)", "(GB/s)", "")),
+    ):
+        print("#" + (_COLUMNS.format(*left) + _RESULTS.format(*right) * 2)[1:].rstrip())
+
+
+def _print_row(row: Data, sweep: Sweep) -> None:
+    operation = OPERATIONS[sweep.op]
+    redop, root = "sum" if operation.reduces else "none", 0 if operation.rooted else -1
+    line = _COLUMNS.format(row["bytes"], row["count"], sweep.dtype, redop, root)
+    for mode in (row["out_of_place"], row["in_place"]):
+        if mode is None:
+            line += _RESULTS.format(*["N/A"] * 4)
+        else:
+            speeds = f"{mode['time_us']:.1f}", f"{mode['algbw']:.2f}", f"{mode['busbw']:.2f}"
+            line += _RESULTS.format(*speeds, mode["wrong"])
+    print(line, flush=True)
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        _node(Sweep(**json.loads(sys.argv[1])), {})

@@ -1,0 +1,155 @@
+"""`collective doctor`. Each check returns a mark and a line, or raises what is wrong."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from collective.actors.node import has_compiled_core
+from collective.cli.cases import Arrays
+from collective.config import Config, resolve
+from collective.devices import cuda
+from collective.errors import CollectiveError, ConfigError, printable
+from collective.startup import connect
+from collective.transport.arena import Arena
+
+Finding = tuple[str, str]
+
+OK, ABSENT, SLOW, FAILED = "ok", "--", "slow", "FAIL"
+_STYLES = {OK: "green", ABSENT: "dim", SLOW: "yellow", FAILED: "bold red"}
+_SELF_TEST_SECONDS = 20
+
+
+def examine() -> int:
+    """Print every check. Returns 1 if any failed; what is merely absent is no failure."""
+    console = Console(soft_wrap=True)
+    marks = []
+    for name, check in _CHECKS.items():
+        try:
+            mark, text = check()
+        except Exception as error:  # whatever it is, it is the finding
+            mark, text = FAILED, f"{type(error).__name__}: {error}"
+        marks.append(mark)
+        console.print(Text.assemble((f"{mark:<5}", _STYLES[mark]), f"{name:<15}", printable(text)))
+    return int(FAILED in marks)
+
+
+def _versions() -> Finding:
+    try:
+        version = importlib.metadata.version("collective-runtime")
+    except importlib.metadata.PackageNotFoundError:
+        version = "not installed"
+    python, cores = platform.python_version(), len(os.sched_getaffinity(0))
+    return OK, f"{version}; Python {python}, NumPy {np.__version__}, {cores} cores"
+
+
+def _core() -> Finding:
+    if not has_compiled_core():
+        return SLOW, "none, so the slower NumPy twin runs. Reinstall with a C compiler present."
+    from collective import _core
+
+    return OK, f"in use, with {_core.instruction_sets()[0]} kernels"
+
+
+def _shared_memory() -> Finding:
+    if not has_compiled_core():
+        return SLOW, "needs the compiled core; the nodes of a host will use TCP"
+    try:
+        Arena().close()
+    except OSError as error:
+        return SLOW, f"memory files do not work here: {error}"
+    return OK, "anonymous memory files; the size of /dev/shm does not matter"
+
+
+def _cupy() -> Finding:
+    try:
+        import cupy
+    except ImportError:
+        return ABSENT, f"not usable; only GPUs need it. {cuda.INSTALL}"
+    return OK, str(cupy.__version__)
+
+
+def _gpus() -> Finding:
+    try:
+        count = cuda.device_count()
+    except ConfigError as error:
+        return ABSENT, str(error)
+    return OK, f"{count} visible; {self_test([[f'cuda:{index}' for index in range(count)]] * 2)}"
+
+
+def _launcher() -> Finding:
+    """What this process would join, given its variables."""
+    config = resolve()
+    if config.address is None:
+        return ABSENT, "none; this process would be a job's only node"
+    node = "a node" if config.node_rank is None else f"node {config.node_rank}"
+    return OK, f"{node} of {config.num_nodes} in job {config.job!r} at {config.address}"
+
+
+def _settings() -> Finding:
+    known = {f"COLLECTIVE_{name.upper()}" for name in [*Config.__dataclass_fields__, "trace"]}
+    given = sorted(name for name in os.environ if name.startswith("COLLECTIVE_"))
+    if unknown := [name for name in given if name not in known]:
+        return FAILED, f"no option is called {', '.join(unknown)}"
+    shown = [name if "TOKEN" in name else f"{name}={os.environ[name]}" for name in given]
+    return (OK, " ".join(shown)) if given else (ABSENT, "no COLLECTIVE_* variable is set")
+
+
+def _transport(transport: str) -> Finding:
+    if transport == "shm" and _shared_memory()[0] != OK:
+        return ABSENT, "not run"
+    return OK, self_test([2, 2], transport=transport)
+
+
+def self_test(layout: Sequence[Any], **options: Any) -> str:
+    """All-reduce among nodes in this process, which have these `devices`. Raises if it is wrong."""
+    with contextlib.ExitStack() as stack:
+        # Bound but not listening, it keeps the port for the orchestrator, which may share it.
+        holder = stack.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        options |= {
+            "address": f"127.0.0.1:{holder.getsockname()[1]}",
+            "num_nodes": len(layout),
+            "token": secrets.token_hex(16),
+            "timeout": _SELF_TEST_SECONDS,
+            "connect_timeout": _SELF_TEST_SECONDS,
+            "environ": False,
+        }
+        nodes = []
+        for rank, devices in enumerate(layout):
+            nodes.append(connect(node_rank=rank, devices=devices, **options))
+            stack.callback(lambda node: node.close().wait(), nodes[-1])
+        clients = [client for node in nodes for client in node.clients]
+        for dtype, count in (("int64", 3), ("float32", 300_001), ("bfloat16", 70_001)):
+            makers = [Arrays(client, np.dtype(dtype), shared=False) for client in clients]
+            inputs = [maker.place(maker.of(rank, count)) for rank, maker in enumerate(makers)]
+            works = [client.all_reduce(x) for client, x in zip(clients, inputs, strict=True)]
+            for rank, work in enumerate(works):
+                result = work.wait()
+                result = result if isinstance(result, np.ndarray) else result.get()
+                if not np.array_equal(result, makers[0].total(count)):
+                    raise CollectiveError(f"rank {rank} got a wrong {dtype} sum", [rank])
+    return f"{len(clients)} ranks on {len(nodes)} nodes got the right sums"
+
+
+_CHECKS: dict[str, Callable[[], Finding]] = {
+    "collective": _versions,
+    "compiled core": _core,
+    "shared memory": _shared_memory,
+    "CuPy": _cupy,
+    "GPUs": _gpus,
+    "launcher": _launcher,
+    "settings": _settings,
+    "self-test, tcp": partial(_transport, "tcp"),
+    "self-test, shm": partial(_transport, "shm"),
+}
