@@ -1,5 +1,6 @@
 """A call: the Work that its maker holds, with what the actors need to know of it."""
 
+import functools
 import os
 import sys
 import time
@@ -23,16 +24,19 @@ _HURRY_SECONDS = 200e-6
 Site = tuple[CodeType, int]
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_library(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) or _TORCH in filename
+
+
 def call_site(depth: int) -> Site:
     """Where the user made the call. `depth` frames above the caller are known to be ours."""
     try:
         frame = sys._getframe(depth + 1)
     except ValueError:  # no Python code called it
         frame = sys._getframe(1)
-    code = frame.f_code
-    while (code.co_filename.startswith(_PACKAGE) or _TORCH in code.co_filename) and frame.f_back:
+    while _is_library((code := frame.f_code).co_filename) and frame.f_back:
         frame = frame.f_back
-        code = frame.f_code
     return code, frame.f_lasti
 
 

@@ -76,8 +76,11 @@ class Setting(NamedTuple):
         """The laps in flight. Between hosts they must cover a long round trip at full rate."""
         if self.gpus:
             return 3
-        in_flight = 32 * MIB if len(self.topology.hosts) > 1 else 8 * MIB
-        return max(2, min(128, in_flight // max(lap_bytes, 1)))
+        if len(self.topology.hosts) > 1:
+            return max(2, min(128, 32 * MIB // max(lap_bytes, 1)))
+        if len(self.topology.nodes) > 1:  # any more, and a segment leaves the cache between steps
+            return max(4, min(8, 2 * MIB // max(lap_bytes, 1)))
+        return 32  # enough to keep every worker thread busy
 
 
 def _automatic_shape(width: int, nbytes: int, one_root: bool) -> Shape:

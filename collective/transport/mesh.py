@@ -153,7 +153,7 @@ class Mesh:
                 try:
                     last = address == theirs.addresses[-1]
                     async with self._connection(peer, address, hurry=not last) as sock:
-                        return self._add(peer, Lane(sock))
+                        return self._add(peer, _tcp_lane(sock))
                 except OSError as error:
                     reasons.append(f"{address}: {explain(error)}")
         except ConfigError as error:
@@ -193,7 +193,7 @@ class Mesh:
         if peer >= len(plan.endpoints) or not plan.dials(peer, plan.node_rank):
             raise handshake.HandshakeError(f"node {peer} is not one that dials this node")
         if sock.family != socket.AF_UNIX:
-            return self._add(peer, Lane(sock))
+            return self._add(peer, _tcp_lane(sock))
         try:
             self._add(peer, await sharing.accept(sock, self._arena))
         except OSError as error:
@@ -206,3 +206,11 @@ def discard(lane: Lane) -> None:
     for fd in (lane.rings, lane.arena):
         if fd is not None:
             os.close(fd)
+
+
+def _tcp_lane(sock: socket.socket) -> Lane:
+    """Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed."""
+    with contextlib.suppress(OSError, AttributeError):
+        if sock.getsockname()[0] == sock.getpeername()[0]:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    return Lane(sock)
