@@ -140,7 +140,8 @@ async def _orchestrator(config: Config) -> AsyncIterator[str]:
     """The launcher keeps the port that it was given, so nothing can take it in between."""
     bound: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     serving = asyncio.create_task(serve(config, bound.set_result))
-    await asyncio.wait([bound, serving], return_when=asyncio.FIRST_COMPLETED)
+    either: list[asyncio.Future[Any]] = [bound, serving]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     if serving.done():
         serving.result()
     try:

@@ -34,7 +34,7 @@ def draw(report: dict[str, Any], path: str) -> None:
             points = sorted((row["bytes"], row[mode][key]) for row in report["rows"] if row[mode])
             if points:
                 axes.plot(*zip(*points, strict=True), marker="o", label=mode.replace("_", " "))
-        axes.set_xscale("log", base=2)
+        axes.set_xscale("log", base=32)
         axes.set_yscale("log" if key == "time_us" else "linear")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: _size(size)))
         axes.grid(alpha=0.3)

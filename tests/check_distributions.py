@@ -1,0 +1,121 @@
+"""The distributions install and work outside the checkout. `make test-packaging` runs this."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.timeout(600)
+
+ROOT = Path(__file__).parents[1]
+ENV = {
+    name: value
+    for name, value in os.environ.items()
+    if not name.startswith(("PYTHON", "COLLECTIVE_", "_COLLECTIVE_"))
+}
+SCRIPT = """
+import sys, numpy as np, collective
+
+assert collective.__file__.startswith(sys.prefix), collective.__file__
+with collective.connect() as coordinator:
+    client = coordinator.client
+    x = np.arange(100_000, dtype=np.float32)
+    total = client.all_reduce(x * (client.rank + 1)).wait()
+    print(client.num_nodes, np.array_equal(total, 3 * x))
+"""
+
+
+def call(*command, cwd, **variables):
+    done = subprocess.run(command, cwd=cwd, env=ENV | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as it stands, less what git ignores, in a repository of its own."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in call("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "Copy"]):
+        call("git", *arguments, cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def git_url(repository):
+    return f"git+file://{repository}"
+
+
+@pytest.fixture(scope="module")
+def sdist(repository):
+    call(sys.executable, "-m", "build", "--sdist", cwd=repository)
+    return next(repository.glob("dist/*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", sdist, cwd=sdist.parent)
+    return next(sdist.parent.glob("*.whl"))
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    for python in [
+        shutil.which(f"python{version}"),
+        *pyenv.glob(f"versions/{version}.*/bin/python"),
+    ]:
+        trial = [python, "-c", "import ensurepip"]
+        if python and subprocess.run(trial, capture_output=True).returncode == 0:
+            return python
+    pytest.skip(f"no Python {version} with venv is on the PATH or in pyenv")
+
+
+@pytest.fixture(scope="module", params=["3.11", "3.12", "3.13"])
+def venv(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("venv")
+    call(find_python(request.param), "-m", "venv", directory, cwd=directory)
+    yield directory
+    shutil.rmtree(directory)
+
+
+def install_and_run(venv, source, directory, **variables):
+    """Returns what `doctor` says."""
+    pip, command = venv / "bin/pip", venv / "bin/collective"
+    call(pip, "uninstall", "--yes", "collective-runtime", cwd=directory)
+    call(pip, "install", "--no-compile", source, cwd=directory, **variables)
+    (directory / "script.py").write_text(SCRIPT)
+    lines = call(command, "run", "--nodes", "2", "script.py", cwd=directory).splitlines()
+    assert sorted(lines) == ["[node 0] 2 True", "[node 1] 2 True"]
+    return call(command, "doctor", cwd=directory)
+
+
+def test_the_wheel_has_the_core_the_types_and_the_cuda_source(wheel):
+    assert "-cp311-abi3-linux" in wheel.name
+    names = set(zipfile.ZipFile(wheel).namelist())
+    wanted = [*ROOT.glob("collective/**/*.py"), *ROOT.glob("collective/**/*.cu")]
+    assert {str(path.relative_to(ROOT)) for path in wanted} <= names
+    assert {f"collective/{name}" for name in ("py.typed", "_core.pyi", "_core.abi3.so")} <= names
+    assert "collective/devices/cuda/fold.cu" in names
+    assert all(name.startswith("collective") for name in names)
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git_url"])
+def test_it_installs_with_its_core(venv, source, request, tmp_path):
+    report = install_and_run(venv, request.getfixturevalue(source), tmp_path)
+    assert re.search(r"ok +compiled core +in use", report)
+    assert re.search(r"ok +self-test, shm", report)
+
+
+def test_without_a_compiler_it_runs_on_the_twin_and_says_so(venv, sdist, tmp_path):
+    report = install_and_run(venv, sdist, tmp_path, CC=str(tmp_path / "no-compiler"))
+    assert re.search(r"slow +compiled core +none, so the slower NumPy twin runs", report)
+    assert re.search(r"ok +self-test, tcp", report)
