@@ -25,28 +25,24 @@ _UNWIND_SECONDS = 0.3
 
 class _Rank(threading.Thread):
     def __init__(
-        self, client: Client, call: Callable[[], Any], errors: list[BaseException]
+        self, place: int, client: Client, call: Callable[[], Any], errors: list[BaseException]
     ) -> None:
         super().__init__(name=f"collective-rank-{client.rank}", daemon=True)
         self.result: Any = None
         self.finished = threading.Event()
         self.interrupt: Callable[[], object] = lambda: None
-        self._client, self._call, self._errors = client, call, errors
+        self._place, self._client, self._call, self._errors = place, client, call, errors
         self._variables = contextvars.copy_context()
 
     def run(self) -> None:
-        lifecycle, member, failure = self._client._lifecycle, self._client._member, None
+        failure = None
         try:
-            member.seat.device.activate()
+            self._client._member.seat.device.activate()
             self._variables.run(self._evaluate)
         except BaseException as error:
             if not is_success(error):
                 self._errors.append(failure := error)
-        while member.successor is not None:
-            member = member.successor
-        if failure is not None:
-            lifecycle.fail(member, failure)
-        lifecycle.close_client(member, None)
+        self._client._lifecycle.finish(self._place, failure)
         self.finished.set()
 
     def _evaluate(self) -> None:
@@ -79,14 +75,12 @@ def run(fn: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
     ranks: list[_Rank] = []
     try:
         with connect(**options) as coordinator:
-            for client in coordinator.clients:
-                ranks.append(_Rank(client, partial(fn, client, *args), errors))
+            for place, client in enumerate(coordinator.clients):
+                ranks.append(_Rank(place, client, partial(fn, client, *args), errors))
                 ranks[-1].start()
             for rank in ranks:
                 while not rank.finished.wait(BREATH_SECONDS):
                     pass
-            if errors:
-                raise errors[0]
     finally:
         deadline = time.monotonic() + _UNWIND_SECONDS
         for rank in ranks:
@@ -94,4 +88,6 @@ def run(fn: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
                 rank.interrupt()
         for rank in ranks:
             rank.join(max(0, deadline - time.monotonic()))
+    if errors:  # not in the block, where it would put the blame on every local rank
+        raise errors[0]
     return [rank.result for rank in ranks]

@@ -1,14 +1,14 @@
-"""How groups break and ranks leave, and how every node comes to name the same cause."""
+"""How groups break, and how every node comes to name the same cause."""
 
-import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from collective.actors.call import Call
 from collective.actors.faults import Fault, error_text
 from collective.actors.group import Group
-from collective.actors.member import Member
+from collective.actors.member import CLOSED
 from collective.devices.base import AbandonedError
 from collective.errors import name_all, printable
 
@@ -29,16 +29,14 @@ class Breaks:
         self, coordinator: "CoordinatorActor", suspect: Callable[[int, bool], None]
     ) -> None:
         self._coordinator, self._node, self.suspect = coordinator, coordinator.node, suspect
-        self._faults: list[Fault] = []
+        self._faults: list[Fault] = []  # of the whole job: each has put another rank at fault
         self.at_fault: set[int] = set()  # world ranks
-        self._gone: dict[int, str] = {}  # the world ranks that have left, and why
+        self.suspects: set[int] = set()  # the nodes that have no rank left but those
         self._node.handlers["fault"] = self._on_fault
-        self._node.handlers["bye"] = self._on_bye
-        coordinator.handle("left", self._on_left)
 
     def declare(self, fault: Fault) -> None:
         """This node has found a fault."""
-        self._node.post(range(len(self._node.members)), "fault", *fault)
+        self._node.post(self._concerned(fault), "fault", *fault)
         self._apply(fault)
 
     def blame(self, group: Group, ranks: Sequence[int], error: BaseException) -> None:
@@ -59,99 +57,62 @@ class Breaks:
             if group.fault is None:
                 self._break(group, Fault((), reason, only=group.id))
 
+    def collapse(self, error: BaseException) -> None:
+        """An actor has raised, and may have dropped a call on the way."""
+        world = self._coordinator.world
+        if not self.at_fault.issuperset(world.members):
+            self.blame(world, list(world.members), error)
+        for group in list(self._coordinator.groups.values()):
+            if group.fault is not None:
+                self._fail_all(group)
+
     def catch_up(self, group: Group) -> None:
-        """A new group may hold a rank that has already failed or left."""
+        """A new group may hold a rank that has already failed."""
         for fault in self._faults:
             if fault.breaks(group.id, group.ranks):
                 return self._break(group, fault)
-        for member in group.members.values():
-            if member.world_rank in self._gone:
-                self.leave(member, self._gone[member.world_rank], close=True)
 
-    def leave(self, member: Member, why: str, *, close: bool) -> None:
-        """The member makes no more calls. Those that it has made go on."""
-        group = member.group
-        member.leave(why, close=close)
-        if member.rank not in group.departed:
-            expecting = self._coordinator.postbox.close(member)
-            news = member.rank, why, list(member.counts.items()), expecting
-            self._node.post(group.peers, "left", group.id, *news)
-            self._on_left(group, *news)
-
-    async def drain(self, member: Member, grace: float, errands: bool = True) -> None:
-        """Wait for a leaving member's calls. After `grace` they fail, and break its group."""
-
-        def unfinished() -> list[Call]:
-            return [c for c in member.calls() if not c.done() and (errands or not c.errand)]
-
-        if not await _all_done(unfinished(), grace):
-            if any(not call.errand for call in unfinished()):
-                self.declare(
-                    Fault(
-                        (member.world_rank,),
-                        f"{member.left} with calls in flight",
-                        only=member.group.id,
-                    )
-                )
-            await _all_done([call for call in unfinished() if not call.errand], None)
-
-    def check_departures(self, group: Group, calls: Iterable[Call]) -> None:
-        """Break the group if one of these collectives needs a rank that left before making it."""
-        for call in calls if group.departed else ():
-            if call.sequence is not None:
-                absent = [
-                    rank
-                    for rank, (_, counts) in group.departed.items()
-                    if counts.get(call.name, 0) <= call.sequence
-                ]
-                if absent:
-                    return self.needed(group, absent, call)
+    def review(self, node: int) -> None:
+        """Suspect a node whose ranks are at fault, but for any that have closed."""
+        world = self._coordinator.world
+        if node == self._node.rank or node in self.suspects or not self.at_fault:
+            return
+        ranks = self._ranks_of([node])
+        others = [rank for rank in ranks if rank not in self.at_fault]
+        closed = [rank for rank in others if world.departed.get(rank, [None])[0] == CLOSED]
+        if len(closed) == len(others) < len(ranks):
+            self.suspects.add(node)
+            self.suspect(node, False)
 
     def needed(self, group: Group, ranks: Sequence[int], call: Call) -> None:
         if group.fault is None:
             reason = f"{group.departed[ranks[0]][0]} while {call.label} at {call.place} needed it"
             self.declare(Fault(tuple(group.ranks[rank] for rank in ranks), reason, only=group.id))
 
-    def _on_left(
-        self, group: Group, rank: int, why: str, counts: Iterable[Any], expecting: Collection[int]
-    ) -> None:
-        group.departed.setdefault(rank, (why, dict(counts)))
-        if group is self._coordinator.world:
-            self._gone[rank] = why
-        for member in group.members.values():
-            with member.lock:
-                member.direct = False
-            self.check_departures(group, member.calls())
-        self._coordinator.postbox.departed(group, rank, expecting)
-
-    def _on_bye(self, peer: int) -> None:
-        """The peer's lane is about to end. A node that stays behind was not wanted any more."""
-        self._node.excuse(peer)
-        for group in list(self._coordinator.groups.values()):
-            for rank in (rank for rank, node in enumerate(group.node_of) if node == peer):
-                self._on_left(group, rank, "closed", (), ())
+    def _concerned(self, fault: Fault) -> Collection[int]:
+        """The other nodes that must hear of it. A lost one may wake, and should know why."""
+        coordinator = self._coordinator
+        group = None if fault.only is None else coordinator.groups.get(fault.only)
+        return (group or coordinator.world).peers
 
     def _on_fault(self, peer: int, *fields: Any) -> None:
         fault = Fault(*fields)
         groups = self._coordinator.groups.values()
         if any(group.fault is None and fault.breaks(group.id, group.ranks) for group in groups):
             # Passed on, the cause reaches everybody ahead of whatever this node does about it.
-            self._node.post(self._node.peers - {peer}, "fault", *fault)
+            self._node.post(set(self._concerned(fault)) - {peer}, "fault", *fault)
         self._apply(fault)
 
     def _apply(self, fault: Fault) -> None:
         coordinator = self._coordinator
-        if fault not in self._faults:
+        if fault.only is None and not self.at_fault.issuperset(fault.ranks):
             self._faults.append(fault)
-        if fault.only is None:
             self.at_fault.update(fault.ranks)
-            for node in {coordinator.world.node_of[rank] for rank in fault.ranks} - {
-                self._node.rank
-            }:
-                if all(r in self.at_fault or r in self._gone for r in self._ranks_of([node])):
-                    self.suspect(node, False)
-        elif fault.only not in coordinator.groups:
+            for node in {coordinator.world.node_of[rank] for rank in fault.ranks}:
+                self.review(node)
+        elif fault.only is not None and fault.only not in coordinator.groups:
             self._node.executor.abort(fault.only)
+            coordinator.hold(partial(self._apply, fault))
         for group in list(coordinator.groups.values()):
             if group.fault is None and fault.breaks(group.id, group.ranks):
                 who = f"world {name_all(fault.ranks)} " if fault.ranks else ""
@@ -171,6 +132,7 @@ class Breaks:
             self._fail_idle(group)
         else:
             self._fail_all(group)
+        self._coordinator.runtime.loop.call_soon(self._coordinator.release_held)
 
     def _fail_all(self, group: Group) -> None:
         group.slots.clear()
@@ -189,11 +151,3 @@ class Breaks:
         return tuple(
             rank for rank, node in enumerate(self._coordinator.world.node_of) if node in nodes
         )
-
-
-async def _all_done(calls: Sequence[Call], seconds: float | None) -> bool:
-    futures = [call._future() for call in calls]
-    _, waiting = await asyncio.wait(futures, timeout=seconds) if futures else ((), ())
-    for future in waiting:
-        future.cancel()
-    return not waiting

@@ -7,6 +7,8 @@ from typing import Any
 
 from collective.actors.breaks import Breaks
 from collective.actors.call import Call
+from collective.actors.departures import Departures
+from collective.actors.faults import Fault
 from collective.actors.group import Group, Slot, fingerprint
 from collective.actors.member import Member
 from collective.actors.node import Node
@@ -25,6 +27,9 @@ from collective.ops.tuning import Setting
 from collective.rendezvous import Formation
 from collective.transport.arena import Arena
 from collective.transport.executor import DISSENTED, DONE, NO_MEMORY
+
+# How long the peers get to read this node's last bytes.
+_LINGER_SECONDS = 5.0
 
 
 class CoordinatorActor:
@@ -45,6 +50,7 @@ class CoordinatorActor:
         self.groups: dict[int, Group] = {}
         self.node = Node(runtime, formation, config.peer_timeout, arena, self)
         self.breaks = Breaks(self, suspect)
+        self.departures = Departures(self)
         self.runs = Runs(runtime, self.node.executor, self.breaks.blame)
         self.postbox = Postbox(self)
         self.watchdog = Watchdog(self)
@@ -52,7 +58,7 @@ class CoordinatorActor:
         self._client_of = client_of
         self._timeline = Timeline(trace, config.job, self.epoch, formation.key) if trace else None
         # Another node may finish a split first, and write to a group that is yet to be made here.
-        self._splits = 0
+        self._splits: set[tuple[Group, int]] = set()
         self._held: list[Callable[[], None]] = []
 
         hosts = [member.host for member in formation.members]
@@ -73,18 +79,37 @@ class CoordinatorActor:
         def deliver(peer: int, group: int, *fields: Any) -> None:
             if group in self.groups:
                 handler(self.groups[group], *fields)
-            elif self._splits:
-                self._held.append(lambda: deliver(peer, group, *fields))
+            else:
+                self.hold(lambda: deliver(peer, group, *fields))
 
         self.node.handlers[kind] = deliver
 
+    def hold(self, deliver: Callable[[], None]) -> None:
+        """Keep news of an unknown group for as long as a split may yet make it."""
+        if self._splits:
+            self._held.append(deliver)
+
+    def release_held(self) -> None:
+        self._splits = {(g, id) for g, id in self._splits if id in g.slots and g.fault is None}
+        held, self._held = self._held, []
+        for deliver in held:
+            deliver()
+
     def members(self) -> list[Member]:
-        return [member for group in self.groups.values() for member in group.members.values()]
+        """From any thread."""
+        groups = list(self.groups.values())
+        return [member for group in groups for member in list(group.members.values())]
+
+    def family(self, member: Member) -> list[Member]:
+        """From any thread: a world client's sub-group clients, and then the member itself."""
+        others = self.members() if member.group is self.world else []
+        kin = [m for m in others if m.world_rank == member.world_rank and m is not member]
+        return [*kin, member]
 
     def register(self, call: Call) -> None:
         """A client has made a collective call."""
         group = call.member.group
-        self.breaks.check_departures(group, [call])
+        self.departures.check(group, [call])
         if group.fault is not None:
             return group.fail(call)
         slot = group.slot(call.id)
@@ -125,18 +150,22 @@ class CoordinatorActor:
         """Forget a sub-group, all of whose members here have left."""
         if group is not self.world and group.id in self.groups:
             del self.groups[group.id]
+            # A letter may still be on its way here, and if that is aborted nobody is to blame.
+            group.fault = group.fault or Fault((), "the group has closed", only=group.id)
             self.postbox.clear(group)
             for id in group.slots:
                 self.node.executor.forget(group.id, id)
 
-    async def close(self, linger: float) -> None:
-        """End the epoch. The peers get `linger` seconds to read this node's last bytes."""
+    async def close(self) -> None:
+        """End the epoch. Cancelling cuts short only the wait for the peers."""
         self.watchdog.stop()
         self.node.post(range(len(self.node.members)), "bye")
         self.breaks.break_all("the epoch has ended")
         if self._timeline:
             self._timeline.close()
-        await self.node.close(linger)
+        for node in self.breaks.suspects:
+            self.node.excuse(node)
+        await self.node.close(_LINGER_SECONDS)
 
     def _describe(self, group: Group, id: int) -> None:
         """The ranks did not all assume one contract, so each tells all the others of its call."""
@@ -144,7 +173,8 @@ class CoordinatorActor:
         if group.fault is not None:
             return self._fail(group, id)
         own = [(rank, call.describe()) for rank, call in slot.calls.items()]
-        self._splits += any(description.call == Split.call for _, description in own)
+        if any(description.call == Split.call for _, description in own):
+            self._splits.add((group, id))
         self.node.post(group.peers, "describe", group.id, id, own)
         slot.descriptions.update(own)
         slot.described = True
@@ -176,11 +206,8 @@ class CoordinatorActor:
                 self._split(group, id, contract)
             else:
                 self._run(group, id, id + 1, contract, descriptions)
-        if any(call.method == Split.call for call in calls):
-            self._splits -= 1
-            held, self._held = self._held, []
-            for deliver in held:
-                deliver()
+        if (group, id) in self._splits:
+            self.release_held()
 
     def _run(
         self,
@@ -232,6 +259,9 @@ class CoordinatorActor:
             if not calls.keys().isdisjoint(ranks):
                 new = self._form(fingerprint(group.id, id, color), [group.ranks[r] for r in ranks])
                 made |= {ranks[rank]: member for rank, member in new.members.items()}
+        self.release_held()  # first: it tells how many calls the ranks that left had made
+        for new in {member.group for member in made.values()}:
+            self.departures.catch_up(new)
         for rank, call in calls.items():
             call.end(self._client_of(made[rank]) if rank in made else None)
 

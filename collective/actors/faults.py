@@ -41,5 +41,8 @@ class Fault(NamedTuple):
 
 
 def error_text(error: BaseException) -> str:
-    text = str(error)
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
     return f"{type(error).__name__}: {text[:2000]}" if text else type(error).__name__

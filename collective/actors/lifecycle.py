@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import copy
 import logging
-import time
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,25 +11,23 @@ from collective.actors import process
 from collective.actors.call import Call
 from collective.actors.coordinator import CoordinatorActor
 from collective.actors.errands import Errands
-from collective.actors.member import Member
+from collective.actors.member import CLOSED, Member, seconds_of
 from collective.actors.node import has_compiled_core
+from collective.actors.reform import Reform
 from collective.actors.report import report
 from collective.actors.runtime import Runtime
 from collective.actors.trace import trace_directory
 from collective.config import Config
 from collective.devices.base import Device
-from collective.errors import ClosedError, CollectiveError, CollectiveTimeoutError, name_all
+from collective.errors import ClosedError, UsageError, name_all
 from collective.rendezvous import Formation, Rendezvous
 from collective.transport.arena import Arena
 from collective.work import Work
 
 log = logging.getLogger("collective")
 
-# How long the peers get to read this node's last bytes: normally, and when it leaves with an error.
-_LINGER_SECONDS = 5.0
+# What a node that leaves with an error spends on its goodbyes, at most.
 _HASTY_SECONDS = 0.25
-# How long a client that was at fault has to join the others in reform().
-_REFORM_GRACE_SECONDS = 1.0
 
 
 class _Closing(Work[None]):
@@ -46,7 +43,10 @@ class _Closing(Work[None]):
 
 
 class Lifecycle:
-    """Any thread may call `close`, `close_client` and `fail`; the rest runs on the loop."""
+    """Any thread may call `close`, `close_client` and `finish`; the rest runs on the loop.
+
+    A place is an index into `devices`. It keeps its meaning from one epoch to the next.
+    """
 
     def __init__(
         self,
@@ -73,91 +73,119 @@ class Lifecycle:
             compiled=compiled,
             report=lambda: report(self.coordinator),
         )
-        self._closing = asyncio.Event()
+        self._world: dict[int, Member] = {}  # by place; replaced, and never changed
+        self._entering: asyncio.Task[None] | None = None
+        self._reform = Reform(self._advance)
+        self._closing, self._hasty = asyncio.Event(), asyncio.Event()
+        self._drained = False  # every client has closed, and its calls have ended
         self._failed_entry: Exception = ClosedError("the coordinator closed before the job began.")
-        self._hasty = False
-        self._grace = config.peer_timeout
-        self._leaving: dict[Member, asyncio.Task[None]] = {}
-        self._asking: dict[Member, tuple[Call, int]] = {}
-        self._changed = asyncio.Event()
-        self._reforming: asyncio.Task[None] | None = None
-        self._retiring: set[asyncio.Task[None]] = set()
+        self._farewells: set[asyncio.Task[None]] = set()
         process.enrol(self)
         self.runtime.thread.start()
 
-    def close(self, grace: float | None = None, error: BaseException | None = None) -> Work[None]:
+    def close(self, grace: object = None, error: BaseException | None = None) -> Work[None]:
         """Calls in flight get `grace` seconds. With an `error` they fail at once, with its text."""
+        seconds = _seconds(grace)
         if not self.closed.done():
-            for member in self._world():
-                member.leave("closed", close=True)
-            self.runtime.post(self._begin_closing, grace, error)
+            for member in self._members():
+                member.leave(CLOSED, close=True)
+            self.runtime.post(self._close, seconds, error)
         return self.closed
 
-    def close_client(self, member: Member, grace: float | None) -> Work[None]:
+    def close_client(self, member: Member, grace: object) -> Work[None]:
         """Closing the last of a node's world clients closes the node."""
-        work: Work[None] = Work()
-        member.leave("closed", close=True)
+        seconds, work = _seconds(grace), Work[None]()
+        for each in member.coordinator.family(member):
+            each.leave(CLOSED, close=True)
         self.closed._listen(finish := work._settle)
         work._listen(lambda: self.closed._unlisten(finish))
         if not work.done():
-            self.runtime.post(self._close_client, member, grace, work)
+            self.runtime.post(self._close_client, member, seconds, work._settle)
         return work
 
-    def fail(self, member: Member, error: BaseException) -> None:
-        """The rank's own code has raised."""
-        self.runtime.post(member.coordinator.breaks.blame, member.group, [member.rank], error)
+    def finish(self, place: int, error: BaseException | None) -> None:
+        """The code that used this place's clients, of whichever epoch, has returned or raised."""
+        if not self.closed.done():
+            self.runtime.post(self._finish, place, error)
 
     def disown(self) -> None:
         """In a forked child, which has none of the threads."""
-        for member in self.coordinator.members() if self.coordinator else ():
+        for member in self._members():
             member.disown()
-        for work in (self.entered, self.closed):
-            work._listeners.clear()
+        self.entered._listeners.clear()
         self.entered._settle(error=ClosedError("this coordinator belongs to the parent process."))
+        self.closed._listeners.clear()
         self.closed._settle()
 
     def reform(self, min_nodes: int, call: Call) -> None:
-        member = call.member
-        if member.closed:
-            return call.end(error=member.closed_error(call))
-        if member in self._asking:
-            return call.end(error=member.usage_error(call, "this client already waits in reform()"))
-        self._asking[member] = call, min_nodes
-        self._leave(member, "called reform()", None, close=False)
-        self._changed.set()
-        self._reforming = self._reforming or self.runtime.spawn(self._reform())
+        if self._reform.ask(call, min_nodes):
+            self._leave(call.member, "called reform()", None, close=False)
+
+    def _members(self) -> list[Member]:
+        return self.coordinator.members() if self.coordinator else []
 
     async def _live(self) -> None:
-        entering = self.runtime.spawn(self._enter())
-        await self._closing.wait()
         try:
-            for task in (entering, self._reforming):
-                if task is not None:
-                    task.cancel()
-                    await asyncio.wait([task])
-            if self.coordinator is not None:
-                leaving = [self._leave(member, "closed", self._grace) for member in self._world()]
-                await asyncio.wait(leaving)
-                await self._retire(self.coordinator)
-            if self._retiring:
-                await asyncio.wait(self._retiring)
+            if not self._closing.is_set():
+                self._entering = self.runtime.spawn(self._enter())
+            await self._closing.wait()
+            for task in filter(None, (self._entering, self._reform.task)):
+                await asyncio.wait([task])
+            while self.coordinator and (draining := self.coordinator.departures.draining):
+                await asyncio.wait(list(draining))
         finally:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self.rendezvous.close(), _HASTY_SECONDS if self._hasty else None
-                )
+            self._drained = True
+            if self.coordinator:
+                self._retire(self.coordinator)
+            self._farewells.add(self.runtime.spawn(self.rendezvous.close()))
+            await self._say_farewells()
+
+    async def _say_farewells(self) -> None:
+        """An error cuts them short, whenever it comes."""
+
+        async def cut_short() -> None:
+            await self._hasty.wait()
+            await asyncio.sleep(_HASTY_SECONDS)
+            for task in self._farewells:
+                task.cancel()
+
+        cutter = self.runtime.spawn(cut_short())
+        await asyncio.wait(list(self._farewells))
+        cutter.cancel()
 
     async def _enter(self) -> None:
         try:
             formation = await self.rendezvous.enter([device.name for device in self._devices])
-            self._adopt(formation, self._devices)
+            self._adopt(formation, range(len(self._devices)))
         except Exception as error:
             self._failed_entry = error
             self._closing.set()
         else:
             self.entered._settle()
 
-    def _adopt(self, formation: Formation, devices: Sequence[Device]) -> list[Member]:
+    async def _advance(
+        self, survivors: Sequence[Member], min_nodes: int, seconds: float
+    ) -> list[Any]:
+        old = survivors[0].coordinator
+        places = [place for place, member in self._world.items() if member in survivors]
+        names = [self._devices[place].name for place in places]
+        formation = await self.rendezvous.reform(names, min_nodes, seconds)
+        closed = [place for place in places if self._world[place].closed]  # while they waited
+        kept = {member.world_rank for member in survivors}
+        for member in old.members():
+            why = "went on to" if member.world_rank in kept else "was left out of"
+            member.leave(f"{why} the next epoch", close=True)
+        self.errands.cancel(_waits_for_a_key)
+        self._adopt(formation, places)
+        self._retire(old)
+        for place in closed:
+            self._finish(place, None)
+        clients = zip(places, self.clients, strict=True)
+        return [None if place in closed else client for place, client in clients]
+
+    def _adopt(self, formation: Formation, places: Sequence[int]) -> None:
+        """It must follow the rendezvous's change of epoch with no turn of the loop between."""
+
         def suspect(node: int, unreachable: bool) -> None:
             if self.coordinator and self.coordinator.epoch == formation.epoch:
                 self.rendezvous.suspect(node, unreachable=unreachable)
@@ -165,17 +193,23 @@ class Lifecycle:
         def client_of(member: Member) -> Any:
             return self._client_of(self, member)
 
-        self.coordinator = CoordinatorActor(
-            self.runtime,
-            self.config,
-            formation,
-            devices,
-            self.arena,
-            client_of,
-            suspect,
-            self._trace,
-        )
-        members = self._world()
+        devices = [self._devices[place] for place in places]
+        try:
+            self.coordinator = CoordinatorActor(
+                self.runtime,
+                self.config,
+                formation,
+                devices,
+                self.arena,
+                client_of,
+                suspect,
+                self._trace,
+            )
+        except Exception:  # its lanes have closed, so for the others this node is lost
+            self._close(0, None)
+            raise
+        members = list(self.coordinator.world.members.values())
+        self._world = dict(zip(places, members, strict=True))
         self.clients = tuple(map(client_of, members))
         log.info(
             "epoch %d: node %d of %d, with %s of %d",
@@ -185,149 +219,88 @@ class Lifecycle:
             name_all(member.rank for member in members),
             members[0].seat.size,
         )
-        return members
 
-    def _world(self) -> list[Member]:
-        return list(self.coordinator.world.members.values()) if self.coordinator else []
+    def _retire(self, coordinator: CoordinatorActor) -> None:
+        self._farewells.add(task := self.runtime.spawn(coordinator.close()))
+        task.add_done_callback(self._farewells.discard)
 
-    def _begin_closing(self, grace: float | None, error: BaseException | None) -> None:
-        if grace is not None and not self._closing.is_set():
-            self._grace = grace
+    def _finish(self, place: int, error: BaseException | None) -> None:
+        if (member := self._world.get(place)) and not self._drained:
+            if error is not None:
+                member.coordinator.breaks.blame(member.group, [member.rank], error)
+            self._close_client(member, None, lambda: None)
+
+    def _close(self, grace: float | None, error: BaseException | None) -> None:
+        """Neither entering nor reforming gets another turn, so no epoch follows this one."""
+        if not self._closing.is_set():
+            self._closing.set()
+            for task in filter(None, (self._entering, self._reform.task)):
+                task.cancel()
         if error is not None:
-            self._hasty, self._grace = True, 0
+            self._hasty.set()
             self.errands.cancel(lambda _: True)
-            if coordinator := self.coordinator:
-                coordinator.breaks.blame(coordinator.world, list(coordinator.world.members), error)
-        self._closing.set()
+        if self._drained or not (coordinator := self.coordinator):
+            return
+        if error is not None:
+            coordinator.breaks.blame(coordinator.world, list(coordinator.world.members), error)
+        for member in self._world.values():
+            self._leave(member, CLOSED, grace, close=True)
 
-    def _close_client(self, member: Member, grace: float | None, work: Work[None]) -> None:
-        leaving = self._leave(member, "closed", grace)
-        if all(each.closed for each in self._world()):
-            self._begin_closing(grace, None)
-        else:
-            leaving.add_done_callback(lambda _: work._settle())
+    def _close_client(self, member: Member, grace: float | None, then: Callable[[], None]) -> None:
+        """`then` is not called if the whole node closes."""
+        if member.coordinator is not self.coordinator:
+            return then()
+        if self._drained:
+            return None
+        leaving = self._leave(member, CLOSED, grace, close=True)
+        if member in self._world.values() and all(each.closed for each in self._world.values()):
+            return self._close(None, None)
+        return leaving.add_done_callback(lambda _: then())
 
     def _leave(
-        self, member: Member, why: str, grace: float | None, close: bool = True
+        self, member: Member, why: str, grace: float | None, *, close: bool
     ) -> "asyncio.Task[None]":
-        """A world client takes its sub-groups' with it. The task ends when their calls have."""
-        coordinator = member.coordinator
-        family = [member]
-        if member.group is coordinator.world:
-            family += [
-                m
-                for m in coordinator.members()
-                if m.world_rank == member.world_rank and m is not member
-            ]
-        for each in family:
-            coordinator.breaks.leave(each, why, close=close or each is not member)
-        # Waiting for a key could take the whole grace, for an answer that nobody will use.
-        self.errands.cancel(
-            lambda call: call.member.closed and call.method in ("store.get", "store.wait")
-        )
-        if close and (asked := self._asking.pop(member, None)):
-            asked[0].end(error=member.closed_error(asked[0]))
-        self._changed.set()
-        seconds = self.config.peer_timeout if grace is None else grace
-        task = self._leaving[member] = self.runtime.spawn(self._drain(family, seconds))
-        task.add_done_callback(
-            lambda _: self._leaving.get(member) is task and self._leaving.pop(member)
-        )
-        return task
+        family, departures = member.coordinator.family(member), member.coordinator.departures
+        if grace is None:  # the default does not override a deadline that is already running
+            grace = math.inf if member in departures.draining.values() else self.config.peer_timeout
 
-    async def _drain(self, family: Sequence[Member], grace: float) -> None:
-        deadline = self.runtime.loop.time() + grace
-        for member in family:
-            coordinator, group = member.coordinator, member.group
-            await coordinator.breaks.drain(
-                member, max(0, deadline - self.runtime.loop.time()), member.closed
-            )
+        def left(_: object) -> None:
             self.errands.cancel(lambda call: call.member.closed and call.member in family)
-            if all(
-                each.closed and all(c.done() for c in each.calls())
-                for each in group.members.values()
-            ):
-                coordinator.drop(group)
+            self._reform.review()
 
-    async def _reform(self) -> None:
-        assert self.coordinator is not None
-        old = self.coordinator
-        try:
-            deadline = await self._await_local_clients(old)
-            survivors = [member for member in self._world() if member in self._asking]
-            if not survivors:
-                return
-            devices = [member.seat.device for member in survivors]
-            formation = await self.rendezvous.reform(
-                [device.name for device in devices],
-                max(min_nodes for _, min_nodes in self._asking.values()),
-                max(0.0, deadline - time.monotonic()),
-            )
-            for member in self._world():
-                why = (
-                    "went on to the next epoch"
-                    if member in survivors
-                    else "was left out of the next epoch"
-                )
-                member.leave(why, close=True)
-            for member, successor in zip(survivors, self._adopt(formation, devices), strict=True):
-                member.successor = successor
-            self.errands.cancel(lambda call: call.method in ("store.get", "store.wait"))
-            self._retiring.add(task := self.runtime.spawn(self._retire(old)))
-            task.add_done_callback(self._retiring.discard)
-            for member, client in zip(survivors, self.clients, strict=True):
-                if member in self._asking:
-                    self._asking.pop(member)[0].end(client)
-                elif member.successor is not None:  # it closed while it waited
-                    self._close_client(member.successor, 0, Work())
-        except CollectiveError as error:
-            for call, _ in self._asking.values():
-                call.end(error=copy.copy(error))
-        finally:
-            for call, _ in self._asking.values():
-                call.end(error=call.member.closed_error(call))
-            self._asking.clear()
-            self._reforming = None
-
-    async def _await_local_clients(self, coordinator: CoordinatorActor) -> float:
-        """Wait for all survivors to ask, and for their calls to end. Returns the deadline."""
-        began = time.monotonic()
-        while True:
-            now = time.monotonic()
-            deadline = min((c.started + c.timeout for c, _ in self._asking.values()), default=now)
-            absent = [m for m in self._world() if m not in self._asking and not m.closed]
-            if now - began > _REFORM_GRACE_SECONDS:
-                absent = [m for m in absent if m.world_rank not in coordinator.breaks.at_fault]
-            if not self._asking or not (absent or self._leaving):
-                return deadline
-            if now >= deadline:
-                ranks = [member.rank for member in absent or self._leaving]
-                why = "had not called it" if absent else "still had calls in flight"
-                raise CollectiveTimeoutError(
-                    f"reform: {name_all(ranks)} {why} by the deadline.", ranks
-                )
-            self._changed.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), 0.005 if self._leaving else 0.1)
-
-    async def _retire(self, coordinator: CoordinatorActor) -> None:
-        await coordinator.close(_HASTY_SECONDS if self._hasty else _LINGER_SECONDS)
+        leaving = departures.leave(member, why, grace, close=close)
+        leaving.add_done_callback(left)
+        # Waiting for a key could take the whole grace, for an answer that nobody will use.
+        self.errands.cancel(lambda call: call.member.closed and _waits_for_a_key(call))
+        self._reform.review()
+        return leaving
 
     def _crashed(self, error: BaseException) -> None:
         """Whatever went wrong in an actor, nobody may be left waiting for it."""
-        if (coordinator := self.coordinator) and coordinator.world.fault is None:
-            coordinator.breaks.blame(coordinator.world, list(coordinator.world.members), error)
+        if coordinator := self.coordinator:
+            coordinator.breaks.collapse(error)
 
     def _ended(self) -> None:
         if self.arena is not None:
             self.arena.close()
-        for member in self.coordinator.members() if self.coordinator else ():
-            member.leave("closed", close=True)
+        for member in self._members():
+            member.leave(CLOSED, close=True)
             for call in member.calls():
                 call.end(error=member.closed_error(call))
         process.release(self)
         self.entered._settle(error=self._failed_entry)
         self.closed._settle()
+
+
+def _seconds(timeout: object) -> float | None:
+    try:
+        return None if timeout is None else seconds_of(timeout)
+    except ValueError as error:
+        raise UsageError(f"close: {error}. Nothing was closed.") from None
+
+
+def _waits_for_a_key(call: Call) -> bool:
+    return call.method in ("store.get", "store.wait")
 
 
 def _open_arena() -> Arena | None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from collective.actors.coordinator import CoordinatorActor
 
 MAX_IN_FLIGHT = 65_536
+CLOSED = "closed"
 _MAX_SHORTCUTS = 1024
 # A larger group's plan takes too long to make on the caller's thread.
 _MAX_RANKS_TO_PLAN = 32
@@ -53,11 +54,11 @@ class Member:
         self.stats = Stats()
         self.before_end: Callable[[Call], None] | None = None  # set while calls are traced
         self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
-        self.successor: Member | None = None  # the same client in the next epoch
         self._divisor = float(self.seat.size)
         self._other_ids = itertools.count(-1, -1)
         # The lock orders a call's entry into `pending` against changes to the flags below it.
-        self.lock = threading.Lock()
+        # A signal's handler may close the client while its own thread holds it.
+        self.lock = threading.RLock()
         self.pending: dict[int, Call] = {}
         self.counts: dict[str | None, int] = {None: 0}
         self.direct = device.name == "cpu" and group.node_of.count(group.node) == 1
@@ -198,7 +199,7 @@ class Member:
 
     def disown(self) -> None:
         """In a forked child, where the calls in flight are the parent's."""
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.direct, self.closed = False, True
         self.left = "belongs to the process that this one was forked from"
         for call in list(self.pending.values()):
@@ -207,10 +208,7 @@ class Member:
 
     def _admit(self, call: Call, timeout: Any) -> None:
         if timeout is not None:
-            seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
-            if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= 0:
-                raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
-            call.timeout = float(seconds)
+            call.timeout = seconds_of(timeout)
         if len(self.pending) >= MAX_IN_FLIGHT and self._oldest_still_runs():
             raise ValueError(f"{MAX_IN_FLIGHT:,} calls are in flight, which is the limit")
 
@@ -273,6 +271,13 @@ class Member:
 
     def usage_error(self, call: Call, complaint: str) -> CollectiveError:
         return UsageError(f"{call.label} on rank {self.rank}: {complaint}.", [self.rank])
+
+
+def seconds_of(timeout: Any) -> float:
+    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= 0:
+        raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
+    return float(seconds)
 
 
 def _complaint(error: Exception) -> str:

@@ -24,7 +24,8 @@ Answer = tuple[int, bool, str]  # a rank, whether it has made the call, and what
 class Watchdog:
     def __init__(self, coordinator: "CoordinatorActor") -> None:
         self._coordinator, self._node = coordinator, coordinator.node
-        self._inquiries: dict[int, tuple[dict[int, Answer], asyncio.Event]] = {}  # by group
+        # By group: the call in question, the answers by rank, and whether all have come.
+        self._inquiries: dict[int, tuple[int, dict[int, Answer], asyncio.Event]] = {}
         coordinator.handle("who", self._on_question)
         coordinator.handle("here", self._on_answers)
         self._timer = coordinator.runtime.loop.call_later(_ROUND_SECONDS, self._round)
@@ -50,12 +51,12 @@ class Watchdog:
         if call.sequence is None:
             self._coordinator.postbox.expire(call)
         elif group.id not in self._inquiries:
-            self._inquiries[group.id] = {}, asyncio.Event()
+            self._inquiries[group.id] = call.id, {}, asyncio.Event()
             self._coordinator.runtime.spawn(self._inquire(group, call))
 
     async def _inquire(self, group: Group, call: Call) -> None:
         """Ask every node who has made the call. A node that cannot answer counts as absent."""
-        answers, complete = self._inquiries[group.id]
+        _, answers, complete = self._inquiries[group.id]
         question = call.id, call.name, call.sequence
         self._node.post(group.peers, "who", group.id, self._node.rank, *question)
         self._on_answers(group, call.id, _answers(group, *question[1:]))
@@ -90,8 +91,8 @@ class Watchdog:
         self._node.post([asker], "here", group.id, id, _answers(group, name, sequence))
 
     def _on_answers(self, group: Group, id: int, given: Any) -> None:
-        if group.id in self._inquiries:
-            answers, complete = self._inquiries[group.id]
+        if (inquiry := self._inquiries.get(group.id)) and inquiry[0] == id:
+            _, answers, complete = inquiry
             answers.update((answer[0], answer) for answer in given)
             if len(answers) == len(group.ranks):
                 complete.set()

@@ -118,6 +118,7 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     engine_stop(self->engine);
     Py_END_ALLOW_THREADS
     reap_orphans(self);
+    if (self->arena.obj) PyBuffer_Release(&self->arena);
     Py_RETURN_NONE;
 }
 

@@ -1,5 +1,6 @@
 """The memory behind `client.empty`: a sparse anonymous file that a host's other nodes can read."""
 
+import contextlib
 import mmap
 import os
 import threading
@@ -37,19 +38,21 @@ class Arena:
         size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
             self._merge_freed()
-            for index, (start, end) in enumerate(self._free):
+            for index, (start, end) in enumerate(() if self.memory.closed else self._free):
                 if end - start >= size:
                     self._free[index] = (start + size, end)
                     break
             else:
                 return None
-        block = np.frombuffer(self.memory, np.uint8, nbytes, start)
+            block = np.frombuffer(self.memory, np.uint8, nbytes, start)
         weakref.finalize(block, self._release, start, size).atexit = False
         return block
 
     def close(self) -> None:
         """The arrays stay valid; the mapping goes with the last of them."""
         os.close(self.descriptor)
+        with self._lock, contextlib.suppress(BufferError):
+            self.memory.close()
 
     def _release(self, start: int, size: int) -> None:
         if os.getpid() == self._pid:  # in a forked child these pages are still the parent's

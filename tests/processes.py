@@ -1,0 +1,147 @@
+"""Nodes in processes of their own, which a test can direct, stop and kill."""
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import collective
+from tests.meeting import free_address
+
+ROOT = Path(__file__).parents[1]
+# Far below the calls' time-out and far above any detection: it tells the two apart, and no more.
+PROMPT = 15
+OPTIONS = {"timeout": 60, "connect_timeout": 60, "environ": False}
+LANES = ["tcp", "shm", "twin"]
+
+_PUPPET = """
+import json, os, pickle, sys, time
+import numpy as np
+import collective
+
+with collective.connect(**json.loads(sys.argv[1])) as coordinator:
+    client, clients = coordinator.clients[0], coordinator.clients
+    for line in sys.stdin:
+        answer = None
+        try:
+            exec(json.loads(line))
+        except collective.CollectiveError as error:
+            answer = error
+        print(pickle.dumps(answer).hex(), flush=True)
+"""
+
+
+@contextlib.contextmanager
+def process(command, **how):
+    """A child in a session of its own, which ends with the block, and its children with it."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, text=True, cwd=ROOT, **pipes, **how) as child:
+        try:
+            yield child
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def script(code, *args, prefix=(), **how):
+    return process([*prefix, sys.executable, "-c", code, *map(json.dumps, args)], **how)
+
+
+@contextlib.contextmanager
+def orchestrator(address="127.0.0.1:0", prefix=(), **options):
+    """A stand-alone orchestrator's process and address."""
+    code = (
+        "import asyncio, json, sys, collective.orchestrator as o\n"
+        "config = __import__('collective').Config(**json.loads(sys.argv[1]))\n"
+        "asyncio.run(o.serve(config, lambda address: print(address, flush=True)))"
+    )
+    with script(code, {"address": address, **options}, prefix=prefix) as child:
+        yield child, child.stdout.readline().strip()
+
+
+class Puppet:
+    """Runs the code that it is told, with `coordinator`, `client` and `clients` at hand."""
+
+    def __init__(self, child):
+        self.child = child
+        self.kill = child.kill
+
+    def tell(self, code):
+        print(json.dumps(code), file=self.child.stdin, flush=True)
+
+    def answer(self):
+        """What the oldest code assigned to `answer`, or the CollectiveError that it raised."""
+        return pickle.loads(bytes.fromhex(self.child.stdout.readline()))
+
+    def do(self, code):
+        self.tell(code)
+        return self.answer()
+
+    def stop(self):
+        self.child.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.child.pid, os.WSTOPPED)
+
+    def wake(self):
+        self.child.send_signal(signal.SIGCONT)
+
+
+class Job(contextlib.ExitStack):
+    """Starts nodes, here or in processes, over one of the `LANES`. Its end is theirs."""
+
+    def __init__(self, lane="tcp", **options):
+        super().__init__()
+        self._variables = {"_COLLECTIVE_TWIN": "1"} if lane == "twin" else {}
+        transport = "tcp" if lane == "twin" else lane
+        self.options = {**OPTIONS, "address": free_address(), "transport": transport, **options}
+
+    def here(self, **options):
+        with mock.patch.dict(os.environ, self._variables):
+            coordinator = collective.connect(**self.options | options)
+        self.callback(lambda: coordinator._lifecycle.close(error=RuntimeError("over")).wait(30))
+        return coordinator
+
+    def away(self, prefix=(), **options):
+        variables = os.environ | self._variables
+        child = script(_PUPPET, self.options | options, prefix=prefix, env=variables)
+        return Puppet(self.enter_context(child))
+
+    def start(self, layout, away):
+        """The clients of the nodes here, by rank, and the puppet of node `away`."""
+        self.options["num_nodes"] = len(layout)
+        puppet = self.away(node_rank=away, devices=layout[away])
+        others = [self.here(node_rank=n, devices=d) for n, d in enumerate(layout) if n != away]
+        clients = [client for coordinator in others for client in coordinator.clients]
+        puppet.do("pass")
+        return clients, puppet
+
+
+def outcome(work, seconds=PROMPT):
+    """The work's result or its CollectiveError, which must come long before any time-out."""
+    try:
+        return work.wait(seconds)
+    except collective.CollectiveError as error:
+        return error
+
+
+def outcomes(clients, call):
+    return [outcome(work) for work in [call(client) for client in clients]]
+
+
+def blamed(errors, kind=collective.PeerLostError, text=""):
+    """The ranks that each of these errors names."""
+    for error in errors:
+        assert type(error) is kind and text in str(error), repr(error)
+    return [error.ranks for error in errors]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PROMPT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
