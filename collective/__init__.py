@@ -1,5 +1,6 @@
 """An asyncio, actor-based collective-communication runtime."""
 
+from collective import train
 from collective.client import Client
 from collective.config import Config
 from collective.errors import (
@@ -31,4 +32,5 @@ __all__ = [
     "Work",
     "connect",
     "run",
+    "train",
 ]

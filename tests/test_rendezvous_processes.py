@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import json
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from collective.transport import sockets
 from tests.meeting import Node, check_mesh, free_address, on_uvloop, standalone
+from tests.network import network
+from tests.processes import script
 
 NODE = """
 import asyncio, json, os, socket, sys, uvloop
@@ -41,18 +40,8 @@ uvloop.run(main(**json.loads(sys.argv[1])))
 """
 
 
-@contextlib.contextmanager
-def process(command):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, cwd=Path(__file__).parents[1], **pipes) as child:
-        try:
-            yield child
-        finally:
-            child.kill()
-
-
 def node_process(prefix=(), **options):
-    return process([*prefix, sys.executable, "-c", NODE, json.dumps(options)])
+    return script(NODE, options, prefix=prefix)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
@@ -99,29 +88,15 @@ def two_hosts(tmp_path):
 
     Each maps its own name to 127.0.1.1, and has a bridge with the same address as the other's.
     """
-    unshare = ["unshare", "--net", "--mount", "--uts"]
-    try:
-        subprocess.run([*unshare, "ip", "link", "add", "type", "veth"], check=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("needs iproute2 and the right to make network namespaces")
-    with contextlib.ExitStack() as stack:
-        holders = [stack.enter_context(process([*unshare, "sh", "-c", "echo; cat"])) for _ in "ab"]
-        assert [holder.stdout.readline() for holder in holders] == ["\n", "\n"]
-        enter = [["nsenter", "-t", str(h.pid), "-n", "-m", "-u", "--wd=."] for h in holders]
-        cable = f"ip link add wire type veth peer name wire netns {holders[1].pid}"
-        subprocess.run([*enter[0], *cable.split()], check=True)
-        for n, names in enumerate(["127.0.1.1 alpha\n", "127.0.1.1 beta\n10.9.0.1 alpha\n"]):
-            (table := tmp_path / f"hosts{n}").write_text(names)
-            script = f"""
+    with network(2) as hosts:
+        for host, names in zip(hosts, ["alpha\n", "beta\n10.9.0.1 alpha\n"], strict=True):
+            (table := tmp_path / host.address).write_text(f"127.0.1.1 {names}")
+            host.run(f"""
                 mount --bind {table} /etc/hosts
-                ip link add docker0 type bridge
+                ip link add docker0 up type bridge
                 ip address add 172.17.0.1/16 dev docker0
-                ip address add 10.9.0.{n + 1}/24 dev wire
-                ip address add fd09::{n + 1}/64 dev wire nodad
-                for device in lo docker0 wire; do ip link set $device up; done
-            """
-            subprocess.run([*enter[n], "sh", "-ec", script], check=True)
-        yield enter
+            """)
+        yield [host.prefix for host in hosts]
 
 
 @pytest.mark.parametrize(

@@ -83,10 +83,14 @@ class Member:
                 return None
             call.sequence = sequence = self.counts[None]
             call.id = 2 * sequence
-            call.ticket = shortcut.plan.submit_pair(call.id, x, result, self._divisor, self.rank)
-            if call.ticket is None:
+            try:
+                ticket = shortcut.plan.submit_pair(call.id, x, result, self._divisor, self.rank)
+            except BaseException as error:
+                self._interrupted(error)
+                raise
+            if ticket is None:
                 return None
-            call._value, call.recipe = result, (AllReduce, x, op, out)
+            call.ticket, call._value, call.recipe = ticket, result, (AllReduce, x, op, out)
             self.counts[None] = sequence + 1
             self.pending[call.id] = call
         return call
@@ -122,14 +126,18 @@ class Member:
                 return call
             call.sequence = self.counts.get(call.name, 0)
             call.id = (base + 2 * call.sequence) & ID_MASK
-            if submit and self.direct:
-                call.ticket = submit(call.id)
-            self.counts[call.name] = call.sequence + 1
-            self.pending[call.id] = call
-            if call.refused is not None:
-                call._settle(error=self.usage_error(call, call.refused))
-            if call.ticket is None:
-                self.runtime.post(self.coordinator.register, call)
+            try:
+                if submit and self.direct:
+                    call.ticket = submit(call.id)
+                self.counts[call.name] = call.sequence + 1
+                self.pending[call.id] = call
+                if call.refused is not None:
+                    call._settle(error=self.usage_error(call, call.refused))
+                if call.ticket is None:
+                    self.runtime.post(self.coordinator.register, call)
+            except BaseException as error:
+                self._interrupted(error)
+                raise
         return call
 
     def point_to_point(
@@ -167,13 +175,18 @@ class Member:
 
     def complete(self, call: Call, ticket: Ticket) -> bool:
         """End a straight call that is DONE, unless another thread is already doing so."""
-        if self.pending.pop(call.id, None) is None:
-            return False
         request = call.request
-        self.count(request.nbytes if request else call._value.nbytes)
-        if time.monotonic() - call.started > _LEAST_WAIT:
-            self.count_wait(*ticket.delay())
-        call.end(request.result() if request else call._value)
+        try:
+            if self.pending.pop(call.id, None) is None:
+                return False
+            self.count(request.nbytes if request else call._value.nbytes)
+            if time.monotonic() - call.started > _LEAST_WAIT:
+                self.count_wait(*ticket.delay())
+            call.end(request.result() if request else call._value)
+        except BaseException:  # Ctrl-C: once it is out of `pending`, nobody else would end it
+            if request or call._value is not None:
+                call.end(request.result() if request else call._value)
+            raise
         return True
 
     def count(self, nbytes: int) -> None:
@@ -205,6 +218,11 @@ class Member:
         for call in list(self.pending.values()):
             call._listeners.clear()
             call.end(error=self.closed_error(call))
+
+    def _interrupted(self, error: BaseException) -> None:
+        """Ctrl-C may have left a call half made, and its id taken: the order is lost."""
+        self.direct = False
+        self.runtime.post(self.coordinator.breaks.blame, self.group, [self.rank], error)
 
     def _admit(self, call: Call, timeout: Any) -> None:
         if timeout is not None:
