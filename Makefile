@@ -29,7 +29,7 @@ test-packaging: $(call needs,dev)
 	$(PYTEST) -v tests/check_distributions.py $(ARGS)
 
 # No GPU: the kernels' machine code, their source under sanitizers, and the back end on a simulation.
-test-cuda: $(call needs,dev cuda cuda-tools torch)
+test-cuda: $(call needs,dev examples cuda cuda-tools torch)
 	$(PYTEST) -q -n $(WORKERS) tests/cuda/toolchain $(ARGS)
 	PYTHONPATH=$(CURDIR):$(CURDIR)/tests/cuda/simulation/site $(PYTEST) -q -n $(WORKERS) \
 		--dist loadfile tests/cuda/on_device tests/cuda/on_simulation $(ARGS)

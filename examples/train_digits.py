@@ -1,10 +1,14 @@
 """Data-parallel training of a small network on scikit-learn's handwritten digits.
 
     collective run --nodes 2 --devices 2 examples/train_digits.py
+    python examples/train_digits.py --devices cuda:0,cuda:1
 
 Every rank takes the gradient of its share of a batch. An all-reduce sums the gradients, so
-all ranks take the same step, and their weights stay the same to the last bit.
+all ranks take the same step, and their weights stay the same to the last bit. With GPUs, the
+sums are computed there; the network is so small that it stays in NumPy.
 """
+
+import argparse
 
 import numpy as np
 from rich.progress import track
@@ -31,6 +35,11 @@ def gradients(weights, x, y):
     return {"w1": x.T @ back, "b1": back.sum(0), "w2": hidden.T @ error, "b2": error.sum(0)}
 
 
+def on_host(array):
+    """A GPU client's results are CuPy arrays."""
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
 async def train(client, images, labels):
     rng = np.random.default_rng(0)  # the same on every rank, and so are the weights and batches
     held_out, training = np.split(rng.permutation(len(labels)), [HELD_OUT])
@@ -43,10 +52,10 @@ async def train(client, images, labels):
             mine = batch[client.rank :: client.world_size]
             total = await client.all_reduce(gradients(weights, images[mine], labels[mine]))
             for name in weights:
-                weights[name] -= LEARNING_RATE / len(batch) * total[name]
+                weights[name] -= LEARNING_RATE / len(batch) * on_host(total[name])
 
     everyones = await client.all_gather(np.concatenate([w.ravel() for w in weights.values()]))
-    if len({row.tobytes() for row in everyones}) != 1:
+    if len({row.tobytes() for row in on_host(everyones)}) != 1:
         raise SystemExit("The ranks hold different weights.")
     if client.is_main:
         _, logits = forward(weights, images[held_out])
@@ -55,5 +64,10 @@ async def train(client, images, labels):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__.partition("\n")[0], argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("--devices", help="a count of CPU clients, cuda, or cuda:0,cuda:1")
+    options = vars(parser.parse_args())
     images, labels = load_digits(return_X_y=True)
-    collective.run(train, (images / 16).astype(np.float32), labels)
+    collective.run(train, (images / 16).astype(np.float32), labels, **options)

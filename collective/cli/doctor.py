@@ -6,7 +6,7 @@ import os
 import platform
 import secrets
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from collective.actors.node import has_compiled_core
 from collective.cli.cases import Arrays
 from collective.config import Config, resolve
 from collective.devices import cuda
+from collective.devices.cuda.survey import Finding as GpuFinding
+from collective.devices.cuda.survey import survey
 from collective.errors import CollectiveError, ConfigError, printable
 from collective.startup import connect
 from collective.transport.arena import Arena
@@ -33,7 +35,7 @@ def examine() -> int:
     """Print every check. Returns 1 if any failed; what is merely absent is no failure."""
     console = Console(soft_wrap=True)
     marks = []
-    for name, check in _CHECKS.items():
+    for name, check in _checks():
         try:
             mark, text = check()
         except Exception as error:  # whatever it is, it is the finding
@@ -41,6 +43,14 @@ def examine() -> int:
         marks.append(mark)
         console.print(Text.assemble((f"{mark:<5}", _STYLES[mark]), f"{name:<15}", printable(text)))
     return int(FAILED in marks)
+
+
+def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
+    for name, check in _CHECKS.items():
+        yield name, check
+        if check is _gpus:
+            with contextlib.suppress(ConfigError):  # `_gpus` has just said why there are none
+                yield from ((gpu.device, partial(_gpu, gpu)) for gpu in survey())
 
 
 def _versions() -> Finding:
@@ -84,6 +94,12 @@ def _gpus() -> Finding:
     except ConfigError as error:
         return ABSENT, str(error)
     return OK, f"{count} visible; {self_test([[f'cuda:{index}' for index in range(count)]] * 2)}"
+
+
+def _gpu(gpu: GpuFinding) -> Finding:
+    if gpu.problem is None:
+        return OK, f"{gpu.description}; its kernel gives the CPU's bits"
+    return FAILED, "; ".join(filter(None, [gpu.description, gpu.problem]))
 
 
 def _launcher() -> Finding:

@@ -77,4 +77,4 @@ def _computes_right(devices: list[Device]) -> bool:
     results = np.empty_like(inputs)
     for device, array, result in zip(devices, arrays, results, strict=True):
         device.copy([(result, array)], None)
-    return results.tobytes() == 2 * ((inputs[0] + inputs[1]) / np.float32(2)).tobytes()
+    return bool(results.tobytes() == 2 * ((inputs[0] + inputs[1]) / np.float32(2)).tobytes())

@@ -1,5 +1,6 @@
 """The programs that people run on GPUs, as far as the simulation can take them."""
 
+import re
 import subprocess
 import sys
 
@@ -21,3 +22,20 @@ def test_the_self_test_names_a_gpu_that_fails(machine):
 def test_the_kernel_benchmark_runs_and_checks_its_sums():
     lines = python("benchmarks/gpu.py", "kernel", "--mib", "1", "--rounds", "1").splitlines()
     assert lines[0].startswith("Simulated GPU") and sum("float" in line for line in lines) == 4
+
+
+def test_doctor_describes_and_tests_each_gpu():
+    lines = python("-m", "collective", "doctor").splitlines()
+    assert sum(line.startswith("ok   cuda:") and "Simulated GPU" in line for line in lines) == 4
+    assert any("4 visible; 8 ranks on 2 nodes got the right sums" in line for line in lines)
+
+
+def test_the_example_trains_on_two_processes_of_two_gpus(tmp_path):
+    """For two epochs: a simulated step is slow."""
+    source = (HERE.parents[1] / "examples" / "train_digits.py").read_text()
+    shortened, changes = re.subn(r"(?m)^(EPOCHS.* = )\d+", r"\g<1>2", source)
+    assert changes == 1
+    (script := tmp_path / "train_digits.py").write_text(shortened)
+    said = python("-m", "collective", "run", "--nodes", "2", script, "--devices", "cuda:0,cuda:1")
+    assert float(re.search(r"accuracy: ([\d.]+)%", said)[1]) >= 90
+    assert "All 4 ranks hold identical weights" in said
