@@ -5,7 +5,7 @@ VENV ?= .venv
 WORKERS ?= 2
 
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
 CORE := collective/_core.abi3.so
 export PATH := $(BIN):$(PATH)

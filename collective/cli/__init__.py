@@ -41,9 +41,8 @@ def _given(**options: Any) -> dict[str, Any]:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[
-        list[str], Argument(metavar="SCRIPT [ARGS]...", help="All after SCRIPT is the script's.")
-    ],
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file.")],
+    args: Annotated[list[str] | None, Argument(metavar="ARGS", help="Passed on untouched.")] = None,
     nodes: Nodes = None,
     devices: Devices = None,
     address: Annotated[
@@ -55,7 +54,7 @@ def run(
     from collective.cli.launch import launch, python_command
 
     options = _given(num_nodes=nodes, devices=devices, address=address)
-    sys.exit(launch(python_command(script, module), options))
+    sys.exit(launch(python_command([script, *(args or ())], module), options))
 
 
 @app.command()
@@ -72,7 +71,7 @@ def serve(
 
 @app.command()
 def status(
-    address: Annotated[str | None, Argument(metavar="[ADDRESS]", help="HOST:PORT")] = None,
+    address: Annotated[str | None, Argument(metavar="ADDRESS", help="HOST:PORT")] = None,
     json: Json = False,
     watch: Annotated[bool, Option("--watch", help="Ask again every second.")] = False,
 ) -> None:

@@ -19,7 +19,7 @@ from collective.orchestrator import serve
 # After a failure, for the other nodes to hear of it and say what they have to say.
 _FAILURE_SECONDS = 2.0
 # After a signal, before they are killed.
-_SIGNAL_SECONDS = 0.6
+_SIGNAL_SECONDS = 0.5
 _POLL_SECONDS = 0.01
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # It leads the nodes' process group, and kills it when the launcher's end of its input closes.
