@@ -20,6 +20,7 @@ from collective.errors import (
     UsageError,
     name_all,
 )
+from collective.launch.board import Board, as_guest, as_host, write_notice
 from collective.orchestrator import messages
 from collective.orchestrator.link import Link
 from collective.orchestrator.messages import Member
@@ -61,13 +62,21 @@ class Rendezvous:
     """One node's dealings with the orchestrator. Use it on one loop, and always `close` it.
 
     `arena` is lent to shared-memory peers and never closed here. `report` is called on the loop
-    when somebody asks for the job's status, and returns plain data.
+    when somebody asks for the job's status, and returns plain data. With a `board`, the
+    address and the token come from there.
     """
 
     def __init__(
-        self, config: Config, *, arena: int | None, compiled: bool, report: Callable[[], Any]
+        self,
+        config: Config,
+        *,
+        arena: int | None,
+        compiled: bool,
+        report: Callable[[], Any],
+        board: Board | None = None,
     ) -> None:
         self._config = config
+        self._board = board
         self._arena = arena
         self._compiled = compiled
         self._report = report
@@ -101,8 +110,11 @@ class Rendezvous:
                 'transport="shm" needs the compiled core, which this installation lacks. '
                 'Install with a C compiler present, or use transport="auto".'
             )
+        deadline = asyncio.get_running_loop().time() + entry_timeout(self._config)
         try:
-            return await self._enter(devices)
+            if self._board is not None and self._config.num_nodes > 1:
+                return await self._enter_through(self._board, devices, deadline)
+            return await self._enter(devices, deadline)
         except BaseException:
             self._stop()
             raise
@@ -202,9 +214,37 @@ class Rendezvous:
             first += len(member.devices)
         return range(0)
 
-    async def _enter(self, devices: Sequence[str]) -> Formation:
+    async def _enter_through(
+        self, board: Board, devices: Sequence[str], deadline: float
+    ) -> Formation:
+        given = self._config
+        try:
+            async with until(deadline):
+                self._config = await (as_guest if given.node_rank else as_host)(given, board)
+        except TimeoutError:
+            raise CollectiveTimeoutError(
+                f"job {given.job!r}: after {entry_timeout(given):g} s, node 0 had not arrived at "
+                f"{board.name}. Check that it is running, or raise connect_timeout.",
+                [0],
+            ) from None
+        self._seeker = Seeker(self._config)
+        if given.node_rank:
+            return await self._enter(devices, deadline)
+        notice = write_notice(await self.host(), None if given.token else self._config.token)
+        entering = asyncio.create_task(self._enter(devices, deadline))
+        showing = asyncio.create_task(board.show(notice))
+        try:
+            await asyncio.wait([entering, showing], return_when=asyncio.FIRST_COMPLETED)
+            if not entering.done():
+                showing.result()
+            return await entering
+        finally:
+            entering.cancel()
+            showing.cancel()
+            await asyncio.gather(entering, showing, return_exceptions=True)
+
+    async def _enter(self, devices: Sequence[str], deadline: float) -> Formation:
         config = self._config
-        deadline = asyncio.get_running_loop().time() + entry_timeout(config)
         profile = messages.Profile(
             config.job,
             config.num_nodes,

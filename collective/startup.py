@@ -9,6 +9,7 @@ from collective.client import Client
 from collective.config import Config, resolve
 from collective.devices.choice import open_devices
 from collective.errors import UsageError
+from collective.launch.board import Board
 from collective.work import Work
 
 
@@ -18,8 +19,8 @@ class Coordinator:
     Leaving the block with an exception fails the other ranks' calls with that exception's text.
     """
 
-    def __init__(self, config: Config) -> None:
-        self._lifecycle = Lifecycle(config, open_devices(config.devices), Client)
+    def __init__(self, config: Config, board: Board | None = None, /) -> None:
+        self._lifecycle = Lifecycle(config, open_devices(config.devices), Client, board)
 
     @property
     def clients(self) -> tuple[Client, ...]:

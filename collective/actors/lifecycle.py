@@ -20,6 +20,7 @@ from collective.actors.trace import trace_directory
 from collective.config import Config
 from collective.devices.base import Device
 from collective.errors import ClosedError, UsageError, name_all
+from collective.launch.board import Board
 from collective.rendezvous import Formation, Rendezvous
 from collective.transport.arena import Arena
 from collective.work import Work
@@ -53,6 +54,7 @@ class Lifecycle:
         config: Config,
         devices: Sequence[Device],
         client_of: Callable[["Lifecycle", Member], Any],
+        board: Board | None = None,
     ) -> None:
         self.config = config
         self._trace = trace_directory()
@@ -64,14 +66,14 @@ class Lifecycle:
         self.errands = Errands(self.runtime)
         self._devices, self._client_of = devices, client_of
         compiled = has_compiled_core()
-        self.arena = (
-            _open_arena() if compiled and config.address and config.transport != "tcp" else None
-        )
+        networked = config.address or config.num_nodes > 1
+        self.arena = _open_arena() if compiled and networked and config.transport != "tcp" else None
         self.rendezvous = Rendezvous(
             config,
             arena=self.arena.descriptor if self.arena else None,
             compiled=compiled,
             report=lambda: report(self.coordinator),
+            board=board,
         )
         self._world: dict[int, Member] = {}  # by place; replaced, and never changed
         self._entering: asyncio.Task[None] | None = None

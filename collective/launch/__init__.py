@@ -1,0 +1,1 @@
+"""What each launcher's environment means, and how nodes meet when it gives them no address."""
