@@ -49,31 +49,33 @@ class Mailbox:
         self._letters: _Queues[Letter] = _Queues()
         self._receipts: _Queues[Receipt] = _Queues()
         self._held = 0
-        # Lightest first, so that a letter with no room holds up none that would fit.
-        self._outside: list[tuple[int, int, Letter]] = []
-        self._arrivals = itertools.count()
+        self._outside: dict[int, Letter] = {}  # by id: the letters that wait for room
+        # Their (weight, id), lightest first, so that a letter with no room holds up no other.
+        self._weights: list[tuple[int, int]] = []
 
     def keep(self, letter: Letter) -> None:
         for source in (letter.source, None):
             self._letters.add((letter.tag, source), letter, front=letter.spare_of is not None)
         if not letter.coming and letter.weight <= MAX_HELD_BYTES:
-            heapq.heappush(self._outside, (letter.weight, next(self._arrivals), letter))
+            self._outside[letter.id] = letter
+            heapq.heappush(self._weights, (letter.weight, letter.id))
 
     def release(self, letter: Letter) -> None:
         for source in (letter.source, None):
             self._letters.remove((letter.tag, source), letter)
+        self._outside.pop(letter.id, None)
         if letter.held:
             letter.held = False
             self._held -= letter.weight
 
     def admit(self) -> Iterator[Letter]:
         """The letters that there is now room to hold."""
-        while self._outside:
-            weight, _, letter = self._outside[0]
-            if not letter.coming and self._held + weight > MAX_HELD_BYTES:
+        while self._weights:
+            weight, id = self._weights[0]
+            if id in self._outside and self._held + weight > MAX_HELD_BYTES:
                 return
-            heapq.heappop(self._outside)
-            if not letter.coming:
+            heapq.heappop(self._weights)
+            if letter := self._outside.pop(id, None):
                 letter.held = True
                 self._held += weight
                 yield letter
