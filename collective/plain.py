@@ -18,9 +18,13 @@ _TEXT_ERRORS = "surrogatepass"  # file names can hold lone surrogates
 def pack(data: Any) -> bytes:
     """Raises TypeError or ValueError, in words for the user."""
     packed = _pack(_simplify(data, MAX_DEPTH))
-    if len(packed) > MAX_BYTES + 1024:  # the limit is on the data, not on its framing
-        raise ValueError(f"{len(packed):,} bytes of plain data are over the limit of 64 MiB")
+    check_size(len(packed))
     return packed
+
+
+def check_size(nbytes: int) -> None:
+    if nbytes > MAX_BYTES + 1024:  # the limit is on the data, not on its framing
+        raise ValueError(f"{nbytes:,} bytes of plain data are over the limit of 64 MiB")
 
 
 def pack_key(key: Any) -> bytes:
@@ -45,7 +49,10 @@ def _simplify(data: Any, depth: int) -> Any:
         data = data.item()
     if isinstance(data, int) and not -(1 << 63) <= data < 1 << 64:
         return msgpack.ExtType(_HUGE, data.to_bytes(data.bit_length() // 8 + 1, signed=True))
-    if data is None or isinstance(data, str | bytes | int | float):
+    if isinstance(data, str | bytes):
+        check_size(len(data))
+        return data
+    if data is None or isinstance(data, int | float):
         return data
     if isinstance(data, complex):
         return msgpack.ExtType(_COMPLEX, _pack([data.real, data.imag]))

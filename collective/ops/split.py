@@ -15,8 +15,8 @@ class Split(Request):
 
     def __init__(self, seat: Seat, color: Any, key: Any) -> None:
         super().__init__(seat)
-        if color is not None and not isinstance(color, str):
-            color = _whole(color, "color must be an integer, a string or None")
+        if color is not None and not (isinstance(color, str) and len(color) <= 1024):
+            color = _whole(color, "color must be an integer, a short string or None")
         if isinstance(key, float | np.floating) and key == key:
             key = float(key)
         else:

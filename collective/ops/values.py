@@ -71,6 +71,7 @@ class _Flattener:
         self.types: list[type] = []
         self.homes: list[tuple[Any, Any, int | None]] = []
         self.path: list[Any] = []
+        self.plain_bytes = 0  # so far, keys included: too much is refused before it is packed
 
     def walk(self, value: Any, parent: Any) -> Structure:
         if not isinstance(value, dict | list | tuple):
@@ -83,6 +84,7 @@ class _Flattener:
             return SEQUENCE, self.children(value, range(len(value)))
         keys = list(value)
         packed = [plain.pack_key(key) for key in keys]
+        self.count(sum(map(len, packed)))
         order = sorted(range(len(keys)), key=packed.__getitem__)
         self.containers.append(tuple(order))
         children = self.children(value, [keys[i] for i in order])
@@ -104,6 +106,7 @@ class _Flattener:
             if not self.carries:
                 raise TypeError(f"{value!r:.40} is not a number that fits an array")
             self.find_home(parent, None)
+            self.count(len(value) if isinstance(value, str | bytes) else 1)
             self.plain.append(value)
             return PLAIN
         elif isinstance(value, np.generic | int | float | complex):
@@ -123,6 +126,10 @@ class _Flattener:
         self.specs.append((_format_of(array.dtype), array.shape))
         self.kinds.append(kind)
         return ARRAY
+
+    def count(self, nbytes: int) -> None:
+        self.plain_bytes += nbytes
+        plain.check_size(self.plain_bytes)
 
     def find_home(self, parent: Any, index: int | None) -> None:
         if self.writable:
