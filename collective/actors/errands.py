@@ -9,6 +9,9 @@ from collective.actors.runtime import Runtime
 from collective.errors import CollectiveError, CollectiveTimeoutError, UsageError
 from collective.transport.waiting import until
 
+# With a time-out shorter than the trip there and back, a key that is set would count as unset.
+_LEAST_SECONDS = 0.1
+
 
 class Errands:
     def __init__(self, runtime: Runtime) -> None:
@@ -27,7 +30,7 @@ class Errands:
 
     async def _run(self, call: Call, what: str, ask: Callable[[], Awaitable[Any]]) -> None:
         try:
-            async with until(self._runtime.loop.time() + call.timeout):
+            async with until(self._runtime.loop.time() + max(call.timeout, _LEAST_SECONDS)):
                 call.end(await ask())
         except UsageError as error:  # the orchestrator does not know the rank
             call.end(error=UsageError(str(error), [call.member.rank]))
