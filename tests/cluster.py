@@ -5,19 +5,27 @@ import os
 from unittest import mock
 
 import collective
+from collective.transport.hosts import host_identity
 from tests.meeting import free_address
 
 
 @contextlib.contextmanager
-def nodes(layout, *, twins=(), **options):
-    """The coordinators of one job. `layout` has each node's `devices`; `twins` run without C."""
+def nodes(layout, *, twins=(), hosts=None, **options):
+    """The coordinators of one job. `layout` has each node's `devices`; `twins` run without C.
+
+    `hosts` names the host that each node pretends to be on.
+    """
     options = {"timeout": 30, "connect_timeout": 30, "environ": False, **options}
     if len(layout) > 1:
         options = {"address": free_address(), "num_nodes": len(layout), **options}
     coordinators = []
     try:
         for rank, devices in enumerate(layout):
-            with mock.patch.dict(os.environ, {"_COLLECTIVE_TWIN": "1"} if rank in twins else {}):
+            host = f"host {hosts[rank]}" if hosts else host_identity()
+            with (
+                mock.patch.dict(os.environ, {"_COLLECTIVE_TWIN": "1"} if rank in twins else {}),
+                mock.patch("collective.transport.hosts.host_identity", return_value=host),
+            ):
                 coordinators.append(collective.connect(node_rank=rank, devices=devices, **options))
         for coordinator in coordinators:
             coordinator.__enter__()
