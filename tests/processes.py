@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import pickle
 import signal
@@ -10,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 import collective
 from tests.meeting import free_address
@@ -53,15 +56,58 @@ def script(code, *args, prefix=(), **how):
     return process([*prefix, sys.executable, "-c", code, *map(json.dumps, args)], **how)
 
 
+class Forked(contextlib.AbstractContextManager):
+    """As `script`, but forked from a server that has done the imports, which take a second."""
+
+    _context = multiprocessing.get_context("forkserver")
+    _context.set_forkserver_preload(["collective", __name__])
+
+    def __init__(self, code, *args, env=(), quiet=False):
+        (theirs_in, ours_in), (ours_out, theirs_out) = (self._context.Pipe(False) for _ in "io")
+        with theirs_in, ours_in, ours_out, theirs_out:
+            terms = code, args, dict(env), quiet, theirs_in, theirs_out
+            self._process = self._context.Process(target=_run_forked, args=terms, daemon=True)
+            self._process.start()
+            self.stdin = os.fdopen(os.dup(ours_in.fileno()), "w")
+            self.stdout = os.fdopen(os.dup(ours_out.fileno()))
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self, timeout=PROMPT):
+        self._process.join(timeout)
+        return self._process.exitcode
+
+    def __exit__(self, *_):
+        self.kill()
+        self._process.join()
+        self._process.close()
+        self.stdout.close()
+        with contextlib.suppress(BrokenPipeError):
+            self.stdin.close()
+
+
+def _run_forked(code, args, variables, quiet, stdin, stdout):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.dup2(stdout.fileno(), 1)
+    if quiet:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    sys.stdin, sys.argv[1:] = os.fdopen(stdin.fileno(), closefd=False), map(json.dumps, args)
+    os.environ.update(variables)
+    exec(code, {"__name__": "__main__"})
+
+
 @contextlib.contextmanager
 def orchestrator(address="127.0.0.1:0", prefix=(), **options):
     """A stand-alone orchestrator's process and address."""
     code = (
-        "import asyncio, json, sys, collective.orchestrator as o\n"
-        "config = __import__('collective').Config(**json.loads(sys.argv[1]))\n"
+        "import asyncio, json, sys, collective, collective.orchestrator as o\n"
+        "config = collective.Config(**json.loads(sys.argv[1]))\n"
         "asyncio.run(o.serve(config, lambda address: print(address, flush=True)))"
     )
-    with script(code, {"address": address, **options}, prefix=prefix) as child:
+    options["address"] = address
+    with script(code, options, prefix=prefix) if prefix else Forked(code, options) as child:
         yield child, child.stdout.readline().strip()
 
 
@@ -85,7 +131,7 @@ class Puppet:
 
     def stop(self):
         self.child.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.child.pid, os.WSTOPPED)
+        eventually(lambda: psutil.Process(self.child.pid).status() == psutil.STATUS_STOPPED)
 
     def wake(self):
         self.child.send_signal(signal.SIGCONT)
@@ -107,14 +153,18 @@ class Job(contextlib.ExitStack):
         return coordinator
 
     def away(self, prefix=(), **options):
-        variables = os.environ | self._variables
-        child = script(_PUPPET, self.options | options, prefix=prefix, env=variables)
+        """With a `prefix`, it is a new interpreter that this command starts."""
+        options, variables = self.options | options, self._variables
+        if prefix:
+            child = script(_PUPPET, options, prefix=prefix, env=os.environ | variables)
+        else:
+            child = Forked(_PUPPET, options, env=variables)
         return Puppet(self.enter_context(child))
 
-    def start(self, layout, away):
+    def start(self, layout, away, prefix=()):
         """The clients of the nodes here, by rank, and the puppet of node `away`."""
         self.options["num_nodes"] = len(layout)
-        puppet = self.away(node_rank=away, devices=layout[away])
+        puppet = self.away(prefix, node_rank=away, devices=layout[away])
         others = [self.here(node_rank=n, devices=d) for n, d in enumerate(layout) if n != away]
         clients = [client for coordinator in others for client in coordinator.clients]
         puppet.do("pass")

@@ -18,7 +18,11 @@ from collective import AuthError, ClosedError, CollectiveTimeoutError, ConfigErr
 from tests.cluster import cluster, each, nodes
 from tests.processes import LANES, PROMPT, Job, blamed, eventually, outcome, script
 
-START = "import asyncio, json, os, sys, time, collective\noptions = json.loads(sys.argv[1])\n"
+START = """
+import asyncio, json, os, signal, sys, time, collective
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+options = json.loads(sys.argv[1])
+"""
 READY = "print('ready', flush=True)"
 WAITS = {
     "rendezvous": f"c = collective.connect(**options); {READY}\nwith c: pass",
@@ -94,7 +98,7 @@ if (pid := os.fork()) == 0:
 answer = os.waitpid(pid, 0)[1]
 """
     with Job(lane) as job:
-        (client,), parent = job.start([1, 1], away=1)
+        (client,), parent = job.start([1, 1], away=1, prefix=["env"])
         assert parent.do(in_child) == 0
         assert outcome(client.all_reduce(2)) == parent.do("answer = work.wait()") == 3
         parent.do("if os.fork() == 0: time.sleep(60); os._exit(0)")

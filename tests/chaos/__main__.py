@@ -7,13 +7,12 @@ import queue
 import random
 import signal
 import statistics
-import subprocess
 import sys
 import threading
 import time
 from collections import Counter, defaultdict
 
-from tests.processes import orchestrator, process
+from tests.processes import Forked, orchestrator
 
 PEER_TIMEOUT = 1.0
 HANG_SECONDS = 30
@@ -37,8 +36,8 @@ class Chaos(contextlib.ExitStack):
 
     def add(self, **options):
         options = self.options | options | {"devices": self.random.choice([1, 1, 2])}
-        command = [sys.executable, "-m", "tests.chaos.job", json.dumps(options)]
-        node = self.enter_context(process(command, stderr=subprocess.DEVNULL))
+        code = f"import collective, tests.chaos.job as job; collective.run(job.main, **{options!r})"
+        node = self.enter_context(Forked(code, quiet=True))
 
         def read():
             with contextlib.suppress(ValueError):  # the pipe was closed
@@ -104,7 +103,7 @@ class Chaos(contextlib.ExitStack):
             time.sleep(self.random.uniform(0, 0.04))
             victims[1].kill()
         elif fault == "Ctrl-C":
-            self.require(victims[0].wait(HANG_SECONDS) == -signal.SIGINT, "an unclean exit")
+            self.require(victims[0].wait(HANG_SECONDS) == 1, "Ctrl-C did not end it")
             self.figures["Ctrl-C: exited"].append(time.monotonic() - began)
         devices = [self.nodes.pop(victim) for victim in victims]
         recovered = self.settle(began)
@@ -120,7 +119,7 @@ class Chaos(contextlib.ExitStack):
             told = all("evicted" in event["text"] for event in self.seen("out", victims))
             self.require(told, "a woken node was not told of its eviction")
         for victim in victims:
-            victim.wait(HANG_SECONDS)
+            self.require(victim.wait(HANG_SECONDS) is not None, "hang: a node does not exit")
 
     def run(self, count):
         faults = self.random.choices(list(FAULTS), list(FAULTS.values()), k=count)
@@ -157,4 +156,5 @@ def main():
         print(f"{name:48} {statistics.median(seconds):6.3f}  {max(seconds):6.3f}")
 
 
-main()
+if __name__ == "__main__":
+    main()

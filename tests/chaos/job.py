@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 
 import numpy as np
@@ -83,7 +82,3 @@ def main(client):
     except Exception as error:
         tell("wrong", client, text=repr(error))
         raise
-
-
-if __name__ == "__main__":
-    collective.run(main, **json.loads(sys.argv[1]))
