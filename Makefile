@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 # $(call needs,NAMES): the package with its C core, and these extras of pyproject.toml.
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
-.PHONY: demo test test-slow test-packaging test-cuda test-gpu lint bench clean
+.PHONY: demo test test-slow test-packaging test-cuda test-gpu chaos chaos-short lint bench clean
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -49,6 +49,12 @@ test-gpu: $(if $(GPU_READY),,$(call needs,dev cuda torch))
 	$(GPU_PYTHON) -c 'from collective.devices import cuda; print(cuda.device_count(), "GPUs")'
 	$(GPU_PYTHON) -m pytest -q tests/cuda/on_device $(ARGS)
 	$(GPU_PYTHON) benchmarks/gpu.py $(BENCH_ARGS)
+
+chaos: $(call needs,dev)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+chaos-short: $(call needs,dev)
+	$(BIN)/python -m tests.chaos --faults 20 $(ARGS)
 
 lint: $(call needs,dev plots torch)
 	$(BIN)/ruff check .

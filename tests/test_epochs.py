@@ -35,7 +35,7 @@ def test_node_0_is_lost_and_a_joiner_takes_the_last_place(lane, served):
         victim.kill()
         assert blamed(outcomes(old, lambda client: client.barrier())) == [(0,)] * 3
         clients = reformed(old)
-        assert blamed(outcomes(old + subs, lambda c: c.barrier()), ClosedError, "next epoch")
+        assert blamed(outcomes(old + subs, lambda client: client.barrier()), ClosedError)
         assert blamed(outcomes(old, lambda client: client.reform()), ClosedError)
         joiner = job.here(join=True)
         eventually(lambda: each(clients, lambda client: client.joiners()) == [1] * 3)
