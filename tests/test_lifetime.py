@@ -84,6 +84,13 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging():
         assert 5 < point < 99
 
 
+def test_a_signal_handler_can_close_in_the_middle_of_a_call():
+    with nodes([1]) as (coordinator,):
+        with coordinator.client._member.lock:  # as the interrupted call holds it
+            closing = coordinator.close()
+        assert outcome(closing) is None
+
+
 @pytest.mark.parametrize("lane", LANES)
 def test_a_forked_child_harms_nothing_and_does_not_hide_its_parents_death(lane):
     in_child = """
@@ -179,11 +186,13 @@ def nothing_left():
 def growth(step, count):
     """Python's objects, and the resident bytes, gained over `count` steps after a warm-up."""
     measures = []
+    gc.enable()  # a raised error is in a cycle with its traceback
     for steps in (count // 4, count):
         for _ in range(steps):
             step()
         gc.collect()
         measures.append((len(gc.get_objects()), psutil.Process().memory_info().rss))
+    gc.disable()
     return tuple(after - before for before, after in zip(*measures, strict=True))
 
 
@@ -208,10 +217,9 @@ def test_connecting_and_closing_at_one_address_leaves_nothing(lane, cycles, noth
             clients = [client for node in coordinators for client in node.clients]
             assert each(clients, lambda client: client.all_reduce(1)) == [3, 3, 3]
         assert not [thread for thread in threading.enumerate() if thread.name == "collective"]
-        if cycles > 100:
-            gc.collect(0)
 
     objects, resident = growth(cycle, cycles)
+    cycle()  # its descriptors must go without a collection
     assert objects < max(cycles, 100) and resident < 32 << 20
 
 

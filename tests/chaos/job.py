@@ -79,6 +79,8 @@ def work(client):
 def main(client):
     try:
         work(client)
+    except collective.ClosedError as error:  # by Ctrl-C; a survivor that did so would count as hung
+        tell("out", client, text=str(error))
     except Exception as error:
         tell("wrong", client, text=repr(error))
         raise
