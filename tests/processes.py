@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
@@ -60,14 +61,17 @@ class Forked(contextlib.AbstractContextManager):
     """As `script`, but forked from a server that has done the imports, which take a second."""
 
     _context = multiprocessing.get_context("forkserver")
-    _context.set_forkserver_preload(["collective", __name__])
+    _server = forkserver.ForkServer()  # not the global one, which other tests load with torch
+    _server.set_forkserver_preload(["collective", __name__])
 
     def __init__(self, code, *args, env=(), quiet=False):
         (theirs_in, ours_in), (ours_out, theirs_out) = (self._context.Pipe(False) for _ in "io")
         with theirs_in, ours_in, ours_out, theirs_out:
             terms = code, args, dict(env), quiet, theirs_in, theirs_out
             self._process = self._context.Process(target=_run_forked, args=terms, daemon=True)
-            self._process.start()
+            connect = self._server.connect_to_new_process
+            with mock.patch.object(forkserver, "connect_to_new_process", connect):
+                self._process.start()
             self.stdin = os.fdopen(os.dup(ours_in.fileno()), "w")
             self.stdout = os.fdopen(os.dup(ours_out.fileno()))
         self.pid, self.kill = self._process.pid, self._process.kill
