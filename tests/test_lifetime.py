@@ -23,6 +23,7 @@ import asyncio, json, os, signal, sys, time, collective
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 options = json.loads(sys.argv[1])
 """
+SLOW = [pytest.mark.slow, pytest.mark.timeout(900)]
 READY = "print('ready', flush=True)"
 WAITS = {
     "rendezvous": f"c = collective.connect(**options); {READY}\nwith c: pass",
@@ -208,7 +209,7 @@ def test_closing_at_any_moment_of_start_up_leaves_nothing(nothing_left):
 
 
 @pytest.mark.parametrize("lane", LANES)
-@pytest.mark.parametrize("cycles", [20, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [20, pytest.param(1000, marks=SLOW)])
 def test_connecting_and_closing_at_one_address_leaves_nothing(lane, cycles, nothing_left):
     options = Job(lane).options
 
@@ -224,7 +225,7 @@ def test_connecting_and_closing_at_one_address_leaves_nothing(lane, cycles, noth
 
 
 @pytest.mark.parametrize("lane", ["tcp", "shm"])
-@pytest.mark.parametrize("calls", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("calls", [2000, pytest.param(100_000, marks=SLOW)])
 def test_calls_leave_nothing(lane, calls, nothing_left):
     x = np.ones(256, np.float32)
     with cluster([1, 1], transport=lane) as (a, b):
