@@ -1,5 +1,6 @@
 """The CPU as a device: NumPy arrays, and whatever can be seen as one without a copy."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -75,16 +76,46 @@ def _view_tensor(torch: Any, tensor: Any) -> Array:
         raise TypeError("a sparse, nested or quantized tensor would lose meaning as a plain array")
     lazy = tensor.is_conj() or tensor.is_neg()
     tensor = tensor.detach().resolve_conj().resolve_neg() if lazy else tensor.detach()
-    try:
-        if tensor.dtype is torch.bfloat16:
-            array = tensor.view(torch.int16).numpy().view(DTYPES[Format.BFLOAT16])
-        else:
-            array = tensor.numpy()
-    except (RuntimeError, TypeError) as error:
-        raise TypeError(f"this {tensor.dtype} tensor cannot be seen as an array: {error}") from None
+    dtype = _dtype_of(tensor.dtype)
+    if dtype is None:
+        raise TypeError(f"this {tensor.dtype} tensor cannot be seen as an array")
+    array = _share(tensor, dtype) if tensor.numel() else np.empty(tensor.shape, dtype)
     if lazy:  # this is a copy, so writing to it would not reach the caller
         array.flags.writeable = False
     return array
+
+
+@functools.cache
+def _dtype_of(torch_dtype: Any) -> np.dtype[Any] | None:
+    return next((dtype for dtype in DTYPES.values() if f"torch.{dtype}" == str(torch_dtype)), None)
+
+
+class _TensorMemory:
+    __slots__ = ("__array_interface__", "tensor")
+    __array_interface__: dict[str, Any]
+    tensor: Any
+
+
+def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:
+    """`Tensor.numpy()` would forbid resizing the storage for good, which FSDP relies on."""
+    width = dtype.itemsize
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if address <= tensor.storage_offset() * width:
+        raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
+    memory = _TensorMemory()
+    memory.tensor = tensor
+    memory.__array_interface__ = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": dtype.str,
+        "shape": tensor.shape,
+        "strides": None if tensor.is_contiguous() else tuple(n * width for n in tensor.stride()),
+    }
+    array = np.asarray(memory)
+    return array if array.dtype is dtype else array.view(dtype)
 
 
 CPU = Cpu()
