@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collective.actors.member import Member
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = f"{os.sep}torch{os.sep}distributed{os.sep}"
+_TORCH = f"-packages{os.sep}torch{os.sep}"
 # An awaited call this small is worth a moment of its caller's loop: that saves three wake-ups.
 _HURRY_BYTES = 256 << 10
 _HURRY_SECONDS = 200e-6
