@@ -1,0 +1,139 @@
+"""torch's calls that move tensors, as ours.
+
+Each function returns the calls that it has made, and what is left to do when they are done. It
+raises ValueError only before its first call.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collective.client import Client
+from collective.devices.base import Device
+from collective.devices.choice import open_devices
+from collective.devices.cpu import CPU
+from collective.torch.options import Options
+from collective.torch.tensors import Outputs, movable, one_for_each, only, reshaped, split_rows
+from collective.torch.work import Finish
+from collective.work import Work
+
+Started = tuple[Sequence[Work[Any]], Finish | None]
+
+
+def barrier(client: Client, options: Options) -> Started:
+    return [client.barrier(timeout=options.timeout)], None
+
+
+def broadcast(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+    x = movable(only(tensors))
+    return [client.broadcast(x, root=options.root, out=x, timeout=options.timeout)], None
+
+
+def all_gather(
+    client: Client, options: Options, lists: Sequence[Any], tensors: Sequence[Any]
+) -> Started:
+    x, outputs = movable(only(tensors)), Outputs()
+    out = _slots(client, only(lists), x, outputs)
+    return [client.all_gather(x, ragged=True, out=out, timeout=options.timeout)], outputs.finish
+
+
+def all_gather_coalesced(
+    client: Client, options: Options, lists: Sequence[Any], tensors: Sequence[Any]
+) -> Started:
+    x, out = list(map(movable, tensors)), [list(map(movable, row)) for row in lists]
+    return [client.all_gather(x, ragged=True, out=out, timeout=options.timeout)], None
+
+
+def all_gather_single(
+    client: Client, options: Options, stacks: Sequence[Any], tensors: Sequence[Any]
+) -> Started:
+    outputs, size = Outputs(), client.world_size
+    pairs = [
+        (movable(x), outputs.shaped(movable(stack), (size, *x.shape), "the output"))
+        for stack, x in zip(stacks, tensors, strict=True)
+    ]
+    calls = [client.all_gather(x, out=out, timeout=options.timeout) for x, out in pairs]
+    return calls, outputs.finish
+
+
+def gather(
+    client: Client, options: Options, lists: Sequence[Any], tensors: Sequence[Any]
+) -> Started:
+    x, outputs = movable(only(tensors)), Outputs()
+    out = _slots(client, only(lists), x, outputs) if client.rank == options.root else None
+    call = client.gather(x, root=options.root, ragged=True, out=out, timeout=options.timeout)
+    return [call], outputs.finish
+
+
+def scatter(
+    client: Client, options: Options, tensors: Sequence[Any], lists: Sequence[Any]
+) -> Started:
+    parts = list(map(movable, only(lists))) if client.rank == options.root else None
+    out = movable(only(tensors))
+    return [client.scatter(parts, root=options.root, out=out, timeout=options.timeout)], None
+
+
+def all_to_all(
+    client: Client, options: Options, targets: Sequence[Any], sources: Sequence[Any]
+) -> Started:
+    """As in torch, only the number of elements in each part must agree."""
+    outputs, size = Outputs(), client.world_size
+    parts = [movable(x).detach().reshape(-1) for x in one_for_each(sources, size, "the input")]
+    out = [
+        outputs.shaped(movable(target), (target.numel(),), "the output")
+        for target in one_for_each(targets, size, "the output")
+    ]
+    return [client.all_to_all(parts, out=out, timeout=options.timeout)], outputs.finish
+
+
+def all_to_all_single(
+    client: Client,
+    options: Options,
+    target: Any,
+    source: Any,
+    target_sizes: Sequence[int] | None,
+    source_sizes: Sequence[int] | None,
+) -> Started:
+    """Always as lists, since one rank may give split sizes while another's parts are equal."""
+    targets = split_rows(movable(target), target_sizes, client.world_size, "the output")
+    sources = split_rows(movable(source), source_sizes, client.world_size, "the input")
+    return all_to_all(client, options, targets, sources)
+
+
+# Messages always take the CPU's client: only two ranks know of one, which is too few to open the
+# GPU's, and its two ends may be on different kinds of device. As in torch, they have no shape.
+
+
+def send(client: Client, tensors: Sequence[Any], dst: int, tag: int) -> Started:
+    x = movable(only(tensors))
+    if not x.is_cuda:
+        return [client.send(reshaped(x, (x.numel(),), "the tensor"), dst, tag=tag)], None
+    device, array, host = _with_host_twin(x)
+    device.copy([(host, array)], device.mark())
+    return [client.send(host.reshape(-1), dst, tag=tag)], None
+
+
+def recv(client: Client, tensors: Sequence[Any], src: int | None, tag: int) -> Started:
+    x = movable(only(tensors))
+    if not x.is_cuda and x.is_contiguous():
+        return [client.recv(src, tag=tag, out=x.detach().view(-1))], None
+    device, array, host = _with_host_twin(x)
+    mark = device.mark()
+    call = client.recv(src, tag=tag, out=host.reshape(-1))
+    return [call], lambda: device.copy([(array, host)], mark)
+
+
+def _with_host_twin(tensor: Any) -> tuple[Device, Any, Any]:
+    device = open_devices([str(tensor.device)])[0] if tensor.is_cuda else CPU
+    array = device.view(tensor)
+    return device, array, np.empty(array.shape, array.dtype)
+
+
+def _slots(client: Client, tensors: Sequence[Any], x: Any, outputs: Outputs) -> list[Any]:
+    """A gather's outputs. Equal ones may have any shape that holds `x`, such as (1,) for ()."""
+    slots = list(map(movable, one_for_each(tensors, client.world_size, "the output list")))
+    shape = slots[0].shape
+    if shape != x.shape and shape.numel() == x.numel() and all(s.shape == shape for s in slots):
+        return [outputs.shaped(slot, x.shape, "the output") for slot in slots]
+    return slots

@@ -1,0 +1,124 @@
+"""torch's calls that reduce, as ours, in the manner of `moves`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed import ReduceOp
+
+from collective.client import Client
+from collective.devices.cpu import CPU
+from collective.errors import MismatchError, name_all
+from collective.torch.moves import Started
+from collective.torch.options import Options
+from collective.torch.tensors import Outputs, one_for_each, only, plain, reshaped
+
+_OPS: dict[Any, str] = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "mean",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
+    ReduceOp.PREMUL_SUM: "premul",
+}
+_ON_BOOLS = {"sum": "or", "prod": "and"}
+
+
+def all_reduce(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+    tensor = plain(only(tensors))
+    if tensor.is_sparse:
+        return _all_reduce_sparse(client, options, tensor)
+    x, op = _operand(options, tensor)
+    if x is tensor and tensor.is_cpu:
+        x = tensor = CPU.view(tensor)  # a NumPy array takes the client's shortcut
+    return [client.all_reduce(x, op, out=tensor, timeout=options.timeout)], None
+
+
+def all_reduce_coalesced(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+    out = list(map(plain, tensors))
+    operands = [_operand(options, tensor) for tensor in out]
+    ops = {op for _, op in operands}
+    if len(ops) != 1:
+        raise ValueError("a coalesced call takes at least one tensor, and bools only with bools")
+    xs = [x for x, _ in operands]
+    return [client.all_reduce(xs, ops.pop(), out=out, timeout=options.timeout)], None
+
+
+def reduce(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+    out = plain(only(tensors))
+    x, op = _operand(options, out)
+    return [client.reduce(x, op, root=options.root, out=out, timeout=options.timeout)], None
+
+
+def reduce_scatter(
+    client: Client, options: Options, tensors: Sequence[Any], lists: Sequence[Any]
+) -> Started:
+    out = plain(only(tensors))
+    parts = [plain(x).detach() for x in one_for_each(only(lists), client.world_size, "the input")]
+    if all(part.shape == parts[0].shape for part in parts):
+        return reduce_scatter_single(client, options, [out], [torch.stack(parts)])
+    outputs, operands = Outputs(), [_operand(options, part) for part in parts]
+    out = outputs.shaped(out, parts[client.rank].shape, "the output")
+    calls = [
+        client.reduce(
+            x, op, root=root, out=out if root == client.rank else None, timeout=options.timeout
+        )
+        for root, (x, op) in enumerate(operands)
+    ]
+    return calls, outputs.finish
+
+
+def reduce_scatter_single(
+    client: Client, options: Options, pieces: Sequence[Any], tensors: Sequence[Any]
+) -> Started:
+    size = client.world_size
+    operands = [
+        (*_operand(options, reshaped(plain(x), (size, *out.shape), "the input")), plain(out))
+        for out, x in zip(pieces, tensors, strict=True)
+    ]
+    calls = [
+        client.reduce_scatter(x, op, out=out.detach().unsqueeze(0), timeout=options.timeout)
+        for x, op, out in operands
+    ]
+    return calls, None
+
+
+def _operand(options: Options, tensor: Any) -> tuple[Any, str]:
+    """What this rank contributes, and our name for the op."""
+    op = _OPS.get(getattr(options.op, "op", options.op))
+    if op is None:
+        raise ValueError(f"op must be a torch.distributed.ReduceOp, not {options.op!r:.60}")
+    dtype = tensor.dtype
+    if op in ("mean", "premul") and not (dtype.is_floating_point or dtype.is_complex):
+        name = "AVG" if op == "mean" else "PREMUL_SUM"
+        raise ValueError(f"the result of {name} does not fit {dtype}; use SUM, or floating point")
+    if op == "premul":
+        return (tensor.detach() * options.op.factor).to(dtype).view(tensor.shape), "sum"
+    return tensor, _ON_BOOLS.get(op, op) if dtype is torch.bool else op
+
+
+def _all_reduce_sparse(client: Client, options: Options, tensor: Any) -> Started:
+    if _operand(options, tensor)[1] != "sum":
+        raise ValueError("a sparse tensor can only be summed")
+    own = tensor.detach().coalesce()
+    kind = f"{tensor.dtype}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
+    given = [kind, own.indices(), own.values()]
+    call = client.all_gather(given, ragged=True, timeout=options.timeout)
+
+    def add() -> None:
+        kinds, indices, values = zip(*call.wait(), strict=True)
+        if odd := [rank for rank, each in enumerate(kinds) if each != kinds[0]]:
+            raise MismatchError(
+                f"all_reduce: the ranks' sparse tensors differ: rank 0 has {kinds[0]}, unlike "
+                f"{name_all(odd)} ({kinds[odd[0]]}). No buffer was changed.",
+                odd,
+            )
+        entries = torch.cat(indices, 1), torch.cat(values)
+        tensor.copy_(
+            torch.sparse_coo_tensor(*entries, tensor.shape, check_invariants=True).coalesce()
+        )
+
+    return [call], add

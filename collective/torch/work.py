@@ -1,0 +1,216 @@
+"""torch's `Work` and `Future` over our calls."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from collective.torch.errors import WaitTimeoutError, for_torch
+from collective.work import Work
+
+Finish = Callable[[], object]
+
+
+class TorchWork(dist.Work):
+    """The tensors belong to the runtime until this is complete.
+
+    No thread is woken unless a future is asked for: whoever first finds the calls done runs
+    `finish`, which writes what they could not write in place. It is complete only after `earlier`,
+    whose errors are not its own.
+    """
+
+    _error: Exception | None = None
+    _settled = False
+    _promise: "_Promise | None" = None
+    _unkept: "_Promise | None" = None
+    _roll: dict[int, "TorchWork"] | None = None
+
+    def __init__(
+        self,
+        calls: Sequence[Work[Any]],
+        finish: Finish | None,
+        results: list[Any],
+        threads: Executor,
+        earlier: Sequence["TorchWork"] = (),
+    ) -> None:
+        super().__init__()
+        self.calls, self._finish, self._earlier = calls, finish, earlier
+        self._results, self._threads = results, threads
+        self._lock = threading.Lock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else 0
+        self.settle(time.monotonic() + seconds if seconds > 0 else None)
+        if self._error is not None:
+            raise self._error.with_traceback(None)
+        return True
+
+    def is_completed(self) -> bool:
+        if not self._settled:
+            if not all(call.done() for call in self.calls):
+                return False
+            if not all(work.is_completed() for work in self._earlier):
+                return False
+            self.settle()
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Any:
+        self.is_completed()
+        return self._error
+
+    def result(self) -> list[Any]:
+        self.wait()
+        return self._results
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def source_rank(self) -> int:
+        self.wait()
+        if self.calls[0].source is None:
+            raise RuntimeError("only the work of a recv has a source rank")
+        return self.calls[0].source
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Any:
+        """Its value is the list of results. Callbacks run on other threads, and may block."""
+        with self._lock:
+            first = self._promise is None
+            if self._promise is None:
+                self._promise = self._unkept = _Promise(self, self._results)
+            promise = self._promise
+        if self.is_completed():
+            self._keep_promise()
+        elif first and self.calls:
+            self.calls[-1]._listen(self._settle_elsewhere)
+        elif first:
+            self._settle_elsewhere()
+        caller = sys._getframe().f_back
+        from_python = caller is not None and "get_future" in caller.f_code.co_names
+        if torch._C._current_graph_task_id() != -1:
+            self._precede_ddp(caller, from_python)
+        elif from_python:
+            return promise
+        # C++ would take a Python future's exception for its value, and crash on it. A chained
+        # future fails properly, with our text in a RuntimeError.
+        return promise.then(lambda done: done.value())
+
+    def enrol(self, roll: dict[int, "TorchWork"]) -> None:
+        """Stay on `roll` until complete. Works that nobody waits for leave it as others come."""
+        while roll and (oldest := _oldest(roll)) is not None:
+            # One with a future leaves by itself, and its callbacks must not run in this call.
+            if oldest._promise is not None or not oldest.is_completed():
+                break
+        roll[id(self)], self._roll = self, roll
+
+    def settle(self, deadline: float | None = None) -> None:
+        """Block until complete, driving the calls on this thread. Raises none of their errors."""
+        if not self._settled:
+            for work in self._earlier:
+                work.settle(deadline)
+            error = None
+            for call in self.calls:
+                try:
+                    call.wait(None if deadline is None else max(0, deadline - time.monotonic()))
+                except Exception as raised:
+                    if not isinstance(raised, TimeoutError) and raised is not call._error:
+                        raise  # a signal handler's
+                    if not call.done():
+                        raise WaitTimeoutError(*raised.args) from None
+                    error = error or call._error
+            with self._lock:
+                if not self._settled:
+                    self._conclude(error)
+        if self._unkept is not None:
+            self._keep_promise()
+
+    def _conclude(self, error: Any) -> None:
+        if error is None and self._finish is not None:
+            try:
+                inference = any(tensor.is_inference() for tensor in self._results)
+                with torch.inference_mode(inference), torch.no_grad():
+                    self._finish()
+                if gpu := _gpu_of(self._results):
+                    torch.cuda.current_stream(gpu).synchronize()
+            except Exception as raised:
+                error = raised
+        self._error = error and for_torch(error)
+        if self._roll is not None:
+            del self._roll[id(self)]
+        self._finish, self._earlier, self._settled = None, (), True
+
+    def _keep_promise(self) -> None:
+        with self._lock:
+            promise, self._unkept = self._unkept, None
+        if promise is not None:
+            promise.keep(self._results, self._error)
+
+    def _settle_elsewhere(self) -> None:
+        try:
+            self._threads.submit(self.settle)
+        except RuntimeError:  # the group, or the interpreter, is shutting down
+            threading.Thread(target=self.settle, daemon=True).start()
+
+    def _precede_ddp(self, frame: FrameType | None, from_python: bool) -> None:
+        """DDP ends backward by waiting for its futures in C++, which is deaf to Ctrl-C and turns
+        any error into a RuntimeError. So wait here first: the engine's callbacks run in order.
+        """
+        in_hook = False
+        while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+            in_hook |= "bucket" in frame.f_code.co_varnames  # torch requires that name of a hook
+            frame = frame.f_back
+        while frame is not None:
+            if frame.f_code.co_qualname.startswith("BackwardCFunction."):
+                return  # a checkpoint's own backward, which ends before DDP's does
+            frame = frame.f_back
+        if in_hook or not from_python:
+            # A hook may want to deal with the error itself.
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(self.settle if in_hook else self.wait)
+
+
+class _Promise(torch.futures.Future[Any]):
+    """A future whose `wait` hears Ctrl-C, and raises our error as it is."""
+
+    def __init__(self, work: TorchWork, results: list[Any]) -> None:
+        gpu = _gpu_of(results)
+        super().__init__(devices=[gpu] if gpu else None)
+        self._work: TorchWork | None = work
+
+    def wait(self) -> Any:
+        if (work := self._work) is not None:
+            work.settle()
+        return super().wait()
+
+    def keep(self, results: list[Any], error: Exception | None) -> None:
+        self._work = None  # a cycle would keep the tensors until the next collection
+        if error is None:
+            self.set_result(results)
+        else:
+            self.set_exception(error)
+
+
+def _oldest(roll: dict[int, TorchWork]) -> TorchWork | None:
+    try:
+        return next(iter(roll.values()), None)
+    except RuntimeError:  # another thread has changed it meanwhile
+        return None
+
+
+def _gpu_of(tensors: list[Any]) -> Any:
+    """The GPU whose streams torch must order around these tensors, if any."""
+    on_gpu = tensors and getattr(tensors[0], "is_cuda", False) and torch._C._has_cuda
+    return tensors[0].device if on_gpu else None

@@ -1,0 +1,155 @@
+"""Our errors, as a user of torch.distributed meets them."""
+
+import os
+import pickle
+import signal
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import collective
+from tests.torch_backend.ranks import join, numbers, on_ranks, same
+
+
+def still_in_step(rank):
+    dist.all_reduce(x := numbers(rank, 2), dist.ReduceOp.MIN)
+    same(x, numbers(0, 2))
+
+
+def loss(hook=None):
+    model = DistributedDataParallel(torch.nn.Linear(3, 2))
+    if hook:
+        model.register_comm_hook(None, hook)
+    return model(torch.ones(1, 3)).sum(), model
+
+
+@on_ranks(3)
+def test_a_mismatch_names_the_rank_and_the_line_and_is_torchs_error_too(rank):
+    x = numbers(rank, 3, 2) if rank == 2 else numbers(rank, 2, 3)
+    with pytest.raises(collective.MismatchError, match=r"test_failures\.py:\d+") as caught:
+        dist.all_reduce(x)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert copy.ranks == (2,) and isinstance(copy, dist.DistBackendError)
+    same(x.flatten(), numbers(rank, 6))
+    work = dist.all_reduce(x, async_op=True)
+    with pytest.raises(collective.MismatchError):
+        work.get_future().wait()
+    with pytest.raises(RuntimeError, match="MismatchError: all_reduce #2"):
+        work.get_future().then(lambda done: done.value()).wait()
+    assert not work.is_success() and work.exception().ranks == (2,)
+    with pytest.raises(collective.MismatchError, match="sparse tensors differ"):
+        dist.all_reduce(x.to_sparse())
+    still_in_step(rank)
+
+
+@on_ranks(2)
+def test_one_ranks_bad_arguments_keep_their_place_in_the_order(rank):
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    x = torch.ones(4)
+    for complaint, call in {
+        "has 7 elements, but must have 8": lambda: dist.all_gather_single(torch.ones(7), x),
+        "must hold 2 tensors": lambda: dist.all_gather([x], x),
+        "split sizes": lambda: dist.all_to_all_single(x, x.clone(), [1, 2], [2, 2]),
+        "do not divide": lambda: dist.all_to_all_single(x[:3], x[:3].clone()),
+        "AVG does not fit torch.int64": lambda: dist.all_reduce(x.long(), dist.ReduceOp.AVG),
+        "bitwise": lambda: dist.all_reduce(x, dist.ReduceOp.BOR),
+        "float8": lambda: dist.all_reduce(x.to(torch.float8_e5m2)),
+        "on meta": lambda: dist.all_reduce(x.to("meta")),
+        "no memory": lambda: dist.all_reduce(freed),
+        "not a list of 2": lambda: dist.group.WORLD.allreduce([x, x]).wait(),
+    }.items():
+        kind = collective.UsageError if rank else collective.MismatchError
+        with pytest.raises(kind, match=complaint) as caught:
+            call() if rank else dist.all_reduce(x)
+        assert caught.value.ranks == (1,)
+    still_in_step(rank)
+
+
+@on_ranks(2)
+def test_a_mismatch_leaves_ddps_backward_as_itself(rank):
+    value, _model = loss()
+    with pytest.raises(collective.MismatchError, match=r"rank 0 .* at test_failures\.py"):
+        dist.barrier() if rank else value.backward()
+
+
+@on_ranks(2)
+def test_a_mismatch_leaves_a_communication_hook_with_its_text(rank):
+    value, _model = loss(allreduce_hook)
+    with pytest.raises(RuntimeError, match=r"all_reduce #\d+|barrier #\d+"):
+        dist.barrier() if rank else value.backward()
+
+
+@on_ranks(2)
+def test_a_dead_rank_is_named_from_ddps_backward(rank):
+    value, _model = loss()
+    dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
+    if rank:
+        os._exit(0)
+    with pytest.raises(collective.PeerLostError, match="rank 1") as caught:
+        value.backward()
+    assert caught.value.ranks == (1,)
+
+
+@on_ranks(2)
+def test_an_exception_that_destroys_the_group_reaches_the_others(rank):
+    if rank:
+        with pytest.raises(KeyError):
+            try:
+                raise KeyError("no such batch")
+            finally:
+                dist.destroy_process_group()
+    else:
+        with pytest.raises(collective.PeerLostError, match="no such batch"):
+            dist.barrier()
+
+
+@on_ranks(3)
+def test_a_deadline_names_the_rank_that_is_late(rank):
+    groups = [dist.new_group() for _ in range(2)]
+    groups[1].set_timeout(timedelta(seconds=0.2))
+    if rank != 1:
+        with pytest.raises(collective.CollectiveTimeoutError, match="rank 1"):
+            dist.monitored_barrier(groups[0], timedelta(seconds=0.2 + 30 * rank))
+        dist.send(torch.ones(1), 2) if rank == 0 else dist.recv(torch.ones(1), 0)
+        with pytest.raises(collective.CollectiveTimeoutError, match="rank 1"):
+            dist.all_reduce(torch.ones(1), group=groups[1])
+    still_in_step(rank)
+
+
+@on_ranks(2, joined=False, COLLECTIVE_CONNECT_TIMEOUT="60", COLLECTIVE_TIMEOUT="600")
+def test_torchs_timeout_is_ours(rank, size, folder):
+    join(folder, rank, size)
+    hasty = dist.new_group(timeout=timedelta(seconds=0.2))
+    if rank == 0:
+        with pytest.raises(collective.CollectiveTimeoutError, match=r"0\.2 s"):
+            dist.barrier(hasty)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_ctrl_c_ends_every_kind_of_wait(rank):
+    (plain, _model), (hooked, _other) = loss(), loss(allreduce_hook)
+    aside = dist.new_group()
+    waits = [
+        lambda: dist.all_reduce(torch.ones(1)),
+        lambda: dist.recv(torch.ones(1), 1),
+        lambda: dist.barrier(async_op=True).get_future().wait(),
+        plain.backward,
+        hooked.backward,
+        dist.new_group,
+    ]
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for wait in waits if rank == 0 else []:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            wait()
+    dist.barrier(aside)
+    dist.group.WORLD.abort()
+    with pytest.raises(collective.ClosedError):
+        dist.barrier()
