@@ -25,7 +25,8 @@ class Config:
     """The options of `connect` and `run`, checked, each in its one normal form.
 
     `devices` becomes a count, "cuda", or a tuple of "cpu" and "cuda:N". `address` becomes
-    `host:port` or `[v6]:port`. The strategy "tree" becomes "tree:2".
+    `host:port` or `[v6]:port`. The strategy "tree" becomes "tree:2". A field that was not passed
+    holds its default here, and `connect` still fills it from the variables.
     """
 
     devices: int | str | Sequence[str] = 1
@@ -48,7 +49,9 @@ class Config:
 
     def __new__(cls, **options: Any) -> Self:
         _refuse_unknown(options)
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        object.__setattr__(config, "_given", tuple(options))
+        return config
 
     def __post_init__(self) -> None:
         for name in _READERS:
@@ -63,18 +66,31 @@ class Config:
 
 
 def resolve(config: Config | None = None, /, *, environ: bool = True, **options: Any) -> Config:
-    """Settle each option: a keyword, else `config`'s field, else its variable, else its default."""
+    """Settle each option: a keyword, else `config`'s, else its variable, else its default.
+
+    Launchers play no part here. For a node, `launch.plan.make_plan` adds what they say.
+    """
+    return settle(choose(config, environ, options))
+
+
+def choose(config: Config | None, environ: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that somebody gave, in their normal forms."""
     if config is not None and not isinstance(config, Config):
         raise ConfigError(
             f"expected a collective.Config, not a {type(config).__name__}. "
             'Pass options as keywords, such as address="host:29400".'
         )
     _refuse_unknown(options)
-    chosen = {name: getattr(config, name) for name in _READERS} if config else {}
-    chosen |= options
-    if _read("join", environ, source="environ"):
-        for source in _SOURCES:
-            chosen = source(os.environ, chosen) | chosen
+    chosen = {name: getattr(config, name) for name in vars(config)["_given"]} if config else {}
+    chosen |= {name: _read(name, value, source=name) for name, value in options.items()}
+    return _own_variables(os.environ, chosen) | chosen if reads_variables(environ) else chosen
+
+
+def reads_variables(environ: object) -> bool:
+    return bool(_read("join", environ, source="environ"))
+
+
+def settle(chosen: Mapping[str, Any]) -> Config:
     settled = Config(**chosen)
     if settled.address is None and (settled.num_nodes > 1 or settled.join):
         asked = "join=True" if settled.join else f"num_nodes={settled.num_nodes}"
@@ -96,13 +112,9 @@ def _own_variables(variables: Mapping[str, str], chosen: Mapping[str, Any]) -> d
     found = {}
     for name in _READERS:
         variable = f"COLLECTIVE_{name.upper()}"
-        if name not in chosen and _unquote(text := variables.get(variable, "")):
+        if name not in chosen and unquote(text := variables.get(variable, "")):
             found[name] = _read(name, text, source=variable)
     return found
-
-
-# Strongest first. Each source sees what is already chosen, and cannot override it.
-_SOURCES = (_own_variables,)
 
 
 def _refuse_unknown(names: Iterable[str]) -> None:
@@ -116,7 +128,7 @@ def _refuse_unknown(names: Iterable[str]) -> None:
 
 def _read(name: str, value: object, source: str) -> Any:
     try:
-        return _READERS[name](_unquote(value) if isinstance(value, str) else value)
+        return _READERS[name](unquote(value) if isinstance(value, str) else value)
     except ConfigError as error:
         raise ConfigError(str(error) if source == name else f"{source}: {error}") from None
     except ValueError as expected:
@@ -124,7 +136,7 @@ def _read(name: str, value: object, source: str) -> Any:
         raise ConfigError(f"{source} must be {expected}, not {shown}.") from None
 
 
-def _unquote(text: str) -> str:
+def unquote(text: str) -> str:
     text = text.strip()
     while len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and text[0] not in text[1:-1]:
         text = text[1:-1].strip()
@@ -178,7 +190,7 @@ def _text(value: object) -> str:
 
 def _token(value: object) -> str | None:
     if isinstance(value, bytes):
-        value = _unquote(value.decode(errors="surrogateescape"))
+        value = unquote(value.decode(errors="surrogateescape"))
     if not isinstance(value, str):
         raise ValueError("text")
     return value or None
@@ -227,7 +239,7 @@ def _devices(value: object) -> int | str | tuple[str, ...]:
         raise expected
     names = []
     for device in value:
-        match = re.fullmatch(r"cpu|cuda\s*:\s*([0-9]{1,4})", _unquote(str(device)).lower())
+        match = re.fullmatch(r"cpu|cuda\s*:\s*([0-9]{1,4})", unquote(str(device)).lower())
         if match is None:
             raise expected
         names.append("cpu" if match[1] is None else f"cuda:{int(match[1])}")

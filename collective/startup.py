@@ -6,10 +6,11 @@ from typing import Any, Self
 
 from collective.actors.lifecycle import Lifecycle
 from collective.client import Client
-from collective.config import Config, resolve
+from collective.config import Config
 from collective.devices.choice import open_devices
 from collective.errors import UsageError
 from collective.launch.board import Board
+from collective.launch.plan import make_plan
 from collective.work import Work
 
 
@@ -96,4 +97,4 @@ def connect(config: Config | None = None, /, **options: Any) -> Coordinator:
     What is not given comes from `COLLECTIVE_<NAME>`, and then from the launcher's variables, unless
     `environ=False`. Entering the coordinator's block, or awaiting it, waits for the other nodes.
     """
-    return Coordinator(resolve(config, **options))
+    return Coordinator(*make_plan(config, **options).begin())

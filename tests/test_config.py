@@ -85,7 +85,8 @@ def test_keywords_beat_a_config_and_that_beats_variables(monkeypatch):
     monkeypatch.setenv("COLLECTIVE_DEVICES", "3")
     monkeypatch.setenv("COLLECTIVE_NUM_NODES", " ")
     assert resolve(job="keyword") == Config(job="keyword", devices=3)
-    assert resolve(Config(timeout=5), job="keyword") == Config(job="keyword", timeout=5)
+    assert resolve(Config(timeout=5), job="keyword") == Config(job="keyword", timeout=5, devices=3)
+    assert resolve(Config(devices=1)).devices == 1
     assert resolve(environ=False) == Config()
 
 

@@ -16,11 +16,12 @@ from rich.text import Text
 
 from collective.actors.node import has_compiled_core
 from collective.cli.cases import Arrays
-from collective.config import Config, resolve
+from collective.config import Config
 from collective.devices import cuda
 from collective.devices.cuda.survey import Finding as GpuFinding
 from collective.devices.cuda.survey import survey
 from collective.errors import CollectiveError, ConfigError, printable
+from collective.launch.plan import make_plan
 from collective.startup import connect
 from collective.transport.arena import Arena
 
@@ -104,11 +105,15 @@ def _gpu(gpu: GpuFinding) -> Finding:
 
 def _launcher() -> Finding:
     """What this process would join, given its variables."""
-    config = resolve()
-    if config.address is None:
+    plan = make_plan()
+    config = plan.config
+    if config.address is None and plan.launch is None and plan.meeting is None:
         return ABSENT, "none; this process would be a job's only node"
     node = "a node" if config.node_rank is None else f"node {config.node_rank}"
-    return OK, f"{node} of {config.num_nodes} in job {config.job!r} at {config.address}"
+    text = f"{node} of {config.num_nodes} in job {config.job!r}"
+    if config.address or plan.meeting:
+        text += f", meeting {plan.meeting.place}" if plan.meeting else f" at {config.address}"
+    return OK, f"{plan.launch.launcher}: {text}" if plan.launch else text
 
 
 def _settings() -> Finding:

@@ -13,6 +13,7 @@ from typing import Any
 
 from collective.cli.output import Output
 from collective.config import Config, resolve
+from collective.devices.choice import share_of_gpus
 from collective.errors import ConfigError
 from collective.orchestrator import serve
 
@@ -174,14 +175,7 @@ def _share_devices(config: Config) -> list[int | Sequence[str]]:
     nodes = config.num_nodes
     if config.devices != "cuda":
         return [config.devices] * nodes
-    from collective.devices.cuda import device_count
-
-    gpus = device_count()
-    starts = [node * gpus // nodes for node in range(nodes + 1)]
-    return [
-        [f"cuda:{index}" for index in range(starts[node], starts[node + 1]) or [starts[node]]]
-        for node in range(nodes)
-    ]
+    return [share_of_gpus(node, nodes) for node in range(nodes)]
 
 
 def _suspend(group: int) -> None:

@@ -16,3 +16,20 @@ def open_devices(option: int | str | Sequence[str]) -> list[Device]:
     if isinstance(option, str):
         return [cuda.open_device(index) for index in range(cuda.device_count())]
     return [CPU if name == "cpu" else cuda.open_device(int(name[5:])) for name in option]
+
+
+def share_of_gpus(local_rank: int | None, local_size: int | None) -> list[str]:
+    """What "cuda" means for one of a host's processes. Where GPUs are too few, they are shared.
+
+    A process that does not know its place takes all, and one that knows only its rank takes one.
+    """
+    from collective.devices import cuda
+
+    gpus = cuda.device_count()
+    if local_rank is None:
+        start, stop = 0, gpus
+    elif local_size is None or local_rank >= local_size:
+        start = stop = local_rank % gpus
+    else:
+        start, stop = (rank * gpus // local_size for rank in (local_rank, local_rank + 1))
+    return [f"cuda:{index}" for index in range(start, max(stop, start + 1))]

@@ -7,7 +7,7 @@ import secrets
 import socket
 from abc import ABC, abstractmethod
 
-from collective.address import Address, is_loopback
+from collective.address import Address, is_loopback, parse_address
 from collective.config import Config
 from collective.errors import ConfigError
 from collective.transport import hosts
@@ -46,7 +46,8 @@ async def as_host(config: Config, board: Board) -> Config:
 
 
 def write_notice(address: str, fresh_token: str | None) -> bytes:
-    return json.dumps({"address": address, "token": fresh_token}).encode()
+    fields = {"address": address, "token": fresh_token, "host": hosts.host_identity()}
+    return json.dumps(fields).encode()
 
 
 async def as_guest(config: Config, board: Board) -> Config:
@@ -55,8 +56,14 @@ async def as_guest(config: Config, board: Board) -> Config:
     try:
         fields = json.loads(notice)
         address, token = str(fields["address"]), config.token or fields["token"]
+        elsewhere = fields["host"] != hosts.host_identity()
     except (ValueError, LookupError, TypeError):
         raise ConfigError(f"{board.name} holds something other than node 0's address.") from None
+    if elsewhere and is_loopback(parse_address(address).host):
+        raise ConfigError(
+            f"node 0 is on another host, and listens only on its loopback ({address}). There, set "
+            "COLLECTIVE_INTERFACE, or a MASTER_ADDR that the other hosts can reach."
+        )
     return dataclasses.replace(config, address=address, token=token, serve=False)
 
 
