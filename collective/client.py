@@ -85,15 +85,9 @@ class Client:
 
         With `weight`, a mean is Σwx / Σw. `compress` trades precision for bytes between nodes.
         """
-        member = self._member
-        plain = weight is None and compress is None and name is None and timeout is None
-        if not (plain and type(x) is np.ndarray and type(op) is str):
-            return member.collective(AllReduce, name, timeout, x, op, out, weight, compress)
-        shortcut = member.shortcuts.get((op, x.dtype, x.shape))
-        if shortcut is None or (call := member.repeat(shortcut, x, op, out)) is None:
-            call = member.collective(AllReduce, None, None, x, op, out)
-            member.remember(call, x, op)
-        return call
+        if weight is None and compress is None:
+            return self._member.repeatable(AllReduce, name, timeout, x, (op,), out)
+        return self._member.collective(AllReduce, name, timeout, x, op, out, weight, compress)
 
     def reduce(
         self,
@@ -106,7 +100,7 @@ class Client:
         timeout: float | None = None,
     ) -> Work[Any]:
         """The reduction on `root`. Elsewhere None, and `out` is left as it is."""
-        return self._member.collective(Reduce, name, timeout, x, op, root, out)
+        return self._member.repeatable(Reduce, name, timeout, x, (op, root), out)
 
     def broadcast(
         self,
@@ -121,7 +115,7 @@ class Client:
 
         With `root=None`, the root is the one rank that passes a value.
         """
-        return self._member.collective(Broadcast, name, timeout, x, root, out)
+        return self._member.repeatable(Broadcast, name, timeout, x, (root,), out)
 
     def all_gather(
         self,
@@ -133,7 +127,7 @@ class Client:
         timeout: float | None = None,
     ) -> Work[Any]:
         """Every rank's `x`, stacked; or if `ragged`, in a list, whatever their shapes."""
-        return self._member.collective(AllGather, name, timeout, x, ragged, out)
+        return self._member.repeatable(AllGather, name, timeout, x, (ragged,), out)
 
     def gather(
         self,
@@ -146,7 +140,7 @@ class Client:
         timeout: float | None = None,
     ) -> Work[Any]:
         """As `all_gather` on `root`. Elsewhere None, and `out` is ignored."""
-        return self._member.collective(Gather, name, timeout, x, root, ragged, out)
+        return self._member.repeatable(Gather, name, timeout, x, (root, ragged), out)
 
     def scatter(
         self,
@@ -158,7 +152,7 @@ class Client:
         timeout: float | None = None,
     ) -> Work[Any]:
         """The root's `parts[rank]`. Other ranks' `parts` are ignored."""
-        return self._member.collective(Scatter, name, timeout, parts, root, out)
+        return self._member.repeatable(Scatter, name, timeout, parts, (root,), out)
 
     def reduce_scatter(
         self,
@@ -170,13 +164,13 @@ class Client:
         timeout: float | None = None,
     ) -> Work[Any]:
         """This rank's piece of the reduction, cut as `numpy.array_split` cuts axis 0."""
-        return self._member.collective(ReduceScatter, name, timeout, x, op, out)
+        return self._member.repeatable(ReduceScatter, name, timeout, x, (op,), out)
 
     def all_to_all(
         self, parts: Any, *, out: Any = None, name: str | None = None, timeout: float | None = None
     ) -> Work[Any]:
         """Every rank's `parts[rank]`: an array for an array, and a list for a list."""
-        return self._member.collective(AllToAll, name, timeout, parts, out)
+        return self._member.repeatable(AllToAll, name, timeout, parts, (), out)
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> Work[None]:
         """Done once every rank has called it."""

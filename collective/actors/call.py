@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = f"-packages{os.sep}torch{os.sep}"
 # An awaited call this small is worth a moment of its caller's loop: that saves three wake-ups.
-_HURRY_BYTES = 256 << 10
+_HURRY_BYTES = 1 << 20
 _HURRY_SECONDS = 200e-6
 
 Site = tuple[CodeType, int]
@@ -103,8 +103,8 @@ class Call(Work[Any]):
 
     def describe(self) -> Description:
         if self.recipe:
-            kind, *arguments = self.recipe
-            self.request, self.recipe = kind(self.member.seat, *arguments), ()
+            kind, x, terms, out = self.recipe
+            self.request, self.recipe = kind(self.member.seat, x, *terms, out), ()
         if self.request is None:
             return Description(self.method, site=self.place, error=self.refused)
         return self.request.describe(self.place)
@@ -147,11 +147,9 @@ class Call(Work[Any]):
             self.member.complete(self, ticket)
 
     def _hurry(self) -> bool:
-        ticket, request = self.ticket, self.request
-        if ticket is not None:
-            nbytes = request.nbytes if request else getattr(self._value, "nbytes", 0)
-            if nbytes <= _HURRY_BYTES:
-                ticket.wait(_HURRY_SECONDS)
+        ticket, sized = self.ticket, self.request or next(iter(self.recipe[1:]), None)
+        if ticket is not None and sized is not None and sized.nbytes <= _HURRY_BYTES:
+            ticket.wait(_HURRY_SECONDS)
         return self.done()
 
     def _defer(self, callback: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ A collective takes its place in the order here. Where this is the node's only ra
 the call needs nothing but the executor, it goes straight there, and no other thread need wake.
 """
 
+import contextlib
 import itertools
 import threading
 import time
@@ -11,13 +12,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from collective.actors.call import Call, call_site
 from collective.actors.group import ID_MASK, Group, fingerprint
 from collective.devices.base import Device
 from collective.errors import ClosedError, CollectiveError, UsageError
-from collective.ops.all_reduce import AllReduce
 from collective.ops.request import Request, Seat
+from collective.ops.values import NATIVE
 from collective.stats import Stats
 from collective.transport.executor import Plan, Ticket
 
@@ -34,10 +36,12 @@ _LEAST_WAIT = 200e-6
 
 
 class Shortcut(NamedTuple):
-    """All that it takes to repeat an all-reduce of one NumPy array."""
+    """All that it takes to repeat a collective from one NumPy array to another."""
 
     plan: Plan
-    result: np.dtype[Any]
+    shape: tuple[int, ...] | None  # of the result, if this rank gets one
+    dtype: np.dtype[Any]
+    in_place: bool  # whether the two may be the same memory
 
 
 class Member:
@@ -53,7 +57,7 @@ class Member:
         self.timeout = coordinator.config.timeout
         self.stats = Stats()
         self.before_end: Callable[[Call], None] | None = None  # set while calls are traced
-        self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._divisor = float(self.seat.size)
         self._other_ids = itertools.count(-1, -1)
         # The lock orders a call's entry into `pending` against changes to the flags below it.
@@ -65,46 +69,56 @@ class Member:
         self.left: str | None = None  # why it makes no more calls in its group
         self.closed = False  # nor any others
 
-    def repeat(self, shortcut: Shortcut, x: Any, op: str, out: Any) -> Call | None:
-        """An all-reduce like an earlier one, or None if it needs the long way after all."""
-        if out is None:
-            result = np.empty(x.shape, shortcut.result)
-        elif (
-            type(out) is np.ndarray
-            and out.dtype is shortcut.result
-            and (out is x or out.shape == x.shape)
-        ):
-            result = out
-        else:
-            return None
-        call = Call(self, "all_reduce", call_site(2))
-        with self.lock:
-            if not self.direct or len(self.pending) >= MAX_IN_FLIGHT:
-                return None
-            call.sequence = sequence = self.counts[None]
-            call.id = 2 * sequence
-            try:
-                ticket = shortcut.plan.submit_pair(call.id, x, result, self._divisor, self.rank)
-            except BaseException as error:
-                self._interrupted(error)
-                raise
-            if ticket is None:
-                return None
-            call.ticket, call._value, call.recipe = ticket, result, (AllReduce, x, op, out)
-            self.counts[None] = sequence + 1
-            self.pending[call.id] = call
-        return call
-
-    def remember(self, call: Call, x: Any, op: str) -> None:
-        """Let `repeat` take the all-reduces that are like this one, which has just been made."""
-        request = call.request
-        if call.ticket is not None and request is not None and (contract := request.assume()):
-            if len(self.shortcuts) >= _MAX_SHORTCUTS:
-                self.shortcuts.clear()
-            plan = self.group.plan([request], contract).plan
-            self.shortcuts[op, x.dtype, x.shape] = Shortcut(
-                plan, request.results[0].arrays[0].dtype
+    def repeatable(
+        self,
+        kind: type[Request],
+        name: object,
+        timeout: object,
+        x: Any,
+        terms: tuple[Any, ...],
+        out: Any,
+    ) -> Call:
+        """The collective `kind(x, *terms, out)`. On NumPy arrays like earlier ones, whose checks
+        and plan still hold, it costs a few microseconds."""
+        plain = name is None and timeout is None and type(x) is ndarray and self.direct
+        if plain and (out is None or out is x or type(out) is ndarray):
+            out_key = out is x or (out is not None and (out.dtype, out.shape))
+            key = (
+                kind,
+                terms,
+                terms and (type(terms[0]), type(terms[-1])),
+                x.dtype,
+                x.shape,
+                out_key,
             )
+            try:
+                plan, shape, dtype, in_place = self._shortcuts[key]
+            except (KeyError, TypeError):
+                call = self.collective(kind, None, None, x, *terms, out)
+                self._remember(key, call)
+                return call
+            target = out if out is not None else np.empty(shape or (), dtype)
+            call = Call(self, kind.call, call_site(2))
+            with self.lock:
+                if (
+                    self.direct
+                    and len(self.pending) < MAX_IN_FLIGHT
+                    and (in_place or not np.may_share_memory(x, target))
+                ):
+                    call.sequence = sequence = self.counts[None]
+                    call.id = id = 2 * sequence
+                    try:
+                        ticket = plan.submit_pair(id, x, target, self._divisor, self.rank)
+                    except BaseException as error:
+                        self._interrupted(error)
+                        raise
+                    if ticket is not None:
+                        call.ticket, call._value = ticket, None if shape is None else target
+                        call.recipe = kind, x, terms, out
+                        self.counts[None] = sequence + 1
+                        self.pending[id] = call
+                        return call
+        return self.collective(kind, name, timeout, x, *terms, out)
 
     def collective(self, kind: type[Request], name: object, timeout: object, *args: Any) -> Call:
         call = Call(self, kind.call, call_site(2))
@@ -175,16 +189,16 @@ class Member:
 
     def complete(self, call: Call, ticket: Ticket) -> bool:
         """End a straight call that is DONE, unless another thread is already doing so."""
-        request = call.request
+        request, recipe = call.request, call.recipe
         try:
             if self.pending.pop(call.id, None) is None:
                 return False
-            self.count(request.nbytes if request else call._value.nbytes)
+            self.count(request.nbytes if request else recipe[1].nbytes)
             if time.monotonic() - call.started > _LEAST_WAIT:
                 self.count_wait(*ticket.delay())
             call.end(request.result() if request else call._value)
         except BaseException:  # Ctrl-C: once it is out of `pending`, nobody else would end it
-            if request or call._value is not None:
+            if request or recipe:
                 call.end(request.result() if request else call._value)
             raise
         return True
@@ -223,6 +237,20 @@ class Member:
         """Ctrl-C may have left a call half made, and its id taken: the order is lost."""
         self.direct = False
         self.runtime.post(self.coordinator.breaks.blame, self.group, [self.rank], error)
+
+    def _remember(self, key: tuple[Any, ...], call: Call) -> None:
+        request = call.request
+        if call.ticket is None or request is None or request.value is None:
+            return
+        contract, results = request.assume(), request.results
+        if contract is None or any(result.dress.kinds != (NATIVE,) for result in results):
+            return
+        if len(self._shortcuts) >= _MAX_SHORTCUTS:
+            self._shortcuts.clear()
+        result = (results or [request.value])[0].arrays[0]
+        plan, shape = self.group.plan([request], contract).plan, result.shape if results else None
+        with contextlib.suppress(TypeError):  # a term that counts only by its truth
+            self._shortcuts[key] = Shortcut(plan, shape, result.dtype, request.shift() == 0)
 
     def _admit(self, call: Call, timeout: Any) -> None:
         if timeout is not None:

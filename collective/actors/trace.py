@@ -136,11 +136,11 @@ def _open(path: str) -> int:
     return descriptor
 
 
-def _traced(make: Callable[..., Call | None]) -> Any:
+def _traced(make: Callable[..., Call]) -> Callable[..., Call]:
     @functools.wraps(make)
-    def make_and_follow(member: "TracedMember", *args: Any) -> Call | None:
-        if (call := make(member, *args)) is not None:
-            member.timeline.follow(call, functools.partial(member.details, call))
+    def make_and_follow(member: "TracedMember", *args: Any) -> Call:
+        call = make(member, *args)
+        member.timeline.follow(call, functools.partial(member.details, call))
         return call
 
     return make_and_follow
@@ -157,10 +157,14 @@ class TracedMember(Member):
         self._counted = threading.local()
         self._counts_of: dict[Call, dict[str, Any]] = {}
 
-    repeat = _traced(Member.repeat)
     collective = _traced(Member.collective)
     point_to_point = _traced(Member.point_to_point)
     errand = _traced(Member.errand)
+
+    def repeatable(
+        self, kind: Any, name: object, timeout: object, x: Any, terms: tuple[Any, ...], out: Any
+    ) -> Call:
+        return self.collective(kind, name, timeout, x, *terms, out)
 
     def count(self, nbytes: int) -> None:
         super().count(nbytes)

@@ -140,6 +140,7 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
         int unsent = has_output(engine);
         pthread_mutex_lock(&engine->lock);
         engine->driver = NOBODY;
+        engine->waits++; /* so that a parked thread wakes only to doze */
         engine->urged = unsent || (engine->urged && has_work(engine));
         if (engine->thread_state == PARKED || (engine->urged && engine->thread_state == DOZING))
             rouse(engine);

@@ -47,8 +47,7 @@ Engine *engine_new(int nnodes, int node) {
 int engine_add_lane(Engine *engine, int peer, int fd, int rings, int arena) {
     Link *link = &engine->links[peer];
     if (stream_open(&link->stream, fd, rings, arena, engine->node < peer) < 0) return -1;
-    if (rings >= 0 && engine->arena && !(link->loans = calloc(LOAN_SLOTS, sizeof(Task *))))
-        return -1;
+    if (rings >= 0 && !(link->loans = calloc(LOAN_SLOTS, sizeof(Task *)))) return -1;
     struct epoll_event interest = {EPOLLIN | EPOLLRDHUP | EPOLLET | (rings < 0 ? EPOLLOUT : 0),
                                    {.ptr = link}};
     if (epoll_ctl(engine->poller, EPOLL_CTL_ADD, fd, &interest) < 0) return -1;
@@ -176,9 +175,12 @@ static int read_mail(Engine *engine) {
 static void tick(Engine *engine) {
     engine->next_tick = engine->now + TICK_SECONDS;
     engine_poll(engine, 0);
-    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++)
-        if (link->open && engine->now - link->last_sent >= engine->pulse && !link_has_output(link))
+    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {
+        if (!link->open) continue;
+        stream_probe(&link->stream);
+        if (engine->now - link->last_sent >= engine->pulse && !link_has_output(link))
             send_header(engine, link->peer, (Header){.kind = FRAME_HEARTBEAT});
+    }
 }
 
 static int flush_all(Engine *engine) {

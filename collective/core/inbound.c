@@ -69,19 +69,31 @@ static void place_bytes(const Task *task, const char *data, size_t bytes, Copier
     }
 }
 
-/* Takes a segment that lies whole at `data`, folding it from there if possible. A loaned one counts
- * only if the loan still stands afterwards; otherwise the call stalls until its abort arrives. */
+/* Starts a receive, with memory for `writer`'s result. Without that, it ends the call instead. */
+static int claim(Engine *engine, Task *task, Task *writer) {
+    Call *call = task->call;
+    task->waits = -1;
+    if (task_allocate(engine, writer)) return 1;
+    call_stop(engine, call, NO_MEMORY);
+    call_settle(engine, call);
+    return 0;
+}
+
+/* What has been read of a loan counts only if it still stands afterwards. Otherwise the call stalls
+ * until its abort arrives. */
+static int stands(const Link *link, const Loan *loan) {
+    atomic_thread_fence(memory_order_acquire);
+    return link->stream.in.counters->loans[loan->serial % LOAN_SLOTS] == loan->serial;
+}
+
+/* Takes a segment that lies whole at `data`, folding it from there if possible. */
 static void take_segment(Engine *engine, Link *link, Task *task, const char *data,
                          const Loan *loan) {
     Call *call = task->call;
     Task *fold = waiting_fold(task);
     size_t bytes = task_bytes(task);
     Piece whole = {(char *)data, 0, bytes};
-    task->waits = -1;
-    if (!task_allocate(engine, fold ? fold : task)) {
-        call_stop(engine, call, NO_MEMORY);
-        return call_settle(engine, call);
-    }
+    if (!claim(engine, task, fold ? fold : task)) return;
     if (fold) {
         fold->waits = -1;
         task->temporary = whole;
@@ -92,20 +104,39 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
         int shared = loan && task->step->targets->buffer != TEMPORARY;
         place_bytes(task, data, bytes, shared ? &link->stream.from_arena : NULL);
     }
-    atomic_thread_fence(memory_order_acquire);
-    if (loan && link->stream.in.counters->loans[loan->serial % LOAN_SLOTS] != loan->serial) return;
+    if (loan && !stands(link, loan)) return;
     task_finish(engine, task);
     if (fold) task_finish(engine, fold);
     call_settle(engine, call);
 }
 
-static Verdict take_loan(Engine *engine, Link *link, Task *task, const char *payload) {
+static void take_private(Engine *engine, Link *link, Task *task, const Loan *loan) {
+    Call *call = task->call;
+    if (!claim(engine, task, task)) return;
+    Cursor at = task_cursor(task, task->step->targets);
+    int error = 0;
+    for (size_t done = 0, bytes = task_bytes(task), run; done < bytes && !error; done += run) {
+        struct iovec parts[MAX_PARTS + 1];
+        int count = cursor_parts(at, bytes - done, parts, MAX_PARTS, &run);
+        error = stream_read_private(&link->stream, parts, count, loan->offset + done);
+        if (done + run < bytes) cursor_advance(&at, run);
+    }
+    if (!stands(link, loan)) return;
+    if (error) return stream_fail(&link->stream, error == ESRCH ? ECONNRESET : error);
+    task_finish(engine, task);
+    call_settle(engine, call);
+}
+
+static Verdict take_loan(Engine *engine, Link *link, Task *task, int private, const char *payload) {
     Loan loan;
     memcpy(&loan, payload, sizeof loan);
     const Stream *stream = &link->stream;
-    if (loan.offset >= stream->arena_bytes || task_bytes(task) > stream->arena_bytes - loan.offset)
+    size_t size = stream->arena_bytes;
+    if (private ? stream->peer_pid <= 0
+                : loan.offset >= size || task_bytes(task) > size - loan.offset)
         return REFUSE;
-    take_segment(engine, link, task, stream->arena + loan.offset, &loan);
+    if (private) take_private(engine, link, task, &loan);
+    else take_segment(engine, link, task, stream->arena + loan.offset, &loan);
     send_header(engine, link->peer, (Header){FRAME_RETURN, .call = loan.serial});
     return TAKE;
 }
@@ -139,7 +170,8 @@ static Verdict deliver(Engine *engine, Link *link, const Header *header, const c
     case FRAME_DATA:
     case FRAME_LOAN:
         if ((verdict = route(engine, link->peer, header, &task)) != TAKE) return verdict;
-        if (header->kind == FRAME_LOAN) return take_loan(engine, link, task, payload);
+        if (header->kind == FRAME_LOAN)
+            return take_loan(engine, link, task, header->flags & FLAG_PRIVATE, payload);
         take_segment(engine, link, task, payload, NULL);
         return TAKE;
     default: return DROP;
@@ -228,12 +260,7 @@ static void begin_payload(Engine *engine, Link *link, const Header *header, Verd
                           Task *task) {
     link->missing = header->length;
     if (verdict == TAKE) {
-        Call *call = task->call;
-        task->waits = -1;
-        if (!task_allocate(engine, task)) {
-            call_stop(engine, call, NO_MEMORY);
-            return call_settle(engine, call);
-        }
+        if (!claim(engine, task, task)) return;
         link->receiving = task;
         link->sink = task_cursor(task, task->step->targets);
     } else if (verdict == KEEP) {

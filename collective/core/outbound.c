@@ -73,15 +73,21 @@ void send_message(Engine *engine, int peer, char *data, uint32_t length) {
     enqueue(&engine->links[peer], QUEUE_CONTROL, frame);
 }
 
-/* Lets the peer read a segment where it lies, if that is in the arena. */
+/* Lets the peer read a segment where it lies: in the arena, or else through the kernel. That saves
+ * a copy for bytes that are only moved; what is to be reduced is better read from the ring. */
 static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at) {
     if (!link->open || !link->loans || !task->call->agreed || header.length < MIN_LOAN_BYTES)
         return 0;
     if (at.piece->end - at.offset < header.length) return 0;
-    uintptr_t offset =
-        (uintptr_t)at.piece->data + (at.offset - at.piece->start) - (uintptr_t)engine->arena;
-    Loan loan = {offset, link->last_serial + 1};
-    if (offset >= engine->arena_bytes || link->loans[loan.serial % LOAN_SLOTS]) return 0;
+    uintptr_t address = (uintptr_t)at.piece->data + (at.offset - at.piece->start);
+    Loan loan = {address - (uintptr_t)engine->arena, link->last_serial + 1};
+    if (link->loans[loan.serial % LOAN_SLOTS]) return 0;
+    if (loan.offset >= engine->arena_bytes) {
+        int moved = task->step->sources->format == FORMAT_UINT8;
+        if (!moved || !link->stream.out.counters->reader_reaches) return 0;
+        loan.offset = address;
+        header.flags |= FLAG_PRIVATE;
+    }
     header.kind = FRAME_LOAN;
     header.length = sizeof loan;
     Frame *frame = frame_new(header);

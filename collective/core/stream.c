@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -33,6 +34,10 @@ int stream_open(Stream *stream, int fd, int rings, int arena, int lower) {
     stream->counters = counters;
     if (map_ring(&stream->out, rings, counters, lower, PROT_READ | PROT_WRITE) < 0) return -1;
     if (map_ring(&stream->in, rings, counters, !lower, PROT_READ) < 0) return -1;
+    if (getrandom(&stream->cookie, sizeof stream->cookie, GRND_NONBLOCK) == sizeof stream->cookie) {
+        stream->out.counters->cookie = stream->cookie;
+        stream->out.counters->cookie_address = (uintptr_t)&stream->cookie;
+    }
     if (arena < 0) return 0;
     struct stat file;
     if (fstat(arena, &file) < 0) return -1;
@@ -180,6 +185,31 @@ size_t stream_read(Stream *stream, struct iovec *parts, int count) {
     stream->staged_start = 0;
     stream->staged_end = got - placed;
     return placed;
+}
+
+/* The cookie is read last in the same system call. It shows that the pid is still the peer's. */
+int stream_read_private(Stream *stream, struct iovec *parts, int count, uint64_t address) {
+    const Counters *theirs = stream->in.counters;
+    uint64_t cookie;
+    size_t bytes = 0;
+    for (int i = 0; i < count; i++) bytes += parts[i].iov_len;
+    parts[count] = (struct iovec){&cookie, sizeof cookie};
+    struct iovec remote[] = {{(void *)(uintptr_t)address, bytes},
+                             {(void *)(uintptr_t)theirs->cookie_address, sizeof cookie}};
+    ssize_t got = process_vm_readv(stream->peer_pid, parts, count + 1, remote, 2, 0);
+    if (got != (ssize_t)(bytes + sizeof cookie)) return got < 0 ? errno : EFAULT;
+    return cookie == theirs->cookie ? 0 : ESRCH;
+}
+
+void stream_probe(Stream *stream) {
+    if (!stream_shared(stream) || stream->peer_pid || !stream->in.counters->cookie_address) return;
+    struct ucred peer = {0};
+    struct iovec room[1];
+    getsockopt(stream->fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    stream->peer_pid = peer.pid; /* 0 from another pid namespace */
+    if (peer.pid && !stream_read_private(stream, room, 0, 0))
+        stream->in.counters->reader_reaches = 1;
+    else stream->peer_pid = -1;
 }
 
 int stream_arm(Stream *stream, int for_room) {

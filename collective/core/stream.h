@@ -19,6 +19,9 @@ typedef struct {
     _Alignas(128) _Atomic uint64_t read;
     _Alignas(128) _Atomic uint32_t reader_sleeps;
     _Alignas(128) _Atomic uint32_t writer_sleeps;
+    /* A number, and where the writer's process keeps it. A reader that finds it there can read
+     * that process's memory, and says so. */
+    _Alignas(128) _Atomic uint64_t cookie, cookie_address, reader_reaches;
     /* The serials of the loans that still stand. The writer clears one before it reuses the
      * memory, so a reader that finds its serial here after reading has read the right bytes. */
     _Alignas(128) _Atomic uint64_t loans[LOAN_SLOTS];
@@ -42,7 +45,9 @@ typedef struct {
     void *counters;
     Ring in, out;
     Copier to_ring, from_arena;
-    char *arena; /* the peer's, read-only */
+    uint64_t cookie;
+    int peer_pid; /* 0 until the peer's memory has been tried, and -1 if it cannot be read */
+    char *arena;  /* the peer's, read-only */
     size_t arena_bytes;
 } Stream;
 
@@ -68,6 +73,13 @@ void stream_consume(Stream *stream, size_t bytes);
 
 /* Reads into `parts`, which has room for one more entry. */
 size_t stream_read(Stream *stream, struct iovec *parts, int count);
+
+/* Finds out, once the peer has started, whether the kernel lets this process read its memory. */
+void stream_probe(Stream *stream);
+
+/* Fills `parts`, which has room for one more entry, from the peer's memory. Returns 0 or an errno.
+ */
+int stream_read_private(Stream *stream, struct iovec *parts, int count, uint64_t address);
 
 /* Ask the peer to ring when it writes, or reads if `for_room`. Returns 0 if it already has. */
 int stream_arm(Stream *stream, int for_room);

@@ -14,13 +14,14 @@ enum {
     FRAME_VOTE,    /* round `tag` of a call's agreement; `lap` is the last rank known to arrive */
     FRAME_DATA,    /* segment `lap` of transfer `tag` */
     FRAME_CREDIT,  /* laps below `lap` may be sent */
-    FRAME_LOAN,    /* as DATA, but the payload is a Loan: the segment stays in the sender's arena */
+    FRAME_LOAN,    /* as DATA, but the payload is a Loan: the segment stays with the sender */
     FRAME_RETURN,  /* the loan whose serial is `call` has been read */
 };
 
 enum {
     FLAG_DISSENT = 1, /* VOTE: some node's digest differs */
     FLAG_AGREED = 2,  /* DATA, LOAN: the sender has seen every node agree */
+    FLAG_PRIVATE = 4, /* LOAN: its offset is an address in the sender's own memory */
 };
 
 typedef struct {

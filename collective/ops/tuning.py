@@ -17,6 +17,8 @@ _FEW = 8
 _SMALL_BYTES = 128 * KIB
 # From here on a chain's depth is hidden by its segments.
 _LARGE_BYTES = 1 * MIB
+# The chunk size from which a ring is the fastest way round the nodes of a host.
+_RING_BYTES = 64 * KIB
 # What a node may send before it knows that the others agree.
 EARLY_BYTES = 512 * KIB
 
@@ -52,6 +54,8 @@ class Setting(NamedTuple):
         hosts = self.topology.hosts
         widths = len(hosts), max(map(len, hosts))
         across, within = (_automatic_shape(width, nbytes, one_root) for width in widths)
+        if self.shared_memory and not one_root and nbytes >= _RING_BYTES * widths[1]:
+            within = chain  # a fold with a single arrival reads it from the ring, with no copy
         return Shapes(across, within, ranks)
 
     def owners(self, nbytes: int) -> list[int]:
@@ -70,7 +74,12 @@ class Setting(NamedTuple):
             return 8 * MIB if len(self.topology.nodes) > 1 else 32 * MIB
         if len(self.topology.nodes) == 1:
             return 512 * KIB
-        return 256 * KIB
+        # Shared rings hold 1 MiB. Several segments must fit where nodes take turns on the cores.
+        return (
+            128 * KIB
+            if self.shared_memory and self.width > 2 and len(self.topology.hosts) == 1
+            else 256 * KIB
+        )
 
     def window(self, lap_bytes: int) -> int:
         """The laps in flight. Between hosts they must cover a long round trip at full rate."""
