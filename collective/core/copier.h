@@ -1,14 +1,19 @@
-/* Copies to memory that another core reads, in whichever of two ways is faster just now.
- *
- * An ordinary store must first take its cache line from that core. That is quick where the two
- * share a cache, and several times slower across dies or sockets, where a streaming store, which
- * goes straight to memory, wins. Processes move, so both ways are timed again and again. */
+/* Bulk copies. */
 #ifndef COLLECTIVE_COPIER_H
 #define COLLECTIVE_COPIER_H
 
 #include <stddef.h>
 
-/* All zeros is a valid start. */
+/* As memcpy. The C library's uses `rep movsb`, which on some CPUs runs at a fraction of its speed
+ * if the two addresses are a few bytes apart within their pages, as arrays from malloc often are.
+ */
+void copy_bytes(char *to, const char *from, size_t bytes);
+
+/* Copies in whichever of two ways is faster just now. All zeros is a valid start.
+ *
+ * An ordinary store must first fetch its cache line. That is quick from a cache that this core
+ * shares, and several times slower from memory or from a core on another die, where a streaming
+ * store, which goes straight to memory, wins. Processes move, so both are timed again and again. */
 typedef struct {
     double seconds_per_byte[2]; /* of ordinary and of streaming stores */
     unsigned copies;

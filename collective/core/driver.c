@@ -24,7 +24,8 @@
 #define EAGER_SECONDS 20e-6
 #define CALLER_SPIN_SECONDS 1e-3
 #define THREAD_SPIN_SECONDS 50e-6
-#define MAX_WAIT_SECONDS 1e9 /* for ever, as far as a timespec goes */
+#define BULK_SPIN_SECONDS 250e-6 /* longer than a peer takes over a segment */
+#define MAX_WAIT_SECONDS 1e9     /* for ever, as far as a timespec goes */
 
 static int running(Call *call) {
     int state = atomic_load(&call->state);
@@ -157,8 +158,9 @@ static int drive_while_busy(Engine *engine) {
     engine_disarm(engine);
     engine_poll(engine, 0);
     for (double busy = monotonic(); !engine->stopped;) {
+        double patience = engine->bulky ? BULK_SPIN_SECONDS : THREAD_SPIN_SECONDS;
         if (engine_pass(engine)) busy = engine->now;
-        else if (!engine->active || engine->crowded || engine->now - busy > THREAD_SPIN_SECONDS)
+        else if (!engine->active || engine->crowded || engine->now - busy > patience)
             return engine_arm(engine);
     }
     return 0;

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "copier.h"
 #include "fold_kernels.h"
 #include "fold_mode.h"
 
@@ -104,13 +105,15 @@ static inline const char *take(Cursor *at, size_t bytes, char *bounce) {
     return bounce;
 }
 
+static _Thread_local Copier copier;
+
 /* Makes every target's next `bytes` equal to `data`, which may be one of them already. */
 static inline void deliver(Fold *fold, const char *data, size_t bytes) {
     for (Cursor *at = fold->targets; at < fold->targets + fold->ntargets; at++) {
         for (size_t done = 0, run; done < bytes; done += run, at->offset += run) {
             char *to = locate(at, &run);
             run = smaller(run, bytes - done);
-            if (to != data + done) memcpy(to, data + done, run);
+            if (to != data + done) copier_copy(&copier, to, data + done, run);
         }
     }
 }

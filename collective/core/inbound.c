@@ -64,7 +64,7 @@ static void place_bytes(const Task *task, const char *data, size_t bytes, Copier
         struct iovec part;
         cursor_parts(at, bytes - done, &part, 1, &run);
         if (copier) copier_copy(copier, part.iov_base, data + done, run);
-        else memcpy(part.iov_base, data + done, run);
+        else copy_bytes(part.iov_base, data + done, run);
         if (done + run < bytes) cursor_advance(&at, run);
     }
 }
@@ -100,9 +100,8 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
         task_fold(fold);
         task->temporary.data = NULL;
     } else {
-        /* What a loan overwrites has mostly been on loan itself, and so is in the peer's cache. */
-        int shared = loan && task->step->targets->buffer != TEMPORARY;
-        place_bytes(task, data, bytes, shared ? &link->stream.from_arena : NULL);
+        int is_read_next = task->step->nnext > 0;
+        place_bytes(task, data, bytes, is_read_next ? NULL : &link->stream.to_results);
     }
     if (loan && !stands(link, loan)) return;
     task_finish(engine, task);

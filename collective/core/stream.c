@@ -172,7 +172,7 @@ size_t stream_read(Stream *stream, struct iovec *parts, int count) {
         size_t held = stream_peek(stream, 1, 1, &data), copied = 0;
         for (int i = 0; i < count && copied < held; i++) {
             size_t bytes = smaller(parts[i].iov_len, held - copied);
-            memcpy(parts[i].iov_base, data + copied, bytes);
+            copy_bytes(parts[i].iov_base, data + copied, bytes);
             copied += bytes;
         }
         if (copied) stream_consume(stream, copied);
