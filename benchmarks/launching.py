@@ -31,7 +31,9 @@ def measure(
 ) -> list[dict[str, float]]:
     """The figures of each (scenario, *arguments). Open MPI uses the same `transport` as we do."""
     mpirun = Path(sys.executable).with_name("mpirun")
-    options = f"-n {processes} --oversubscribe --bind-to none --mca pml ob1 --mca btl {_BTL[transport]}"
+    options = (
+        f"-n {processes} --oversubscribe --bind-to none --mca pml ob1 --mca btl {_BTL[transport]}"
+    )
     worker = [sys.executable, "-m", "benchmarks.worker", json.dumps([transport, rounds, planned])]
     output = subprocess.run(
         [mpirun, *options.split(), *worker],

@@ -4,7 +4,6 @@ import asyncio
 import resource
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -12,34 +11,23 @@ import numpy as np
 
 import collective
 from benchmarks import operations
-from benchmarks.timing import Contender, race, repeating
+from benchmarks.timing import Contender, race, summing
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 Figures = dict[str, float]
 
 
-def _summing(call: Callable[[], object], arrays: list[np.ndarray], size: int) -> Contender:
-    """A contender whose call sums these arrays in place over `size` ranks."""
-
-    def check() -> bool:
-        for array in arrays:
-            array[:] = np.resize(np.arange(31), array.size)
-        call()
-        right = all(np.array_equal(a, np.resize(np.arange(31) * size, a.size)) for a in arrays)
-        for array in arrays:
-            array[:] = 0
-        return right
-
-    return Contender(repeating(call), check)
-
-
 def _in_place(client: collective.Client, value: Any) -> Contender:
     arrays = list(value.values()) if isinstance(value, dict) else [value]
-    return _summing(lambda: client.all_reduce(value, out=value).wait(), arrays, client.world_size)
+    return summing(lambda: client.all_reduce(value, out=value).wait(), arrays, client.world_size)
 
 
-def operation(client: collective.Client, rounds: int, op: str, nbytes: int, names: list[str]) -> Figures:
-    return race(client, {name: operations.contender(name, client, op, nbytes) for name in names}, rounds)
+def operation(
+    client: collective.Client, rounds: int, op: str, nbytes: int, names: list[str]
+) -> Figures:
+    return race(
+        client, {name: operations.contender(name, client, op, nbytes) for name in names}, rounds
+    )
 
 
 def halves(client: collective.Client, rounds: int) -> Figures:
@@ -62,7 +50,7 @@ def busy_caller(client: collective.Client, rounds: int) -> Figures:
         while not work.done():
             sum(i * i for i in range(2000))
 
-    busy = _summing(compute_meanwhile, [x], client.world_size)
+    busy = summing(compute_meanwhile, [x], client.world_size)
     return race(client, {"idle": _in_place(client, x), "busy": busy}, rounds)
 
 
@@ -84,7 +72,7 @@ def local_clients(client: collective.Client, rounds: int) -> Figures:
             for thread in threads:
                 thread.join()
 
-        ours = Contender(repeat, _summing(lambda: repeat(1), arrays, size).check)
+        ours = Contender(repeat, summing(lambda: repeat(1), arrays, size).check)
         mpi = operations.contender("mpi", client, "all_reduce", 16 * MIB)
         return race(client, {"ours": ours, "mpi": mpi}, rounds)
 

@@ -25,7 +25,24 @@ def repeating(call: Callable[[], object]) -> Callable[[int], None]:
     return repeat
 
 
-def race(judge: collective.Client, contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+def summing(call: Callable[[], object], arrays: list[np.ndarray], size: int) -> Contender:
+    """A contender whose call sums these arrays in place over `size` ranks."""
+
+    def check() -> bool:
+        for array in arrays:
+            array[:] = np.resize(np.arange(31), array.size)
+        call()
+        right = all(np.array_equal(a, np.resize(np.arange(31) * size, a.size)) for a in arrays)
+        for array in arrays:
+            array[:] = 0
+        return right
+
+    return Contender(repeating(call), check)
+
+
+def race(
+    judge: collective.Client, contenders: Mapping[str, Contender], rounds: int
+) -> dict[str, float]:
     """Each contender's seconds per call: the median round, and in each round the slowest rank."""
 
     def seconds(contender: Contender, times: int) -> float:
@@ -42,7 +59,10 @@ def race(judge: collective.Client, contenders: Mapping[str, Contender], rounds: 
             raise SystemExit(f"{name} gave a wrong result")
         counts[name] = 1
         for _ in range(2):
-            counts[name] = max(1, min(10 * counts[name] + 40, int(ROUND_SECONDS / seconds(contender, counts[name]))))
+            counts[name] = max(
+                1,
+                min(10 * counts[name] + 40, int(ROUND_SECONDS / seconds(contender, counts[name]))),
+            )
         counts[name] = max(1, int(ROUND_SECONDS / seconds(contender, counts[name])))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
