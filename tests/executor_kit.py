@@ -230,7 +230,7 @@ _HEADER = np.dtype("<u2,<u2,<u4,<u4,<u4,<u8,<u8,<u8")
 class _Rings:
     """The layout of `core/stream.h`."""
 
-    SIZE, COUNTERS = 1 << 20, 4 * 128 + 8 * 1024
+    SIZE, COUNTERS = 1 << 20, 5 * 128 + 8 * 1024
 
     def __init__(self, file, lower):
         memory = np.frombuffer(mmap.mmap(file, RINGS_FILE_BYTES), np.uint8)
@@ -242,7 +242,9 @@ class _Rings:
             for side in (0, 1)
         ]
         self.outward, self.inward = sides[lower], sides[not lower]
-        self.lent, self.borrowed = self.outward[0][64:], self.inward[0][64:]  # the loans' serials
+        self.lent, self.borrowed = self.outward[0][80:], self.inward[0][80:]  # the loans' serials
+        # The cookie, its address, and whether the reader has found it there.
+        self.own_cookie, self.their_cookie = self.outward[0][64:67], self.inward[0][64:67]
 
     def write(self, data):
         counters, ring = self.outward

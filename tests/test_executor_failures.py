@@ -218,6 +218,30 @@ async def test_a_loan_becomes_a_result_only_if_it_still_stands(cluster, stands):
     assert not stands or np.array_equal(out, x)
 
 
+@only("shm")
+@pytest.mark.parametrize("mishap", [None, "revoked", "another process", "unmapped"])
+async def test_a_loan_of_private_memory_counts_only_from_the_peer_that_holds_it(cluster, mishap):
+    a, b = cluster(2, bare=[1])
+    puppet, x, out = Puppet(b, 0), values(0, 100), np.zeros(100, np.float32)
+    cookie = np.array([1234], np.uint64)
+    puppet.rings.own_cookie[:2] = 1234, cookie.ctypes.data
+    ticket = a.start(receiving(1, x.size), 0, [], out)
+    await puppet.header()
+    await until(lambda: puppet.rings.own_cookie[2])
+    puppet.rings.lent[5] = 0 if mishap == "revoked" else 5
+    cookie += mishap == "another process"
+    address = 8 if mishap == "unmapped" else x.ctypes.data
+    loan = segment(0, 16, flags=AGREED | 4)._replace(kind=Frame.LOAN)
+    await puppet.send(vote(0), loan, struct.pack("<QQ", address, 5))
+    if mishap in (None, "revoked"):
+        assert await puppet.header() == Header(Frame.RETURN, call=5)
+    else:
+        await until(lambda: a.losses)
+    a.executor.abort(GROUP)
+    assert await ended(ticket) == [ABORTED if mishap else DONE]
+    assert mishap or np.array_equal(out, x)
+
+
 class Device:
     """Runs a node's delegated folds, the newest first."""
 

@@ -21,7 +21,8 @@ typedef struct {
     _Alignas(128) _Atomic uint32_t writer_sleeps;
     /* A number, and where the writer's process keeps it. A reader that finds it there can read
      * that process's memory, and says so. */
-    _Alignas(128) _Atomic uint64_t cookie, cookie_address, reader_reaches;
+    _Alignas(128) _Atomic uint64_t cookie;
+    _Atomic uint64_t cookie_address, reader_reaches;
     /* The serials of the loans that still stand. The writer clears one before it reuses the
      * memory, so a reader that finds its serial here after reading has read the right bytes. */
     _Alignas(128) _Atomic uint64_t loans[LOAN_SLOTS];
