@@ -11,7 +11,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_ENVIRONMENT = {
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(ROOT),
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -38,7 +39,7 @@ def measure(
     output = subprocess.run(
         [mpirun, *options.split(), *worker],
         cwd=ROOT,
-        env=os.environ | _ENVIRONMENT,
+        env=ENVIRONMENT,
         stdout=subprocess.PIPE,
         text=True,
         check=True,

@@ -16,17 +16,6 @@ from mpi4py import MPI
 import collective
 from benchmarks.timing import Contender, repeating
 
-OPERATIONS = (
-    "all_reduce",
-    "reduce",
-    "broadcast",
-    "all_gather",
-    "gather",
-    "scatter",
-    "reduce_scatter",
-    "all_to_all",
-    "send_recv",
-)
 IN_PLACE = ("all_reduce", "reduce", "broadcast")
 
 Call = Callable[[], object]

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.launching import ROOT
+from benchmarks.launching import ENVIRONMENT, ROOT
 
 
 def available() -> bool:
@@ -47,12 +47,10 @@ def shaped_nodes(count: int, bits_per_second: float, module: str, *args: str) ->
 
     Each node is a host of its own, and sends at most `bits_per_second`, headers included.
     """
-    environment = os.environ | {
+    job = {
         "COLLECTIVE_ADDRESS": "192.0.2.1:29400",
         "COLLECTIVE_NUM_NODES": str(count),
         "COLLECTIVE_TOKEN": secrets.token_hex(16),
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
     }
     with _hosts(count, bits_per_second) as hosts, contextlib.ExitStack() as stack:
         nodes = []
@@ -60,7 +58,7 @@ def shaped_nodes(count: int, bits_per_second: float, module: str, *args: str) ->
             node = subprocess.Popen(
                 ["ip", "netns", "exec", host, sys.executable, "-m", module, *args],
                 cwd=ROOT,
-                env=environment | {"COLLECTIVE_NODE_RANK": str(rank)},
+                env=ENVIRONMENT | job | {"COLLECTIVE_NODE_RANK": str(rank)},
                 stdout=subprocess.DEVNULL if rank else subprocess.PIPE,
                 text=True,
             )

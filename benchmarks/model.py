@@ -1,0 +1,56 @@
+"""A model, not a measurement: what the all-reduce schedules would cost on large clusters.
+
+Each round costs one latency, plus the time that its busiest link needs. Large calls run in
+segments, which keeps all rounds busy at once: they cost their rounds' latencies once, and then the
+bytes of the link that is busiest over the whole schedule.
+"""
+
+from collections import Counter
+
+from benchmarks.tables import KIB, MIB, Table, size_text
+from collective.devices.formats import Format
+from collective.ops.all_reduce import AllReduce
+from collective.ops.topology import Topology
+from collective.ops.tuning import Setting
+from collective.ops.values import ARRAY, Layout
+
+LATENCY = 25e-6
+BYTES_PER_SECOND = 100e9 / 8
+STRATEGIES = ("centralized", "tree:2", "ring", "halving_doubling", "auto")
+
+
+def predict(hosts: int, nbytes: int, strategy: str) -> float:
+    setting = Setting(Topology.of([[1]] * hosts), global_strategy=strategy)
+    layout = Layout(ARRAY, ((Format.FLOAT32, (nbytes // 4,)),))
+    (flow,) = AllReduce.flows((layout, "sum", False, None), setting)
+    sizes = [4 * chunk.elements for chunk in flow.chunks]
+    segment = setting.segment_bytes(max(sizes))
+    sent: Counter[int] = Counter()
+    received: Counter[int] = Counter()
+    first_lap = 0.0
+    for transfers in flow.schedule:
+        links: Counter[int] = Counter()
+        for source, target, chunk, _ in transfers:
+            sent[source] += sizes[chunk]
+            received[target] += sizes[chunk]
+            links[source] += min(sizes[chunk], segment)
+            links[~target] += min(sizes[chunk], segment)
+        first_lap += LATENCY + max(links.values()) / BYTES_PER_SECOND
+    later_laps = max(*sent.values(), *received.values()) * max(0, 1 - segment / max(sizes))
+    agreement = (hosts - 1).bit_length() * LATENCY  # small calls run beside it
+    cost = first_lap + later_laps / BYTES_PER_SECOND
+    return max(cost, agreement) if setting.is_small(nbytes) else cost + agreement
+
+
+def model(rounds: int) -> list[Table]:
+    rows = [
+        [
+            f"{hosts:,}",
+            size_text(nbytes),
+            *(f"{predict(hosts, nbytes, s) * 1e3:,.2f}" for s in STRATEGIES),
+        ]
+        for hosts in (8, 64, 256, 1024)
+        for nbytes in (4 * KIB, 128 * MIB)
+    ]
+    title = "A model, not a measurement: all-reduce in ms, at 100 Gbit/s and 25 µs a hop"
+    return [Table(title, ["hosts", "bytes", *STRATEGIES], rows)]
