@@ -1,0 +1,34 @@
+"""The checks that this package's functions share."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from collective.client import Client
+from collective.errors import UsageError
+
+
+def refusal(what: str, client: Client | None, complaint: object) -> UsageError:
+    if client is None:
+        return UsageError(f"{what}: {complaint}.")
+    return UsageError(f"{what} on rank {client.rank}: {complaint}.", [client.rank])
+
+
+@contextmanager
+def checking(what: str, client: Client | None = None) -> Iterator[None]:
+    """Turns a `TypeError` or `ValueError` into a `UsageError`."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise refusal(what, client, error) from None
+
+
+def integer(value: Any, name: str, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be an integer, not {value!r:.60}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be {least} or more, not {number}")
+    return number

@@ -1,0 +1,118 @@
+"""A bucket of dense gradients: one all-reduce, from the user's arrays into a flat buffer."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from collective.client import Client
+from collective.devices.base import Array
+from collective.train.arrays import HALVES, Arrays, Term, describe, native, view, wide
+from collective.train.parameters import Parameter
+from collective.train.sparse import SparseRows
+from collective.train.weights import Weights, unit
+from collective.work import Work
+
+
+class Flat(dict[Parameter, Array]):
+    """A view for each parameter, end to end in one array."""
+
+    def __init__(self, whole: Array, starts: Mapping[Parameter, int]) -> None:
+        super().__init__({p: whole[at : at + p.size].reshape(p.shape) for p, at in starts.items()})
+        self.whole = whole
+
+
+class DenseBucket:
+    def __init__(
+        self, client: Client, arrays: Arrays, parameters: Sequence[Parameter], compress: str | None
+    ) -> None:
+        self._client, self._arrays, self._compress = client, arrays, compress
+        self.parameters = parameters
+        self.dtype = parameters[0].dtype
+        *starts, self.size = accumulate((p.size for p in parameters), initial=0)
+        self.starts = dict(zip(parameters, starts, strict=True))
+        self.means = self.flat(self.dtype)
+        # Error feedback compares what was sent with the mean, so neither may replace the other.
+        self._outbox = self._spare if compress else self.means
+        self._results = {
+            p: arrays.device.to_torch(mean) if p.tensor else mean for p, mean in self.means.items()
+        }
+        self._units: dict[Parameter, float] = {}  # of those in `_sums`: what its weights count in
+        self._sent: dict[Parameter, Term] = {}
+
+    def flat(self, dtype: np.dtype[Any]) -> Flat:
+        empty = self._client.empty if self._client.device == "cpu" else self._arrays.empty
+        return Flat(empty((self.size,), dtype), self.starts)
+
+    @cached_property
+    def _spare(self) -> Flat:
+        """For copies of the gradients that cannot be read where they lie."""
+        return self.flat(self.dtype)
+
+    @cached_property
+    def _sums(self) -> Flat:
+        """Σ weight · gradient, over the steps that only accumulated."""
+        return self.flat(wide(self.dtype))
+
+    def take(self, parameter: Parameter, gradient: Any) -> Array:
+        """The gradient as the other methods want it. Raises ValueError or TypeError."""
+        arrays = self._arrays
+        if isinstance(gradient, SparseRows):
+            raise ValueError("it is SparseRows, but the reducer's `sparse` does not name it")
+        array = view(arrays.device, gradient)
+        if array.shape != parameter.shape or native(array.dtype) != self.dtype:
+            found, wanted = (describe(each.dtype, each.shape) for each in (array, parameter))
+            raise ValueError(f"it is {found}, but the parameter is {wanted}")
+        if arrays.is_ready(array) and not arrays.overlap(array, self.means.whole):
+            arrays.order()
+            return array
+        return arrays.copy(self._spare[parameter], array)
+
+    def accumulate(self, parameter: Parameter, array: Array, weight: float, total: float) -> None:
+        """`total` is the weight since the last sync, this step's included."""
+        if weight:
+            terms = self._terms(parameter, array, weight, unit(total))
+            self._arrays.blend(self._sums[parameter], terms)
+            self._units[parameter] = unit(total)
+
+    def start(self, given: Mapping[Parameter, Array], weights: Weights, name: str) -> Work[Any]:
+        """Reduce all since the last sync. `given` is read until `finish`."""
+        # 16-bit values have no precision or range to spare for a factor, so the call applies it.
+        weighted = self.dtype in HALVES and not weights.equal
+        divisor = weights.own if weighted else weights.mean
+        share = weights.own / weights.mean if weighted and weights.mean else 1.0
+        inputs = []
+        for parameter in self.parameters:
+            array = given.get(parameter)
+            if array is None or parameter in self._units or not 0 < weights.step == divisor:
+                terms = self._terms(parameter, array, weights.step, unit(divisor))
+                array = self._outbox[parameter]
+                self._arrays.blend(array, terms if divisor else [], divisor / unit(divisor))
+            inputs.append(array)
+            if self._compress:
+                self._sent[parameter] = array, share
+        self._units.clear()
+        return self._client.all_reduce(
+            inputs,
+            "mean",
+            out=list(self.means.values()),
+            weight=weights.own if weighted else None,
+            compress=self._compress,
+            name=name,
+        )
+
+    def sent(self) -> dict[Parameter, Term]:
+        """Once, after a compressed call: this rank's contributions, whose mean it was to give."""
+        sent, self._sent = self._sent, {}
+        return sent
+
+    def results(self, outcome: Any) -> Mapping[Parameter, Any]:
+        return self._results
+
+    def _terms(self, parameter: Parameter, array: Array, weight: float, by: float) -> list[Term]:
+        terms = [] if array is None else [(array, weight / by)]
+        if parameter in self._units:
+            terms.insert(0, (self._sums[parameter], self._units[parameter] / by))
+        return terms

@@ -1,0 +1,89 @@
+"""`Arrays` for a GPU: the back end's fold kernel, queued on the caller's stream."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from collective.devices.base import Array, Device
+from collective.devices.cuda import kernels
+from collective.devices.cuda.batch import MAX_BLOCKS
+from collective.devices.cuda.device import CudaDevice
+from collective.devices.cuda.marks import current_streams, record
+from collective.devices.formats import FORMATS, Op
+from collective.train.arrays import Arrays, Term, wide
+
+_CHECKED_ON_HOST = 1 << 14
+
+
+class GpuArrays(Arrays):
+    """Only `copy` and `is_finite` wait for the GPU. One thread at a time may use it.
+
+    A step's work is queued by several threads, each with streams of its own, CuPy's and torch's.
+    One chain of events puts it all in the order in which it was queued.
+    """
+
+    on_gpu = True
+
+    def __init__(self, device: Device) -> None:
+        assert isinstance(device, CudaDevice)
+        super().__init__(device)
+        self._gpu = device.gpu
+        self._latest: Any = None
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return self.device.empty(shape, dtype)
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        return bool(a.data.ptr < b.data.ptr + b.nbytes and b.data.ptr < a.data.ptr + a.nbytes)
+
+    def order(self) -> None:
+        with self._gpu.current():
+            first, *others = current_streams(self._gpu.index)
+            for event in (self._latest, *map(record, others)):
+                if event is not None:
+                    runtime.streamWaitEvent(first, event.ptr)
+            self._latest = record(first)
+            for handle in others:
+                runtime.streamWaitEvent(handle, self._latest.ptr)
+
+    def blend(self, target: Array, terms: Sequence[Term], divisor: float = 1.0) -> None:
+        if not target.size:
+            return
+        accumulator = wide(target.dtype)
+        real = np.finfo(accumulator).dtype.type
+        sources = [_operand(array, factor) for array, factor in terms if real(factor)]
+        launch = kernels.fold(
+            Op.SUM,
+            FORMATS[accumulator],
+            target.size,
+            sources,
+            [_operand(target, 1.0)],
+            divisor if sources else 1.0,
+            _no_table,
+        )
+        argument = np.frombuffer(launch.argument, [("bytes", np.uint8, len(launch.argument))])
+        self.order()
+        with self._gpu.current():
+            kernel = self._gpu.function(launch.kernel)
+            kernel((min(launch.tiles, MAX_BLOCKS),), (kernels.THREADS,), (argument,))
+        self.order()  # the streams that own the arrays may now free them
+
+    def is_finite(self, flat: Array) -> bool:
+        # The mean of four parts is finite exactly where all of them are.
+        while flat.size > _CHECKED_ON_HOST:
+            size = -(-flat.size // 4)
+            starts = 0, size, 2 * size, flat.size - size
+            parts = [(flat[start : start + size], 0.25) for start in starts]
+            self.blend(flat := self.empty((size,), flat.dtype), parts)
+        return super().is_finite(self.on_host(flat))
+
+
+def _operand(array: cupy.ndarray, factor: float) -> kernels.Operand:
+    return kernels.Operand([(array.data.ptr, array.nbytes)], FORMATS[array.dtype], factor)
+
+
+def _no_table(data: bytes) -> NoReturn:
+    raise AssertionError("a few operands of one piece each fit the kernel's argument")

@@ -1,0 +1,29 @@
+"""Walking nested dicts, lists and tuples."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from collective.plain import MAX_DEPTH
+
+Path = tuple[Any, ...]
+
+
+def map_leaves(
+    change: Callable[[Path, Any], Any], value: Any, atom: Any = (), path: Path = ()
+) -> Any:
+    """The same containers around `change(path, leaf)`. An instance of `atom` is a leaf."""
+    if isinstance(value, atom) or not isinstance(value, Mapping | list | tuple):
+        return change(path, value)
+    if len(path) >= MAX_DEPTH:
+        raise ValueError(f"the value is nested more than {MAX_DEPTH} deep, which is the limit")
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    changed = {key: map_leaves(change, child, atom, (*path, key)) for key, child in items}
+    if isinstance(value, Mapping):
+        return OrderedDict(changed) if isinstance(value, OrderedDict) else changed
+    make = list if isinstance(value, list) else getattr(value, "_make", tuple)
+    return make(changed.values())
+
+
+def subscripts(path: Path) -> str:
+    return "".join(f"[{key!r:.60}]" for key in path)

@@ -1,0 +1,224 @@
+"""One step of a reducer: gradients come in in any order, and buckets leave in one."""
+
+import math
+import threading
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from collective.actors.group import fingerprint
+from collective.client import Client
+from collective.errors import CollectiveError, MismatchError, name_all
+from collective.train.arguments import refusal
+from collective.train.arrays import Arrays
+from collective.train.dense import DenseBucket
+from collective.train.feedback import Feedback
+from collective.train.parameters import Parameter, mismatch
+from collective.train.sparse import SparseBucket
+from collective.train.steps import Chain, Steps, reserved
+from collective.train.weights import Weights
+from collective.work import Work
+
+Bucket = DenseBucket | SparseBucket
+Gradients = dict[Any, Any]
+
+
+@dataclass(eq=False)
+class Model:
+    """What a reducer keeps from step to step."""
+
+    client: Client
+    kind: str  # tells its calls from those of the client's other reducers
+    arrays: Arrays
+    places: dict[Hashable, tuple[Parameter, int]]  # by name, in forward order: with its bucket
+    buckets: list[Bucket]  # in the order in which they start
+    feedback: Feedback | None
+    manifest: str
+    site: str
+    weight: float = 0.0  # of the steps since the last sync
+    used: set[int] = field(default_factory=set)  # the parameters that those steps added
+    failure: Exception | None = None  # why this rank's calls no longer match the others'
+
+    def __post_init__(self) -> None:
+        self.digest = fingerprint(self.manifest) % (1 << 53)  # exact as a float
+
+
+class Step:
+    """Made by `GradientReducer.step`. Any thread may call its methods, and none of them waits.
+
+    A step that syncs opens by gathering the ranks' weights, and a digest of their parameters. No
+    bucket starts, and nothing of the model changes, until those are in and agree.
+    """
+
+    def __init__(self, model: Model, weight: float, sync: bool) -> None:
+        """A weight of NaN tells the other ranks that this one was refused."""
+        self._model, self._weight = model, weight
+        self._lock = threading.RLock()
+        self._given: dict[Parameter, Any] = {}
+        self._missing = [len(bucket.parameters) for bucket in model.buckets]
+        self._weights: Weights | None = None
+        self._correction: Work[Any] | None = None
+        self._calls: list[Work[Any]] = []
+        self._watching = False
+        self._finished: Work[Any] | None = None
+        self._opening: Work[Any] | None = None
+        model.arrays.order()
+        if sync:
+            spoiled = model.feedback is not None and model.feedback.spoiled
+            offer = np.array([model.weight + weight, model.digest, spoiled], np.float64)
+            offers, name = np.empty((model.client.world_size, 3)), reserved(model.kind, first=True)
+            self._opening = model.client.all_gather(offer, out=offers, name=name)
+
+    def add(self, name: Hashable, grad: Any) -> None:
+        """Give this step's gradient of a parameter. None is the same as giving none.
+
+        `grad` is never changed. Leave it alone until the Work of `finish` is done: it is read where
+        it lies. A refused one is a `UsageError`, after which the step goes on without it.
+        """
+        model = self._model
+        with self._lock:
+            try:
+                if self._finished is not None:
+                    raise ValueError("this step has been finished")
+                if (place := model.places.get(name)) is None:
+                    raise ValueError("the reducer has no parameter of that name")
+                parameter, number = place
+                if grad is None:
+                    return
+                if parameter in self._given:
+                    raise ValueError("it has been added to this step already")
+                gradient = model.buckets[number].take(parameter, grad)
+            except (TypeError, ValueError) as error:
+                raise refusal(f"the gradient of {name!r:.200}", model.client, error) from None
+            if self._opening is None:
+                total = model.weight + self._weight
+                model.buckets[number].accumulate(parameter, gradient, self._weight, total)
+                self._given[parameter] = None
+            else:
+                self._given[parameter] = gradient
+                self._missing[number] -= 1
+                self._advance(self._opening)
+
+    def finish(self) -> Work[Any]:
+        """End the step. The Work gives each parameter's mean gradient, or None without `sync`.
+
+        The results are the reducer's, and the caller may read and change them until the next step.
+        """
+        model = self._model
+        with self._lock:
+            if self._finished is None:
+                self._missing = [0] * len(self._missing)
+                model.arrays.order()
+                self._finished = Chain(model.client, model.kind, self._finish())
+            return self._finished
+
+    def _unfinished(self) -> str | None:
+        """Why no other step may begin."""
+        if self._finished is None:
+            return "the last step is still open; call its finish()"
+        return None if self._finished.done() else "the last step's finish() is not done; await it"
+
+    def _advance(self, opening: Work[Any]) -> None:
+        """Start the buckets that are due. Errors are left for `finish`."""
+        if len(self._calls) == len(self._missing) or self._missing[len(self._calls)]:
+            return
+        if self._weights is None and not (opening.done() if self._watching else opening._hurry()):
+            if not self._watching:  # the next gradient may be a long time coming
+                self._watching = True
+                Chain(self._model.client, self._model.kind, self._advance_later(opening))
+            return
+        with suppress(CollectiveError):
+            if self._weights is not None or self._open(opening.wait()):
+                self._start_due()
+
+    def _advance_later(self, opening: Work[Any]) -> Steps[None]:
+        yield opening
+        with self._lock:
+            if self._finished is None:
+                self._advance(opening)
+
+    def _open(self, offers: Any) -> bool:
+        """Returns whether the ranks can go on together."""
+        model = self._model
+        totals, digests, self._spoiled = zip(*offers.tolist(), strict=True)
+        if len(set(digests)) == 1 and not any(map(math.isnan, totals)):
+            self._weights = Weights.among(totals, self._weight, totals[model.client.rank])
+        return self._weights is not None
+
+    def _start_due(self) -> None:
+        model, calls, name = self._model, self._calls, reserved(self._model.kind)
+        assert self._weights is not None
+        if model.failure is not None:
+            return
+        try:
+            model.arrays.order()
+            if model.feedback and self._weights.mean and not calls:
+                if any(self._spoiled):
+                    model.feedback.forget()
+                self._correction = model.feedback.start(name)
+            while len(calls) < len(self._missing) and not self._missing[len(calls)]:
+                calls.append(model.buckets[len(calls)].start(self._given, self._weights, name))
+        except Exception as error:
+            model.failure = error
+
+    def _finish(self) -> Steps[Gradients | None]:
+        model, opening = self._model, self._opening
+        used = model.used | {parameter.index for parameter in self._given}
+        if opening is None:
+            model.weight, model.used = model.weight + self._weight, used
+            return None
+        try:
+            offers = yield from _outcome(opening)
+            with self._lock:
+                if opened := self._weights is not None or self._open(offers):
+                    self._start_due()
+            if not opened:
+                raise (yield from self._disagreement(offers))
+            model.weight, model.used = 0.0, set()
+            return (yield from self._collect(used))
+        except Exception:
+            # Until every call has ended, the gradients are not the user's again.
+            for call in filter(None, [self._correction, *self._calls]):
+                with suppress(Exception):
+                    yield from _outcome(call)
+            raise
+        finally:
+            self._given, self._calls = {}, []
+
+    def _collect(self, own: set[int]) -> Steps[Gradients]:
+        model = self._model
+        if model.failure is not None:
+            raise model.failure
+        flags = np.zeros(len(model.places), bool)
+        flags[list(own)] = True
+        census = model.client.all_reduce(flags, "or", out=flags, name=reserved(model.kind))
+        used = (yield from _outcome(census)).tolist()
+        feedback = None
+        if self._correction is not None:
+            yield from _outcome(self._correction)
+            feedback = model.feedback
+        results: dict[Parameter, Any] = {}
+        for bucket, call in zip(model.buckets, self._calls, strict=True):
+            results |= bucket.results((yield from _outcome(call)))
+            if feedback and isinstance(bucket, DenseBucket):
+                feedback.correct(bucket, used)
+            elif feedback and isinstance(bucket, SparseBucket):
+                feedback.spoiled |= not bucket.is_finite
+        return {p.name: results[p] if used[p.index] else None for p, _ in model.places.values()}
+
+    def _disagreement(self, offers: Any) -> Steps[MismatchError]:
+        model = self._model
+        if refused := np.flatnonzero(np.isnan(offers[:, 0])).tolist():
+            complaint = f"{name_all(refused)} passed an invalid weight"
+            return MismatchError(f"GradientReducer.step: {complaint}; the step is void.", refused)
+        own, name = (model.manifest, model.site), reserved(model.kind)
+        everyones = yield model.client.all_gather(own, ragged=True, name=name)
+        return mismatch(*zip(*everyones, strict=True))
+
+
+def _outcome(work: Work[Any]) -> Steps[Any]:
+    """As `yield work`, with no change of thread if it is done."""
+    return work.wait() if work.done() else (yield work)

@@ -1,0 +1,37 @@
+"""The weights of a synchronising step, and the factors that they give.
+
+Every rank contributes Σ weight · gradient / (the ranks' mean weight), and the ranks take the plain
+mean of that. Where all have one step of one weight, the contribution is the gradient itself.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Weights(NamedTuple):
+    step: float  # of this rank's last step
+    own: float  # of this rank's steps since the last sync, that one included
+    mean: float  # of the ranks' own
+    equal: bool  # whether all ranks' own are the same
+
+    @classmethod
+    def among(cls, totals: Sequence[float], step: float, own: float) -> "Weights":
+        equal = len(set(totals)) == 1
+        mean = own if equal else math.fsum(total / len(totals) for total in totals)
+        return cls(step, own, mean, equal)
+
+
+def unit(weight: float) -> float:
+    """A power of two near it. Counted in these, weights round nothing and overflow nothing."""
+    return math.ldexp(0.5, math.frexp(weight)[1])
+
+
+def checked_weight(weight: Any, earlier: float) -> float:
+    try:
+        number = math.nan if isinstance(weight, str | bytes) else float(weight)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not (number >= 0 and math.isfinite(earlier + number)):
+        raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r:.60}")
+    return number
