@@ -1,0 +1,111 @@
+"""CUDA tensors through the torch.distributed backend, with a thread for each rank.
+
+These use no kernel of torch's, which has none on the simulation.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import cupy
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import collective
+from collective.torch.group import ProcessGroup
+from tests.cuda.gpus import PATIENCE, assign, held_stream, names, put
+from tests.cuda.on_device.test_torch import contents, tensor, torch_stream  # noqa: F401
+
+SIZE = 3
+
+
+def on_all(body):
+    with ThreadPoolExecutor(SIZE) as threads:
+        return list(threads.map(body, range(SIZE)))
+
+
+@pytest.fixture
+def groups():
+    store, timeout = dist.HashStore(), timedelta(seconds=PATIENCE)
+    made = on_all(lambda rank: ProcessGroup(store, rank, SIZE, timeout))
+    yield made
+    on_all(lambda rank: made[rank].shutdown())
+
+
+def values(rank, n=6):
+    return np.arange(n, dtype=np.float32) + 10 * rank
+
+
+def on_gpu(rank, array):
+    return tensor(put(array, names(SIZE)[rank]))
+
+
+def test_each_collective_takes_cuda_tensors_and_cpu_ones_between_them(groups):
+    everyones = np.stack([values(rank) for rank in range(SIZE)])
+    total = everyones.sum(0)
+
+    def body(rank):
+        group, mine = groups[rank], slice(2 * rank, 2 * rank + 2)
+
+        def new(*shape):
+            return on_gpu(rank, np.zeros(shape, np.float32))
+
+        def check(work, out, wanted):
+            work.wait()
+            assert np.array_equal(contents(out), wanted)
+            group.allreduce(on_cpu := torch.ones(1)).wait()
+            assert on_cpu.item() == SIZE
+
+        x = on_gpu(rank, values(rank))
+        check(group.all_gather_single(out := new(SIZE, 6), x), out, everyones)
+        check(group.allgather(list(out := new(SIZE, 6)), x), out, everyones)
+        work = group.gather(list(out := new(SIZE, 6)), x, 1)
+        check(work, out, everyones * (rank == 1))
+        check(group.scatter(out := new(2), list(x.view(SIZE, 2)), 2), out, values(2)[mine])
+        check(group.reduce_scatter_single(out := new(2), x), out, total[mine])
+        check(group.all_to_all_single(out := new(6), x, [], []), out, everyones[:, mine].ravel())
+        check(group.allreduce(x), x, total)
+        check(group.reduce(x, 0), x, total * (SIZE if rank == 0 else 1))
+        check(group.broadcast(x, 0), x, total * SIZE)
+        [result] = group.allreduce(x, dist.ReduceOp.AVG).get_future().wait()
+        assert result is x and np.array_equal(contents(x), total * SIZE)
+
+    on_all(body)
+
+
+def test_a_message_needs_only_its_two_ranks_whatever_their_devices(groups):
+    sent, landing = on_gpu(0, values(0).reshape(2, 3)).T, on_gpu(1, np.zeros(6, np.float32))
+    works = [
+        groups[0].send([sent], 1, 0),
+        groups[0].send([sent], 1, 0),
+        groups[1].recv([landing], 0, 0),
+        groups[1].recv([on_cpu := torch.empty(6)], 0, 0),
+    ]
+    assert all(work.wait() for work in works)
+    assert contents(landing).tolist() == on_cpu.tolist() == [0, 3, 1, 4, 2, 5]
+
+
+def test_a_first_cuda_tensor_against_a_cpu_one_is_a_mismatch(groups):
+    def body(rank):
+        with pytest.raises(collective.MismatchError) as caught:
+            groups[rank].allreduce(on_gpu(rank, values(rank)) if rank else torch.ones(6)).wait()
+        groups[rank].allreduce(x := on_gpu(rank, values(rank)), dist.ReduceOp.MAX).wait()
+        assert caught.value.ranks == (0,) and np.array_equal(contents(x), values(SIZE - 1))
+
+    on_all(body)
+
+
+def test_a_cuda_tensor_is_read_after_torchs_current_stream(groups, torch_stream):  # noqa: F811
+    xs = [on_gpu(rank, values(rank)) for rank in range(SIZE)]
+    on_all(lambda rank: groups[rank].broadcast(xs[rank], 0).wait())
+    late, early = put(values(7), 0), put(values(0), 0)
+    xs[0] = tensor(early)
+    with held_stream() as release:
+        assign(early, late)
+        with torch_stream(cupy.cuda.get_current_stream()), cupy.cuda.Stream(non_blocking=True):
+            works = [groups[0].broadcast(xs[0], 0)]
+        works += [groups[rank].broadcast(xs[rank], 0) for rank in range(1, SIZE)]
+        release()
+        assert all(work.wait() for work in works)
+    assert all(np.array_equal(contents(x), values(7)) for x in xs)
