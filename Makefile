@@ -13,7 +13,8 @@ export PATH := $(BIN):$(PATH)
 # $(call needs,NAMES): the package with its C core, and these extras of pyproject.toml.
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
-.PHONY: demo test test-slow test-packaging test-cuda test-gpu chaos chaos-short lint bench clean
+.PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
+.PHONY: chaos chaos-short lint bench clean
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -27,6 +28,15 @@ test-slow: $(call needs,dev examples plots cuda torch)
 
 test-packaging: $(call needs,dev)
 	$(PYTEST) -v tests/check_distributions.py $(ARGS)
+
+# PyTorch's own distributed tests, from its wheel, against the backend.
+test-torch: $(call needs,dev torch)
+	$(PYTEST) -q -n $(WORKERS) tests/torch_backend/pytorch_suite.py $(ARGS)
+
+# The real torchrun, mpirun, Slurm and Ray, in namespaces that reach nothing. It takes root.
+test-launchers: $(call needs,dev bench ray torch)
+	tests/launchers/install-slurm
+	$(PYTEST) -q -n $(WORKERS) --dist loadfile tests/launchers/check_*.py $(ARGS)
 
 # No GPU: the kernels' machine code, their source under sanitizers, and the back end on a simulation.
 test-cuda: $(call needs,dev examples cuda cuda-tools torch)

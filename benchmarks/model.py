@@ -24,7 +24,7 @@ def predict(hosts: int, nbytes: int, strategy: str) -> float:
     layout = Layout(ARRAY, ((Format.FLOAT32, (nbytes // 4,)),))
     (flow,) = AllReduce.flows((layout, "sum", False, None), setting)
     sizes = [4 * chunk.elements for chunk in flow.chunks]
-    segment = setting.segment_bytes(max(sizes))
+    segment = setting.segment_bytes(reduced=True)
     sent: Counter[int] = Counter()
     received: Counter[int] = Counter()
     first_lap = 0.0

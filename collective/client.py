@@ -14,7 +14,7 @@ from collective.actors.call import Call, call_site
 from collective.actors.letters import Receipt
 from collective.actors.lifecycle import Lifecycle
 from collective.actors.member import Member
-from collective.devices.formats import FORMATS
+from collective.devices.formats import FORMATS, dtype_of
 from collective.errors import UsageError
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
@@ -245,7 +245,7 @@ class Client:
         """
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-            kind = np.dtype(dtype)
+            kind = dtype_of(dtype)
             if kind not in FORMATS or any(size < 0 for size in sizes):
                 raise ValueError(f"there is no array of shape {shape} and dtype {kind} to send")
         except (TypeError, ValueError) as error:

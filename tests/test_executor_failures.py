@@ -227,7 +227,9 @@ async def test_a_loan_of_private_memory_counts_only_from_the_peer_that_holds_it(
     puppet.rings.own_cookie[:2] = 1234, cookie.ctypes.data
     ticket = a.start(receiving(1, x.size), 0, [], out)
     await puppet.header()
-    await until(lambda: puppet.rings.own_cookie[2])
+    while not puppet.rings.own_cookie[2]:  # it tries the cookie only while it is awake
+        await puppet.send(Header(Frame.HEARTBEAT))
+        await asyncio.sleep(0.005)
     puppet.rings.lent[5] = 0 if mishap == "revoked" else 5
     cookie += mishap == "another process"
     address = 8 if mishap == "unmapped" else x.ctypes.data

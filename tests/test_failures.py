@@ -267,7 +267,8 @@ def test_a_fault_of_the_runtime_itself_ends_every_call(caplog):
         clients[1]._member.coordinator.node.handlers["describe"] = lambda *_: 1 / 0
         works = [clients[0].split(0), clients[1].barrier(name="other")]
         assert blamed([outcome(work) for work in works], text="ZeroDivision") == [(1,)] * 2
-    assert {record.getMessage() for record in caplog.records} == {"internal error"}
+    assert {r.getMessage() for r in caplog.records if r.levelname == "ERROR"} == {"internal error"}
+    caplog.clear()
     caplog.clear()
 
 

@@ -189,6 +189,17 @@ def test_buckets_start_in_one_order_as_they_fill_with_nobody_waiting(pair):
     np.testing.assert_equal([outcome(step.finish()), outcome(other)], [grads] * 2)
 
 
+def test_none_lets_a_bucket_start_without_that_gradient(pair):
+    steps = [reducer.step() for reducer in reducers(pair, FOUR, bucket_bytes=400)]
+    with mock.patch.object(pair[0], "all_reduce", wraps=pair[0].all_reduce) as spy:
+        steps[0].add("d", None)
+        steps[0].add("c", FOUR["c"])
+        eventually(lambda: spy.call_count == 2)
+    with pytest.raises(collective.UsageError, match="already"):
+        steps[0].add("d", FOUR["d"])
+    assert [outcome(work)["d"] for work in [step.finish() for step in steps]] == [None] * 2
+
+
 def test_reducers_keep_apart_from_one_another_and_from_the_users_calls(pair):
     (a0, a1), (b0, b1) = reducers(pair, ONE), reducers(pair, ONE)
     works = [pair[0].all_reduce(1)]

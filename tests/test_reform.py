@@ -260,7 +260,7 @@ async def test_a_closing_host_lingers_for_members_that_use_the_store(monkeypatch
 
 
 @on_uvloop
-async def test_status_shows_members_and_their_reports_as_plain_text(monkeypatch):
+async def test_status_shows_members_and_their_reports_as_plain_text(monkeypatch, caplog):
     monkeypatch.setattr(server, "REPORT_SECONDS", 0.25)
     monkeypatch.setattr(socket, "gethostname", lambda: "host\x1b[2J")
     address = free_address()
@@ -276,6 +276,8 @@ async def test_status_shows_members_and_their_reports_as_plain_text(monkeypatch)
     assert [member["report"] for member in job["members"]] == [{0: ["wait\\n"]}, None, None, None]
     assert job["members"][1]["ranks"] == [2, 3]
     assert job["members"][1]["hostname"] == "host\\x1b[2J"
+    assert "cannot report this node's status" in caplog.messages
+    caplog.clear()
     nodes[3].crash()
     with pytest.raises(PeerLostError, match="no orchestrator"):
         await query_status(Config(address=free_address()))

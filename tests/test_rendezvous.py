@@ -149,7 +149,9 @@ async def test_shm_needs_the_core_and_one_host(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "error", "text"),
     [
-        ({"node_rank": 0}, ConfigError, f"node_rank=0 .* taken by pid {os.getpid()}"),
+        pytest.param(
+            {"node_rank": 0}, ConfigError, f"node_rank=0 .* taken by pid {os.getpid()}", id="taken"
+        ),
         ({"num_nodes": 3}, ConfigError, "num_nodes=3, .* num_nodes=2"),
         ({"transport": "tcp"}, ConfigError, "transport='tcp', .* transport='auto'"),
         ({"local_strategy": "ring"}, ConfigError, "local_strategy='ring'"),

@@ -17,16 +17,18 @@ if TYPE_CHECKING:
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = f"-packages{os.sep}torch{os.sep}"
+_DECORATORS = tuple(f"{os.sep}{name}.py" for name in ("typing_extensions", "warnings"))
 # An awaited call this small is worth a moment of its caller's loop: that saves three wake-ups.
 _HURRY_BYTES = 1 << 20
 _HURRY_SECONDS = 200e-6
+_HURRY_SECONDS_PER_BYTE = 0.8e-9  # so a millisecond at the most
 
 Site = tuple[CodeType, int]
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_library(filename: str) -> bool:
-    return filename.startswith(_PACKAGE) or _TORCH in filename
+    return filename.startswith(_PACKAGE) or _TORCH in filename or filename.endswith(_DECORATORS)
 
 
 def call_site(depth: int) -> Site:
@@ -149,7 +151,7 @@ class Call(Work[Any]):
     def _hurry(self) -> bool:
         ticket, sized = self.ticket, self.request or next(iter(self.recipe[1:]), None)
         if ticket is not None and sized is not None and sized.nbytes <= _HURRY_BYTES:
-            ticket.wait(_HURRY_SECONDS)
+            ticket.wait(_HURRY_SECONDS + sized.nbytes * _HURRY_SECONDS_PER_BYTE)
         return self.done()
 
     def _defer(self, callback: Callable[[], None]) -> None:

@@ -16,6 +16,8 @@ from collective.actors.member import CLOSED, Member
 if TYPE_CHECKING:
     from collective.actors.coordinator import CoordinatorActor
 
+_CHAIN_SECONDS = 0.005  # between two looks at the chains of a rank that is leaving
+
 
 class Departures:
     def __init__(self, coordinator: "CoordinatorActor") -> None:
@@ -32,8 +34,10 @@ class Departures:
         """
         family = self._coordinator.family(member)
         for each in family:
-            self._announce(each, why, close=close or each is not member)
-        task = self._coordinator.runtime.spawn(self._drain(family, grace))
+            each.leave(why, close=close or each is not member)
+        if not any(map(_has_chains, family)):
+            self._announce_all(family, why)
+        task = self._coordinator.runtime.spawn(self._drain(family, why, grace))
         self.draining[task] = member
         task.add_done_callback(self.draining.pop)
         return task
@@ -59,22 +63,30 @@ class Departures:
                 if absent:
                     return self._coordinator.breaks.needed(group, absent, call)
 
+    def _announce_all(self, family: Sequence[Member], why: str) -> None:
+        for member in family:
+            if not member.announced:
+                self._announce(member, why, close=False)
+
     def _announce(self, member: Member, why: str, *, close: bool) -> None:
         group = member.group
-        member.leave(why, close=close)
+        member.leave(why, close=close, chains=True)
         if member.rank not in group.departed:
             expecting = self._coordinator.postbox.close(member)
             news = member.rank, why, list(member.counts.items()), expecting
             self._node.post(group.peers, "left", group.id, *news)
             self._on_left(group, *news)
 
-    async def _drain(self, family: Sequence[Member], grace: float) -> None:
-        coordinator = self._coordinator
-        deadline = coordinator.runtime.loop.time() + grace
+    async def _drain(self, family: Sequence[Member], why: str, grace: float) -> None:
+        coordinator, now = self._coordinator, self._coordinator.runtime.loop.time
+        deadline = now() + grace
+        while any(map(_has_chains, family)) and now() < deadline:
+            await asyncio.sleep(_CHAIN_SECONDS)
+        self._announce_all(family, why)
         for member in family:
             group = member.group
             awaited = [call for call in member.calls() if member.closed or not call.errand]
-            await _all_done(awaited, max(0, deadline - coordinator.runtime.loop.time()))
+            await _all_done(awaited, max(0, deadline - now()))
             if stuck := [call for call in awaited if not (call.errand or call.done())]:
                 if group.fault is None:
                     reason = f"{member.left} with calls in flight"
@@ -118,6 +130,11 @@ class Departures:
                 member.direct = False
             self.check(group, member.calls())
         self._coordinator.postbox.departed(group, rank, expecting)
+
+
+def _has_chains(member: Member) -> bool:
+    """Whether it has calls in flight that are yet to make others, and still can."""
+    return bool(member.chains) and not member.announced and member.group.fault is None
 
 
 async def _all_done(calls: Sequence[Call], seconds: float | None) -> None:

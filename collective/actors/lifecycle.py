@@ -176,7 +176,7 @@ class Lifecycle:
         kept = {member.world_rank for member in survivors}
         for member in old.members():
             why = "went on to" if member.world_rank in kept else "was left out of"
-            member.leave(f"{why} the next epoch", close=True)
+            member.leave(f"{why} the next epoch", close=True, chains=True)
         self.errands.cancel(_waits_for_a_key)
         self._adopt(formation, places)
         self._retire(old)
@@ -286,7 +286,7 @@ class Lifecycle:
         if self.arena is not None:
             self.arena.close()
         for member in self._members():
-            member.leave(CLOSED, close=True)
+            member.leave(CLOSED, close=True, chains=True)
             for call in member.calls():
                 call.end(error=member.closed_error(call))
         process.release(self)

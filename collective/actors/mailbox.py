@@ -33,8 +33,11 @@ class _Queues(Generic[T]):
     def first(self, key: Key) -> T | None:
         return next(iter(self._queues.get(key, ())), None)
 
+    def has(self, key: Key, item: T) -> bool:
+        return item in self._queues.get(key, ())
+
     def remove(self, key: Key, item: T) -> bool:
-        if item not in self._queues.get(key, ()):
+        if not self.has(key, item):
             return False
         del self._queues[key][item]
         if not self._queues[key]:
@@ -56,7 +59,11 @@ class Mailbox:
     def keep(self, letter: Letter) -> None:
         for source in (letter.source, None):
             self._letters.add((letter.tag, source), letter, front=letter.spare_of is not None)
-        if not letter.coming and letter.weight <= MAX_HELD_BYTES:
+
+    def make_room(self, letter: Letter) -> None:
+        """Let `admit` give this letter, if it still waits for its `recv`."""
+        waits = self._letters.has((letter.tag, None), letter)
+        if waits and not letter.coming and letter.weight <= MAX_HELD_BYTES:
             self._outside[letter.id] = letter
             heapq.heappush(self._weights, (letter.weight, letter.id))
 

@@ -22,6 +22,7 @@ from collective.ops.request import Request, Seat
 from collective.ops.values import NATIVE
 from collective.stats import Stats
 from collective.transport.executor import Plan, Ticket
+from collective.work import Work
 
 if TYPE_CHECKING:
     from collective.actors.coordinator import CoordinatorActor
@@ -68,6 +69,10 @@ class Member:
         self.direct = device.name == "cpu" and group.node_of.count(group.node) == 1
         self.left: str | None = None  # why it makes no more calls in its group
         self.closed = False  # nor any others
+        # Its chains, with their kinds. Their calls are let in until the group is told that it left.
+        self.chains: dict[Work[Any], str] = {}
+        self.announced = False
+        self.resuming: int | None = None  # the thread that is running one's next steps
 
     def repeatable(
         self,
@@ -110,7 +115,7 @@ class Member:
                     try:
                         ticket = plan.submit_pair(id, x, target, self._divisor, self.rank)
                     except BaseException as error:
-                        self._interrupted(error)
+                        self.give_up(error)
                         raise
                     if ticket is not None:
                         call.ticket, call._value = ticket, None if shape is None else target
@@ -150,7 +155,7 @@ class Member:
                 if call.ticket is None:
                     self.runtime.post(self.coordinator.register, call)
             except BaseException as error:
-                self._interrupted(error)
+                self.give_up(error)
                 raise
         return call
 
@@ -217,10 +222,11 @@ class Member:
             calls = list(self.pending.values())
         return [call for call in calls if call.ticket is None or not call.done()]
 
-    def leave(self, why: str, *, close: bool) -> None:
-        """From now on, refuse the group's calls, and if `close` all others."""
+    def leave(self, why: str, *, close: bool, chains: bool = False) -> None:
+        """From now on, refuse the group's calls; if `close` all others, and if `chains` theirs."""
         with self.lock:
             self.direct = False
+            self.announced |= chains
             self.left = why if close and not self.closed else self.left or why
             self.closed |= close
 
@@ -232,9 +238,13 @@ class Member:
         for call in list(self.pending.values()):
             call._listeners.clear()
             call.end(error=self.closed_error(call))
+        while self.chains:
+            chain, kind = self.chains.popitem()
+            chain._listeners.clear()
+            chain._settle(error=ClosedError(f"{kind}: it belongs to the parent process."))
 
-    def _interrupted(self, error: BaseException) -> None:
-        """Ctrl-C may have left a call half made, and its id taken: the order is lost."""
+    def give_up(self, error: BaseException) -> None:
+        """The order is lost, as when Ctrl-C leaves a call half made and its id taken."""
         self.direct = False
         self.runtime.post(self.coordinator.breaks.blame, self.group, [self.rank], error)
 
@@ -299,11 +309,14 @@ class Member:
                 self.runtime.post(handler, call)
 
     def _refuse(self, call: Call) -> bool:
-        if self.left is not None:
+        if self.left is not None and not self._goes_on():
             call._settle(error=self.closed_error(call))
         elif (fault := self.group.fault) is not None:
             call._settle(error=fault.error(call.label, self.group.ranks))
         return call._done
+
+    def _goes_on(self) -> bool:
+        return self.resuming == threading.get_ident() and not self.announced
 
     def _refuse_if_closed(self, call: Call) -> bool:
         if self.closed:

@@ -15,7 +15,7 @@ from collective.actors.call import Call
 from collective.actors.faults import Fault
 from collective.actors.group import ID_MASK, Group, fingerprint
 from collective.actors.letters import Letter, Receipt
-from collective.actors.mailbox import Mailbox
+from collective.actors.mailbox import MAX_HELD_BYTES, Mailbox
 from collective.actors.member import Member
 from collective.actors.runs import Run
 from collective.errors import CollectiveTimeoutError, name_all
@@ -26,6 +26,11 @@ from collective.transport.executor import DONE
 
 if TYPE_CHECKING:
     from collective.actors.coordinator import CoordinatorActor
+
+# Holding a letter costs fresh memory and a second copy. A large one first waits about that long for
+# its `recv`, which is often on its way.
+_PATIENT_BYTES = 1 << 20
+_PATIENCE_PER_BYTE = 1e-9
 
 
 class Postbox:
@@ -131,6 +136,13 @@ class Postbox:
                 return
             box.withdraw(receipt)
         box.keep(letter)
+        if letter.weight < _PATIENT_BYTES:
+            return self._hold(member, box, letter)
+        seconds = min(letter.weight, MAX_HELD_BYTES) * _PATIENCE_PER_BYTE
+        self._coordinator.runtime.loop.call_later(seconds, self._hold, member, box, letter)
+
+    def _hold(self, member: Member, box: Mailbox, letter: Letter) -> None:
+        box.make_room(letter)
         self._admit(member, box)
 
     def _admit(self, member: Member, box: Mailbox) -> None:

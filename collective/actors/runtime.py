@@ -25,6 +25,7 @@ class Runtime:
         self.loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
         self._helpers = ThreadPoolExecutor(4, "collective-copy")
         self._callbacks = ThreadPoolExecutor(1, "collective-callback")
+        self._chains = ThreadPoolExecutor(1, "collective-chain")
         self._tasks: set[asyncio.Task[None]] = set()
         self.thread = threading.Thread(
             target=self._run, args=(main, ended), name="collective", daemon=True
@@ -61,6 +62,10 @@ class Runtime:
         """From any thread: run a user's callback, where it cannot hold up the actors."""
         _submit(self._callbacks, callback)
 
+    def resume(self, steps: Callable[[], None]) -> None:
+        """From any thread: run a chain's next steps, where no user's callback can hold them up."""
+        _submit(self._chains, steps)
+
     def crash(self, error: BaseException | None) -> None:
         if error is not None:
             log.error("internal error", exc_info=error)
@@ -80,6 +85,7 @@ class Runtime:
             self._helpers.shutdown()
         finally:
             ended()
+            self._chains.shutdown(wait=False)
             self._callbacks.shutdown(wait=False)  # one of them may be waiting for this thread
 
 

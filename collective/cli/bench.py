@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from collective.cli.cases import OPERATIONS, Arrays, Case
 from collective.cli.exits import plain_errors
 from collective.cli.launch import launch
 from collective.cli.plot import check_plot, draw
 from collective.client import Client
-from collective.devices.formats import FORMATS
+from collective.devices.formats import NAMES, dtype_of
 from collective.errors import CollectiveError, ConfigError
 from collective.launch.plan import make_plan
 from collective.runner import run
@@ -54,7 +52,7 @@ class Sweep:
         names |= {"send": "send_recv", "recv": "send_recv"}
         if (name := names.get(re.sub(r"[-_/]", "", op.lower()))) is None:
             raise ConfigError(f"unknown operation {op!r}. Choose from {', '.join(OPERATIONS)}.")
-        dtypes = [each.name for each in FORMATS if each.kind != "b"]
+        dtypes = [each for each in NAMES if each != "bool"]
         if dtype.lower() not in dtypes:
             raise ConfigError(f"--dtype must be one of {', '.join(dtypes)}; not {dtype!r}.")
         if plot is not None:
@@ -105,7 +103,7 @@ def _node(sweep: Sweep, options: Data) -> int:
 
 
 def _rank(client: Client, sweep: Sweep) -> Data | None:
-    operation, dtype, ranks = OPERATIONS[sweep.op], np.dtype(sweep.dtype), client.world_size
+    operation, dtype, ranks = OPERATIONS[sweep.op], dtype_of(sweep.dtype), client.world_size
     arrays = Arrays(client, dtype, sweep.shared)
     bus = operation.laps * (ranks - 1) / ranks if operation.laps else 1
     unit = ranks if operation.divided else 1

@@ -20,6 +20,7 @@ from collective.config import Config
 from collective.devices import cuda
 from collective.devices.cuda.survey import Finding as GpuFinding
 from collective.devices.cuda.survey import survey
+from collective.devices.formats import dtype_of
 from collective.errors import CollectiveError, ConfigError, printable
 from collective.launch.plan import make_plan
 from collective.startup import connect
@@ -152,7 +153,7 @@ def self_test(layout: Sequence[Any], **options: Any) -> str:
             stack.callback(lambda node: node.close().wait(), nodes[-1])
         clients = [client for node in nodes for client in node.clients]
         for dtype, count in (("int64", 3), ("float32", 300_001), ("bfloat16", 70_001)):
-            makers = [Arrays(client, np.dtype(dtype), shared=False) for client in clients]
+            makers = [Arrays(client, dtype_of(dtype), shared=False) for client in clients]
             inputs = [maker.place(maker.of(rank, count)) for rank, maker in enumerate(makers)]
             works = [client.all_reduce(x) for client, x in zip(clients, inputs, strict=True)]
             for rank, work in enumerate(works):

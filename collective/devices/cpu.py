@@ -9,7 +9,7 @@ import numpy as np
 
 from collective.devices.base import Array, Mark
 from collective.devices.dlpack import from_dlpack
-from collective.devices.formats import DTYPES, Format
+from collective.devices.formats import DTYPES, NAMES, is_bfloat16
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned host memory
 
@@ -52,14 +52,14 @@ class Cpu:
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
         for target, source in pairs:
-            if target.dtype.type is DTYPES[Format.BFLOAT16].type:
+            if is_bfloat16(target.dtype):
                 target, source = _as_words(target), _as_words(source)
             np.copyto(target, source)
 
     def to_torch(self, array: Array) -> Any:
         import torch
 
-        if array.dtype == DTYPES[Format.BFLOAT16]:
+        if is_bfloat16(array.dtype):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
@@ -87,7 +87,8 @@ def _view_tensor(torch: Any, tensor: Any) -> Array:
 
 @functools.cache
 def _dtype_of(torch_dtype: Any) -> np.dtype[Any] | None:
-    return next((dtype for dtype in DTYPES.values() if f"torch.{dtype}" == str(torch_dtype)), None)
+    format = NAMES.get(str(torch_dtype).removeprefix("torch."))
+    return None if format is None else DTYPES[format]
 
 
 class _TensorMemory:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collective.devices.formats import BLOCK, DTYPES, Format, Op
+from collective.devices.formats import BLOCK, DTYPES, NAMES, Format, Op
 
 Array = NDArray[Any]
 Pieces = Sequence[NDArray[np.uint8]]
@@ -22,7 +22,7 @@ LARGEST_SCALE = np.float32(float.fromhex("0x1.020406p+121"))
 _STRIDE = 256 * BLOCK
 _SCALED = np.dtype([("scale", np.float32), ("steps", np.int8, BLOCK)])
 
-_INTEGERS = frozenset(format for format, dtype in DTYPES.items() if dtype.kind in "iu")
+_INTEGERS = frozenset(format for name, format in NAMES.items() if "int" in name)
 _COMPRESSED = frozenset({Format.FLOAT16, Format.BFLOAT16, Format.SCALED_INT8})
 _OPS = {
     Format.BOOL: {Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR},

@@ -59,9 +59,10 @@ def lower(
             for transfer in transfers:
                 rounds[transfer.chunk][number].append(transfer)
         width = flow.arithmetic.accumulator.nbytes(1)
+        segment_bytes = setting.segment_bytes(reduced=flow.arithmetic.op is not None)
+        segment = segment_bytes // width // BLOCK * BLOCK
         for index, chunk in enumerate(flow.chunks):
             if chunk.elements:
-                segment = setting.segment_bytes(chunk.elements * width) // width // BLOCK * BLOCK
                 _Route(writer, flow, chunk, segment).follow(list(rounds[index].values()))
                 share = len(chunk.sources) + len(chunk.sinks) - 1  # the ranks that it passes
                 lap_bytes += (

@@ -69,17 +69,15 @@ class Setting(NamedTuple):
         within = self.local_strategy in dividing
         return [rank for node in nodes for rank in (node if within else node[:1])]
 
-    def segment_bytes(self, chunk_bytes: int) -> int:
+    def segment_bytes(self, *, reduced: bool) -> int:
         if self.gpus:  # a launch and its wake-up cost as much as several MiB of copying
             return 8 * MIB if len(self.topology.nodes) > 1 else 32 * MIB
-        if len(self.topology.nodes) == 1:
-            return 512 * KIB
-        # Shared rings hold 1 MiB. Several segments must fit where nodes take turns on the cores.
-        return (
-            128 * KIB
-            if self.shared_memory and self.width > 2 and len(self.topology.hosts) == 1
-            else 256 * KIB
-        )
+        if len(self.topology.hosts) > 1:
+            return 256 * KIB
+        if self.shared_memory and reduced and len(self.topology.nodes) > 1:
+            # These pass through rings of 1 MiB. More must fit where nodes take turns on the cores.
+            return 128 * KIB if self.width > 2 else 256 * KIB
+        return 512 * KIB
 
     def window(self, lap_bytes: int) -> int:
         """The laps in flight. Between hosts they must cover a long round trip at full rate."""
@@ -95,6 +93,8 @@ class Setting(NamedTuple):
 def _automatic_shape(width: int, nbytes: int, one_root: bool) -> Shape:
     if one_root and nbytes >= _LARGE_BYTES * max(1, width // _FEW):
         return chain
+    if not one_root and nbytes >= _LARGE_BYTES * width:
+        return chain  # one flow fills a link better than several that compete for it
     if width <= _FEW and (not one_root or nbytes * (width - 1) <= _SMALL_BYTES):
         return star
-    return chain if not one_root and nbytes >= _LARGE_BYTES * width else binomial
+    return binomial

@@ -11,7 +11,7 @@ import numpy as np
 
 from collective import plain
 from collective.devices.base import Array, Device
-from collective.devices.formats import DTYPES, FORMATS, Format
+from collective.devices.formats import DTYPES, FORMATS, NAMES, Format
 
 MAX_ARRAYS = 65_536
 
@@ -27,7 +27,7 @@ Spec = tuple[int, tuple[int, ...]]  # an array's format and shape
 
 
 def spec_bytes(spec: Spec) -> int:
-    return DTYPES[Format(spec[0])].itemsize * math.prod(spec[1])
+    return Format(spec[0]).nbytes(math.prod(spec[1]))
 
 
 class Layout(NamedTuple):
@@ -147,7 +147,7 @@ def _format_of(dtype: np.dtype[Any]) -> int:
     if format is None and not dtype.isnative:
         format = FORMATS.get(dtype.newbyteorder("="))
     if format is None:
-        raise TypeError(f"dtype {dtype} is not one of {', '.join(map(str, FORMATS))}")
+        raise TypeError(f"dtype {dtype} is not one of {', '.join(NAMES)}")
     return format.value
 
 

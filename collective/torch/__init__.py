@@ -4,7 +4,7 @@ try:
     import torch.distributed as _dist
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError(
-        "collective.torch needs PyTorch: pip install 'collective-runtime[torch]'", name=_error.name
+        "collective.torch needs PyTorch: pip install torch", name=_error.name
     ) from _error
 
 from collective.torch import group as _group

@@ -4,6 +4,7 @@
 # mypy: disable-error-code="override, assignment"
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from collective.client import Client
 from collective.ops.request import Request, Seat
-from collective.torch import moves, reductions
+from collective.torch import moves, reductions, turns
 from collective.torch.clients import Clients
 from collective.torch.errors import UsageError
 from collective.torch.moves import Started
@@ -203,6 +204,7 @@ class ProcessGroup(dist.ProcessGroup):
         earlier: Sequence[TorchWork] = (),
     ) -> TorchWork:
         """Make a collective, on the device of `inputs`."""
+        turns.finish_earlier()
         client = self._clients.of(inputs[0] if inputs else None)
         try:
             calls, finish = start(client, options, *args)
@@ -222,7 +224,9 @@ class ProcessGroup(dist.ProcessGroup):
         except (TypeError, ValueError) as error:
             complaint = f"{start.__name__} on rank {client.rank}: {error}."
             raise UsageError(complaint, [client.rank]) from None
-        work = TorchWork(calls, finish, tensors, self._threads)
+        work = TorchWork(
+            calls, finish, tensors, self._threads, (), functools.partial(_start_clock, calls[0])
+        )
         if self._coalescing is not None:
             self._coalescing.append(work)
         return work
@@ -251,6 +255,11 @@ def admitting_ours(torchs: Callable[..., None]) -> Callable[..., None]:
         return torchs(group, timeout, wait_all_ranks)
 
     return monitored_barrier
+
+
+def _start_clock(call: Any) -> None:
+    """As on Gloo, a message's time-out counts from its `wait`."""
+    call.started, call.timeout = time.monotonic(), call.member.timeout
 
 
 def _listed(tensors: Any) -> Any:

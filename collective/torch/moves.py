@@ -4,11 +4,15 @@ Each function returns the calls that it has made, and what is left to do when th
 raises ValueError only before its first call.
 """
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from collective.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.devices.base import Device
 from collective.devices.choice import open_devices
@@ -19,6 +23,26 @@ from collective.torch.work import Finish
 from collective.work import Work
 
 Started = tuple[Sequence[Work[Any]], Finish | None]
+
+
+def as_one(
+    client: Client, options: Options, what: str, parts: Sequence[Callable[..., Work[Any]]]
+) -> Work[Any]:
+    """Several calls that take one place in the order, as a rank's refusal of them does."""
+    if len(parts) == 1:
+        return parts[0](timeout=options.timeout)
+
+    def steps() -> Steps[None]:
+        heading = {f"{what} of {len(parts)} tensors": np.empty(0)}
+        yield client.all_reduce(heading, timeout=options.timeout)
+        calls = [part(name=reserved("parts"), timeout=options.timeout) for part in parts]
+        for call in calls:  # until all have ended, the tensors are not the user's again
+            with contextlib.suppress(Exception):
+                yield call
+        for call in calls:
+            call.wait()
+
+    return Chain(client, "parts", steps())
 
 
 def barrier(client: Client, options: Options) -> Started:
@@ -53,8 +77,8 @@ def all_gather_single(
         (movable(x), outputs.shaped(movable(stack), (size, *x.shape), "the output"))
         for stack, x in zip(stacks, tensors, strict=True)
     ]
-    calls = [client.all_gather(x, out=out, timeout=options.timeout) for x, out in pairs]
-    return calls, outputs.finish
+    parts = [partial(client.all_gather, x, out=out) for x, out in pairs]
+    return [as_one(client, options, "all_gather", parts)], outputs.finish
 
 
 def gather(
@@ -108,19 +132,21 @@ def all_to_all_single(
 def send(client: Client, tensors: Sequence[Any], dst: int, tag: int) -> Started:
     x = movable(only(tensors))
     if not x.is_cuda:
-        return [client.send(reshaped(x, (x.numel(),), "the tensor"), dst, tag=tag)], None
+        return [
+            client.send(reshaped(x, (x.numel(),), "the tensor"), dst, tag=tag, timeout=math.inf)
+        ], None
     device, array, host = _with_host_twin(x)
     device.copy([(host, array)], device.mark())
-    return [client.send(host.reshape(-1), dst, tag=tag)], None
+    return [client.send(host.reshape(-1), dst, tag=tag, timeout=math.inf)], None
 
 
 def recv(client: Client, tensors: Sequence[Any], src: int | None, tag: int) -> Started:
     x = movable(only(tensors))
     if not x.is_cuda and x.is_contiguous():
-        return [client.recv(src, tag=tag, out=x.detach().view(-1))], None
+        return [client.recv(src, tag=tag, timeout=math.inf, out=x.detach().view(-1))], None
     device, array, host = _with_host_twin(x)
     mark = device.mark()
-    call = client.recv(src, tag=tag, out=host.reshape(-1))
+    call = client.recv(src, tag=tag, timeout=math.inf, out=host.reshape(-1))
     return [call], lambda: device.copy([(array, host)], mark)
 
 

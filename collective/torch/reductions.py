@@ -1,6 +1,7 @@
 """torch's calls that reduce, as ours, in the manner of `moves`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed import ReduceOp
 from collective.client import Client
 from collective.devices.cpu import CPU
 from collective.errors import MismatchError, name_all
-from collective.torch.moves import Started
+from collective.torch.moves import Started, as_one
 from collective.torch.options import Options
 from collective.torch.tensors import Outputs, one_for_each, only, plain, reshaped
 
@@ -63,12 +64,10 @@ def reduce_scatter(
     outputs, operands = Outputs(), [_operand(options, part) for part in parts]
     out = outputs.shaped(out, parts[client.rank].shape, "the output")
     calls = [
-        client.reduce(
-            x, op, root=root, out=out if root == client.rank else None, timeout=options.timeout
-        )
+        partial(client.reduce, x, op, root=root, out=out if root == client.rank else None)
         for root, (x, op) in enumerate(operands)
     ]
-    return calls, outputs.finish
+    return [as_one(client, options, "an uneven reduce_scatter", calls)], outputs.finish
 
 
 def reduce_scatter_single(
@@ -80,10 +79,10 @@ def reduce_scatter_single(
         for out, x in zip(pieces, tensors, strict=True)
     ]
     calls = [
-        client.reduce_scatter(x, op, out=out.detach().unsqueeze(0), timeout=options.timeout)
+        partial(client.reduce_scatter, x, op, out=out.detach().unsqueeze(0))
         for x, op, out in operands
     ]
-    return calls, None
+    return [as_one(client, options, "reduce_scatter", calls)], None
 
 
 def _operand(options: Options, tensor: Any) -> tuple[Any, str]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from collective.devices.formats import FORMATS
+from collective.devices.formats import NAMES
 from collective.torch.work import Finish
 
-_KNOWN = {getattr(torch, str(dtype)) for dtype in FORMATS}
+_KNOWN = {getattr(torch, name) for name in NAMES}
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 

@@ -1,17 +1,20 @@
 """torch's `Work` and `Future` over our calls."""
 
+import contextlib
+import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from datetime import timedelta
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from collective.torch import turns
 from collective.torch.errors import WaitTimeoutError, for_torch
 from collective.work import Work
 
@@ -23,7 +26,7 @@ class TorchWork(dist.Work):
 
     No thread is woken unless a future is asked for: whoever first finds the calls done runs
     `finish`, which writes what they could not write in place. It is complete only after `earlier`,
-    whose errors are not its own.
+    whose errors are not its own. `on_wait` is called when the first wait begins.
     """
 
     _error: Exception | None = None
@@ -39,8 +42,10 @@ class TorchWork(dist.Work):
         results: list[Any],
         threads: Executor,
         earlier: Sequence["TorchWork"] = (),
+        on_wait: Callable[[], None] | None = None,
     ) -> None:
         super().__init__()
+        self._on_wait = on_wait
         self.calls, self._finish, self._earlier = calls, finish, earlier
         self._results, self._threads = results, threads
         self._lock = threading.Lock()
@@ -86,11 +91,18 @@ class TorchWork(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        """Its value is the list of results. Callbacks run on other threads, and may block."""
+        """Its value is the list of results.
+
+        Callbacks may block. They run on a thread that waits for this work, or else on a new one.
+        """
+        caller = sys._getframe().f_back
+        in_backward = turns.in_backward()
+        in_hook = in_backward and _in_hook(caller)
         with self._lock:
             first = self._promise is None
             if self._promise is None:
-                self._promise = self._unkept = _Promise(self, self._results)
+                turn = turns.Turn(self.settle) if in_hook or turns.in_turn() else None
+                self._promise = self._unkept = _Promise(self, self._results, turn)
             promise = self._promise
         if self.is_completed():
             self._keep_promise()
@@ -98,11 +110,14 @@ class TorchWork(dist.Work):
             self.calls[-1]._listen(self._settle_elsewhere)
         elif first:
             self._settle_elsewhere()
-        caller = sys._getframe().f_back
         from_python = caller is not None and "get_future" in caller.f_code.co_names
-        if torch._C._current_graph_task_id() != -1:
-            self._precede_ddp(caller, from_python)
-        elif from_python:
+        if in_backward and (in_hook or not from_python) and not _in_checkpoint(caller):
+            # DDP ends backward by waiting for its futures in C++, which is deaf to Ctrl-C and turns
+            # any error into a RuntimeError. So wait first: the engine's callbacks run in order. A
+            # hook may want to deal with the error itself.
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(self.settle if in_hook else self.wait)
+        if from_python and not in_backward:
             return promise
         # C++ would take a Python future's exception for its value, and crash on it. A chained
         # future fails properly, with our text in a RuntimeError.
@@ -119,6 +134,9 @@ class TorchWork(dist.Work):
     def settle(self, deadline: float | None = None) -> None:
         """Block until complete, driving the calls on this thread. Raises none of their errors."""
         if not self._settled:
+            if on_wait := self._on_wait:
+                self._on_wait = None
+                on_wait()
             for work in self._earlier:
                 work.settle(deadline)
             error = None
@@ -164,31 +182,15 @@ class TorchWork(dist.Work):
         except RuntimeError:  # the group, or the interpreter, is shutting down
             threading.Thread(target=self.settle, daemon=True).start()
 
-    def _precede_ddp(self, frame: FrameType | None, from_python: bool) -> None:
-        """DDP ends backward by waiting for its futures in C++, which is deaf to Ctrl-C and turns
-        any error into a RuntimeError. So wait here first: the engine's callbacks run in order.
-        """
-        in_hook = False
-        while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-            in_hook |= "bucket" in frame.f_code.co_varnames  # torch requires that name of a hook
-            frame = frame.f_back
-        while frame is not None:
-            if frame.f_code.co_qualname.startswith("BackwardCFunction."):
-                return  # a checkpoint's own backward, which ends before DDP's does
-            frame = frame.f_back
-        if in_hook or not from_python:
-            # A hook may want to deal with the error itself.
-            engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(self.settle if in_hook else self.wait)
-
 
 class _Promise(torch.futures.Future[Any]):
     """A future whose `wait` hears Ctrl-C, and raises our error as it is."""
 
-    def __init__(self, work: TorchWork, results: list[Any]) -> None:
+    def __init__(self, work: TorchWork, results: list[Any], turn: turns.Turn | None) -> None:
         gpu = _gpu_of(results)
         super().__init__(devices=[gpu] if gpu else None)
         self._work: TorchWork | None = work
+        self._turn = turn
 
     def wait(self) -> Any:
         if (work := self._work) is not None:
@@ -197,10 +199,33 @@ class _Promise(torch.futures.Future[Any]):
 
     def keep(self, results: list[Any], error: Exception | None) -> None:
         self._work = None  # a cycle would keep the tensors until the next collection
-        if error is None:
-            self.set_result(results)
-        else:
-            self.set_exception(error)
+        with self._turn.running() if self._turn else contextlib.nullcontext():
+            if error is None:
+                self.set_result(results)
+            else:
+                self.set_exception(error)
+
+
+def _callers(frame: FrameType | None) -> Iterator[CodeType]:
+    while frame is not None:
+        yield frame.f_code
+        frame = frame.f_back
+
+
+def _within_backward(code: CodeType) -> bool:
+    return code.co_name != "_engine_run_backward"
+
+
+def _in_hook(frame: FrameType | None) -> bool:
+    """torch requires a DDP hook to call its argument `bucket`."""
+    inner = itertools.takewhile(_within_backward, _callers(frame))
+    return any("bucket" in code.co_varnames for code in inner)
+
+
+def _in_checkpoint(frame: FrameType | None) -> bool:
+    """Whether this is a checkpoint's own backward, which ends before DDP's does."""
+    outer = itertools.dropwhile(_within_backward, _callers(frame))
+    return any(code.co_qualname.startswith("BackwardCFunction.") for code in outer)
 
 
 def _oldest(roll: dict[int, TorchWork]) -> TorchWork | None:

@@ -11,7 +11,7 @@ from collective.actors.node import has_compiled_core
 from collective.devices.base import Array, Device
 from collective.devices.choice import open_devices
 from collective.devices.cpu import CPU
-from collective.devices.formats import DTYPES, FORMATS, Format, Op
+from collective.devices.formats import FORMATS, Format, Op
 
 if has_compiled_core():
     from collective._core import fold
@@ -20,7 +20,6 @@ else:
 
 Term = tuple[Array, float]  # an array and its factor
 
-HALVES = (DTYPES[Format.FLOAT16], DTYPES[Format.BFLOAT16])
 _DLPACK_GPU = (2, 13)
 
 
@@ -117,9 +116,13 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
+def is_half(dtype: np.dtype[Any]) -> bool:
+    return FORMATS.get(dtype) in (Format.FLOAT16, Format.BFLOAT16)
+
+
 def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype in which arrays of this one are added up."""
-    return np.dtype(np.float32) if dtype in HALVES else dtype
+    return np.dtype(np.float32) if is_half(dtype) else dtype
 
 
 def is_inexact(dtype: np.dtype[Any]) -> bool:

@@ -1,6 +1,7 @@
 """What only rank 0 does."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 import inspect
 import threading
@@ -8,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from collective.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.errors import CollectiveError, printable
 from collective.train.arguments import refusal
 from collective.train.arrays import device_named
-from collective.train.steps import Chain, Steps, reserved
-from collective.work import Work
+from collective.work import BREATH_SECONDS, Work
 
 _KIND = "on_main"
 
@@ -68,7 +69,7 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
                 if loop is None or loop.is_closed():
                     value = asyncio.run(_awaited(value))
                 else:
-                    value = asyncio.run_coroutine_threadsafe(_awaited(value), loop).result()
+                    value = _run_on(loop, value)
         except BaseException as error:
             work._settle((None, error))
         else:
@@ -81,6 +82,15 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
         return work
 
     return start
+
+
+def _run_on(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[Any]) -> Any:
+    future = asyncio.run_coroutine_threadsafe(_awaited(awaitable), loop)
+    while not concurrent.futures.wait([future], BREATH_SECONDS).done:
+        abandoned = not (loop.is_running() or threading.main_thread().is_alive())
+        if (loop.is_closed() or abandoned) and not future.done():
+            raise RuntimeError("the caller's event loop ended while fn ran on it")
+    return future.result()
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:

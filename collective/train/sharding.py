@@ -7,10 +7,10 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from collective.chain import reserved
 from collective.client import Client
 from collective.train.arguments import checking, integer, refusal
 from collective.train.nested import Path, map_leaves, subscripts
-from collective.train.steps import reserved
 from collective.work import Work
 
 T = TypeVar("T")

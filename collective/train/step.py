@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from collective.actors.group import fingerprint
+from collective.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.errors import CollectiveError, MismatchError, name_all
 from collective.train.arguments import refusal
@@ -18,7 +19,6 @@ from collective.train.dense import DenseBucket
 from collective.train.feedback import Feedback
 from collective.train.parameters import Parameter, mismatch
 from collective.train.sparse import SparseBucket
-from collective.train.steps import Chain, Steps, reserved
 from collective.train.weights import Weights
 from collective.work import Work
 
@@ -58,6 +58,7 @@ class Step:
         self._model, self._weight = model, weight
         self._lock = threading.RLock()
         self._given: dict[Parameter, Any] = {}
+        self._added: set[Parameter] = set()  # those, and the ones that were given None
         self._missing = [len(bucket.parameters) for bucket in model.buckets]
         self._weights: Weights | None = None
         self._correction: Work[Any] | None = None
@@ -73,7 +74,7 @@ class Step:
             self._opening = model.client.all_gather(offer, out=offers, name=name)
 
     def add(self, name: Hashable, grad: Any) -> None:
-        """Give this step's gradient of a parameter. None is the same as giving none.
+        """Give this step's gradient of a parameter, or None to say that there will be none.
 
         `grad` is never changed. Leave it alone until the Work of `finish` is done: it is read where
         it lies. A refused one is a `UsageError`, after which the step goes on without it.
@@ -86,21 +87,21 @@ class Step:
                 if (place := model.places.get(name)) is None:
                     raise ValueError("the reducer has no parameter of that name")
                 parameter, number = place
-                if grad is None:
-                    return
-                if parameter in self._given:
+                if parameter in self._added:
                     raise ValueError("it has been added to this step already")
-                gradient = model.buckets[number].take(parameter, grad)
+                gradient = None if grad is None else model.buckets[number].take(parameter, grad)
             except (TypeError, ValueError) as error:
                 raise refusal(f"the gradient of {name!r:.200}", model.client, error) from None
-            if self._opening is None:
+            self._added.add(parameter)
+            if self._opening is not None:
+                if gradient is not None:
+                    self._given[parameter] = gradient
+                self._missing[number] -= 1
+                self._advance(self._opening)
+            elif gradient is not None:
                 total = model.weight + self._weight
                 model.buckets[number].accumulate(parameter, gradient, self._weight, total)
                 self._given[parameter] = None
-            else:
-                self._given[parameter] = gradient
-                self._missing[number] -= 1
-                self._advance(self._opening)
 
     def finish(self) -> Work[Any]:
         """End the step. The Work gives each parameter's mean gradient, or None without `sync`.
@@ -163,6 +164,7 @@ class Step:
                 calls.append(model.buckets[len(calls)].start(self._given, self._weights, name))
         except Exception as error:
             model.failure = error
+            model.client._member.give_up(error)
 
     def _finish(self) -> Steps[Gradients | None]:
         model, opening = self._model, self._opening

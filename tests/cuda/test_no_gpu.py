@@ -21,13 +21,13 @@ def python(code):
 
 def test_importing_loads_neither_cupy_nor_torch():
     code = "import sys, collective, collective.devices.cuda; print(*sys.modules)"
-    assert not {"cupy", "torch"} & set(python(code).split())
+    assert not {"cupy", "torch", "ml_dtypes"} & set(python(code).split())
 
 
 @pytest.mark.parametrize("devices", ["cuda", ["cpu", "cuda:0"]])
 def test_without_cupy_the_error_says_what_to_install(devices):
     said = python("import sys, collective; sys.modules['cupy'] = None" + ASK.format(devices))
-    assert "need CuPy" in said and "pip install 'collective-runtime[cuda]'" in said
+    assert "need CuPy" in said and "pip install cupy-cuda13x" in said
 
 
 def test_without_a_driver_or_a_gpu_the_error_says_what_to_do():

@@ -72,6 +72,50 @@ def test_one_ranks_bad_arguments_keep_their_place_in_the_order(rank):
 
 
 @on_ranks(2)
+def test_a_call_on_several_tensors_takes_one_place_in_the_order(rank):
+    group, x = dist.group.WORLD, torch.ones(2)
+
+    def gathered(*sizes):
+        outputs = [torch.zeros(size) for size in sizes]
+        return group.all_gather_single_coalesced(outputs, [x] * len(sizes))
+
+    def uneven(size):
+        return group.reduce_scatter(torch.zeros(size), [x, torch.ones(3)])
+
+    for work, kind in (
+        (gathered(4, 3 if rank else 4), collective.UsageError),
+        (gathered(*[4] * (2 + rank)), collective.MismatchError),
+        (uneven(2), collective.UsageError),
+    ):
+        with pytest.raises(kind if rank else collective.MismatchError):
+            work.wait()
+    still_in_step(rank)
+
+
+@on_ranks(2)
+def test_an_error_names_the_users_line_behind_a_deprecated_name(rank):
+    with pytest.raises(collective.MismatchError, match=r"test_failures\.py:\d+"):
+        dist.all_gather_into_tensor(torch.ones(2 + 2 * rank), torch.ones(1 + rank))
+
+
+@on_ranks(2)
+def test_a_messages_timeout_counts_from_its_wait(rank):
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.2))
+    if rank == 0:
+        listening = dist.irecv(x := torch.zeros(1), 1, group, tag=1)
+        with pytest.raises(collective.CollectiveTimeoutError, match=r"0\.2 s"):
+            dist.recv(torch.zeros(1), 1, group, tag=2)
+    dist.barrier()
+    if rank == 0:
+        group.set_timeout(timedelta(seconds=60))
+        assert listening.wait() and x.item() == 7
+    else:
+        group.set_timeout(timedelta(seconds=60))
+        dist.send(torch.tensor([7.0]), 0, group, tag=1)
+
+
+@on_ranks(2)
 def test_a_mismatch_leaves_ddps_backward_as_itself(rank):
     value, _model = loss()
     with pytest.raises(collective.MismatchError, match=r"rank 0 .* at test_failures\.py"):

@@ -100,6 +100,21 @@ def test_ddps_communication_hooks_as_on_gloo(rank):
 
 
 @on_ranks(2)
+def test_a_hook_that_calls_from_its_callbacks_never_mixes_up_equal_buckets(rank):
+    layers = nn.Sequential(*[nn.Linear(128, 128) for _ in range(8)])
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.06)
+    state = powerSGD_hook.PowerSGDState(dist.group.WORLD, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    torch.manual_seed(rank)
+    for _ in range(20):
+        model.zero_grad()
+        model(torch.randn(16, 128)).sum().backward()
+        own = torch.cat([parameter.grad.flatten() for parameter in layers.parameters()])
+        dist.all_gather(both := [torch.empty_like(own) for _ in range(2)], own)
+        same(*both)
+
+
+@on_ranks(2)
 def test_a_sharded_optimizer(rank):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

@@ -12,7 +12,10 @@ from collective.transport.program import Program
 
 __all__ = ["device_count", "make_delegate", "open_device"]
 
-INSTALL = "Install it with: pip install 'collective-runtime[cuda]'"
+INSTALL = (
+    "Install it with: "
+    "pip install cupy-cuda13x 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*'"
+)
 INSUFFICIENT_DRIVER = 35
 
 

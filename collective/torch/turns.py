@@ -1,0 +1,70 @@
+"""Keeps in one order the collectives that a DDP hook makes from its futures' callbacks.
+
+PowerSGD does that. Callbacks run whenever their call ends, so on each rank their calls would fall
+differently among the next buckets', and buckets of one shape would be mixed up unnoticed. So before
+a thread makes a collective, it lets the callbacks of its hooks' earlier futures end. A bucket then
+overlaps the computing of the next one, and no more.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []  # that the running hook or callback has yet to see end
+        self.in_turn = False
+
+
+_here = _Here()
+
+
+class Turn:
+    """The callbacks of one future. `settle` waits for its call, and runs them if nobody has."""
+
+    def __init__(self, settle: Callable[[], None]) -> None:
+        self._settle: Callable[[], None] | None = settle
+        self._ran = threading.Event()
+        self._later: list[Turn] = []
+        _here.turns.append(self)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        outer = _here.turns, _here.in_turn
+        _here.turns, _here.in_turn = self._later, True
+        try:
+            yield
+        finally:
+            _here.turns, _here.in_turn = outer
+            self._settle = None
+            self._ran.set()
+
+    def finish(self) -> None:
+        if settle := self._settle:
+            settle()
+        self._ran.wait()
+        _finish_all(self._later)
+
+
+def in_turn() -> bool:
+    """Whether this thread is running a turn's callbacks."""
+    return _here.in_turn
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def finish_earlier() -> None:
+    if _here.turns and (_here.in_turn or in_backward()):
+        _finish_all(_here.turns)
+    _here.turns.clear()  # once backward is over, DDP has waited for them, or was interrupted
+
+
+def _finish_all(turns: list[Turn]) -> None:
+    while turns:
+        turns[0].finish()
+        del turns[0]
