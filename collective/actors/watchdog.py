@@ -74,14 +74,11 @@ class Watchdog:
         )
         details = tuple((world, text) for world, (_, text) in zip(group.ranks, states, strict=True))
         what = call.label + ("" if group is self._coordinator.world else " of a sub-group")
+        in_time = f"within the timeout of {call.timeout:g} s"
         if absent:
-            fault = Fault(
-                absent, f"had not called {what} after {call.timeout:g} s", True, None, details
-            )
+            fault = Fault(absent, f"had not called {what} {in_time}", True, None, details)
         else:
-            reason = (
-                f"every rank had called {what}, but it had not finished after {call.timeout:g} s"
-            )
+            reason = f"every rank had called {what}, but it had not finished {in_time}"
             fault = Fault((), reason, True, group.id)
         self._coordinator.breaks.declare(fault)
 

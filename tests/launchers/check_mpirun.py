@@ -8,6 +8,10 @@ MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none"
 @pytest.fixture(scope="module")
 def two_hosts(sandbox):
     """Open MPI's own daemons, started by a stand-in for ssh that only changes the host's name."""
+    # They will not dial a loopback address. Both ends of this link stay in the sandbox.
+    sandbox.run("ip link add near up type veth peer name far")
+    sandbox.run("ip link set far up")
+    sandbox.run("ip address add 192.0.2.1/24 dev near")
     ssh = sandbox.folder / "enter"
     ssh.write_text('#!/bin/sh\nhost=$1; shift\nexec unshare --uts sh -c "hostname $host; $*"\n')
     ssh.chmod(0o755)

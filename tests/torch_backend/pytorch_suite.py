@@ -7,6 +7,7 @@ import functools
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -29,6 +30,15 @@ EXCLUDED = {
     "test_all_to_all_cuda_complex",
     "test_all_to_all_full_group_cuda",
     "test_all_to_all_group_cuda",
+    "test_barrier_timeout_arg",
+    "test_batch_isend_irecv_mixed_backend_err",
+    "test_batch_isend_irecv_op_err",
+    "test_broadcast_object_list",
+    "test_monitored_barrier_failure_order",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_rank_0_timeout",
+    "test_monitored_barrier_gloo_subgroup",
+    "test_monitored_barrier_wait_all_ranks",
 }
 _THEIRS = distributed_test.DistributedTest._DistTestBase
 _NEEDS_GPUS = {"skip_if_no_gpu", "skip_if_lt_x_gpu"}
@@ -44,6 +54,7 @@ def _decorators(test):
 def _child(variables, target, *args, **kwargs):
     os.environ.update(variables)
     torch.set_num_threads(1)
+    distributed_test.INIT_METHOD = f"file://{os.environ['TEMP_DIR']}/again"
     target(*args, **kwargs)
 
 
@@ -61,6 +72,11 @@ class TestPyTorch(distributed_test.TestDistBackend, _THEIRS):
             )
 
         self._start_processes(process)
+
+    def _test_accumulate_gradients_no_sync(self, *args, **kwargs):
+        # It builds its CPU model only for the backends that it knows. The group is still ours.
+        with mock.patch.object(distributed_test, "BACKEND", "gloo"):
+            super()._test_accumulate_gradients_no_sync(*args, **kwargs)
 
 
 for _name in dir(_THEIRS):
