@@ -71,7 +71,7 @@ lint: $(call needs,dev plots torch)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(call needs,bench torch)
+bench: $(call needs,bench examples torch)
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 clean:

@@ -1,22 +1,38 @@
-"""One node of a job that needs no peer library: `alone.py BYTES ROUNDS` times an all-reduce."""
+"""One node of a job that loads no peer library: `alone.py SCENARIO NUMBER...`."""
 
 import json
 import sys
+import time
 
 import numpy as np
 
 import collective
 from benchmarks.timing import race, summing
 
+_IDLE_SECONDS = 3
 
-def main(nbytes: int, rounds: int) -> None:
+
+def all_reduce(client: collective.Client, nbytes: int, rounds: int) -> dict[str, float]:
+    x = np.empty(nbytes // 4, np.float32)
+    ours = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client.world_size)
+    return race(client, {"ours": ours}, rounds)
+
+
+def idle(client: collective.Client) -> dict[str, float]:
+    """The share of a core that a process uses while its job makes no calls."""
+    client.barrier().wait()
+    before = time.process_time()
+    time.sleep(_IDLE_SECONDS)
+    share = (time.process_time() - before) / _IDLE_SECONDS
+    return {"cores": client.all_reduce(share, "max").wait()}
+
+
+def main(scenario: str, *numbers: str) -> None:
     with collective.connect() as coordinator:
-        client, x = coordinator.client, np.empty(nbytes // 4, np.float32)
-        ours = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client.world_size)
-        figures = race(client, {"ours": ours}, rounds)
-        if client.is_main:
+        figures = globals()[scenario](coordinator.client, *map(int, numbers))
+        if coordinator.client.is_main:
             print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

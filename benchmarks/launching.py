@@ -45,4 +45,22 @@ def measure(
         check=True,
         timeout=900,
     ).stdout
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return json_lines(output)
+
+
+def run_nodes(count: int, transport: str, *arguments: str) -> str:
+    """The output of `collective run`."""
+    return subprocess.run(
+        [sys.executable, "-m", "collective", "run", "--nodes", str(count), *arguments],
+        cwd=ROOT,
+        env=ENVIRONMENT | {"COLLECTIVE_TRANSPORT": transport},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=900,
+    ).stdout
+
+
+def json_lines(output: str) -> list[Any]:
+    lines = (line.removeprefix("[node 0] ") for line in output.splitlines())
+    return [json.loads(line) for line in lines if line.startswith("{")]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import model, plot, tables
+from benchmarks import model, plot, tables, training_tables
 
 SECTIONS = {
     "all_reduce": tables.all_reduce,
@@ -18,6 +18,8 @@ SECTIONS = {
     "operations": tables.operations,
     "behaviour": tables.behaviour,
     "line_rate": tables.line_rate,
+    "reducer": training_tables.reducer,
+    "ddp": training_tables.ddp,
     "model": model.model,
 }
 

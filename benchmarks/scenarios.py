@@ -1,7 +1,6 @@
 """What is measured apart from the plain operations. Each returns its figures by name."""
 
 import asyncio
-import resource
 import threading
 import time
 from typing import Any
@@ -111,15 +110,3 @@ def loop_lag(client: collective.Client, rounds: int) -> Figures:
 
     client.barrier().wait()
     return {"seconds": client.all_reduce(asyncio.run(measure()), "max").wait()}
-
-
-def idle(client: collective.Client, rounds: int) -> Figures:
-    """The share of a core that a process uses while its job makes no calls."""
-
-    def used() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
-
-    client.barrier().wait()
-    before = used()
-    time.sleep(3)
-    return {"cores": client.all_reduce((used() - before) / 3, "max").wait()}

@@ -1,7 +1,6 @@
 """Jobs across network namespaces whose links `tc` limits. It takes root, `ip` and `tc`."""
 
 import contextlib
-import json
 import os
 import secrets
 import shutil
@@ -10,7 +9,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.launching import ENVIRONMENT, ROOT
+from benchmarks.launching import ENVIRONMENT, ROOT, json_lines
+
+UNAVAILABLE = "not run: making network namespaces takes root, `ip` and `tc`"
 
 
 def available() -> bool:
@@ -67,4 +68,4 @@ def shaped_nodes(count: int, bits_per_second: float, module: str, *args: str) ->
         output = nodes[0].communicate(timeout=600)[0]
         if any(node.wait(60) for node in nodes):
             raise SystemExit(f"{module} failed")
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return json_lines(output)

@@ -1,12 +1,10 @@
 """The benchmark's sections. Each measures, and returns a table."""
 
-import subprocess
-import sys
 import time
 from typing import Any, NamedTuple
 
 from benchmarks import shaped
-from benchmarks.launching import ENVIRONMENT, ROOT, measure
+from benchmarks.launching import json_lines, measure, run_nodes
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = (8, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
@@ -107,8 +105,9 @@ def operations(rounds: int) -> list[Table]:
 
 
 def behaviour(rounds: int) -> list[Table]:
-    names = ("halves", "fused", "busy_caller", "memory", "loop_lag", "idle")
-    halves, fused, busy, memory, lag, idle = measure(2, "tcp", rounds, [(name,) for name in names])
+    names = ("halves", "fused", "busy_caller", "memory", "loop_lag")
+    halves, fused, busy, memory, lag = measure(2, "tcp", rounds, [(name,) for name in names])
+    (idle,) = json_lines(run_nodes(2, "tcp", "-m", "benchmarks.alone", "idle"))
     (local,) = measure(4, "shm", rounds, [("local_clients",)])
     rows = [
         [
@@ -137,10 +136,8 @@ def behaviour(rounds: int) -> list[Table]:
 
 
 def _many_nodes(count: int) -> float:
-    script = [str(ROOT / "benchmarks" / "alone.py"), str(MIB), "1"]
-    command = [sys.executable, "-m", "collective", "run", "--nodes", str(count), *script]
     start = time.perf_counter()
-    subprocess.run(command, env=ENVIRONMENT, check=True, capture_output=True, timeout=600)
+    run_nodes(count, "auto", "-m", "benchmarks.alone", "all_reduce", str(MIB), "1")
     return time.perf_counter() - start
 
 
@@ -148,10 +145,10 @@ def line_rate(rounds: int) -> list[Table]:
     rows, nbytes, rate = [], 32 * MIB, 1e9
     for hosts in (2, 4) if shaped.available() else ():
         (times,) = shaped.shaped_nodes(
-            hosts, rate, "benchmarks.alone", str(nbytes), str(min(rounds, 5))
+            hosts, rate, "benchmarks.alone", "all_reduce", str(nbytes), str(min(rounds, 5))
         )
         bus = nbytes * 8 * 2 * (hosts - 1) / hosts / times["ours"]
         rows.append([str(hosts), f"{bus / 1e6:.0f} Mbit/s", f"{bus / rate:.1%}"])
-    rows = rows or [["not run: making network namespaces takes root, `ip` and `tc`", "", ""]]
+    rows = rows or [[shaped.UNAVAILABLE, "", ""]]
     header = ["hosts", "bus bandwidth", "of the line rate"]
     return [Table("All-reduce of 32 MiB on 1 Gbit/s links", header, rows)]

@@ -1,0 +1,61 @@
+"""The benchmark's sections on training."""
+
+import re
+
+from benchmarks import shaped
+from benchmarks.launching import json_lines, run_nodes
+from benchmarks.tables import MIB, Table
+
+_TRANSPORTS = {"shm": "shared memory", "tcp": "TCP"}
+_GIGABIT = 1e9
+
+
+def _millis(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms"
+
+
+def ddp(rounds: int) -> list[Table]:
+    rows = []
+    for transport, name in _TRANSPORTS.items():
+        found = json_lines(run_nodes(2, transport, "-m", "benchmarks.ddp", str(rounds)))
+        for options, times in zip(("default", "`gradient_as_bucket_view`"), found, strict=True):
+            gloo = times["gloo"]
+            cells = [f"{_millis(times[n])} ({gloo / times[n]:.2f}x)" for n in ("ours", "free")]
+            rows.append([name, options, _millis(gloo), *cells])
+    header = ["our transport", "DDP's options", "Gloo", "collective", "sending nothing"]
+    return [Table("A DDP step: 101 MB of gradients, a batch of 8, 2 processes", header, rows)]
+
+
+def reducer(rounds: int) -> list[Table]:
+    rows = []
+    for transport, name in _TRANSPORTS.items():
+        output = run_nodes(2, transport, "-m", "benchmarks.training", "buckets", str(rounds))
+        (found,) = json_lines(output)
+        ratio, allocated = found["reducer"] / found["flat"], found["allocated"] / MIB
+        text = f"{_millis(found['reducer'])}, {ratio:.2f}x one flat all-reduce's time"
+        rows.append([f"a step over {name}", f"{text}; it allocates {allocated:.1f} MiB"])
+    rows += _on_slow_links(min(rounds, 5)) if shaped.available() else [[shaped.UNAVAILABLE, ""]]
+    exact, rounded = _accuracy(), _accuracy("--compress", "int8")
+    rows.append(["the digits example's accuracy", f"{exact} in float32, {rounded} with int8"])
+    title = "The reducer: ResNet-50's 161 gradients, 102 MB, 2 processes"
+    return [Table(title, ["case", "result"], rows)]
+
+
+def _on_slow_links(rounds: int) -> list[list[str]]:
+    (overlap,), (compression,) = (
+        shaped.shaped_nodes(2, _GIGABIT, "benchmarks.training", scenario, str(rounds))
+        for scenario in ("overlap", "compression")
+    )
+    link, backward, both = (overlap[name] for name in ("link", "backward", "both"))
+    times = f"{_millis(link)} of sending and {_millis(backward)} of backward take {_millis(both)}"
+    rows = [["overlap at 1 Gbit/s", f"{times}: {(link + backward - both) / link:.0%} is hidden"]]
+    for name, label in ("all_reduce", "one all-reduce"), ("reducer", "a step with error feedback"):
+        plain, int8 = compression[f"{name} None"], compression[f"{name} int8"]
+        text = f"{_millis(int8)}, {plain / int8:.2f}x as fast as float32"
+        rows.append([f"int8 at 1 Gbit/s, {label}", text])
+    return rows
+
+
+def _accuracy(*flags: str) -> str:
+    output = run_nodes(2, "tcp", "--devices", "2", "examples/train_digits.py", *flags)
+    return re.findall(r"accuracy: (\S+)", output)[0]
