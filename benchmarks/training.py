@@ -17,33 +17,37 @@ Gradients = dict[str, np.ndarray]
 Figures = dict[str, float]
 
 
-def resnet50() -> Gradients:
-    """Its 161 parameters, in forward order."""
-    shapes: list[tuple[int, ...]] = []
+def _layers() -> list[tuple[tuple[int, ...], int]]:
+    """ResNet-50's 161 parameters in forward order: each shape, and how often an image uses it."""
+    layers: list[tuple[tuple[int, ...], int]] = []
 
-    def convolution(outputs: int, inputs: int, kernel: int) -> None:
-        shapes.extend([(outputs, inputs, kernel, kernel), (outputs,), (outputs,)])  # and its norm
+    def convolution(outputs: int, inputs: int, kernel: int, side: int) -> None:
+        shapes = (outputs, inputs, kernel, kernel), (outputs,), (outputs,)  # and its norm
+        layers.extend((shape, side * side) for shape in shapes)
 
-    convolution(channels := 64, 3, 7)
-    for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
+    convolution(channels := 64, 3, 7, 112)
+    for width, blocks, side in (64, 3, 56), (128, 4, 28), (256, 6, 14), (512, 3, 7):
         for block in range(blocks):
-            convolution(width, channels, 1)
-            convolution(width, width, 3)
-            convolution(4 * width, width, 1)
+            convolution(width, channels, 1, side if block or width == 64 else 2 * side)
+            convolution(width, width, 3, side)
+            convolution(4 * width, width, 1, side)
             if block == 0:
-                convolution(4 * width, channels, 1)
+                convolution(4 * width, channels, 1, side)
             channels = 4 * width
-    shapes += [(1000, channels), (1000,)]
+    return [*layers, ((1000, channels), 1), ((1000,), 1)]
+
+
+def resnet50() -> Gradients:
     return {
         f"p{index}": np.resize(np.arange(index, index + 251, dtype=np.float32), shape)
-        for index, shape in enumerate(shapes)
+        for index, (shape, _) in enumerate(_layers())
     }
 
 
 def _stepping(
     client: collective.Client,
     grads: Gradients,
-    compute: Callable[[np.ndarray], object] = id,
+    compute: Callable[[str], object] = id,
     compress: str | None = None,
 ) -> Contender:
     """A step whose backward is `compute`, for each gradient. All ranks give the same ones."""
@@ -52,7 +56,7 @@ def _stepping(
     def step() -> Gradients:
         step = reducer.step()
         for name, grad in reversed(grads.items()):
-            compute(grad)
+            compute(name)
             step.add(name, grad)
         return step.finish().wait()
 
@@ -77,22 +81,30 @@ def buckets(client: collective.Client, rounds: int) -> Figures:
 
 
 def overlap(client: collective.Client, rounds: int) -> Figures:
-    """Backward is busy, for each gradient in proportion to its size, as long as the link is."""
+    """Backward keeps a core busy for as long as the link is. Its time is spread over the gradients
+    by their arithmetic, as in the real network, or by their size, which starts the buckets later."""
     grads = resnet50()
-    link = _stepping(client, grads)
-    seconds = race(client, {"link": link}, 1)["link"] / sum(g.size for g in grads.values())
+    contenders = {"link": _stepping(client, grads)}
+    seconds = race(client, contenders, 1)["link"]
     matrix = np.ones((96, 96), np.float32)
-    start = time.thread_time()
-    for _ in range(2000):
-        matrix @ matrix
-    product = (time.thread_time() - start) / 2000
 
-    def compute(grad: np.ndarray) -> None:
-        for _ in range(math.ceil(grad.size * seconds / product)):
-            matrix @ matrix
+    def computing(shares: list[int]) -> Callable[[str], None]:
+        budgets = dict(zip(grads, np.multiply(shares, seconds / sum(shares)), strict=True))
 
-    backward = Contender(repeating(lambda: list(map(compute, grads.values()))), lambda: True)
-    contenders = {"link": link, "backward": backward, "both": _stepping(client, grads, compute)}
+        def compute(name: str) -> None:
+            end = time.thread_time() + budgets[name]  # so what others take of the core delays it
+            while time.thread_time() < end:
+                matrix @ matrix
+
+        return compute
+
+    by_size = computing([math.prod(shape) for shape, _ in _layers()])
+    by_arithmetic = computing([math.prod(shape) * uses for shape, uses in _layers()])
+    contenders |= {
+        "backward": Contender(repeating(lambda: list(map(by_size, grads))), lambda: True),
+        "arithmetic": _stepping(client, grads, by_arithmetic),
+        "size": _stepping(client, grads, by_size),
+    }
     return race(client, contenders, rounds)
 
 

@@ -46,9 +46,12 @@ def _on_slow_links(rounds: int) -> list[list[str]]:
         shaped.shaped_nodes(2, _GIGABIT, "benchmarks.training", scenario, str(rounds))
         for scenario in ("overlap", "compression")
     )
-    link, backward, both = (overlap[name] for name in ("link", "backward", "both"))
-    times = f"{_millis(link)} of sending and {_millis(backward)} of backward take {_millis(both)}"
-    rows = [["overlap at 1 Gbit/s", f"{times}: {(link + backward - both) / link:.0%} is hidden"]]
+    link, backward, rows = overlap["link"], overlap["backward"], []
+    for spread in "arithmetic", "size":
+        both = overlap[spread]
+        text = f"{_millis(link)} of sending and {_millis(backward)} of backward take {_millis(both)}"
+        hidden = f"{(link + backward - both) / link:.0%} is hidden"
+        rows.append([f"overlap at 1 Gbit/s, backward spread by {spread}", f"{text}: {hidden}"])
     for name, label in ("all_reduce", "one all-reduce"), ("reducer", "a step with error feedback"):
         plain, int8 = compression[f"{name} None"], compression[f"{name} int8"]
         text = f"{_millis(int8)}, {plain / int8:.2f}x as fast as float32"

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from collective.client import Client
+from collective.latch import Latch
 from collective.work import Work
 
 T = TypeVar("T")
@@ -80,6 +81,9 @@ class Chain(Work[T]):
     def _end(self, value: T | None, error: BaseException | None) -> None:
         self._member.chains.pop(self, None)
         self._settle(value, error)
+
+    def _latch(self) -> Latch:
+        return self._member.latch()
 
     def _defer(self, callback: Callable[[], None]) -> None:
         self._member.runtime.defer(callback)

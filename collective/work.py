@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn, Self, TypeVar
+
+from collective.latch import Latch, SleepingLatch
 
 T = TypeVar("T")
 
@@ -123,14 +124,13 @@ class Work(Coroutine[Any, Any, T]):
             listener()
 
     def _block(self, deadline: float) -> None:
-        gate = threading.Lock()
-        gate.acquire()
-        self._listen(release := gate.release)
+        latch = self._latch()
+        self._listen(release := latch.open)
         try:
             while not self._done:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"{self!r} is not done yet; the call goes on")
-                gate.acquire(timeout=min(left, BREATH_SECONDS))
+                latch.wait(min(left, BREATH_SECONDS))
         finally:
             self._unlisten(release)
 
@@ -153,6 +153,9 @@ class Work(Coroutine[Any, Any, T]):
     def _hurry(self) -> bool:
         """Try, for a moment, to finish on this thread. Returns whether the work is done."""
         return False
+
+    def _latch(self) -> Latch:
+        return SleepingLatch()
 
     def _cancelled(self) -> None:
         """An await of it was cancelled."""

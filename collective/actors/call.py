@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from collective.latch import Latch, SleepingLatch
 from collective.ops.request import Description, Request
 from collective.transport.executor import DONE, RUNNING, Ticket
 from collective.work import BREATH_SECONDS, Work
@@ -153,6 +154,9 @@ class Call(Work[Any]):
         if ticket is not None and sized is not None and sized.nbytes <= _HURRY_BYTES:
             ticket.wait(_HURRY_SECONDS + sized.nbytes * _HURRY_SECONDS_PER_BYTE)
         return self.done()
+
+    def _latch(self) -> Latch:
+        return SleepingLatch() if self.errand else self.member.latch()
 
     def _defer(self, callback: Callable[[], None]) -> None:
         self.member.runtime.defer(callback)

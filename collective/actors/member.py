@@ -18,6 +18,7 @@ from collective.actors.call import Call, call_site
 from collective.actors.group import ID_MASK, Group, fingerprint
 from collective.devices.base import Device
 from collective.errors import ClosedError, CollectiveError, UsageError
+from collective.latch import Latch, SleepingLatch
 from collective.ops.request import Request, Seat
 from collective.ops.values import NATIVE
 from collective.stats import Stats
@@ -207,6 +208,10 @@ class Member:
                 call.end(request.result() if request else call._value)
             raise
         return True
+
+    def latch(self) -> Latch:
+        """Several local ranks would only take turns at the executor's work, and wake each other."""
+        return self.coordinator.node.executor.latch() if self.direct else SleepingLatch()
 
     def count(self, nbytes: int) -> None:
         self.stats.calls += 1

@@ -72,6 +72,15 @@ int engine_watch(Engine *engine, Call *call) {
     return RUNNING;
 }
 
+/* Ends a call that was never started, and so lets its waiter go. */
+void engine_release(Engine *engine, Call *call) {
+    pthread_mutex_lock(&engine->lock);
+    atomic_store(&call->state, DONE);
+    if (engine->driver == CALLER) engine_alert(engine, 0);
+    if (engine->waiters) pthread_cond_broadcast(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 static int milliseconds_to_sleep(const Engine *engine, double deadline) {
     double seconds = fmin(deadline - engine->now, engine->pulse);
     return seconds <= 0 ? 0 : (int)ceil(fmin(seconds, 3600) * 1e3);
@@ -153,15 +162,24 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
     return state == WATCHED ? RUNNING : state;
 }
 
-/* Drives until nothing has happened for a while. Returns whether the peers will now ring. */
+/* Drives until nothing has happened for a while, or a caller wants to. Returns whether the peers
+ * will now ring.
+ *
+ * In a large call it waits awake only for as long as it has worked. So it keeps up with a fast peer,
+ * and on a slow link it leaves the core to the user's computation. */
 static int drive_while_busy(Engine *engine) {
     engine_disarm(engine);
     engine_poll(engine, 0);
-    for (double busy = monotonic(); !engine->stopped;) {
-        double patience = engine->bulky ? BULK_SPIN_SECONDS : THREAD_SPIN_SECONDS;
-        if (engine_pass(engine)) busy = engine->now;
-        else if (!engine->active || engine->crowded || engine->now - busy > patience)
+    double earned = 0, busy = monotonic();
+    while (!engine->stopped && !engine->waiters) {
+        if (engine_pass(engine)) {
+            double waited = engine->now - busy;
+            busy = monotonic();
+            earned = fmin(fmax(earned - waited, 0) + busy - engine->now, BULK_SPIN_SECONDS);
+        } else if (!engine->active || engine->crowded ||
+                   engine->now - busy > (engine->bulky ? earned : THREAD_SPIN_SECONDS)) {
             return engine_arm(engine);
+        }
     }
     return 0;
 }
@@ -186,6 +204,9 @@ static void *run(void *argument) {
         seen = engine->waits;
         if (engine->driver != NOBODY) {
             rest(engine, callers ? DOZING : PARKED, callers ? DOZE_MILLISECONDS : -1);
+        } else if (engine->waiters) {
+            engine->urged |= has_work(engine); /* so that the caller hands the work back */
+            rest(engine, DOZING, DOZE_MILLISECONDS);
         } else if (callers && !engine->urged && !has_work(engine)) {
             rest(engine, DOZING, DOZE_MILLISECONDS);
         } else {

@@ -135,6 +135,7 @@ typedef struct {
     Queue queued[QUEUE_COUNT], sending;
     Task **loans; /* by slot */
     uint64_t last_serial;
+    unsigned reads; /* passes in a row that found something to read */
     /* The payload that is being read: to a task's place, to a frame of our own, or to nowhere. */
     size_t missing;
     Cursor sink;
@@ -199,6 +200,7 @@ void engine_stop(Engine *engine);
 int engine_command(Engine *engine, Note *note);
 int engine_wait(Engine *engine, Call *call, double seconds);
 int engine_watch(Engine *engine, Call *call);
+void engine_release(Engine *engine, Call *call);
 void engine_alert(Engine *engine, int urgent); /* under the lock: there is mail */
 int start_thread(pthread_t *thread, void *(*run)(void *), Engine *engine, const char *name);
 

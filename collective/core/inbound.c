@@ -301,6 +301,7 @@ int link_receive(Engine *engine, Link *link) {
         bytes = link->missing ? read_payload(engine, link) : read_frame(engine, link);
         total += bytes;
     }
+    link->reads = total ? link->reads + 1 : 0;
     if (total) atomic_store_explicit(&link->last_heard, engine->now, memory_order_relaxed);
     if (bytes || !link->stream.ended) return total > 0;
     link_lose(engine, link, link->stream.error);

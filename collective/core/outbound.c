@@ -8,6 +8,7 @@
 
 #define BATCH_BYTES ((size_t)96 << 10)
 #define MAX_PARTS 128
+#define MAX_READS_FIRST 4
 #define MIN_LOAN_BYTES ((size_t)32 << 10)
 
 static size_t frame_bytes(const Frame *frame) { return sizeof(Header) + frame->header.length; }
@@ -135,10 +136,20 @@ int link_has_output(const Link *link) {
                                   queued[QUEUE_ONWARD].head || queued[QUEUE_FRESH].head);
 }
 
-static void fill_batch(Link *link) {
+/* The windows of several large calls would pile up in the sockets, and leave the cache. So for a
+ * few passes, fresh segments wait while there is something to read. */
+static int reads_first(const Engine *engine, Link *link) {
+    if (engine->bulky < 2 || stream_shared(&link->stream) || !link->reads) return 0;
+    if (link->reads < MAX_READS_FIRST) return 1;
+    link->reads = 1;
+    return 0;
+}
+
+static void fill_batch(const Engine *engine, Link *link) {
     size_t bytes = 0;
     int frames = 0;
-    for (Queue *queue = link->queued; queue < link->queued + QUEUE_COUNT; queue++)
+    const Queue *end = link->queued + (reads_first(engine, link) ? QUEUE_FRESH : QUEUE_COUNT);
+    for (Queue *queue = link->queued; queue < end; queue++)
         while (queue->head) {
             if (bytes >= BATCH_BYTES || frames++ == MAX_PARTS / 2) return;
             bytes += frame_bytes((Frame *)queue->head);
@@ -169,7 +180,7 @@ int link_flush(Engine *engine, Link *link) {
         if (link->closing && !stream->mute) stream->mute = 1, shutdown(stream->fd, SHUT_WR);
         return 0;
     }
-    if (!link->sending.head) fill_batch(link);
+    if (!link->sending.head) fill_batch(engine, link);
     if (!link->sending.head || !stream_has_room(stream, 1)) return 0;
     struct iovec parts[MAX_PARTS];
     size_t written = stream_write(stream, parts, batch_parts(link, parts));

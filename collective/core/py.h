@@ -25,9 +25,11 @@ typedef struct {
 /* Lets go of the orphans that have ended. */
 void reap_orphans(EngineObject *owner);
 
+PyObject *latch_new(EngineObject *owner, PyObject *nothing);
+
 extern PyMethodDef fold_methods[];
-extern PyType_Spec engine_spec, plan_spec, ticket_spec;
-extern PyTypeObject *plan_type, *ticket_type;
+extern PyType_Spec engine_spec, plan_spec, ticket_spec, latch_spec;
+extern PyTypeObject *plan_type, *ticket_type, *latch_type;
 
 static inline void free_object(void *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);

@@ -173,6 +173,7 @@ static PyObject *plan(EngineObject *self, PyObject *words) {
 
 static PyMethodDef methods[] = {
     {"plan", METHOD(plan), METH_O, NULL},
+    {"latch", METHOD(latch_new), METH_NOARGS, NULL},
     {"post", METHOD(post), METH_VARARGS, NULL},
     {"abort", METHOD(abort_group), METH_VARARGS, NULL},
     {"forget", METHOD(forget), METH_VARARGS, NULL},

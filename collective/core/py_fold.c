@@ -145,7 +145,16 @@ static PyObject *py_select_instruction_set(PyObject *Py_UNUSED(module), PyObject
     return Py_NewRef(Py_None);
 }
 
+static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) < 0) return NULL;
+    void *address = view.buf;
+    PyBuffer_Release(&view);
+    return PyLong_FromVoidPtr(address);
+}
+
 PyMethodDef fold_methods[] = {
+    {"address", py_address, METH_O, "Where an array's first element lies."},
     {"fold", (PyCFunction)(void (*)(void))py_fold, METH_VARARGS | METH_KEYWORDS,
      "fold(op, accumulator, count, sources, format, targets, divisor)\n--\n\n"
      "The compiled form of collective.devices.fold.fold."},

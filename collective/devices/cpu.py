@@ -11,6 +11,14 @@ from collective.devices.base import Array, Mark
 from collective.devices.dlpack import from_dlpack
 from collective.devices.formats import DTYPES, NAMES, is_bfloat16
 
+try:
+    from collective._core import address as _address
+except ImportError:
+
+    def _address(array: Any, /) -> int:
+        return int(array.ctypes.data)
+
+
 _DLPACK_HOST = (1, 3)  # ordinary and pinned host memory
 
 
@@ -45,7 +53,7 @@ class Cpu:
         return np.empty(shape, dtype)
 
     def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
+        return _address(array)
 
     def mark(self) -> Mark:
         return None

@@ -82,6 +82,10 @@ class _Table(Mapping[K, V]):
             _add_bfloat16()
         return self._known[key]
 
+    def get(self, key: K, default: Any = None) -> Any:
+        found = self._known.get(key)
+        return super().get(key, default) if found is None else found
+
     def __iter__(self) -> Iterator[K]:
         _add_bfloat16()
         return iter(self._known)

@@ -1,6 +1,6 @@
 """Gives the executor dense buffers: the users' own arrays where they can serve, else copies."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,22 +24,23 @@ def stage(
     The call works in place where the i-th output starts `shift` bytes after the i-th input. With
     any other overlap the results go to new arrays first, so the inputs last until all are read.
     """
-    staging = Staging([], [], [], [])
-    for array in inputs:
-        staging.inputs.append(array if _is_dense(array) else _dense_like(array, device))
-        if staging.inputs[-1] is not array:
-            staging.before.append((staging.inputs[-1], array))
-    tangled = not own and _tangled(staging.inputs, outputs, device, shift)
-    for array in outputs:
-        direct = own or (not tangled and _is_dense(array))
-        staging.outputs.append(array if direct else _dense_like(array, device))
-        if not direct:
-            staging.after.append((array, staging.outputs[-1]))
+    staging = Staging(list(inputs), list(outputs), [], [])
+    for index in _not_dense(inputs):
+        staging.inputs[index] = _dense_like(inputs[index], device)
+        staging.before.append((staging.inputs[index], inputs[index]))
+    if own:
+        return staging
+    indirect: Sequence[int] = _not_dense(outputs)
+    if _tangled(staging.inputs, outputs, set(indirect), device, shift):
+        indirect = range(len(outputs))
+    for index in indirect:
+        staging.outputs[index] = _dense_like(outputs[index], device)
+        staging.after.append((outputs[index], staging.outputs[index]))
     return staging
 
 
-def _is_dense(array: Array) -> bool:
-    return bool(array.flags.c_contiguous and array.dtype.isnative)
+def _not_dense(arrays: Sequence[Array]) -> list[int]:
+    return [i for i, a in enumerate(arrays) if not (a.flags.c_contiguous and a.dtype.isnative)]
 
 
 def _home(array: Array, device: Device) -> Device:
@@ -51,37 +52,41 @@ def _dense_like(array: Array, device: Device) -> Array:
     return _home(array, device).empty(array.shape, dtype)
 
 
+def _spans(arrays: Sequence[Array], device: Device) -> list[tuple[int, int]]:
+    address = CPU.address if device is CPU else lambda array: _home(array, device).address(array)
+    return [(start := address(array), start + array.nbytes) for array in arrays]
+
+
 def _tangled(
-    inputs: Sequence[Array], outputs: Sequence[Array], device: Device, shift: int | None
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    copied: Container[int],
+    device: Device,
+    shift: int | None,
 ) -> bool:
-    """Whether a dense output overlaps another, or an input that it may not."""
+    """Whether an output, other than the `copied`, overlaps another, or an input that it may not."""
     if len(outputs) == 1 and (
         not inputs or (shift == 0 and len(inputs) == 1 and inputs[0] is outputs[0])
     ):
         return False
+    read = _spans(inputs, device)
     spans: list[tuple[int, int, bool]] = []
-    paired = set()
-    for index, array in enumerate(outputs):
-        if not (array.size and _is_dense(array)):
+    for index, (start, stop) in enumerate(_spans(outputs, device)):
+        if start == stop or index in copied:
             continue
-        start = _home(array, device).address(array)
-        stop = start + array.nbytes
-        twin = inputs[index] if shift is not None and index < len(inputs) else None
-        if twin is array and shift == 0:
-            paired.add(index)
-        elif twin is not None and shift is not None and twin.dtype == array.dtype:
-            twin_start = _home(twin, device).address(twin)
-            if start == twin_start + shift:
-                paired.add(index)
-                start, stop = min(start, twin_start), max(stop, twin_start + twin.nbytes)
+        if shift is not None and index < len(read):
+            first, last = read[index]
+            if start == first + shift and inputs[index].dtype == outputs[index].dtype:
+                start, stop = min(start, first), max(stop, last)
+                read[index] = 0, 0
         spans.append((start, stop, True))
-    for index, array in enumerate(inputs):
-        if array.size and index not in paired:
-            start = _home(array, device).address(array)
-            spans.append((start, start + array.nbytes, False))
+    spans += [(start, stop, False) for start, stop in read if start != stop]
     read_to = written_to = 0
     for start, stop, written in sorted(spans):
         if start < written_to or (written and start < read_to):
             return True
-        read_to, written_to = max(read_to, stop), stop if written else written_to
+        if stop > read_to:
+            read_to = stop
+        if written:
+            written_to = stop
     return False

@@ -11,6 +11,7 @@ import numpy as np
 
 from collective import plain
 from collective.devices.base import Array, Device
+from collective.devices.cpu import CPU
 from collective.devices.formats import DTYPES, FORMATS, NAMES, Format
 
 MAX_ARRAYS = 65_536
@@ -94,7 +95,9 @@ class _Flattener:
         children = []
         self.path.append(None)
         for self.path[-1] in keys:
-            children.append(self.walk(container[self.path[-1]], container))
+            child = container[self.path[-1]]
+            quick = type(child) is np.ndarray and self.device is CPU
+            children.append(self.add(child, NATIVE) if quick else self.walk(child, container))
         self.path.pop()
         return tuple(children)
 
@@ -117,7 +120,10 @@ class _Flattener:
             array = self.device.view(value)
             torch = sys.modules.get("torch")
             kind = TENSOR if torch is not None and isinstance(value, torch.Tensor) else NATIVE
-        if index == MAX_ARRAYS:
+        return self.add(array, kind)
+
+    def add(self, array: Array, kind: int) -> Structure:
+        if len(self.arrays) == MAX_ARRAYS:
             self.path.clear()
             raise ValueError(f"it holds more than {MAX_ARRAYS:,} arrays, which is the limit")
         if self.writable:
@@ -148,7 +154,7 @@ def _format_of(dtype: np.dtype[Any]) -> int:
         format = FORMATS.get(dtype.newbyteorder("="))
     if format is None:
         raise TypeError(f"dtype {dtype} is not one of {', '.join(NAMES)}")
-    return format.value
+    return int(format)
 
 
 def _check_writable(array: Array) -> None:

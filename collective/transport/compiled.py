@@ -42,6 +42,7 @@ class CompiledExecutor:
         self._events: deque[tuple[int, int, int, int, int, bytes]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(engine.fileno(), self._tell)
+        self.latch = engine.latch
         self.post = engine.post
         self.abort = engine.abort
         self.forget = engine.forget

@@ -9,6 +9,7 @@ The C core (`compiled.py`) and its twin (`twin/`) put the same bytes on a TCP la
 
 from typing import Any, Final, NamedTuple, Protocol
 
+from collective.latch import Latch
 from collective.transport.program import Program
 
 # A call's states. In all but the first, nothing touches its buffers any more.
@@ -89,12 +90,15 @@ class Listener(Protocol):
 
 
 class Executor(Protocol):
-    """Made on the runtime's loop, and but for `plan` used only there. It borrows the lanes.
+    """Made on the runtime's loop, and but for `plan` and `latch` used only there.
 
-    What it is told takes effect in the order of telling, submissions included.
+    It borrows the lanes. What it is told takes effect in the order of telling, submissions too.
     """
 
     def plan(self, program: Program, agreement: Agreement) -> Plan: ...
+
+    def latch(self) -> Latch:
+        """One whose waiter, like a ticket's, may do the executor's work meanwhile."""
 
     def post(self, peer: int, message: bytes, /) -> None:
         """Send a message. It follows the votes sent so far, and overtakes queued segments."""

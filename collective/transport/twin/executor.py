@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from collective.latch import Latch, SleepingLatch
 from collective.transport.executor import ABORTED, Agreement, Listener, Plan
 from collective.transport.lane import Lane
 from collective.transport.program import Program
@@ -42,6 +43,9 @@ class TwinExecutor:
 
     def plan(self, program: Program, agreement: Agreement) -> Plan:
         return TwinPlan(program, agreement, self._node_rank, len(self._links) + 1, self._launch)
+
+    def latch(self) -> Latch:
+        return SleepingLatch()
 
     def post(self, peer: int, message: bytes, /) -> None:
         if not 0 <= peer <= len(self._links) or not 0 < len(message) <= MAX_MESSAGE_BYTES:
