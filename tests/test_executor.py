@@ -194,6 +194,30 @@ async def test_a_wait_that_runs_out_leaves_the_call_running(cluster):
     assert await ended(b.start(BARRIER, 0), ticket) == [DONE] * 2
 
 
+async def test_calls_go_on_while_threads_wait_on_latches_and_each_latch_frees_its_own(cluster):
+    a, b = cluster(2)
+    latches = [a.executor.latch() for _ in range(3)]
+    await asyncio.to_thread(latches[0].wait, 0.005)
+    waiters = [asyncio.create_task(asyncio.to_thread(each.wait, 999)) for each in latches]
+    for call, (latch, waiter) in enumerate(zip(latches, waiters, strict=True)):
+        assert await ended(a.start(BARRIER, call), b.start(BARRIER, call)) == [DONE] * 2
+        assert not waiter.done()
+        latch.open()
+        await until(waiter.done)
+    assert await ended(a.start(BARRIER, 9), b.start(BARRIER, 9)) == [DONE] * 2
+
+
+async def test_a_latch_outlasts_its_executor(cluster):
+    a, _ = cluster(2)
+    latch = a.executor.latch()
+    waiter = asyncio.create_task(asyncio.to_thread(latch.wait, 999))
+    await asyncio.to_thread(a.start(BARRIER, 0).wait, 0.005)
+    a.executor.stop()
+    assert not waiter.done()
+    latch.open()
+    await until(waiter.done)
+
+
 async def test_a_call_whose_ticket_is_dropped_goes_on_and_then_lets_go_of_its_buffers(cluster):
     a, b = cluster(2)
     x, out = values(0, 1000), np.zeros(1000, np.float32)
