@@ -81,8 +81,11 @@ def buckets(client: collective.Client, rounds: int) -> Figures:
 
 
 def overlap(client: collective.Client, rounds: int) -> Figures:
-    """Backward keeps a core busy for as long as the link is. Its time is spread over the gradients
-    by their arithmetic, as in the real network, or by their size, which starts the buckets later."""
+    """Backward keeps a core busy for as long as the link is.
+
+    Its time is spread over the gradients by their arithmetic, as in the real network, or by their
+    size, which starts the buckets later.
+    """
     grads = resnet50()
     contenders = {"link": _stepping(client, grads)}
     seconds = race(client, contenders, 1)["link"]

@@ -49,7 +49,9 @@ def _on_slow_links(rounds: int) -> list[list[str]]:
     link, backward, rows = overlap["link"], overlap["backward"], []
     for spread in "arithmetic", "size":
         both = overlap[spread]
-        text = f"{_millis(link)} of sending and {_millis(backward)} of backward take {_millis(both)}"
+        text = (
+            f"{_millis(link)} of sending and {_millis(backward)} of backward take {_millis(both)}"
+        )
         hidden = f"{(link + backward - both) / link:.0%} is hidden"
         rows.append([f"overlap at 1 Gbit/s, backward spread by {spread}", f"{text}: {hidden}"])
     for name, label in ("all_reduce", "one all-reduce"), ("reducer", "a step with error feedback"):

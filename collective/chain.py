@@ -30,18 +30,19 @@ class Chain(Work[T]):
     one call in flight.
     """
 
-    __slots__ = ("_kind", "_member", "_steps")
+    __slots__ = ("_awaited", "_kind", "_member", "_steps")
 
     def __init__(self, client: Client, kind: str, steps: Steps[T]) -> None:
         super().__init__()
         self._member = member = client._member
         self._kind, self._steps = kind, steps
+        self._awaited: Work[Any] | None = None
         earlier = [chain for chain, its in member.chains.copy().items() if its == kind]
         first = self._advance(partial(next, steps))
         while first is not None and member.left and first.done():  # there may be no thread left
             first = self._advance(partial(self._feed, first))
         if first is not None:
-            member.chains[self] = kind
+            member.chains[self], self._awaited = kind, first
             (earlier[-1] if earlier else first)._listen(partial(self._follow, first))
 
     def __repr__(self) -> str:
@@ -51,7 +52,9 @@ class Chain(Work[T]):
         work._listen(partial(self._member.runtime.resume, partial(self._resume, work)))
 
     def _resume(self, work: Work[Any]) -> None:
-        self._member.resuming = threading.get_ident()
+        if work is not self._awaited:
+            return None
+        self._awaited, self._member.resuming = None, threading.get_ident()
         try:
             following = self._advance(partial(self._feed, work))
         except BaseException as error:  # such as an `on_main` function's SystemExit
@@ -59,6 +62,7 @@ class Chain(Work[T]):
         finally:
             self._member.resuming = None
         if following is not None:
+            self._awaited = following
             self._follow(following)
 
     def _feed(self, work: Work[Any]) -> Work[Any]:

@@ -1,17 +1,18 @@
 """What a thread blocks on until another tells it to go on."""
 
+import contextlib
 import threading
 from typing import Protocol
 
 
 class Latch(Protocol):
-    """For one waiter, and opened once."""
+    """For one waiter, which must not wait again once it has been let go."""
 
     def wait(self, seconds: float, /) -> None:
         """Block until it is opened, or the time is up."""
 
     def open(self) -> None:
-        """From any thread. It never blocks for long."""
+        """From any thread, any number of times. It never blocks for long."""
 
 
 class SleepingLatch:
@@ -23,4 +24,5 @@ class SleepingLatch:
         self._lock.acquire(timeout=seconds)
 
     def open(self) -> None:
-        self._lock.release()
+        with contextlib.suppress(RuntimeError):  # it is open already
+            self._lock.release()

@@ -56,9 +56,12 @@ class Work(Coroutine[Any, Any, T]):
         already, and else on a thread that runs the callbacks one after another.
         """
 
+        due = [callback]
+
         def call() -> None:
             try:
-                callback(self)
+                if due:
+                    due.pop()(self)
             except Exception:
                 log.exception("a done callback of %r raised", self)
 
@@ -101,27 +104,36 @@ class Work(Coroutine[Any, Any, T]):
     def _settle(self, value: Any = None, error: BaseException | None = None) -> None:
         if not self._done:
             self._value, self._error, self._done = value, error, True
-            if self._listeners:
-                self._notify()
+        if self._listeners:
+            self._notify()
 
     def _listen(self, listener: Callable[[], object]) -> None:
-        """`listener` runs once, on whichever thread sees the work done, and must not block."""
+        """`listener` runs on whichever thread sees the work done, and must neither block nor raise.
+
+        If Ctrl-C strikes that thread, it may run again.
+        """
         self._listeners.append(listener)
         if self._done:
             self._notify()
 
-    def _unlisten(self, listener: Callable[[], object]) -> None:
-        with contextlib.suppress(ValueError):
+    def _unlisten(self, listener: Callable[[], object]) -> bool:
+        """Returns whether it was listening. Of two threads that ask, only one hears so."""
+        try:
             self._listeners.remove(listener)
+        except ValueError:
+            return False
+        return True
 
     def _notify(self) -> None:
-        # Two threads may be here at once; `pop` gives each listener to one of them.
-        while True:
-            try:
-                listener = self._listeners.pop(0)
-            except IndexError:
-                return
-            listener()
+        listeners = self._listeners.copy()
+        try:
+            for listener in listeners:
+                if self._unlisten(listener):
+                    listener()
+        except BaseException:
+            for listener in listeners:
+                listener()
+            raise
 
     def _block(self, deadline: float) -> None:
         latch = self._latch()

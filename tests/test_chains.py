@@ -7,7 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from collective import ClosedError, CollectiveError, train
+from collective import ClosedError, CollectiveError, UsageError, Work, train
+from collective.chain import Chain
 from tests.cluster import cluster
 from tests.processes import PROMPT, blamed, outcome
 from tests.training import begin, reducers
@@ -83,3 +84,41 @@ def test_a_bucket_that_cannot_start_is_named_on_the_other_ranks():
             with pytest.raises(MemoryError):
                 works[1].wait(PROMPT)
         assert "rank 1 " in str(error := outcome(works[0])) and "no room" in str(error)
+
+
+def test_on_main_within_on_main_is_refused():
+    with cluster([1]) as (client,):
+        with pytest.raises(UsageError, match="another on_main"):
+            train.on_main(client, lambda: train.on_main(client, int).wait()).wait(PROMPT)
+        assert train.on_main(client, int).wait(PROMPT) == 0
+
+
+def test_a_split_that_ends_while_its_client_closes_gives_a_closed_client():
+    with cluster([1, 1]) as (leaves, stays):
+        release = threading.Event()
+        works = [train.on_main(client, release.wait) for client in (leaves, stays)]
+        splitting, closing = leaves.split(0), leaves.close()
+        stays.split(0)
+        try:
+            assert isinstance(outcome(splitting.wait(PROMPT).barrier()), ClosedError)
+        finally:
+            release.set()
+        assert [work.wait(PROMPT) for work in (*works, closing)] == [True, None, None]
+
+
+def test_long_ones_and_many_in_a_row_use_no_more_stack_after_close():
+    with cluster([1]) as (client,):
+        done, first = client.barrier(), Work()
+        done.wait()
+
+        def steps(head, count):
+            yield head
+            for _ in range(count):
+                yield done
+            return count
+
+        chains = [Chain(client, "test", steps(first, 2000))]
+        chains += [Chain(client, "test", steps(done, 1)) for _ in range(500)]
+        client.close(timeout=0).wait()
+    first._settle()
+    assert [chain.wait(PROMPT) for chain in chains] == [2000] + [1] * 500

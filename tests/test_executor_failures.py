@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import uvloop
 
+from collective.devices.formats import Format
 from collective.transport.executor import ABORTED, DISSENTED, DONE, RUNNING
 from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
 from collective.transport.twin.frames import AGREED, Frame, Header
@@ -45,6 +46,7 @@ from tests.executor_kit import (
 
 # ruff: noqa: F811
 OTHER = GROUP + 1
+UNREAD = 8  # a flag of RETURN
 
 
 @only("tcp", "shm", "twin")
@@ -237,11 +239,35 @@ async def test_a_loan_of_private_memory_counts_only_from_the_peer_that_holds_it(
     await puppet.send(vote(0), loan, struct.pack("<QQ", address, 5))
     if mishap in (None, "revoked"):
         assert await puppet.header() == Header(Frame.RETURN, call=5)
+    elif mishap == "unmapped":
+        assert await puppet.header() == Header(Frame.RETURN, UNREAD, call=5)
+        assert not puppet.rings.own_cookie[2] and ticket.state() == RUNNING
+        await puppet.send(segment(0, x.nbytes, flags=AGREED), x)
+        await ended(ticket)
     else:
         await until(lambda: a.losses)
     a.executor.abort(GROUP)
-    assert await ended(ticket) == [ABORTED if mishap else DONE]
-    assert mishap or np.array_equal(out, x)
+    done = mishap in (None, "unmapped")
+    assert await ended(ticket) == [DONE if done else ABORTED]
+    assert not done or np.array_equal(out, x)
+
+
+@only("shm")
+async def test_a_loan_that_could_not_be_read_is_sent_through_the_ring(cluster):
+    a, b = cluster(2, bare=[1])
+    puppet, x = Puppet(b, 0), values(0, 10_000).view(np.uint8)
+    puppet.rings.their_cookie[2] = 1
+    step = Step(Kind.SEND, x.size, x.size, sources=(Place(0, 0, Format.UINT8),), peer=1, tag=0)
+    ticket = a.start(Program((step,)), 0, x, [])
+    await puppet.header()
+    await puppet.send(vote(0))
+    header, loan = await puppet.frame()
+    assert header.kind == Frame.LOAN
+    puppet.rings.their_cookie[2] = 0
+    await puppet.send(Header(Frame.RETURN, UNREAD, call=struct.unpack("<QQ", loan)[1]))
+    header, data = await puppet.frame()
+    assert (header.kind, data) == (Frame.DATA, x.tobytes())
+    assert await ended(ticket) == [DONE]
 
 
 class Device:

@@ -1,14 +1,19 @@
 import asyncio
+import itertools
 import queue
 import random
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import uvloop
 
 import collective
+from collective.transport.executor import RUNNING
 from tests.cluster import cluster, each
 
 X = np.arange(3.0)
@@ -151,3 +156,45 @@ def test_stats_name_the_straggler(layout):
         for work in [b.barrier(), *works]:
             work.wait(30)
         assert a.stats.straggler == c.stats.straggler == 1
+
+
+def test_ctrl_c_at_any_line_of_a_wait_loses_no_callback():
+    def interrupt_after(lines):
+        def trace(frame, event, _):
+            if event == "line" and next(lines, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    with cluster([1]) as (client,):
+        for count in itertools.count():
+            seen, work = queue.SimpleQueue(), client.all_reduce(X)
+            while work.ticket.state() == RUNNING:  # so that the wait, and not the loop, ends it
+                time.sleep(0.001)
+            with mock.patch.object(work, "ticket", None):
+                for name in "first", "second":
+                    work.add_done_callback(lambda _, seen=seen, name=name: seen.put(name))
+            try:
+                sys.settrace(interrupt_after(iter(range(count))))
+                work.wait()
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            assert np.array_equal(work.wait(30), X)
+            assert [seen.get(timeout=30), seen.get(timeout=30)] == ["first", "second"]
+            assert seen.empty()
+        assert count > 20
+
+
+def test_a_callback_that_exits_stops_no_other(clients, caplog):
+    a, b = clients
+    seen, work = queue.Queue(), a.barrier()
+    work.add_done_callback(lambda _: sys.exit())
+    work.add_done_callback(seen.put)
+    b.barrier()
+    assert seen.get(timeout=30) is work
+    assert "SystemExit" in caplog.text
+    caplog.clear()

@@ -43,11 +43,11 @@ class Departures:
         return task
 
     def catch_up(self, group: Group) -> None:
-        """A new sub-group may hold ranks that have left the job, and so may never have had it."""
-        gone = self._coordinator.world.departed
+        """A new sub-group may hold ranks that are leaving the job, and so may never get it."""
+        gone, local = self._coordinator.world.departed, self._coordinator.world.members
         for rank, world_rank in enumerate(group.ranks):
-            if world_rank in gone and rank in group.members:
-                self._announce(group.members[rank], gone[world_rank][0], close=True)
+            if rank in group.members and (why := local[world_rank].left):
+                self._announce(group.members[rank], why, close=True)
             elif world_rank in gone and rank not in group.departed:
                 self._depart(group, rank, gone[world_rank][0])
 

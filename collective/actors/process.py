@@ -3,6 +3,8 @@
 import atexit
 import os
 import sys
+import threading
+import weakref
 from typing import Protocol
 
 from collective.work import Work
@@ -19,12 +21,16 @@ class Open(Protocol):
 _open: set[Open] = set()
 # A child keeps its parent's nodes for good: collecting a loop would disturb the parent's poller.
 _inherited: list[Open] = []
+# Threads that end by themselves once their node has closed.
+_finishing: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
+join_at_exit = _finishing.add
 enrol = _open.add
 release = _open.discard
 
 
 def _after_fork() -> None:
+    _finishing.clear()
     _inherited.extend(_open)
     while _open:
         _open.pop().disown()
@@ -34,6 +40,8 @@ def _at_exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for closing in [node.close(error=uncaught) for node in list(_open)]:
         closing.wait()
+    for thread in list(_finishing):
+        thread.join()
 
 
 os.register_at_fork(after_in_child=_after_fork)

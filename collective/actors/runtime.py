@@ -9,6 +9,9 @@ from typing import Any
 
 import uvloop
 
+from collective.actors import process
+from collective.actors.serial import Serial
+
 log = logging.getLogger("collective")
 
 
@@ -24,8 +27,8 @@ class Runtime:
         self.loop = uvloop.new_event_loop()
         self.loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
         self._helpers = ThreadPoolExecutor(4, "collective-copy")
-        self._callbacks = ThreadPoolExecutor(1, "collective-callback")
-        self._chains = ThreadPoolExecutor(1, "collective-chain")
+        self._callbacks = Serial("collective-callback")
+        self._chains = Serial("collective-chain")
         self._tasks: set[asyncio.Task[None]] = set()
         self.thread = threading.Thread(
             target=self._run, args=(main, ended), name="collective", daemon=True
@@ -56,15 +59,18 @@ class Runtime:
             else:
                 self.post(then, None)
 
-        _submit(self._helpers, attempt)
+        try:
+            self._helpers.submit(attempt)
+        except RuntimeError:  # the pool, or the interpreter, is shutting down
+            attempt()
 
     def defer(self, callback: Callable[[], None]) -> None:
         """From any thread: run a user's callback, where it cannot hold up the actors."""
-        _submit(self._callbacks, callback)
+        self._callbacks.submit(callback)
 
     def resume(self, steps: Callable[[], None]) -> None:
         """From any thread: run a chain's next steps, where no user's callback can hold them up."""
-        _submit(self._chains, steps)
+        self._chains.submit(steps)
 
     def crash(self, error: BaseException | None) -> None:
         if error is not None:
@@ -80,17 +86,13 @@ class Runtime:
         self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
     ) -> None:
         try:
+            for serial in self._chains, self._callbacks:
+                serial.thread.start()
+                process.join_at_exit(serial.thread)
             with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 runner.run(main())
             self._helpers.shutdown()
         finally:
             ended()
-            self._chains.shutdown(wait=False)
-            self._callbacks.shutdown(wait=False)  # one of them may be waiting for this thread
-
-
-def _submit(pool: ThreadPoolExecutor, job: Callable[[], None]) -> None:
-    try:
-        pool.submit(job)
-    except RuntimeError:  # the pool, or the interpreter, is shutting down
-        job()
+            self._chains.stop()
+            self._callbacks.stop()  # not joined: one of them may be waiting for this thread

@@ -75,11 +75,14 @@ class Timeline:
             began = max(call.started, since) * 1e6
             self._write(ph="B", pid=rank + 1, tid=row, ts=began, name=call.method, args=args)
 
+        taken = [row]
+
         def end() -> None:
             with self._lock:
-                now = time.monotonic()
-                self._write(ph="E", pid=rank + 1, tid=row, ts=now * 1e6, args=details())
-                heapq.heappush(self._rows[rank].free, (row, now))
+                if taken:
+                    now = time.monotonic()
+                    self._write(ph="E", pid=rank + 1, tid=row, ts=now * 1e6, args=details())
+                    heapq.heappush(self._rows[rank].free, (taken.pop(), now))
 
         call._listen(end)
 

@@ -165,8 +165,8 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
 /* Drives until nothing has happened for a while, or a caller wants to. Returns whether the peers
  * will now ring.
  *
- * In a large call it waits awake only for as long as it has worked. So it keeps up with a fast peer,
- * and on a slow link it leaves the core to the user's computation. */
+ * In a large call it waits awake only for as long as it has worked. So it keeps up with a fast
+ * peer, and on a slow link it leaves the core to the user's computation. */
 static int drive_while_busy(Engine *engine) {
     engine_disarm(engine);
     engine_poll(engine, 0);

@@ -247,7 +247,7 @@ void cursor_advance(Cursor *cursor, size_t bytes);
 void send_header(Engine *engine, int peer, Header header);
 void send_message(Engine *engine, int peer, char *data, uint32_t length);
 void send_segment(Engine *engine, Task *task);
-void loan_returned(Engine *engine, Link *link, uint64_t serial);
+void loan_returned(Engine *engine, Link *link, const Header *header);
 int link_flush(Engine *engine, Link *link);
 int link_has_output(const Link *link);
 void link_withdraw(Link *link, int with_loans);

@@ -109,9 +109,11 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
     call_settle(engine, call);
 }
 
-static void take_private(Engine *engine, Link *link, Task *task, const Loan *loan) {
+/* Returns the flags of its RETURN. The kernel may refuse at any time, as when the peer has dropped
+ * its privileges, or for some kinds of memory. The lane then does without such loans. */
+static int take_private(Engine *engine, Link *link, Task *task, const Loan *loan) {
     Call *call = task->call;
-    if (!claim(engine, task, task)) return;
+    if (!claim(engine, task, task)) return 0;
     Cursor at = task_cursor(task, task->step->targets);
     int error = 0;
     for (size_t done = 0, bytes = task_bytes(task), run; done < bytes && !error; done += run) {
@@ -120,10 +122,19 @@ static void take_private(Engine *engine, Link *link, Task *task, const Loan *loa
         error = stream_read_private(&link->stream, parts, count, loan->offset + done);
         if (done + run < bytes) cursor_advance(&at, run);
     }
-    if (!stands(link, loan)) return;
-    if (error) return stream_fail(&link->stream, error == ESRCH ? ECONNRESET : error);
-    task_finish(engine, task);
-    call_settle(engine, call);
+    if (!stands(link, loan)) return 0;
+    if (error == ESRCH) {
+        stream_fail(&link->stream, ECONNRESET);
+    } else if (error) {
+        link->stream.in.counters->reader_reaches = 0;
+        task_release(engine, task);
+        task->waits = 0;
+        return FLAG_UNREAD;
+    } else {
+        task_finish(engine, task);
+        call_settle(engine, call);
+    }
+    return 0;
 }
 
 static Verdict take_loan(Engine *engine, Link *link, Task *task, int private, const char *payload) {
@@ -134,9 +145,10 @@ static Verdict take_loan(Engine *engine, Link *link, Task *task, int private, co
     if (private ? stream->peer_pid <= 0
                 : loan.offset >= size || task_bytes(task) > size - loan.offset)
         return REFUSE;
-    if (private) take_private(engine, link, task, &loan);
+    int flags = 0;
+    if (private) flags = take_private(engine, link, task, &loan);
     else take_segment(engine, link, task, stream->arena + loan.offset, &loan);
-    send_header(engine, link->peer, (Header){FRAME_RETURN, .call = loan.serial});
+    send_header(engine, link->peer, (Header){FRAME_RETURN, flags, .call = loan.serial});
     return TAKE;
 }
 
@@ -165,7 +177,7 @@ static Verdict deliver(Engine *engine, Link *link, const Header *header, const c
     switch (header->kind) {
     case FRAME_VOTE: return take_vote(engine, header);
     case FRAME_CREDIT: return take_credit(engine, link->peer, header);
-    case FRAME_RETURN: loan_returned(engine, link, header->call); return TAKE;
+    case FRAME_RETURN: loan_returned(engine, link, header); return TAKE;
     case FRAME_DATA:
     case FRAME_LOAN:
         if ((verdict = route(engine, link->peer, header, &task)) != TAKE) return verdict;

@@ -101,11 +101,13 @@ static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at
     return 1;
 }
 
-void loan_returned(Engine *engine, Link *link, uint64_t serial) {
+void loan_returned(Engine *engine, Link *link, const Header *header) {
+    uint64_t serial = header->call;
     size_t slot = serial % LOAN_SLOTS;
     Task *task = link->loans ? link->loans[slot] : NULL;
     if (!task || atomic_load(&link->stream.out.counters->loans[slot]) != serial) return;
     link->loans[slot] = NULL;
+    if (header->flags & FLAG_UNREAD) return send_segment(engine, task);
     Call *call = task->call;
     task_finish(engine, task);
     call_settle(engine, call);

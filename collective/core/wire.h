@@ -22,6 +22,7 @@ enum {
     FLAG_DISSENT = 1, /* VOTE: some node's digest differs */
     FLAG_AGREED = 2,  /* DATA, LOAN: the sender has seen every node agree */
     FLAG_PRIVATE = 4, /* LOAN: its offset is an address in the sender's own memory */
+    FLAG_UNREAD = 8,  /* RETURN: the kernel refused the read, so the segment must come as DATA */
 };
 
 typedef struct {

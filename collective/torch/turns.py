@@ -7,8 +7,10 @@ overlaps the computing of the next one, and no more.
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 import torch
 
@@ -58,8 +60,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_join() -> bool:
+    """Whether DDP is running the hook for a rank that has no more inputs, and so no backward."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_match_all_reduce_for_bwd_pass":
+        frame = frame.f_back
+    return frame is not None
+
+
 def finish_earlier() -> None:
-    if _here.turns and (_here.in_turn or in_backward()):
+    if _here.turns and (_here.in_turn or in_backward() or in_join()):
         _finish_all(_here.turns)
     _here.turns.clear()  # once backward is over, DDP has waited for them, or was interrupted
 

@@ -98,10 +98,11 @@ class TorchWork(dist.Work):
         caller = sys._getframe().f_back
         in_backward = turns.in_backward()
         in_hook = in_backward and _in_hook(caller)
+        takes_turn = in_hook or turns.in_turn() or (not in_backward and turns.in_join())
         with self._lock:
             first = self._promise is None
             if self._promise is None:
-                turn = turns.Turn(self.settle) if in_hook or turns.in_turn() else None
+                turn = turns.Turn(self.settle) if takes_turn else None
                 self._promise = self._unkept = _Promise(self, self._results, turn)
             promise = self._promise
         if self.is_completed():
@@ -171,12 +172,24 @@ class TorchWork(dist.Work):
         self._finish, self._earlier, self._settled = None, (), True
 
     def _keep_promise(self) -> None:
-        with self._lock:
-            promise, self._unkept = self._unkept, None
-        if promise is not None:
-            promise.keep(self._results, self._error)
+        promise = None
+        try:
+            with self._lock:
+                promise, self._unkept = self._unkept, None
+            if promise is not None:
+                promise.keep(self._results, self._error)
+        except BaseException:  # Ctrl-C: nobody else would keep it now
+            if promise is not None and not promise.done():
+                promise.keep(self._results, self._error)
+            raise
 
     def _settle_elsewhere(self) -> None:
+        if self.calls and threading.current_thread() is threading.main_thread():
+            # Ctrl-C inside `submit` would leave the pool locked.
+            return self.calls[-1]._defer(self._submit)
+        self._submit()
+
+    def _submit(self) -> None:
         try:
             self._threads.submit(self.settle)
         except RuntimeError:  # the group, or the interpreter, is shutting down

@@ -18,6 +18,9 @@ from collective.work import BREATH_SECONDS, Work
 
 _KIND = "on_main"
 
+# Within `fn`: its client, and the Work that ends when it does.
+_within: contextvars.ContextVar[tuple[Client, Work[Any]]] = contextvars.ContextVar("within")
+
 
 def print_main(client: Client, *args: Any, **kwargs: Any) -> None:
     """`print`, on rank 0 only."""
@@ -31,8 +34,10 @@ def on_main(client: Client, fn: Callable[[], Any], *, timeout: float | None = No
     Rank 0 gets what `fn` returns or raises. The others get None, or a `CollectiveError` with the
     error's text, and the group goes on. `fn` runs on a thread of its own; an async one runs on the
     caller's loop, if there is one, so await the Work there. `timeout` limits the wait for the other
-    ranks, and then the wait for `fn`.
+    ranks, and then the wait for `fn`. One client's functions run one after another.
     """
+    if (outer := _within.get(None)) and outer[0] is client and not outer[1].done():
+        raise refusal(_KIND, client, "it cannot be called from the function of another on_main")
     return Chain(client, _KIND, _on_main(client, fn, timeout))
 
 
@@ -61,6 +66,7 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
         try:
             if not callable(fn):
                 raise refusal(_KIND, client, f"fn must be a function, not {fn!r:.60}")
+            _within.set((client, work))
             device.activate()
             if mark is not None:
                 mark.wait()

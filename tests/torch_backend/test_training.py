@@ -115,6 +115,34 @@ def test_a_hook_that_calls_from_its_callbacks_never_mixes_up_equal_buckets(rank)
 
 
 @on_ranks(2)
+def test_a_rank_that_has_joined_keeps_a_hooks_calls_in_the_same_order(rank):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = nn.ParameterList(torch.zeros(128, 128) for _ in range(3))
+
+        def forward(self, x):
+            return sum((table * x * 10**i).sum() for i, table in enumerate(self.tables))
+
+    def sum_twice(state, bucket):
+        def again(_):
+            dist.all_reduce(bucket.buffer(), async_op=True).get_future().wait()
+            return bucket.buffer().div_(2)
+
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
+
+    model = DistributedDataParallel(Scaled(), bucket_cap_mb=0.06)
+    model.register_comm_hook(None, sum_twice)
+    with model.join():
+        for step in range(3 if rank else 8):
+            model.zero_grad()
+            model(torch.ones(1)).backward()
+            active = 2 if step < 3 else 1
+            for i, table in enumerate(model.parameters()):
+                assert table.grad.unique().tolist() == [active * 10**i]
+
+
+@on_ranks(2)
 def test_a_sharded_optimizer(rank):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
