@@ -1,19 +1,18 @@
 import asyncio
+import contextlib
 import itertools
 import queue
 import random
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
 import uvloop
 
 import collective
-from collective.transport.executor import RUNNING
+from collective.actors.node import has_compiled_core
 from tests.cluster import cluster, each
 
 X = np.arange(3.0)
@@ -158,6 +157,7 @@ def test_stats_name_the_straggler(layout):
         assert a.stats.straggler == c.stats.straggler == 1
 
 
+@pytest.mark.skipif(not has_compiled_core(), reason="the twin needs the loop, which this holds")
 def test_ctrl_c_at_any_line_of_a_wait_loses_no_callback():
     def interrupt_after(lines):
         def trace(frame, event, _):
@@ -167,14 +167,16 @@ def test_ctrl_c_at_any_line_of_a_wait_loses_no_callback():
 
         return trace
 
-    with cluster([1]) as (client,):
+    with cluster([1, 1]) as (a, b), contextlib.ExitStack() as stack:
+        stack.callback((release := threading.Event()).set)
+        held = threading.Event()  # so that the wait, and not the loop, ends each call
+        a._member.runtime.post(lambda: (held.set(), release.wait()))
+        assert held.wait(30)
         for count in itertools.count():
-            seen, work = queue.SimpleQueue(), client.all_reduce(X)
-            while work.ticket.state() == RUNNING:  # so that the wait, and not the loop, ends it
-                time.sleep(0.001)
-            with mock.patch.object(work, "ticket", None):
-                for name in "first", "second":
-                    work.add_done_callback(lambda _, seen=seen, name=name: seen.put(name))
+            seen, work = queue.SimpleQueue(), a.all_reduce(X)
+            for name in "first", "second":
+                work.add_done_callback(lambda _, seen=seen, name=name: seen.put(name))
+            b.all_reduce(X).wait(30)
             try:
                 sys.settrace(interrupt_after(iter(range(count))))
                 work.wait()
@@ -183,7 +185,7 @@ def test_ctrl_c_at_any_line_of_a_wait_loses_no_callback():
                 pass
             finally:
                 sys.settrace(None)
-            assert np.array_equal(work.wait(30), X)
+            assert np.array_equal(work.wait(30), 2 * X)
             assert [seen.get(timeout=30), seen.get(timeout=30)] == ["first", "second"]
             assert seen.empty()
         assert count > 20
