@@ -1,9 +1,11 @@
 """torch's CUDA tensors, through DLPack.
 
 On the simulation torch has no CUDA of its own. Its tensors and its DLPack are still the real ones,
-over simulated memory, but a stand-in answers for `torch.cuda`'s streams.
+over simulated memory, but a stand-in answers for `torch.cuda`'s streams, and the CPU's code makes
+views, which touches no memory.
 """
 
+import functools
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -19,11 +21,25 @@ from tests.cluster import cluster, each
 from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
 
 
+@functools.cache  # the library must stay alive
+def lend_views_to_cuda():
+    library, cpu = (
+        torch.library.Library("aten", "IMPL"),
+        torch.DispatchKeySet(torch.DispatchKey.CPU),
+    )
+    for name in "view", "as_strided", "_reshape_alias":
+        library.impl(
+            name, functools.partial(getattr(torch.ops.aten, name).default.redispatch, cpu), "CUDA"
+        )
+    return library
+
+
 @pytest.fixture(autouse=True)
 def torch_stream(machine, monkeypatch):
     """Gives a context in which a CuPy stream is torch's current one."""
     if machine is None:
         return lambda stream: torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr))
+    lend_views_to_cuda()
     current = threading.local()
 
     def current_stream(index):
@@ -39,6 +55,7 @@ def torch_stream(machine, monkeypatch):
     for name in "is_available", "is_initialized", "_lazy_init":
         monkeypatch.setattr(torch.cuda, name, lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    monkeypatch.setattr(torch.cuda, "set_device", cupy.cuda.runtime.setDevice)
     return using
 
 
