@@ -77,7 +77,8 @@ class Step:
         """Give this step's gradient of a parameter, or None to say that there will be none.
 
         `grad` is never changed. Leave it alone until the Work of `finish` is done: it is read where
-        it lies. A refused one is a `UsageError`, after which the step goes on without it.
+        it lies. (On a GPU, a step without `sync` only queues that read on the current streams.) A
+        refused one is a `UsageError`, after which the step goes on without it.
         """
         model = self._model
         with self._lock:

@@ -56,7 +56,11 @@ def history(clients, compress):
         given[0]["half"] = on(clients[0], grads[0]["half"].T).T
         given[1]["brain"] = grads[1]["brain"]
         outcomes = reduce(group, given, weights, sync=number != 2)
-        if number != 2:
+        if number == 2:  # `put` reuses the gradients' memory from another stream
+            for client in filter(lambda client: client.device != "cpu", clients):
+                with cupy.cuda.Device(int(client.device.removeprefix("cuda:"))):
+                    cupy.cuda.get_current_stream().synchronize()
+        else:
             kind = np.ndarray if clients[0].device == "cpu" else cupy.ndarray
             assert isinstance(outcomes[0]["odd"], kind)
             assert isinstance(outcomes[0]["table"].values, kind)

@@ -1,5 +1,6 @@
 """A GPU's failure fails the call on every rank, and names the GPU and its rank."""
 
+import gc
 import threading
 
 import cupy
@@ -52,9 +53,10 @@ def test_a_gpu_that_died_in_the_users_work(machine, group):
 
 
 def test_no_memory_for_the_result_and_then_reform(machine, group):
-    arrays = inputs(group)
+    arrays = inputs(group, SIZE + 100_000)  # too large for what the other tests have dropped
+    gc.collect()
     with cupy.cuda.Device(2):
-        collective.devices.cuda.open_device(2).mark()
+        collective.devices.cuda.open_device(2)._results.reclaim(wait=True)
         cupy.get_default_memory_pool().free_all_blocks()
     machine.refuse("cudaMalloc", 2, OUT_OF_MEMORY)
     assert_all_fail(group, arrays, "OutOfMemoryError")
