@@ -1,6 +1,5 @@
 """Times contenders against one another, in alternating rounds in the same processes."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -43,7 +42,10 @@ def summing(call: Callable[[], object], arrays: list[np.ndarray], size: int) -> 
 def race(
     judge: collective.Client, contenders: Mapping[str, Contender], rounds: int
 ) -> dict[str, float]:
-    """Each contender's seconds per call: the median round, and in each round the slowest rank."""
+    """Each contender's seconds per call: the median round, and in each round the slowest rank.
+
+    A shared machine changes speed between rounds, so each is first scaled to the median one's pace.
+    """
 
     def seconds(contender: Contender, times: int) -> float:
         judge.barrier().wait()
@@ -64,8 +66,9 @@ def race(
                 min(10 * counts[name] + 40, int(ROUND_SECONDS / seconds(contender, counts[name]))),
             )
         counts[name] = max(1, int(ROUND_SECONDS / seconds(contender, counts[name])))
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            samples[name].append(seconds(contender, counts[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    samples = np.array(
+        [[seconds(each, counts[name]) for name, each in contenders.items()] for _ in range(rounds)]
+    )
+    paces = np.exp(np.log(samples).mean(axis=1, keepdims=True))
+    medians = np.median(samples / paces, axis=0) * np.median(paces)
+    return dict(zip(contenders, medians.tolist(), strict=True))
