@@ -5,9 +5,8 @@
 #include <time.h>
 
 #define LEAST_TIMED_BYTES ((size_t)32 << 10)
-#define TRIAL_EVERY 31 /* odd, so that the trials meet each of two alternating kinds of source */
-/* Streaming also sends the reader to memory, which the writer's clock does not show. */
-#define STREAMING_HANDICAP 1.15
+#define SPAN_BYTES ((size_t)1 << 20) /* once round a ring */
+#define TRIAL_EVERY_SECONDS 0.05
 
 double monotonic(void) {
     struct timespec now;
@@ -39,20 +38,33 @@ void copy_bytes(char *to, const char *from, size_t bytes) {
     else memcpy(to, from, bytes);
 }
 
+/* The first span after a change of way is not timed: it meets the cache as the other way left it.
+ */
+static void end_span(Copier *copier, double now) {
+    double *costs = copier->seconds_per_byte;
+    int was = copier->streaming;
+    if (copier->settled) {
+        costs[was] = copier->best;
+        copier->streaming = costs[1] * copier->handicap < costs[0];
+        if (now >= copier->next_trial) {
+            copier->streaming = !was;
+            copier->next_trial = now + TRIAL_EVERY_SECONDS;
+        }
+    }
+    copier->settled = copier->streaming == was;
+    copier->bytes = 0;
+}
+
 void copier_copy(Copier *copier, char *to, const char *from, size_t bytes) {
     if (bytes < LEAST_TIMED_BYTES || !__builtin_cpu_supports("avx"))
         return copy_bytes(to, from, bytes);
-    double *costs = copier->seconds_per_byte;
-    int streaming = costs[1] * STREAMING_HANDICAP < costs[0];
-    if (++copier->copies % TRIAL_EVERY == 0) streaming = !streaming;
     double start = monotonic();
-    (streaming ? stream_lines : store_lines)(to, from, bytes);
-    if (streaming) _mm_sfence();
-    double cost = (monotonic() - start) / bytes, known = costs[streaming];
-    /* A page fault or a pre-emption only ever adds time, so good news counts for more. */
-    if (known == 0) costs[streaming] = cost;
-    else if (cost < known) costs[streaming] += (cost - known) / 2;
-    else costs[streaming] += ((cost < 2 * known ? cost : 2 * known) - known) / 4;
+    (copier->streaming ? stream_lines : store_lines)(to, from, bytes);
+    if (copier->streaming) _mm_sfence();
+    /* A page fault or a pre-emption only ever adds time, so the best copy speaks for its span. */
+    double now = monotonic(), cost = (now - start) / bytes;
+    if (!copier->bytes || cost < copier->best) copier->best = cost;
+    if ((copier->bytes += bytes) >= SPAN_BYTES) end_span(copier, now);
 }
 #else
 void copy_bytes(char *to, const char *from, size_t bytes) { memcpy(to, from, bytes); }

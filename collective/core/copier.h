@@ -9,14 +9,17 @@
  */
 void copy_bytes(char *to, const char *from, size_t bytes);
 
-/* Copies in whichever of two ways is faster just now. All zeros is a valid start.
+/* Copies in whichever of two ways is faster just now. All zeros but the handicap is a valid start.
  *
  * An ordinary store must first fetch its cache line. That is quick from a cache that this core
  * shares, and several times slower from memory or from a core on another die, where a streaming
  * store, which goes straight to memory, wins. Processes move, so both are timed again and again. */
 typedef struct {
-    double seconds_per_byte[2]; /* of ordinary and of streaming stores */
-    unsigned copies;
+    double handicap; /* streaming also sends the reader to memory, which no clock here shows */
+    double seconds_per_byte[2]; /* of ordinary and of streaming stores, when last timed */
+    double best, next_trial;    /* `best` is the least cost in the current span */
+    size_t bytes;               /* of that span, so far */
+    int streaming, settled;
 } Copier;
 
 /* On return the bytes are ordered as by memcpy. */

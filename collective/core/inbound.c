@@ -6,7 +6,8 @@
 #include "engine.h"
 
 #define MAX_PARTS 128
-#define PASS_BYTES ((size_t)96 << 10) /* what one lane may take of a pass */
+#define PASS_BYTES ((size_t)96 << 10)  /* what one lane may take of a pass */
+#define CACHED_BYTES ((size_t)8 << 20) /* a smaller result is likely to fit in the cache */
 
 typedef enum { TAKE, KEEP, DROP, REFUSE } Verdict;
 
@@ -58,6 +59,12 @@ static Task *waiting_fold(const Task *task) {
     return next->step->kind == STEP_FOLD && next->waits == 1 ? next : NULL;
 }
 
+static int belongs_in_cache(const Task *task) {
+    int buffer = task->step->targets->buffer;
+    return task->step->nnext > 0 || buffer == TEMPORARY ||
+           task->call->plan->needs[buffer].bytes < CACHED_BYTES;
+}
+
 static void place_bytes(const Task *task, const char *data, size_t bytes, Copier *copier) {
     Cursor at = task_cursor(task, task->step->targets);
     for (size_t done = 0, run; done < bytes; done += run) {
@@ -100,8 +107,7 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
         task_fold(fold);
         task->temporary.data = NULL;
     } else {
-        int is_read_next = task->step->nnext > 0;
-        place_bytes(task, data, bytes, is_read_next ? NULL : &link->stream.to_results);
+        place_bytes(task, data, bytes, belongs_in_cache(task) ? NULL : &link->stream.to_results);
     }
     if (loan && !stands(link, loan)) return;
     task_finish(engine, task);
