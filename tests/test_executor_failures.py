@@ -160,24 +160,31 @@ async def test_only_a_bounded_number_of_calls_send_before_the_agreement(cluster)
     assert [(await puppet.frame())[0].flags for _ in range(36)] == [AGREED] * 36
 
 
+def moving(peer, nbytes):
+    """A send of plain bytes, which is lent whenever it can be."""
+    source = Place(0, 0, Format.UINT8)
+    return Program((Step(Kind.SEND, nbytes, nbytes, sources=(source,), peer=peer, tag=0),))
+
+
 @only("shm")
-async def test_arrays_in_the_arena_are_reduced_where_they_lie(cluster):
+async def test_arrays_in_the_arena_are_reduced_alike_from_loans_and_from_the_ring(cluster):
     nodes, count = cluster(3, arenas=True), 1_000_003
     arrays = [node.shared(values(node.rank, count)) for node in nodes]
-    expected = total(arrays)
-    tickets = [
-        node.start(chunked(node.rank, 3, count, segment=30_000), 0, x, x)
-        for node, x in zip(nodes, arrays, strict=True)
-    ]
-    assert await ended(*tickets) == [DONE] * 3
-    assert all(np.array_equal(x, expected) for x in arrays)
+    for call in range(12):  # the lanes first time their rings, and then lend
+        expected = total(arrays)
+        tickets = [
+            node.start(chunked(node.rank, 3, count, segment=30_000), call, x, x)
+            for node, x in zip(nodes, arrays, strict=True)
+        ]
+        assert await ended(*tickets) == [DONE] * 3
+        assert all(np.array_equal(x, expected) for x in arrays)
 
 
 @only("shm")
 async def test_a_loan_holds_its_call_until_it_is_returned(cluster):
     a, b = cluster(2, bare=[1], arenas=True)
     puppet, _, x = Puppet(b, 0), a.shared(values(0, 64)), a.shared(values(1, 10_000))
-    ticket = a.start(sending(1, x.size), 0, x, [])
+    ticket = a.start(moving(1, x.nbytes), 0, x, [])
     await puppet.header()
     await puppet.send(vote(0))
     header, loan = await puppet.frame()
@@ -194,7 +201,7 @@ async def test_a_loan_holds_its_call_until_it_is_returned(cluster):
 async def test_an_abort_revokes_its_loans(cluster):
     a, b = cluster(2, bare=[1], arenas=True)
     puppet, x = Puppet(b, 0), a.shared(values(0, 10_000))
-    ticket = a.start(sending(1, x.size), 0, x, [])
+    ticket = a.start(moving(1, x.nbytes), 0, x, [])
     await puppet.header()
     await puppet.send(vote(0))
     _, serial = struct.unpack("<QQ", (await puppet.frame())[1])
@@ -257,8 +264,7 @@ async def test_a_loan_that_could_not_be_read_is_sent_through_the_ring(cluster):
     a, b = cluster(2, bare=[1])
     puppet, x = Puppet(b, 0), values(0, 10_000).view(np.uint8)
     puppet.rings.their_cookie[2] = 1
-    step = Step(Kind.SEND, x.size, x.size, sources=(Place(0, 0, Format.UINT8),), peer=1, tag=0)
-    ticket = a.start(Program((step,)), 0, x, [])
+    ticket = a.start(moving(1, x.nbytes), 0, x, [])
     await puppet.header()
     await puppet.send(vote(0))
     header, loan = await puppet.frame()

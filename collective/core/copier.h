@@ -22,6 +22,11 @@ typedef struct {
     int streaming, settled;
 } Copier;
 
+/* Whether ordinary stores are known, from a recent trial, to be the faster way. */
+static inline int copier_finds_cache_near(const Copier *copier, double now) {
+    return !copier->streaming && now < copier->next_trial;
+}
+
 /* On return the bytes are ordered as by memcpy. */
 void copier_copy(Copier *copier, char *to, const char *from, size_t bytes);
 

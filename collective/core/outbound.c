@@ -9,6 +9,7 @@
 #define BATCH_BYTES ((size_t)96 << 10)
 #define MAX_PARTS 128
 #define MAX_READS_FIRST 4
+#define MIN_LAPS_TO_LEND 4
 #define MIN_LOAN_BYTES ((size_t)32 << 10)
 
 static size_t frame_bytes(const Frame *frame) { return sizeof(Header) + frame->header.length; }
@@ -74,8 +75,15 @@ void send_message(Engine *engine, int peer, char *data, uint32_t length) {
     enqueue(&engine->links[peer], QUEUE_CONTROL, frame);
 }
 
-/* Lets the peer read a segment where it lies: in the arena, or else through the kernel. That saves
- * a copy for bytes that are only moved; what is to be reduced is better read from the ring. */
+/* A reduction's segments are likely to be in this core's cache. The peer reads them faster from the
+ * ring if that is the innermost cache, as in a short call, or if its own core is on another die. */
+static int ring_is_faster(const Engine *engine, const Link *link, const Task *task) {
+    return task->call->plan->laps < MIN_LAPS_TO_LEND ||
+           !copier_finds_cache_near(&link->stream.to_ring, engine->now);
+}
+
+/* Lets the peer read a segment where it lies, which saves a copy: in the arena or, if its bytes are
+ * only moved, through the kernel. */
 static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at) {
     if (!link->open || !link->loans || !task->call->agreed || header.length < MIN_LOAN_BYTES)
         return 0;
@@ -83,8 +91,9 @@ static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at
     uintptr_t address = (uintptr_t)at.piece->data + (at.offset - at.piece->start);
     Loan loan = {address - (uintptr_t)engine->arena, link->last_serial + 1};
     if (link->loans[loan.serial % LOAN_SLOTS]) return 0;
+    int moved = task->step->sources->format == FORMAT_UINT8;
+    if (!moved && ring_is_faster(engine, link, task)) return 0;
     if (loan.offset >= engine->arena_bytes) {
-        int moved = task->step->sources->format == FORMAT_UINT8;
         if (!moved || !link->stream.out.counters->reader_reaches) return 0;
         loan.offset = address;
         header.flags |= FLAG_PRIVATE;
@@ -94,6 +103,7 @@ static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at
     Frame *frame = frame_new(header);
     if (!frame) return 0;
     memcpy(frame->owned.data, &loan, sizeof loan);
+    if (!moved) link->stream.to_ring.settled = 0; /* the ring goes cold meanwhile */
     link->last_serial = loan.serial;
     link->loans[loan.serial % LOAN_SLOTS] = task;
     atomic_store(&link->stream.out.counters->loans[loan.serial % LOAN_SLOTS], loan.serial);
