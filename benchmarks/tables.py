@@ -96,12 +96,16 @@ def _both_transports(
 
 def crowded(rounds: int) -> list[Table]:
     cases = {processes: [("all_reduce", n) for n in SIZES[2:]] for processes in (4, 8)}
-    return [_both_transports("All-reduce with more processes", "bytes", cases, min(rounds, 5))]
+    return [_both_transports("All-reduce with more processes", "bytes", cases, min(rounds, 9))]
 
 
 def operations(rounds: int) -> list[Table]:
     cases = {processes: [(op, 16 * MIB) for op in OPERATIONS] for processes in (2, 4)}
-    return [_both_transports("The other operations, 16 MiB", "operation", cases, rounds)]
+    messages = {2: [("send_recv", n) for n in (KIB, MIB)]}
+    return [
+        _both_transports("The other operations, 16 MiB", "operation", cases, rounds),
+        _both_transports("Shorter messages: a send and a recv", "bytes", messages, rounds),
+    ]
 
 
 def behaviour(rounds: int) -> list[Table]:

@@ -72,9 +72,15 @@ def buckets(client: collective.Client, rounds: int) -> Figures:
     """The reducer against one all-reduce of as many bytes, and the most that a step allocates."""
     grads = resnet50()
     x = np.empty(sum(grad.size for grad in grads.values()), np.float32)
-    flat = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client.world_size)
+    in_place = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client.world_size)
+    given, out = np.concatenate([grad.ravel() for grad in grads.values()]), np.empty_like(x)
+
+    def mean() -> np.ndarray:
+        return client.all_reduce(given, "mean", out=out).wait()
+
+    apart = Contender(repeating(mean), lambda: np.array_equal(mean(), given))
     reducer = _stepping(client, grads)
-    figures = race(client, {"reducer": reducer, "flat": flat}, rounds)
+    figures = race(client, {"reducer": reducer, "in place": in_place, "apart": apart}, rounds)
     tracemalloc.start()
     reducer.repeat(3)
     return figures | {"allocated": tracemalloc.get_traced_memory()[1]}

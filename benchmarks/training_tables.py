@@ -31,9 +31,12 @@ def reducer(rounds: int) -> list[Table]:
     for transport, name in _TRANSPORTS.items():
         output = run_nodes(2, transport, "-m", "benchmarks.training", "buckets", str(rounds))
         (found,) = json_lines(output)
-        ratio, allocated = found["reducer"] / found["flat"], found["allocated"] / MIB
-        text = f"{_millis(found['reducer'])}, {ratio:.2f}x one flat all-reduce's time"
-        rows.append([f"a step over {name}", f"{text}; it allocates {allocated:.1f} MiB"])
+        step, allocated = found["reducer"], found["allocated"] / MIB
+        text = (
+            f"{_millis(step)}: {step / found['apart']:.2f}x the time of one flat all-reduce into "
+            f"another array, and {step / found['in place']:.2f}x in place"
+        )
+        rows.append([f"a step over {name}", f"{text}. It allocates {allocated:.1f} MiB"])
     rows += _on_slow_links(min(rounds, 5)) if shaped.available() else [[shaped.UNAVAILABLE, ""]]
     exact, rounded = _accuracy(), _accuracy("--compress", "int8")
     rows.append(["the digits example's accuracy", f"{exact} in float32, {rounded} with int8"])
