@@ -38,8 +38,7 @@ void copy_bytes(char *to, const char *from, size_t bytes) {
     else memcpy(to, from, bytes);
 }
 
-/* The first span after a change of way is not timed: it meets the cache as the other way left it.
- */
+/* The first span after a change is not timed: it meets the cache as the other way left it. */
 static void end_span(Copier *copier, double now) {
     double *costs = copier->seconds_per_byte;
     int was = copier->streaming;

@@ -107,7 +107,8 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
         task_fold(fold);
         task->temporary.data = NULL;
     } else {
-        place_bytes(task, data, bytes, belongs_in_cache(task) ? NULL : &link->stream.to_results);
+        Copier *copier = loan ? &link->stream.from_arena : &link->stream.from_ring;
+        place_bytes(task, data, bytes, belongs_in_cache(task) ? NULL : copier);
     }
     if (loan && !stands(link, loan)) return;
     task_finish(engine, task);

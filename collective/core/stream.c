@@ -12,7 +12,8 @@
 #define GLANCE_BYTES ((size_t)512)
 /* How much faster streaming must be. A ring's bytes are read at once, and a large result's later.
  */
-#define RING_HANDICAP 2.5
+#define RING_HANDICAP 5.0 /* ordinary stores cost up to 3 times as much near, and 12 or more far   \
+                           */
 #define RESULTS_HANDICAP 1.15
 
 _Static_assert(2 * sizeof(Counters) <= COUNTERS_BYTES, "the counters outgrew their pages");
@@ -37,7 +38,7 @@ int stream_open(Stream *stream, int fd, int rings, int arena, int lower) {
     if (counters == MAP_FAILED) return -1;
     stream->counters = counters;
     stream->to_ring.handicap = RING_HANDICAP;
-    stream->to_results.handicap = RESULTS_HANDICAP;
+    stream->from_ring.handicap = stream->from_arena.handicap = RESULTS_HANDICAP;
     if (map_ring(&stream->out, rings, counters, lower, PROT_READ | PROT_WRITE) < 0) return -1;
     if (map_ring(&stream->in, rings, counters, !lower, PROT_READ) < 0) return -1;
     if (getrandom(&stream->cookie, sizeof stream->cookie, GRND_NONBLOCK) == sizeof stream->cookie) {

@@ -45,7 +45,7 @@ typedef struct {
     /* Shared memory. */
     void *counters;
     Ring in, out;
-    Copier to_ring, to_results;
+    Copier to_ring, from_ring, from_arena; /* the last two write results */
     uint64_t cookie;
     int peer_pid; /* 0 until the peer's memory has been tried, and -1 if it cannot be read */
     char *arena;  /* the peer's, read-only */
