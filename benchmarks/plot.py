@@ -10,7 +10,7 @@ _COLORS = {"gloo": "#999999", "mpi": "#333333", "ours": "#0072b2", "empty": "#00
 
 
 def plot(tables: Sequence[Table], path: str) -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
     for axes, table in zip(figure.subplots(1, len(tables)), tables, strict=True):
         names = [name for name in _COLORS if name in table.figures[0]]
         width = 0.8 / len(names)
@@ -19,7 +19,7 @@ def plot(tables: Sequence[Table], path: str) -> None:
             places = [size + (index + 0.5) * width - 0.4 for size in range(len(SIZES))]
             label = HEADINGS[name].replace("`", "")
             bars = axes.bar(places, speeds, width, color=_COLORS[name], label=label)
-            axes.bar_label(bars, fmt="%.2f" if name != "mpi" else "", fontsize=8)
+            axes.bar_label(bars, fmt="%.2f" if name != "mpi" else "", fontsize=7, padding=1)
         axes.set_xticks(range(len(SIZES)), [size_text(size) for size in SIZES])
         axes.set(title=table.title, ylabel="speed relative to Open MPI")
         axes.spines[["top", "right"]].set_visible(False)

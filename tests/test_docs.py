@@ -66,3 +66,14 @@ def test_the_reference_has_every_option_and_an_example_of_every_call():
     for owner, kind in [("client", collective.Client), ("store", Store)]:
         calls = [name for name in vars(kind) if not name.startswith("_")]
         assert [name for name in calls if f"{owner}.{name}" not in examples] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https:)([^) ]+)\)", BLOCK.sub("", page.read_text())):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.is_file(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], link
