@@ -1,5 +1,6 @@
 """Starting, Ctrl-C, fork and exit, and what many connections and calls leave behind."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -192,6 +193,8 @@ def growth(step, count):
         for _ in range(steps):
             step()
         gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc keeps freed memory resident, tens of MiB over many threads' arenas
         measures.append((len(gc.get_objects()), psutil.Process().memory_info().rss))
     gc.disable()
     return tuple(after - before for before, after in zip(*measures, strict=True))
