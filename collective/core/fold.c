@@ -174,8 +174,8 @@ static inline void fuse_block(Fold *fold, const Plan *plan, Scratch *scratch, ch
         float weight = rounded(fold, source->weight);
         if (weight == 0) continue;
         int format = source->format;
-        const char *data =
-            take(&source->at, format_bytes(format, count), held ? scratch->bounce : scratch->first);
+        const char *data = take(&source->at, format_bytes(format, count),
+                                held ? scratch->bounce : scratch->first);
         if (!fusable(format)) {
             char *to = held ? scratch->operand : scratch->total;
             loops->load[format](to, data, count);

@@ -9,23 +9,23 @@
  * get the scalar loop. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
-#define EACH(i, count)                                                                             \
+#define EACH(i, count) \
     _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < (count); i++)
 #else
 #define EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < (count); i++)
 #endif
 
-#define COMBINE(name, type, result)                                                                \
-    static void name(void *out, const void *as, const void *bs, size_t count) {                    \
-        EACH(i, count) {                                                                           \
-            type a = ((const type *)as)[i], b = ((const type *)bs)[i];                             \
-            ((type *)out)[i] = (result);                                                           \
-        }                                                                                          \
+#define COMBINE(name, type, result)                                             \
+    static void name(void *out, const void *as, const void *bs, size_t count) { \
+        EACH(i, count) {                                                        \
+            type a = ((const type *)as)[i], b = ((const type *)bs)[i];          \
+            ((type *)out)[i] = (result);                                        \
+        }                                                                       \
     }
 
-#define CAST(from, to)                                                                             \
-    static void from##_to_##to(void *out, const void *in, size_t count) {                          \
-        EACH(i, count)((to *)out)[i] = (to)((const from *)in)[i];                                  \
+#define CAST(from, to)                                                    \
+    static void from##_to_##to(void *out, const void *in, size_t count) { \
+        EACH(i, count) ((to *)out)[i] = (to)((const from *)in)[i];        \
     }
 
 /* Booleans and integers. Unsigned arithmetic wraps, and serves the signed formats too. */
@@ -34,17 +34,17 @@ COMBINE(and_bool, u8, (a != 0) & (b != 0))
 COMBINE(or_bool, u8, (a | b) != 0)
 COMBINE(xor_bool, u8, (a != 0) ^ (b != 0))
 
-#define INTEGER_LOOPS(bits)                                                                        \
-    COMBINE(sum_u##bits, u##bits, a + b)                                                           \
-    COMBINE(prod_u##bits, u##bits, 1u * a * b)                                                     \
-    COMBINE(min_u##bits, u##bits, a < b ? a : b)                                                   \
-    COMBINE(max_u##bits, u##bits, a > b ? a : b)                                                   \
-    COMBINE(min_i##bits, i##bits, a < b ? a : b)                                                   \
-    COMBINE(max_i##bits, i##bits, a > b ? a : b)                                                   \
-    COMBINE(and_u##bits, u##bits, a &b)                                                            \
-    COMBINE(or_u##bits, u##bits, a | b)                                                            \
-    COMBINE(xor_u##bits, u##bits, a ^ b)                                                           \
-    CAST(i##bits, f64)                                                                             \
+#define INTEGER_LOOPS(bits)                      \
+    COMBINE(sum_u##bits, u##bits, a + b)         \
+    COMBINE(prod_u##bits, u##bits, 1u * a * b)   \
+    COMBINE(min_u##bits, u##bits, a < b ? a : b) \
+    COMBINE(max_u##bits, u##bits, a > b ? a : b) \
+    COMBINE(min_i##bits, i##bits, a < b ? a : b) \
+    COMBINE(max_i##bits, i##bits, a > b ? a : b) \
+    COMBINE(and_u##bits, u##bits, a & b)         \
+    COMBINE(or_u##bits, u##bits, a | b)          \
+    COMBINE(xor_u##bits, u##bits, a ^ b)         \
+    CAST(i##bits, f64)                           \
     CAST(u##bits, f64)
 
 INTEGER_LOOPS(8)
@@ -56,52 +56,49 @@ INTEGER_LOOPS(64)
 
 enum { STAGED_PRODUCTS = 128 };
 
-#define FLOAT_LOOPS(real, word, complex)                                                           \
-    /* The two choices differ only for zeros of both signs and for a NaN, and OR keeps the sign    \
-     * or the NaN. */                                                                              \
-    INLINE real least_##real(real a, real b) {                                                     \
-        union {                                                                                    \
-            real value;                                                                            \
-            word bits;                                                                             \
-        } x = {a < b ? a : b}, y = {b < a ? b : a};                                                \
-        x.bits |= y.bits;                                                                          \
-        return x.value;                                                                            \
-    }                                                                                              \
-    COMBINE(sum_##real, real, a + b)                                                               \
-    COMBINE(prod_##real, real, a *b)                                                               \
-    COMBINE(min_##real, real, least_##real(a, b))                                                  \
-    COMBINE(max_##real, real, -least_##real(-a, -b))                                               \
-    static void multiply_##real(void *out, const void *in, size_t count, double by) {              \
-        EACH(i, count)((real *)out)[i] = ((const real *)in)[i] * (real)by;                         \
-    }                                                                                              \
-    static void divide_##real(void *out, const void *in, size_t count, double by) {                \
-        EACH(i, count)((real *)out)[i] = ((const real *)in)[i] / (real)by;                         \
-    }                                                                                              \
-    static void sum_##complex(void *out, const void *a, const void *b, size_t count) {             \
-        sum_##real(out, a, b, 2 * count);                                                          \
-    }                                                                                              \
-    static void multiply_##complex(void *out, const void *in, size_t count, double by) {           \
-        multiply_##real(out, in, 2 * count, by);                                                   \
-    }                                                                                              \
-    static void divide_##complex(void *out, const void *in, size_t count, double by) {             \
-        divide_##real(out, in, 2 * count, by);                                                     \
-    }                                                                                              \
-    /* The products pass through memory, because GCC fuses a complex multiplication that it        \
-     * recognises even with contraction off. */                                                    \
-    static void prod_##complex(void *out, const void *as, const void *bs, size_t count) {          \
-        real left[2 * STAGED_PRODUCTS], right[2 * STAGED_PRODUCTS];                                \
-        for (size_t done = 0; done < count; done += STAGED_PRODUCTS) {                             \
-            size_t n = count - done < STAGED_PRODUCTS ? count - done : STAGED_PRODUCTS;            \
-            const real *a = (const real *)as + 2 * done, *b = (const real *)bs + 2 * done;         \
-            EACH(i, n) {                                                                           \
-                left[2 * i] = a[2 * i] * b[2 * i];                                                 \
-                left[2 * i + 1] = a[2 * i] * b[2 * i + 1];                                         \
-                right[2 * i] = -(a[2 * i + 1] * b[2 * i + 1]);                                     \
-                right[2 * i + 1] = a[2 * i + 1] * b[2 * i];                                        \
-            }                                                                                      \
-            __asm__ volatile("" : : "r"(left), "r"(right) : "memory");                             \
-            sum_##real((real *)out + 2 * done, left, right, 2 * n);                                \
-        }                                                                                          \
+#define FLOAT_LOOPS(real, word, complex)                                                        \
+    /* The two choices differ only for zeros of both signs and for a NaN, and OR keeps the sign \
+     * or the NaN. */                                                                           \
+    INLINE real least_##real(real a, real b) {                                                  \
+        union { real value; word bits; } x = {a < b ? a : b}, y = {b < a ? b : a};              \
+        x.bits |= y.bits;                                                                       \
+        return x.value;                                                                         \
+    }                                                                                           \
+    COMBINE(sum_##real, real, a + b)                                                            \
+    COMBINE(prod_##real, real, a * b)                                                           \
+    COMBINE(min_##real, real, least_##real(a, b))                                               \
+    COMBINE(max_##real, real, -least_##real(-a, -b))                                            \
+    static void multiply_##real(void *out, const void *in, size_t count, double by) {           \
+        EACH(i, count) ((real *)out)[i] = ((const real *)in)[i] * (real)by;                     \
+    }                                                                                           \
+    static void divide_##real(void *out, const void *in, size_t count, double by) {             \
+        EACH(i, count) ((real *)out)[i] = ((const real *)in)[i] / (real)by;                     \
+    }                                                                                           \
+    static void sum_##complex(void *out, const void *a, const void *b, size_t count) {          \
+        sum_##real(out, a, b, 2 * count);                                                       \
+    }                                                                                           \
+    static void multiply_##complex(void *out, const void *in, size_t count, double by) {        \
+        multiply_##real(out, in, 2 * count, by);                                                \
+    }                                                                                           \
+    static void divide_##complex(void *out, const void *in, size_t count, double by) {          \
+        divide_##real(out, in, 2 * count, by);                                                  \
+    }                                                                                           \
+    /* The products pass through memory, because GCC fuses a complex multiplication that it     \
+     * recognises even with contraction off. */                                                 \
+    static void prod_##complex(void *out, const void *as, const void *bs, size_t count) {       \
+        real left[2 * STAGED_PRODUCTS], right[2 * STAGED_PRODUCTS];                             \
+        for (size_t done = 0; done < count; done += STAGED_PRODUCTS) {                          \
+            size_t n = count - done < STAGED_PRODUCTS ? count - done : STAGED_PRODUCTS;         \
+            const real *a = (const real *)as + 2 * done, *b = (const real *)bs + 2 * done;      \
+            EACH(i, n) {                                                                        \
+                left[2 * i] = a[2 * i] * b[2 * i];                                              \
+                left[2 * i + 1] = a[2 * i] * b[2 * i + 1];                                      \
+                right[2 * i] = -(a[2 * i + 1] * b[2 * i + 1]);                                  \
+                right[2 * i + 1] = a[2 * i + 1] * b[2 * i];                                     \
+            }                                                                                   \
+            __asm__ volatile("" : : "r"(left), "r"(right) : "memory");                          \
+            sum_##real((real *)out + 2 * done, left, right, 2 * n);                             \
+        }                                                                                       \
     }
 
 FLOAT_LOOPS(f32, u32, c64)
@@ -113,12 +110,12 @@ CAST(f64, f32)
 
 enum { f16_format = FORMAT_FLOAT16, bf16_format = FORMAT_BFLOAT16, f32_format = FORMAT_FLOAT32 };
 
-#define CONVERT(from, to)                                                                          \
-    static void from##_to_##to(void *out, const void *in, size_t count) {                          \
-        size_t i = 0;                                                                              \
-        for (; i + LANES <= count; i += LANES)                                                     \
-            narrow(to##_format, out, i, 1, widen(from##_format, in, i, 1));                        \
-        for (; i < count; i++) narrow(to##_format, out, i, 0, widen(from##_format, in, i, 0));     \
+#define CONVERT(from, to)                                                                      \
+    static void from##_to_##to(void *out, const void *in, size_t count) {                      \
+        size_t i = 0;                                                                          \
+        for (; i + LANES <= count; i += LANES)                                                 \
+            narrow(to##_format, out, i, 1, widen(from##_format, in, i, 1));                    \
+        for (; i < count; i++) narrow(to##_format, out, i, 0, widen(from##_format, in, i, 0)); \
     }
 
 CONVERT(f16, f32)
@@ -178,13 +175,13 @@ INLINE void fuse(int from_a, int from_b, int to, void *out, const void *a, const
         narrow(to, out, i, 0, apply(f, widen(from_a, a, i, 0), widen(from_b, b, i, 0)));
 }
 
-#define FUSE(from_a, from_b, to)                                                                   \
-    static void fuse_##from_a##_##from_b##_##to(void *out, const void *a, const void *b,           \
-                                                size_t count, const Formula *formula) {            \
-        fuse(from_a##_format, from_b##_format, to##_format, out, a, b, count, *formula);           \
+#define FUSE(from_a, from_b, to)                                                         \
+    static void fuse_##from_a##_##from_b##_##to(void *out, const void *a, const void *b, \
+                                                size_t count, const Formula *formula) {  \
+        fuse(from_a##_format, from_b##_format, to##_format, out, a, b, count, *formula); \
     }
-#define FUSE_ENTRY(from_a, from_b, to)                                                             \
-    [from_a##_format - FIRST_FUSED][from_b##_format - FIRST_FUSED][to##_format - FIRST_FUSED] =    \
+#define FUSE_ENTRY(from_a, from_b, to)                                                          \
+    [from_a##_format - FIRST_FUSED][from_b##_format - FIRST_FUSED][to##_format - FIRST_FUSED] = \
         fuse_##from_a##_##from_b##_##to,
 #define EACH_TARGET(X, a, b) X(a, b, f16) X(a, b, bf16) X(a, b, f32)
 #define EACH_SECOND(X, a) EACH_TARGET(X, a, f16) EACH_TARGET(X, a, bf16) EACH_TARGET(X, a, f32)
@@ -238,28 +235,28 @@ static void scaled_to_f32(void *out, const void *in, size_t count) {
         size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;
         const i8 *block = (const i8 *)in + done + done / SCALED_BLOCK * sizeof(f32);
         float scale = *(const f32 *)block;
-        EACH(i, n)((f32 *)out)[done + i] = block[sizeof scale + i] * scale;
+        EACH(i, n) ((f32 *)out)[done + i] = block[sizeof scale + i] * scale;
     }
 }
 
 /* float64 is compressed by way of float32. `bytes` is the size of SCALED_BLOCK elements. */
 
-#define BY_WAY_OF_FLOAT32(name, bytes)                                                             \
-    static void name##_to_f64(void *out, const void *in, size_t count) {                           \
-        float staged[SCALED_BLOCK];                                                                \
-        for (size_t done = 0; done < count; done += SCALED_BLOCK) {                                \
-            size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;                  \
-            name##_to_f32(staged, (const u8 *)in + done / SCALED_BLOCK * (bytes), n);              \
-            f32_to_f64((f64 *)out + done, staged, n);                                              \
-        }                                                                                          \
-    }                                                                                              \
-    static void f64_to_##name(void *out, const void *in, size_t count) {                           \
-        float staged[SCALED_BLOCK];                                                                \
-        for (size_t done = 0; done < count; done += SCALED_BLOCK) {                                \
-            size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;                  \
-            f64_to_f32(staged, (const f64 *)in + done, n);                                         \
-            f32_to_##name((u8 *)out + done / SCALED_BLOCK * (bytes), staged, n);                   \
-        }                                                                                          \
+#define BY_WAY_OF_FLOAT32(name, bytes)                                                \
+    static void name##_to_f64(void *out, const void *in, size_t count) {              \
+        float staged[SCALED_BLOCK];                                                   \
+        for (size_t done = 0; done < count; done += SCALED_BLOCK) {                   \
+            size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;     \
+            name##_to_f32(staged, (const u8 *)in + done / SCALED_BLOCK * (bytes), n); \
+            f32_to_f64((f64 *)out + done, staged, n);                                 \
+        }                                                                             \
+    }                                                                                 \
+    static void f64_to_##name(void *out, const void *in, size_t count) {              \
+        float staged[SCALED_BLOCK];                                                   \
+        for (size_t done = 0; done < count; done += SCALED_BLOCK) {                   \
+            size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;     \
+            f64_to_f32(staged, (const f64 *)in + done, n);                            \
+            f32_to_##name((u8 *)out + done / SCALED_BLOCK * (bytes), staged, n);      \
+        }                                                                             \
     }
 
 BY_WAY_OF_FLOAT32(f16, 2 * SCALED_BLOCK)
@@ -268,51 +265,36 @@ BY_WAY_OF_FLOAT32(scaled, sizeof(f32) + SCALED_BLOCK)
 
 /* The table. */
 
-#define INTEGER(sign, bits)                                                                        \
-    {                                                                                              \
-        .combine = {[OP_SUM] = sum_u##bits,      [OP_PROD] = prod_u##bits,                         \
-                    [OP_MIN] = min_##sign##bits, [OP_MAX] = max_##sign##bits,                      \
-                    [OP_AND] = and_u##bits,      [OP_OR] = or_u##bits,                             \
-                    [OP_XOR] = xor_u##bits}                                                        \
-    }
-#define ARITHMETIC(type, ...)                                                                      \
-    .combine = {[OP_SUM] = sum_##type, [OP_PROD] = prod_##type, __VA_ARGS__},                      \
+#define INTEGER(sign, bits)                                                                     \
+    {.combine = {[OP_SUM] = sum_u##bits, [OP_PROD] = prod_u##bits, [OP_MIN] = min_##sign##bits, \
+                 [OP_MAX] = max_##sign##bits, [OP_AND] = and_u##bits, [OP_OR] = or_u##bits,     \
+                 [OP_XOR] = xor_u##bits}}
+#define ARITHMETIC(type, ...)                                                 \
+    .combine = {[OP_SUM] = sum_##type, [OP_PROD] = prod_##type, __VA_ARGS__}, \
     .multiply = multiply_##type, .divide = divide_##type
-#define REAL(type, ...)                                                                            \
-    {                                                                                              \
-        ARITHMETIC(type, [OP_MIN] = min_##type, [OP_MAX] = max_##type),                            \
-            .store = {[FORMAT_FLOAT16] = type##_to_f16,                                            \
-                      [FORMAT_BFLOAT16] = type##_to_bf16,                                          \
-                      [FORMAT_SCALED_INT8] = type##_to_scaled},                                    \
-            .load = {[FORMAT_FLOAT16] = f16_to_##type,                                             \
-                     [FORMAT_BFLOAT16] = bf16_to_##type,                                           \
-                     [FORMAT_SCALED_INT8] = scaled_to_##type,                                      \
-                     __VA_ARGS__}                                                                  \
-    }
+#define REAL(type, ...)                                                              \
+    {ARITHMETIC(type, [OP_MIN] = min_##type, [OP_MAX] = max_##type),                 \
+     .store = {[FORMAT_FLOAT16] = type##_to_f16, [FORMAT_BFLOAT16] = type##_to_bf16, \
+               [FORMAT_SCALED_INT8] = type##_to_scaled},                             \
+     .load = {[FORMAT_FLOAT16] = f16_to_##type, [FORMAT_BFLOAT16] = bf16_to_##type,  \
+              [FORMAT_SCALED_INT8] = scaled_to_##type, __VA_ARGS__}}
 
 const Kernels KERNELS = {
-    .accumulators =
-        {
-            [FORMAT_BOOL] = {.combine = {[OP_MIN] = and_bool,
-                                         [OP_MAX] = or_bool,
-                                         [OP_AND] = and_bool,
-                                         [OP_OR] = or_bool,
-                                         [OP_XOR] = xor_bool}},
-            [FORMAT_INT8] = INTEGER(i, 8),
-            [FORMAT_UINT8] = INTEGER(u, 8),
-            [FORMAT_INT16] = INTEGER(i, 16),
-            [FORMAT_UINT16] = INTEGER(u, 16),
-            [FORMAT_INT32] = INTEGER(i, 32),
-            [FORMAT_UINT32] = INTEGER(u, 32),
-            [FORMAT_INT64] = INTEGER(i, 64),
-            [FORMAT_UINT64] = INTEGER(u, 64),
-            [FORMAT_FLOAT32] = REAL(f32),
-            [FORMAT_FLOAT64] = REAL(f64, [FORMAT_INT8] = i8_to_f64, [FORMAT_UINT8] = u8_to_f64,
-                                    [FORMAT_INT16] = i16_to_f64, [FORMAT_UINT16] = u16_to_f64,
-                                    [FORMAT_INT32] = i32_to_f64, [FORMAT_UINT32] = u32_to_f64,
-                                    [FORMAT_INT64] = i64_to_f64, [FORMAT_UINT64] = u64_to_f64),
-            [FORMAT_COMPLEX64] = {ARITHMETIC(c64)},
-            [FORMAT_COMPLEX128] = {ARITHMETIC(c128)},
-        },
+    .accumulators = {
+        [FORMAT_BOOL] = {.combine = {[OP_MIN] = and_bool, [OP_MAX] = or_bool, [OP_AND] = and_bool,
+                                     [OP_OR] = or_bool, [OP_XOR] = xor_bool}},
+        [FORMAT_INT8] = INTEGER(i, 8), [FORMAT_UINT8] = INTEGER(u, 8),
+        [FORMAT_INT16] = INTEGER(i, 16), [FORMAT_UINT16] = INTEGER(u, 16),
+        [FORMAT_INT32] = INTEGER(i, 32), [FORMAT_UINT32] = INTEGER(u, 32),
+        [FORMAT_INT64] = INTEGER(i, 64), [FORMAT_UINT64] = INTEGER(u, 64),
+        [FORMAT_FLOAT32] = REAL(f32),
+        [FORMAT_FLOAT64] = REAL(f64,
+            [FORMAT_INT8] = i8_to_f64, [FORMAT_UINT8] = u8_to_f64,
+            [FORMAT_INT16] = i16_to_f64, [FORMAT_UINT16] = u16_to_f64,
+            [FORMAT_INT32] = i32_to_f64, [FORMAT_UINT32] = u32_to_f64,
+            [FORMAT_INT64] = i64_to_f64, [FORMAT_UINT64] = u64_to_f64),
+        [FORMAT_COMPLEX64] = {ARITHMETIC(c64)},
+        [FORMAT_COMPLEX128] = {ARITHMETIC(c128)},
+    },
     .fused = {EACH_TRIPLE(FUSE_ENTRY)},
 };

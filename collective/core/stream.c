@@ -11,9 +11,8 @@
 #define STAGE_BYTES ((size_t)132 << 10)
 #define GLANCE_BYTES ((size_t)512)
 /* How much faster streaming must be. A ring's bytes are read at once, and a large result's later.
- */
-#define RING_HANDICAP 5.0 /* ordinary stores cost up to 3 times as much near, and 12 or more far   \
-                           */
+ * Ordinary stores to a ring cost up to 3 times as much from a near core, and 12 from a far one. */
+#define RING_HANDICAP 5.0
 #define RESULTS_HANDICAP 1.15
 
 _Static_assert(2 * sizeof(Counters) <= COUNTERS_BYTES, "the counters outgrew their pages");
