@@ -43,18 +43,14 @@ def _not_dense(arrays: Sequence[Array]) -> list[int]:
     return [i for i, a in enumerate(arrays) if not (a.flags.c_contiguous and a.dtype.isnative)]
 
 
-def _home(array: Array, device: Device) -> Device:
-    return CPU if isinstance(array, np.ndarray) else device
-
-
 def _dense_like(array: Array, device: Device) -> Array:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    return _home(array, device).empty(array.shape, dtype)
+    home = CPU if isinstance(array, np.ndarray) else device
+    return home.empty(array.shape, dtype)
 
 
 def _spans(arrays: Sequence[Array], device: Device) -> list[tuple[int, int]]:
-    address = CPU.address if device is CPU else lambda array: _home(array, device).address(array)
-    return [(start := address(array), start + array.nbytes) for array in arrays]
+    return [(start := device.address(array), start + array.nbytes) for array in arrays]
 
 
 def _tangled(

@@ -10,7 +10,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -62,10 +62,14 @@ def in_backward() -> bool:
 
 def in_join() -> bool:
     """Whether DDP is running the hook for a rank that has no more inputs, and so no backward."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_match_all_reduce_for_bwd_pass":
+    codes = callers(sys._getframe())
+    return any(code.co_name == "_match_all_reduce_for_bwd_pass" for code in codes)
+
+
+def callers(frame: FrameType | None) -> Iterator[CodeType]:
+    while frame is not None:
+        yield frame.f_code
         frame = frame.f_back
-    return frame is not None
 
 
 def finish_earlier() -> None:

@@ -5,7 +5,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from datetime import timedelta
 from types import CodeType, FrameType
@@ -219,25 +219,19 @@ class _Promise(torch.futures.Future[Any]):
                 self.set_exception(error)
 
 
-def _callers(frame: FrameType | None) -> Iterator[CodeType]:
-    while frame is not None:
-        yield frame.f_code
-        frame = frame.f_back
-
-
 def _within_backward(code: CodeType) -> bool:
     return code.co_name != "_engine_run_backward"
 
 
 def _in_hook(frame: FrameType | None) -> bool:
     """torch requires a DDP hook to call its argument `bucket`."""
-    inner = itertools.takewhile(_within_backward, _callers(frame))
+    inner = itertools.takewhile(_within_backward, turns.callers(frame))
     return any("bucket" in code.co_varnames for code in inner)
 
 
 def _in_checkpoint(frame: FrameType | None) -> bool:
     """Whether this is a checkpoint's own backward, which ends before DDP's does."""
-    outer = itertools.dropwhile(_within_backward, _callers(frame))
+    outer = itertools.dropwhile(_within_backward, turns.callers(frame))
     return any(code.co_qualname.startswith("BackwardCFunction.") for code in outer)
 
 

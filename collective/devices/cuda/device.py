@@ -81,7 +81,7 @@ class CudaDevice:
             return cupy.ndarray(shape, dtype, self._results.allocate(nbytes) if nbytes else None)
 
     def address(self, array: Array) -> int:
-        return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+        return CPU.address(array) if isinstance(array, np.ndarray) else int(array.data.ptr)
 
     def mark(self) -> Mark:
         """Raises `ValueError` while the caller's stream records a CUDA graph.
