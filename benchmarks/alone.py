@@ -1,13 +1,12 @@
 """One node of a job that loads no peer library: `alone.py SCENARIO NUMBER...`."""
 
-import json
 import sys
 import time
 
 import numpy as np
 
 import collective
-from benchmarks.timing import race, summing
+from benchmarks.timing import race, run_scenario, summing
 
 _IDLE_SECONDS = 3
 
@@ -27,12 +26,5 @@ def idle(client: collective.Client) -> dict[str, float]:
     return {"cores": client.all_reduce(share, "max").wait()}
 
 
-def main(scenario: str, *numbers: str) -> None:
-    with collective.connect() as coordinator:
-        figures = globals()[scenario](coordinator.client, *map(int, numbers))
-        if coordinator.client.is_main:
-            print(json.dumps(figures), flush=True)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_scenario(globals()[sys.argv[1]], sys.argv[2:])

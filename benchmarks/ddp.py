@@ -49,8 +49,10 @@ def steps(judge: collective.Client, rounds: int, **options: bool) -> dict[str, f
     contenders = {name: stepping(model) for name, model in models.items()}
     # A sum of two has one rounding, so the backends must agree to the bit.
     for gloos, ours, own in zip(*(model.parameters() for model in models.values()), strict=True):
-        if not torch.equal(gloos.grad, ours.grad) or torch.equal(ours.grad, own.grad):
-            raise SystemExit("the backends' gradients differ, or were not averaged")
+        if not (torch.equal(gloos, ours) and torch.equal(gloos.grad, ours.grad)):
+            raise SystemExit("the two backends trained different models")
+        if torch.equal(ours.grad, own.grad):
+            raise SystemExit("a gradient was not averaged")
     return race(judge, contenders, rounds)
 
 

@@ -1,7 +1,8 @@
 """Times contenders against one another, in alternating rounds in the same processes."""
 
+import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -72,3 +73,11 @@ def race(
     paces = np.exp(np.log(samples).mean(axis=1, keepdims=True))
     medians = np.median(samples / paces, axis=0) * np.median(paces)
     return dict(zip(contenders, medians.tolist(), strict=True))
+
+
+def run_scenario(scenario: Callable[..., object], numbers: Sequence[str]) -> None:
+    """As one node of a job. Rank 0 prints the figures as a line of JSON."""
+    with collective.connect() as coordinator:
+        figures = scenario(coordinator.client, *map(int, numbers))
+        if coordinator.client.is_main:
+            print(json.dumps(figures), flush=True)

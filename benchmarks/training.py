@@ -1,6 +1,5 @@
 """One node of the training layer's benchmarks: `training.py SCENARIO ROUNDS` prints its figures."""
 
-import json
 import math
 import sys
 import time
@@ -10,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 import collective
-from benchmarks.timing import Contender, race, repeating, summing
+from benchmarks.timing import Contender, race, repeating, run_scenario, summing
 from collective.train import GradientReducer
 
 Gradients = dict[str, np.ndarray]
@@ -68,17 +67,23 @@ def _stepping(
     return Contender(repeating(step), check)
 
 
+def _flat(client: collective.Client, grads: Gradients, compress: str | None = None) -> Contender:
+    """One all-reduce of all the gradients, end to end, into a second array."""
+    x = np.concatenate([grad.ravel() for grad in grads.values()])
+    out, allowed = np.empty_like(x), float(x.max()) / 100 if compress else 0
+
+    def mean() -> np.ndarray:
+        return client.all_reduce(x, "mean", out=out, compress=compress).wait()
+
+    return Contender(repeating(mean), lambda: bool(np.abs(mean() - x).max() <= allowed))
+
+
 def buckets(client: collective.Client, rounds: int) -> Figures:
     """The reducer against one all-reduce of as many bytes, and the most that a step allocates."""
     grads = resnet50()
     x = np.empty(sum(grad.size for grad in grads.values()), np.float32)
     in_place = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client.world_size)
-    given, out = np.concatenate([grad.ravel() for grad in grads.values()]), np.empty_like(x)
-
-    def mean() -> np.ndarray:
-        return client.all_reduce(given, "mean", out=out).wait()
-
-    apart = Contender(repeating(mean), lambda: np.array_equal(mean(), given))
+    apart = _flat(client, grads)
     reducer = _stepping(client, grads)
     figures = race(client, {"reducer": reducer, "in place": in_place, "apart": apart}, rounds)
     tracemalloc.start()
@@ -119,27 +124,10 @@ def overlap(client: collective.Client, rounds: int) -> Figures:
 
 def compression(client: collective.Client, rounds: int) -> Figures:
     grads = resnet50()
-    x = np.concatenate([grad.ravel() for grad in grads.values()])
-    out = np.empty_like(x)
-
-    def call(compress: str | None) -> Contender:
-        def once() -> np.ndarray:
-            return client.all_reduce(x, "mean", out=out, compress=compress).wait()
-
-        allowed = float(x.max()) / 100 if compress else 0
-        return Contender(repeating(once), lambda: bool(np.abs(once() - x).max() <= allowed))
-
-    contenders = {f"all_reduce {name}": call(name) for name in (None, "int8")}
+    contenders = {f"all_reduce {n}": _flat(client, grads, n) for n in (None, "int8")}
     contenders |= {f"reducer {n}": _stepping(client, grads, compress=n) for n in (None, "int8")}
     return race(client, contenders, rounds)
 
 
-def main(scenario: str, rounds: str) -> None:
-    with collective.connect() as coordinator:
-        figures = globals()[scenario](coordinator.client, int(rounds))
-        if coordinator.client.is_main:
-            print(json.dumps(figures), flush=True)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_scenario(globals()[sys.argv[1]], sys.argv[2:])
