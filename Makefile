@@ -45,7 +45,7 @@ test-cuda: $(call needs,dev examples cuda cuda-tools torch)
 		--dist loadfile tests/cuda/on_device tests/cuda/on_simulation $(ARGS)
 
 # On GPUs. If $(PYTHON) has the packages it is used as it stands, so no network is needed.
-GPU_MODULES := cupy, torch, pytest, pytest_timeout, hypothesis, ml_dtypes, msgpack, uvloop, setuptools
+GPU_MODULES := cupy, torch, pytest, pytest_timeout, hypothesis, ml_dtypes, msgpack, msgspec, uvloop, setuptools
 ifneq ($(filter test-gpu,$(MAKECMDGOALS)),)
 GPU_READY := $(if $(NO_SETUP),,$(shell $(PYTHON) -c 'import $(GPU_MODULES)' 2> /dev/null && echo 1))
 endif

@@ -26,7 +26,7 @@ import collective
 from collective.devices import cuda
 from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import Batch
-from collective.devices.formats import DTYPES, Format, Op
+from collective.formats import DTYPES, Format, Op
 
 PARTS = ("kernel", "adds", "gloo")
 SHAPES = [(Format.FLOAT32, 2), (Format.FLOAT32, 8), (Format.BFLOAT16, 2), (Format.FLOAT16, 8)]
@@ -69,7 +69,7 @@ class Reduction:
             for array in (*self.sources, self.target)
         )
         upload, count = partial(batch.upload, self.gpu), self.target.size
-        launch = kernels.fold(Op.SUM, Format.FLOAT32, count, sources, [target], 1, upload)
+        launch = kernels.reduce(Op.SUM, Format.FLOAT32, count, sources, [target], 1, upload)
         batch.launch(self.gpu, launch, on_host_memory=False)
 
     def copy(self, batch):

@@ -8,11 +8,11 @@ bytes of the link that is busiest over the whole schedule.
 from collections import Counter
 
 from benchmarks.tables import KIB, MIB, Table, size_text
-from collective.devices.formats import Format
+from collective.formats import Format
 from collective.ops.all_reduce import AllReduce
-from collective.ops.topology import Topology
-from collective.ops.tuning import Setting
-from collective.ops.values import ARRAY, Layout
+from collective.planning.topology import Topology
+from collective.planning.tuning import Setting
+from collective.values.tree import ARRAY, Layout
 
 LATENCY = 25e-6
 BYTES_PER_SECOND = 100e9 / 8

@@ -84,7 +84,7 @@ class Chain(Work[T]):
 
     def _end(self, value: T | None, error: BaseException | None) -> None:
         self._member.chains.pop(self, None)
-        self._settle(value, error)
+        self._complete(value, error)
 
     def _latch(self) -> Latch:
         return self._member.latch()

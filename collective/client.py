@@ -14,19 +14,19 @@ from collective.actors.call import Call, call_site
 from collective.actors.letters import Receipt
 from collective.actors.lifecycle import Lifecycle
 from collective.actors.member import Member
-from collective.devices.formats import FORMATS, dtype_of
 from collective.errors import UsageError
+from collective.formats import FORMATS, dtype_of
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
 from collective.ops.all_to_all import AllToAll
 from collective.ops.barrier import Barrier
 from collective.ops.broadcast import Broadcast
 from collective.ops.gather import Gather
-from collective.ops.point_to_point import Recv, Send
 from collective.ops.reduce import Reduce
 from collective.ops.reduce_scatter import ReduceScatter
 from collective.ops.scatter import Scatter
 from collective.ops.split import Split
+from collective.requests.point_to_point import Recv, Send
 from collective.stats import Stats
 from collective.store import Store
 from collective.work import Work
@@ -54,7 +54,7 @@ class Client:
         self.local_size: int = hosts.count(hosts[self.rank])
         self.node_rank: int = group.nodes.index(group.node)
         self.num_nodes: int = len(group.nodes)
-        self.device: str = member.seat.device.name
+        self.device: str = member.context.device.name
         self.epoch: int = member.coordinator.epoch
         self.is_main: bool = self.rank == 0
         self.store: Store = Store(lifecycle, member)
@@ -257,7 +257,7 @@ class Client:
         shared = nbytes and self.device == "cpu" and member.coordinator.node.shares_memory
         if arena and shared and (block := arena.allocate(nbytes)) is not None:
             return block.view(kind).reshape(sizes)
-        return member.seat.device.empty(sizes, kind)
+        return member.context.device.empty(sizes, kind)
 
     def close(self, *, timeout: float | None = None) -> Work[None]:
         """Make no more calls; a client of the whole job also closes its sub-groups.

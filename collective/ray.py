@@ -6,9 +6,9 @@ from typing import Any
 
 import ray
 
+from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.config import Config, choose
 from collective.errors import ConfigError
-from collective.launch.board import Board
 from collective.startup import Coordinator
 
 __all__ = ["connect"]
@@ -32,7 +32,7 @@ async def connect(job: str, *, num_nodes: int, node_rank: int, **options: Any) -
     if config.node_rank is None:
         raise ConfigError(f"node_rank must be a number from 0 to {config.num_nodes - 1}.")
     async with contextlib.AsyncExitStack() as undo:
-        coordinator = await undo.enter_async_context(Coordinator(config, _RayBoard(config.job)))
+        coordinator = await undo.enter_async_context(Coordinator(config, _RayBootstrap(config.job)))
         # Until node 0 has taken its notice down, the next job of this name could read it.
         await asyncio.gather(*(client.barrier() for client in coordinator.clients))
         undo.pop_all()
@@ -47,7 +47,7 @@ class _Notice:
         return self._notice
 
 
-class _RayBoard(Board):
+class _RayBootstrap(BootstrapStore):
     """A named actor. Node 0 owns it, so Ray removes it if node 0 dies."""
 
     def __init__(self, job: str) -> None:

@@ -37,7 +37,7 @@ class _Rank(threading.Thread):
     def run(self) -> None:
         failure = None
         try:
-            self._client._member.seat.device.activate()
+            self._client._member.context.device.activate()
             self._variables.run(self._evaluate)
         except BaseException as error:
             if not is_success(error):

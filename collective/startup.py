@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from collective.actors.lifecycle import Lifecycle
 from collective.client import Client
+from collective.cluster.launch.bootstrap import BootstrapStore
+from collective.cluster.launch.plan import make_plan
 from collective.config import Config
 from collective.devices.choice import open_devices
 from collective.errors import UsageError
-from collective.launch.board import Board
-from collective.launch.plan import make_plan
 from collective.work import Work
 
 
@@ -20,8 +20,8 @@ class Coordinator:
     Leaving the block with an exception fails the other ranks' calls with that exception's text.
     """
 
-    def __init__(self, config: Config, board: Board | None = None, /) -> None:
-        self._lifecycle = Lifecycle(config, open_devices(config.devices), Client, board)
+    def __init__(self, config: Config, bootstrap: BootstrapStore | None = None, /) -> None:
+        self._lifecycle = Lifecycle(config, open_devices(config.devices), Client, bootstrap)
 
     @property
     def clients(self) -> tuple[Client, ...]:

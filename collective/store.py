@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from collective import plain
 from collective.actors.call import Call
 from collective.actors.lifecycle import Lifecycle
 from collective.actors.member import Member
+from collective.values import plain
 from collective.work import Work
 
 

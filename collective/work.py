@@ -101,7 +101,7 @@ class Work(Coroutine[Any, Any, T]):
     def close(self) -> None:
         pass
 
-    def _settle(self, value: Any = None, error: BaseException | None = None) -> None:
+    def _complete(self, value: Any = None, error: BaseException | None = None) -> None:
         if not self._done:
             self._value, self._error, self._done = value, error, True
         if self._listeners:

@@ -104,7 +104,7 @@ def test_the_wheel_has_the_core_the_types_and_the_cuda_source(wheel):
     wanted = [*ROOT.glob("collective/**/*.py"), *ROOT.glob("collective/**/*.cu")]
     assert {str(path.relative_to(ROOT)) for path in wanted} <= names
     assert {f"collective/{name}" for name in ("py.typed", "_core.pyi", "_core.abi3.so")} <= names
-    assert "collective/devices/cuda/fold.cu" in names
+    assert "collective/devices/cuda/reduce.cu" in names
     assert all(name.startswith("collective") for name in names)
 
 

@@ -1,4 +1,4 @@
-"""Executors on lanes that the tests make, and small programs for them, written by hand."""
+"""Executors on connections that the tests make, and small programs for them, written by hand."""
 
 import asyncio
 import mmap
@@ -11,12 +11,12 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from collective.devices.formats import FORMATS, Format
+from collective.formats import FORMATS, Format
+from collective.program import TEMPORARY, Instruction, Kind, Place, Program
+from collective.transport.connection import RINGS_FILE_BYTES, Connection
 from collective.transport.executor import DONE, RUNNING, Agreement
-from collective.transport.lane import RINGS_FILE_BYTES, Lane
-from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
-from collective.transport.twin import TwinExecutor
-from collective.transport.twin.frames import HEADER_BYTES, Frame, Header
+from collective.transport.python_executor import PythonExecutor
+from collective.transport.python_executor.frames import HEADER_BYTES, Frame, Header
 
 try:
     from collective.transport.compiled import CompiledExecutor
@@ -24,7 +24,7 @@ except ImportError:
     CompiledExecutor = None
 
 # The C core over TCP and over shared memory, the twin, and the two in turn.
-FLAVOURS = ["tcp", "shm", "twin", "mixed"]
+FLAVOURS = ["tcp", "shm", "python", "mixed"]
 GROUP, DIGEST = 7, 0x1234_5678_9ABC
 ARENA_BYTES = 32 << 20
 PATIENCE = 30
@@ -51,8 +51,8 @@ class Node:
 
     def __init__(self, rank, size):
         self.rank, self.size = rank, size
-        self.lanes, self.arena, self.executor = {}, None, None
-        self.outcomes, self.messages, self.losses, self.folds = {}, [], {}, []
+        self.connections, self.arena, self.executor = {}, None, None
+        self.outcomes, self.messages, self.losses, self.reductions = {}, [], {}, []
         self._used = 0
 
     def finished(self, group, call, state):
@@ -66,8 +66,8 @@ class Node:
         assert peer not in self.losses
         self.losses[peer] = error
 
-    def fold(self, group, call, step, lap):
-        self.folds.append((group, call, step, lap))
+    def reduce(self, group, call, instruction, step):
+        self.reductions.append((group, call, instruction, step))
 
     def plan(self, program, digest=DIGEST, group=GROUP, nodes=None):
         nodes = tuple(nodes or range(self.size))
@@ -88,13 +88,13 @@ class Node:
 
 class Cluster:
     def __init__(self, flavour):
-        if CompiledExecutor is None and flavour != "twin":
+        if CompiledExecutor is None and flavour != "python":
             pytest.skip("the C core is not built")
         self.flavour = flavour
         self.nodes, self._sockets, self._descriptors = [], [], []
 
     def __call__(self, size, *, bare=(), heartbeat=60.0, arenas=False, **options):
-        """Make nodes with a lane between every two. Those in `bare` get no executor yet."""
+        """Make nodes with a connection between every two. Those in `bare` get no executor yet."""
         nodes = [Node(rank, size) for rank in range(size)]
         self.nodes += nodes
         files = {node.rank: self._memfd(ARENA_BYTES) for node in nodes if arenas}
@@ -107,18 +107,20 @@ class Cluster:
             self._sockets += ends
             for node, other, end in ((a, b, ends[0]), (b, a, ends[1])):
                 end.setblocking(False)
-                node.lanes[other.rank] = Lane(end, rings, files.get(other.rank) if shared else None)
+                node.connections[other.rank] = Connection(
+                    end, rings, files.get(other.rank) if shared else None
+                )
         for node in nodes:
             if node.rank not in bare:
                 self._launch(node, heartbeat, **options)
         return nodes
 
     def _launch(self, node, heartbeat, **options):
-        if self.flavour == "twin" or (self.flavour == "mixed" and node.rank % 2):
-            node.executor = TwinExecutor(node.rank, node.lanes, node, heartbeat)
+        if self.flavour == "python" or (self.flavour == "mixed" and node.rank % 2):
+            node.executor = PythonExecutor(node.rank, node.connections, node, heartbeat)
         else:
             node.executor = CompiledExecutor(
-                node.rank, node.lanes, node, heartbeat, arena=node.arena, **options
+                node.rank, node.connections, node, heartbeat, arena=node.arena, **options
             )
 
     def _memfd(self, size):
@@ -161,12 +163,14 @@ def only(*flavours):
 
 
 class Puppet:
-    """Plays a bare node's end of a lane, byte by byte. Its reads and writes never block."""
+    """Plays a bare node's end of a connection, byte by byte. Its reads and writes never block."""
 
     def __init__(self, node, peer):
-        lane = node.lanes[peer]
-        self.socket, self.ended = lane.socket, False
-        self.rings = None if lane.rings is None else _Rings(lane.rings, node.rank < peer)
+        connection = node.connections[peer]
+        self.socket, self.ended = connection.socket, False
+        self.rings = (
+            None if connection.rings is None else _Rings(connection.rings, node.rank < peer)
+        )
 
     async def send(self, *parts):
         data = memoryview(b"".join(p.pack() if isinstance(p, Header) else bytes(p) for p in parts))
@@ -271,8 +275,8 @@ def message(data):
     return Header(Frame.MESSAGE, length=len(data)), data
 
 
-def segment(call, length, *, flags, tag=0, lap=0, group=GROUP, digest=DIGEST):
-    return Header(Frame.DATA, flags, tag, lap, length, group, call, digest)
+def segment(call, length, *, flags, tag=0, step=0, group=GROUP, digest=DIGEST):
+    return Header(Frame.DATA, flags, tag, step, length, group, call, digest)
 
 
 def values(seed, count, dtype=np.float32):
@@ -302,24 +306,27 @@ async def all_reduce(nodes, make, count, call=0, dtype=np.float32, **shape):
 
 class _Writer:
     def __init__(self, segment, format):
-        self.steps, self.segment, self.format = [], segment, format
+        self.instructions, self.segment, self.format = [], segment, format
         self._tags = defaultdict(int)
 
     def at(self, buffer, element=0):
         return Place(buffer, self.format.nbytes(element), self.format)
 
     def add(self, kind, count, sources=(), targets=(), after=(), peer=-1, **fields):
-        """Returns the step's index. An int among the sources stands for that step's temporary."""
-        index, tag = len(self.steps), -1
+        """Returns the instruction's index. An int among the sources stands for that instruction's
+        temporary."""
+        index, tag = len(self.instructions), -1
         after = (*after, *(source for source in sources if isinstance(source, int)))
         sources = tuple(self._temporary(s) if isinstance(s, int) else s for s in sources)
         if kind != Kind.SEND:
             targets = tuple(targets) or (self._temporary(index),)
-        if kind != Kind.FOLD:
+        if kind != Kind.REDUCE:
             tag = self._tags[kind, peer]
             self._tags[kind, peer] += 1
         fields |= {"peer": peer, "tag": tag, "accumulator": F32}
-        self.steps.append(Step(kind, count, self.segment, sources, targets, after, **fields))
+        self.instructions.append(
+            Instruction(kind, count, self.segment, sources, targets, after, **fields)
+        )
         return index
 
     def _temporary(self, writer):
@@ -335,8 +342,8 @@ def exchange(rank, size, count, *, segment=None, window=4, early=True, dtype=np.
         w.at(0) if peer == rank else w.add(Kind.RECV, count, peer=peer, gated=not early)
         for peer in range(size)
     ]
-    w.add(Kind.FOLD, count, sources, [w.at(1)], after=sends)
-    return Program(tuple(w.steps), window)
+    w.add(Kind.REDUCE, count, sources, [w.at(1)], after=sends)
+    return Program(tuple(w.instructions), window)
 
 
 def chunked(rank, size, count, *, segment, window=4, dtype=np.float32):
@@ -351,32 +358,32 @@ def chunked(rank, size, count, *, segment, window=4, dtype=np.float32):
         w.at(0, starts[rank]) if peer == rank else w.add(Kind.RECV, lengths[rank], peer=peer)
         for peer in range(size)
     ]
-    fold = w.add(Kind.FOLD, lengths[rank], sources, [w.at(1, starts[rank])])
+    reduce = w.add(Kind.REDUCE, lengths[rank], sources, [w.at(1, starts[rank])])
     for peer in others:
-        w.add(Kind.SEND, lengths[rank], [w.at(1, starts[rank])], after=[fold], peer=peer)
+        w.add(Kind.SEND, lengths[rank], [w.at(1, starts[rank])], after=[reduce], peer=peer)
         w.add(Kind.RECV, lengths[peer], targets=[w.at(1, starts[peer])], peer=peer)
-    return Program(tuple(w.steps), window)
+    return Program(tuple(w.instructions), window)
 
 
 def sending(peer, count, *, segment=None, window=4, gated=True):
     """Send float32 from buffer 0."""
     w = _Writer(segment or count, F32)
     w.add(Kind.SEND, count, [w.at(0)], peer=peer, gated=gated)
-    return Program(tuple(w.steps), window)
+    return Program(tuple(w.instructions), window)
 
 
 def receiving(peer, count, *, segment=None, window=4):
     """Receive float32 into buffer 1."""
     w = _Writer(segment or count, F32)
     w.add(Kind.RECV, count, targets=[w.at(1)], peer=peer)
-    return Program(tuple(w.steps), window)
+    return Program(tuple(w.instructions), window)
 
 
 def delegated_exchange(rank, count, *, segment, window):
     """`exchange` for two nodes whose buffers only the device can touch."""
     w = _Writer(segment, F32)
-    staged = w.add(Kind.FOLD, count, [w.at(0)])
+    staged = w.add(Kind.REDUCE, count, [w.at(0)])
     w.add(Kind.SEND, count, [staged], peer=1 - rank)
     received = w.add(Kind.RECV, count, peer=1 - rank)
-    w.add(Kind.FOLD, count, [staged, received], [w.at(1)])
-    return Program(tuple(w.steps), window, delegated=True)
+    w.add(Kind.REDUCE, count, [staged, received], [w.at(1)])
+    return Program(tuple(w.instructions), window, delegated=True)

@@ -11,10 +11,10 @@ import threading
 
 import uvloop
 
+from collective.cluster.orchestrator import query_status, serve
+from collective.cluster.rendezvous import Rendezvous
 from collective.config import Config
 from collective.errors import PeerLostError
-from collective.orchestrator import query_status, serve
-from collective.rendezvous import Rendezvous
 from collective.transport import sockets
 from collective.transport.mesh import discard
 
@@ -60,7 +60,7 @@ def on_uvloop(test):
 
 
 class Node(Rendezvous):
-    """A rendezvous that keeps its latest formation, and closes the lanes with itself."""
+    """A rendezvous that keeps its latest formation, and closes the connections with itself."""
 
     def __init__(self, *, arena=None, compiled=True, report=lambda: None, **options):
         super().__init__(Config(**options), arena=arena, compiled=compiled, report=report)
@@ -87,8 +87,8 @@ class Node(Rendezvous):
         self._stop()
 
     def _keep(self, formation):
-        for lane in self.formation.lanes.values() if self.formation else ():
-            discard(lane)
+        for connection in self.formation.connections.values() if self.formation else ():
+            discard(connection)
         self.formation = formation
         return formation
 
@@ -135,14 +135,15 @@ async def job_status(address, holds=lambda job: True, name="default", **options)
 
 
 async def check_mesh(*nodes):
-    """The nodes agree on the epoch, and each lane leads to the right node with no stray byte."""
+    """The nodes agree on the epoch, and each connection leads to the right node with no stray
+    byte."""
     formations = [node.formation for node in nodes]
     assert [f.node_rank for f in formations] == list(range(len(formations[0].members)))
     assert len({(f.epoch, f.members, f.key) for f in formations}) == 1
     for f in formations:
-        assert list(f.lanes) == [n for n in range(len(nodes)) if n != f.node_rank]
-        for peer, lane in f.lanes.items():
-            await sockets.send(lane.socket, bytes([f.node_rank, peer]))
+        assert list(f.connections) == [n for n in range(len(nodes)) if n != f.node_rank]
+        for peer, connection in f.connections.items():
+            await sockets.send(connection.socket, bytes([f.node_rank, peer]))
     for f in formations:
-        for peer, lane in f.lanes.items():
-            assert await sockets.receive(lane.socket, 2) == bytes([peer, f.node_rank])
+        for peer, connection in f.connections.items():
+            assert await sockets.receive(connection.socket, 2) == bytes([peer, f.node_rank])

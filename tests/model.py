@@ -41,7 +41,7 @@ def exact(rng, shape, dtype):
 
 
 def reduced(xs, op):
-    """The fold in rank order, in the wide format, rounded once."""
+    """The reduction in rank order, in the wide format, rounded once."""
     dtype = xs[0].dtype
     result = np.dtype("f8") if op == "mean" and dtype in INTEGERS else dtype
     wide = np.dtype("f4") if dtype in FLOATS[:2] else result

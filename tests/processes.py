@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 # Far below the calls' time-out and far above any detection: it tells the two apart, and no more.
 PROMPT = 15
 OPTIONS = {"timeout": 60, "connect_timeout": 60, "environ": False}
-LANES = ["tcp", "shm", "twin"]
+TRANSPORTS = ["tcp", "shm", "python"]
 
 _PUPPET = """
 import json, os, pickle, sys, time
@@ -106,7 +106,7 @@ def _run_forked(code, args, variables, quiet, stdin, stdout):
 def orchestrator(address="127.0.0.1:0", prefix=(), **options):
     """A stand-alone orchestrator's process and address."""
     code = (
-        "import asyncio, json, sys, collective, collective.orchestrator as o\n"
+        "import asyncio, json, sys, collective, collective.cluster.orchestrator as o\n"
         "config = collective.Config(**json.loads(sys.argv[1]))\n"
         "asyncio.run(o.serve(config, lambda address: print(address, flush=True)))"
     )
@@ -142,12 +142,12 @@ class Puppet:
 
 
 class Job(contextlib.ExitStack):
-    """Starts nodes, here or in processes, over one of the `LANES`. Its end is theirs."""
+    """Starts nodes, here or in processes, over one of the `TRANSPORTS`. Its end is theirs."""
 
-    def __init__(self, lane="tcp", **options):
+    def __init__(self, transport="tcp", **options):
         super().__init__()
-        self._variables = {"_COLLECTIVE_TWIN": "1"} if lane == "twin" else {}
-        transport = "tcp" if lane == "twin" else lane
+        self._variables = {"_COLLECTIVE_NO_CORE": "1"} if transport == "python" else {}
+        transport = "tcp" if transport == "python" else transport
         self.options = {**OPTIONS, "address": free_address(), "transport": transport, **options}
 
     def here(self, **options):

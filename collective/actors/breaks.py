@@ -144,8 +144,8 @@ class Breaks:
             for call in member.calls():
                 if not (call.ticket or call.busy or call.errand or call.id in group.slots):
                     group.fail(call)
-                elif call.request and call.request.mark:  # its stream may never get that far
-                    call.request.mark.abandon()
+                elif call.request and call.request.event:  # its stream may never get that far
+                    call.request.event.abandon()
 
     def _ranks_of(self, nodes: Collection[int]) -> tuple[int, ...]:
         return tuple(

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from collective.latch import Latch, SleepingLatch
-from collective.ops.request import Description, Request
+from collective.requests.request import Description, Request
 from collective.transport.executor import DONE, RUNNING, Ticket
 from collective.work import BREATH_SECONDS, Work
 
@@ -107,7 +107,7 @@ class Call(Work[Any]):
     def describe(self) -> Description:
         if self.recipe:
             kind, x, terms, out = self.recipe
-            self.request, self.recipe = kind(self.member.seat, x, *terms, out), ()
+            self.request, self.recipe = kind(self.member.context, x, *terms, out), ()
         if self.request is None:
             return Description(self.method, site=self.place, error=self.refused)
         return self.request.describe(self.place)
@@ -118,7 +118,7 @@ class Call(Work[Any]):
         self.member.pending.pop(self.id, None)
         self.request = self.ticket = None
         self.recipe = ()
-        self._settle(value, error)
+        self._complete(value, error)
 
     def done(self) -> bool:
         ticket = self.ticket

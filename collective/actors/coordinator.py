@@ -17,16 +17,16 @@ from collective.actors.runs import Run, Runs
 from collective.actors.runtime import Runtime
 from collective.actors.trace import Timeline, TracedMember
 from collective.actors.watchdog import Watchdog
+from collective.cluster.rendezvous import Formation
 from collective.config import Config
 from collective.devices.base import Device
-from collective.ops.mismatch import Disagreement, settle
-from collective.ops.request import Contract, Description
 from collective.ops.split import Split
-from collective.ops.topology import Topology
-from collective.ops.tuning import Setting
-from collective.rendezvous import Formation
+from collective.planning.topology import Topology
+from collective.planning.tuning import Setting
+from collective.requests.mismatch import Mismatch, resolve
+from collective.requests.request import Description, Signature
 from collective.transport.arena import Arena
-from collective.transport.executor import DISSENTED, DONE, NO_MEMORY
+from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY
 
 # How long the peers get to read this node's last bytes.
 _LINGER_SECONDS = 5.0
@@ -120,7 +120,7 @@ class CoordinatorActor:
         if len(assumed) == 1 and (only := assumed.pop()) and only[1] is not None:
             return self._run(group, call.id, call.id, only[1])
         if group.peers:
-            self.runs.dissent(group, call.id)
+            self.runs.mismatch(group, call.id)
         self._describe(group, call.id)
 
     def finished(self, group_id: int, id: int, state: int) -> None:
@@ -140,8 +140,8 @@ class CoordinatorActor:
             group.slot(id).calls[member.rank] = call
             self._describe(group, id)
 
-    def fold(self, group: int, call: int, step: int, lap: int) -> None:
-        self.runs.running[group, call].fold(step, lap)
+    def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
+        self.runs.running[group, call].reduce(instruction, step)
 
     def lose(self, nodes: Sequence[int], reason: str) -> None:
         self.breaks.lose(nodes, reason)
@@ -168,7 +168,7 @@ class CoordinatorActor:
         await self.node.close(_LINGER_SECONDS)
 
     def _describe(self, group: Group, id: int) -> None:
-        """The ranks did not all assume one contract, so each tells all the others of its call."""
+        """The ranks did not all assume one signature, so each tells all the others of its call."""
         slot = group.slots[id]
         if group.fault is not None:
             return self._fail(group, id)
@@ -178,15 +178,15 @@ class CoordinatorActor:
         self.node.post(group.peers, "describe", group.id, id, own)
         slot.descriptions.update(own)
         slot.described = True
-        self._settle(group, id, slot)
+        self._complete(group, id, slot)
 
     def _on_descriptions(self, group: Group, id: int, described: Sequence[Any]) -> None:
         if group.fault is None or id in group.slots:
             slot = group.slot(id)
             slot.descriptions.update((rank, Description.load(fields)) for rank, fields in described)
-            self._settle(group, id, slot)
+            self._complete(group, id, slot)
 
-    def _settle(self, group: Group, id: int, slot: Slot) -> None:
+    def _complete(self, group: Group, id: int, slot: Slot) -> None:
         if not slot.described or len(slot.descriptions) < len(group.ranks):
             return
         self.node.executor.forget(group.id, id)
@@ -194,8 +194,8 @@ class CoordinatorActor:
         descriptions = [slot.descriptions[rank] for rank in range(len(group.ranks))]
         kind = next((type(call.request) for call in calls if call.request), None)
         try:
-            contract = settle(kind, descriptions)
-        except Disagreement as disagreement:
+            signature = resolve(kind, descriptions)
+        except Mismatch as disagreement:
             del group.slots[id]
             for call in calls:
                 call.end(error=disagreement.error(call.label, descriptions))
@@ -203,9 +203,9 @@ class CoordinatorActor:
             if group.fault is not None:
                 self._fail(group, id)
             elif kind is Split:
-                self._split(group, id, contract)
+                self._split(group, id, signature)
             else:
-                self._run(group, id, id + 1, contract, descriptions)
+                self._run(group, id, id + 1, signature, descriptions)
         if (group, id) in self._splits:
             self.release_held()
 
@@ -214,7 +214,7 @@ class CoordinatorActor:
         group: Group,
         id: int,
         run_id: int,
-        contract: Contract,
+        signature: Signature,
         descriptions: Sequence[Description] = (),
     ) -> None:
         slot = group.slots.pop(id)
@@ -229,8 +229,8 @@ class CoordinatorActor:
                 # Others' descriptions may have come before the run began, or since.
                 group.slot(id).descriptions.update(slot.descriptions)
                 group.slots[id].calls = slot.calls
-                dissented = state == DISSENTED and not descriptions
-                return self._describe(group, id) if dissented else self._fail(group, id)
+                mismatched = state == MISMATCHED and not descriptions
+                return self._describe(group, id) if mismatched else self._fail(group, id)
             assert run.ticket is not None
             waited, latest = run.ticket.delay()
             if descriptions:  # they came in the order in which their ranks arrived
@@ -244,7 +244,7 @@ class CoordinatorActor:
             call.busy = True
         described_at = time.monotonic()
         run = Run(self.runs, group, run_id, requests, ended)
-        run.start(contract, descriptions, latest=last.member.rank)
+        run.start(signature, descriptions, latest=last.member.rank)
 
     def _fail(self, group: Group, id: int) -> None:
         if group.fault is None:
@@ -252,7 +252,7 @@ class CoordinatorActor:
         for call in group.slots.pop(id, Slot()).calls.values():
             group.fail(call)
 
-    def _split(self, group: Group, id: int, colors: Contract) -> None:
+    def _split(self, group: Group, id: int, colors: Signature) -> None:
         calls = group.slots.pop(id).calls
         made: dict[int, Member] = {}
         for color, ranks in colors:

@@ -110,7 +110,7 @@ class Departures:
             self._coordinator.breaks.review(group.node_of[rank])
 
     def _on_bye(self, peer: int) -> None:
-        """The peer's lane is about to end, so it will see no transfer through any more."""
+        """The peer's connection is about to end, so it will see no transfer through any more."""
         self._node.excuse(peer)
         for group in list(self._coordinator.groups.values()):
             for rank in (rank for rank, node in enumerate(group.node_of) if node == peer):

@@ -9,11 +9,11 @@ import msgpack
 
 from collective.actors.call import Call
 from collective.actors.faults import Fault
-from collective.ops.lowering import lower
-from collective.ops.request import Contract, Description, Request
-from collective.ops.tuning import Setting
+from collective.planning.lowering import lower
+from collective.planning.tuning import Setting
+from collective.program import Program
+from collective.requests.request import Description, Request, Signature
 from collective.transport.executor import Agreement, Executor, Plan
-from collective.transport.program import Program
 
 if TYPE_CHECKING:
     from collective.actors.member import Member
@@ -59,27 +59,30 @@ class Group:
         # The ranks that will make no more calls: why, and how often each used each name.
         self.departed: dict[int, tuple[str, dict[str | None, int]]] = {}
         self._executor = executor
-        self._plans: dict[tuple[str, Contract], Planned] = {}
-        self.dissent = executor.plan(Program(), Agreement(id, self.nodes, None))
+        self._plans: dict[tuple[str, Signature], Planned] = {}
+        self.mismatch = executor.plan(Program(), Agreement(id, self.nodes, None))
 
     def slot(self, call: int) -> Slot:
         return self.slots.get(call) or self.slots.setdefault(call, Slot())
 
-    def has_plan(self, request: Request, contract: Contract) -> bool:
-        return (request.call, contract) in self._plans
+    def has_plan(self, request: Request, signature: Signature) -> bool:
+        return (request.call, signature) in self._plans
 
     def plan(
-        self, requests: Sequence[Request], contract: Contract, nodes: tuple[int, ...] | None = None
+        self,
+        requests: Sequence[Request],
+        signature: Signature,
+        nodes: tuple[int, ...] | None = None,
     ) -> Planned:
         """From any thread. Request `i` owns buffers `2i` and `2i + 1`."""
-        key = requests[0].call, contract
+        key = requests[0].call, signature
         if (planned := self._plans.get(key)) is None:
-            places = list(enumerate(request.seat.rank for request in requests))
+            places = list(enumerate(request.context.rank for request in requests))
             # A rank that sends to itself has two requests: the first gives, and the last gets.
             inputs = {rank: 2 * index for index, rank in reversed(places)}
             outputs = {rank: 2 * index + 1 for index, rank in places}
-            delegated = any(request.seat.device.name != "cpu" for request in requests)
-            flows = requests[0].flows(contract, self.setting)
+            delegated = any(request.context.device.name != "cpu" for request in requests)
+            flows = requests[0].flows(signature, self.setting)
             program = lower(flows, self.setting, self.node, inputs, outputs, delegated)
             agreement = Agreement(self.id, nodes or self.nodes, fingerprint(*key))
             if len(self._plans) >= _MAX_PLANS:

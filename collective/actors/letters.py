@@ -12,8 +12,8 @@ from collective.actors.call import Call, Site
 from collective.actors.member import Member
 from collective.devices.base import Array
 from collective.errors import CollectiveError
-from collective.ops.point_to_point import Tag
-from collective.ops.values import Dress, Layout, Value, allocate
+from collective.requests.point_to_point import Tag
+from collective.values.tree import Layout, TreeSpec, Value, allocate
 
 # What a letter costs to hold, however small it is.
 _OVERHEAD_BYTES = 256
@@ -26,7 +26,7 @@ class Letter:
     tag: Tag
     id: int  # of its transfer
     layout: Layout
-    dress: Dress
+    tree_spec: TreeSpec
     send: Call | None = None  # if the sender is on this node
     coming: bool = False  # its bytes are on their way, or here
     held: bool = False  # it counts against the receiver's limit
@@ -70,7 +70,7 @@ class Receipt(Call):
         if letter is None or letter.value is None or letter.value.given is None:
             return []
         borrowed = letter.value
-        letter.value = allocate(letter.layout, letter.dress, self.member.seat.device)
+        letter.value = allocate(letter.layout, letter.tree_spec, self.member.context.device)
         letter.value.blob = borrowed.blob
         return list(zip(letter.value.arrays, borrowed.arrays, strict=True))
 
@@ -82,7 +82,7 @@ class Receipt(Call):
             self._abandoned = True
             pairs = self._move_out() if self._filled else []
         if pairs:
-            member.seat.device.copy(pairs, None)
+            member.context.device.copy(pairs, None)
         member.runtime.post(member.coordinator.postbox.abandon, self)
 
     def _outcome(self) -> Any:

@@ -17,11 +17,11 @@ from collective.actors.reform import Reform
 from collective.actors.report import report
 from collective.actors.runtime import Runtime
 from collective.actors.trace import trace_directory
+from collective.cluster.launch.bootstrap import BootstrapStore
+from collective.cluster.rendezvous import Formation, Rendezvous
 from collective.config import Config
 from collective.devices.base import Device
 from collective.errors import ClosedError, UsageError, name_all
-from collective.launch.board import Board
-from collective.rendezvous import Formation, Rendezvous
 from collective.transport.arena import Arena
 from collective.work import Work
 
@@ -54,7 +54,7 @@ class Lifecycle:
         config: Config,
         devices: Sequence[Device],
         client_of: Callable[["Lifecycle", Member], Any],
-        board: Board | None = None,
+        bootstrap: BootstrapStore | None = None,
     ) -> None:
         self.config = config
         self._trace = trace_directory()
@@ -73,7 +73,7 @@ class Lifecycle:
             arena=self.arena.descriptor if self.arena else None,
             compiled=compiled,
             report=lambda: report(self.coordinator),
-            board=board,
+            bootstrap=bootstrap,
         )
         self._world: dict[int, Member] = {}  # by place; replaced, and never changed
         self._entering: asyncio.Task[None] | None = None
@@ -99,10 +99,10 @@ class Lifecycle:
         seconds, work = _seconds(grace), Work[None]()
         for each in member.coordinator.family(member):
             each.leave(CLOSED, close=True)
-        self.closed._listen(finish := work._settle)
+        self.closed._listen(finish := work._complete)
         work._listen(lambda: self.closed._unlisten(finish))
         if not work.done():
-            self.runtime.post(self._close_client, member, seconds, work._settle)
+            self.runtime.post(self._close_client, member, seconds, work._complete)
         return work
 
     def finish(self, place: int, error: BaseException | None) -> None:
@@ -115,9 +115,9 @@ class Lifecycle:
         for member in self._members():
             member.disown()
         self.entered._listeners.clear()
-        self.entered._settle(error=ClosedError("this coordinator belongs to the parent process."))
+        self.entered._complete(error=ClosedError("this coordinator belongs to the parent process."))
         self.closed._listeners.clear()
-        self.closed._settle()
+        self.closed._complete()
 
     def reform(self, min_nodes: int, call: Call) -> None:
         if self._reform.ask(call, min_nodes):
@@ -163,7 +163,7 @@ class Lifecycle:
             self._failed_entry = error
             self._closing.set()
         else:
-            self.entered._settle()
+            self.entered._complete()
 
     async def _advance(
         self, survivors: Sequence[Member], min_nodes: int, seconds: float
@@ -207,7 +207,7 @@ class Lifecycle:
                 suspect,
                 self._trace,
             )
-        except Exception:  # its lanes have closed, so for the others this node is lost
+        except Exception:  # its connections have closed, so for the others this node is lost
             self._close(0, None)
             raise
         members = list(self.coordinator.world.members.values())
@@ -219,7 +219,7 @@ class Lifecycle:
             formation.node_rank,
             len(formation.members),
             name_all(member.rank for member in members),
-            members[0].seat.size,
+            members[0].context.size,
         )
 
     def _retire(self, coordinator: CoordinatorActor) -> None:
@@ -290,8 +290,8 @@ class Lifecycle:
             for call in member.calls():
                 call.end(error=member.closed_error(call))
         process.release(self)
-        self.entered._settle(error=self._failed_entry)
-        self.closed._settle()
+        self.entered._complete(error=self._failed_entry)
+        self.closed._complete()
 
 
 def _seconds(timeout: object) -> float | None:

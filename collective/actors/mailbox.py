@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from collective.actors.call import Call
 from collective.actors.letters import Letter, Receipt
-from collective.ops.point_to_point import Tag
+from collective.requests.point_to_point import Tag
 
 MAX_HELD_BYTES = 64 << 20
 

@@ -19,10 +19,10 @@ from collective.actors.group import ID_MASK, Group, fingerprint
 from collective.devices.base import Device
 from collective.errors import ClosedError, CollectiveError, UsageError
 from collective.latch import Latch, SleepingLatch
-from collective.ops.request import Request, Seat
-from collective.ops.values import NATIVE
+from collective.requests.request import RankContext, Request
 from collective.stats import Stats
 from collective.transport.executor import Plan, Ticket
+from collective.values.tree import NATIVE
 from collective.work import Work
 
 if TYPE_CHECKING:
@@ -55,12 +55,12 @@ class Member:
         self.group = group
         self.rank = rank
         self.world_rank = group.ranks[rank]
-        self.seat = Seat(rank, len(group.ranks), device, group.setting.reproducible)
+        self.context = RankContext(rank, len(group.ranks), device, group.setting.reproducible)
         self.timeout = coordinator.config.timeout
         self.stats = Stats()
         self.before_end: Callable[[Call], None] | None = None  # set while calls are traced
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
-        self._divisor = float(self.seat.size)
+        self._divisor = float(self.context.size)
         self._other_ids = itertools.count(-1, -1)
         # The lock orders a call's entry into `pending` against changes to the flags below it.
         # A signal's handler may close the client while its own thread holds it.
@@ -152,7 +152,7 @@ class Member:
                 self.counts[call.name] = call.sequence + 1
                 self.pending[call.id] = call
                 if call.refused is not None:
-                    call._settle(error=self.usage_error(call, call.refused))
+                    call._complete(error=self.usage_error(call, call.refused))
                 if call.ticket is None:
                     self.runtime.post(self.coordinator.register, call)
             except BaseException as error:
@@ -173,7 +173,7 @@ class Member:
             try:
                 self._prepare(call, timeout, kind, args)
             except Exception as error:
-                call._settle(error=self.usage_error(call, _complaint(error)))
+                call._complete(error=self.usage_error(call, _complaint(error)))
             else:
                 self._enter(call, self._refuse, handler)
         return call
@@ -188,7 +188,7 @@ class Member:
                 self._admit(call, timeout)
                 handler = make()
             except (TypeError, ValueError) as error:
-                call._settle(error=self.usage_error(call, str(error)))
+                call._complete(error=self.usage_error(call, str(error)))
             else:
                 self._enter(call, self._refuse_if_closed, handler)
         return call
@@ -246,7 +246,7 @@ class Member:
         while self.chains:
             chain, kind = self.chains.popitem()
             chain._listeners.clear()
-            chain._settle(error=ClosedError(f"{kind}: it belongs to the parent process."))
+            chain._complete(error=ClosedError(f"{kind}: it belongs to the parent process."))
 
     def give_up(self, error: BaseException) -> None:
         """The order is lost, as when Ctrl-C leaves a call half made and its id taken."""
@@ -257,13 +257,13 @@ class Member:
         request = call.request
         if call.ticket is None or request is None or request.value is None:
             return
-        contract, results = request.assume(), request.results
-        if contract is None or any(result.dress.kinds != (NATIVE,) for result in results):
+        signature, results = request.assume(), request.results
+        if signature is None or any(result.tree_spec.kinds != (NATIVE,) for result in results):
             return
         if len(self._shortcuts) >= _MAX_SHORTCUTS:
             self._shortcuts.clear()
         result = (results or [request.value])[0].arrays[0]
-        plan, shape = self.group.plan([request], contract).plan, result.shape if results else None
+        plan, shape = self.group.plan([request], signature).plan, result.shape if results else None
         with contextlib.suppress(TypeError):  # a term that counts only by its truth
             self._shortcuts[key] = Shortcut(plan, shape, result.dtype, request.shift() == 0)
 
@@ -283,24 +283,24 @@ class Member:
         self, call: Call, timeout: object, kind: type[Request], args: tuple[Any, ...]
     ) -> None:
         self._admit(call, timeout)
-        request = kind(self.seat, *args)
-        request.mark = self.seat.device.mark()
+        request = kind(self.context, *args)
+        request.event = self.context.device.record_event()
         call.request = request
 
     def _straight(self, request: Request) -> Callable[[int], Ticket] | None:
         """How to hand the request to the executor, if that is all that it needs."""
-        contract = request.assume()
-        if contract is None:
+        signature = request.assume()
+        if signature is None:
             return None
-        if self.seat.size > _MAX_RANKS_TO_PLAN and not self.group.has_plan(request, contract):
+        if self.context.size > _MAX_RANKS_TO_PLAN and not self.group.has_plan(request, signature):
             return None
         try:
-            staging = request.stage(contract)
+            staging = request.stage(signature)
         except MemoryError:  # the coordinator will meet it too, and tell the others
             return None
         if staging.before or staging.after:
             return None
-        plan = self.group.plan([request], contract).plan
+        plan = self.group.plan([request], signature).plan
         buffers = [staging.inputs, staging.outputs]
         return lambda id: plan.submit(id, buffers, (), self._divisor, None, self.rank)
 
@@ -315,9 +315,9 @@ class Member:
 
     def _refuse(self, call: Call) -> bool:
         if self.left is not None and not self._goes_on():
-            call._settle(error=self.closed_error(call))
+            call._complete(error=self.closed_error(call))
         elif (fault := self.group.fault) is not None:
-            call._settle(error=fault.error(call.label, self.group.ranks))
+            call._complete(error=fault.error(call.label, self.group.ranks))
         return call._done
 
     def _goes_on(self) -> bool:
@@ -325,7 +325,7 @@ class Member:
 
     def _refuse_if_closed(self, call: Call) -> bool:
         if self.closed:
-            call._settle(error=self.closed_error(call))
+            call._complete(error=self.closed_error(call))
         return self.closed
 
     def closed_error(self, call: Call) -> CollectiveError:

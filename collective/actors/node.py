@@ -1,4 +1,5 @@
-"""The node: this process's end of the network in one epoch. It owns the lanes and the executor."""
+"""The node: this process's end of the network in one epoch. It owns the connections and the
+executor."""
 
 import asyncio
 import contextlib
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 import msgpack
 
 from collective.actors.runtime import Runtime
-from collective.rendezvous import Formation
+from collective.cluster.rendezvous import Formation
 from collective.transport.arena import Arena
 from collective.transport.executor import Executor
 
@@ -23,14 +24,14 @@ _CONFIRM_SECONDS = 0.3
 
 def has_compiled_core() -> bool:
     """The variable lets the tests run the twin where there is a C core."""
-    forced = os.environ.get("_COLLECTIVE_TWIN") == "1"
+    forced = os.environ.get("_COLLECTIVE_NO_CORE") == "1"
     return not forced and importlib.util.find_spec("collective._core") is not None
 
 
 class Owner(Protocol):
     def finished(self, group: int, call: int, state: int) -> None: ...
 
-    def fold(self, group: int, call: int, step: int, lap: int) -> None: ...
+    def reduce(self, group: int, call: int, instruction: int, step: int) -> None: ...
 
     def lose(self, nodes: Sequence[int], reason: str) -> None:
         """These nodes have gone without a word."""
@@ -49,11 +50,13 @@ class Node:
     ) -> None:
         self.rank = formation.node_rank
         self.members = formation.members
-        self.shares_memory = any(lane.rings is not None for lane in formation.lanes.values())
+        self.shares_memory = any(
+            connection.rings is not None for connection in formation.connections.values()
+        )
         self.handlers: dict[str, Callable[..., None]] = {}
         self._runtime, self._owner, self._peer_timeout = runtime, owner, peer_timeout
-        self._lanes = formation.lanes
-        self._open = set(formation.lanes)
+        self._connections = formation.connections
+        self._open = set(formation.connections)
         self._gone: set[int] = set()  # lost, or said that they would go
         self._all_ended = asyncio.Event()
         self._doubted_since: float | None = None
@@ -64,8 +67,8 @@ class Node:
             self._close_sockets()
             raise
         finally:
-            for lane in self._lanes.values():
-                for descriptor in {lane.rings, lane.arena} - {None}:
+            for connection in self._connections.values():
+                for descriptor in {connection.rings, connection.arena} - {None}:
                     os.close(descriptor)  # type: ignore[arg-type]
 
     @property
@@ -84,7 +87,7 @@ class Node:
                 self.executor.post(node, packed)
 
     def excuse(self, node: int) -> None:
-        """The end of this node's lane will be no news."""
+        """The end of this node's connection will be no news."""
         self._gone.add(node)
 
     def check_silence(self) -> None:
@@ -119,8 +122,8 @@ class Node:
     def finished(self, group: int, call: int, state: int) -> None:
         self._guard(self._owner.finished, group, call, state)
 
-    def fold(self, group: int, call: int, step: int, lap: int) -> None:
-        self._guard(self._owner.fold, group, call, step, lap)
+    def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
+        self._guard(self._owner.reduce, group, call, instruction, step)
 
     def message(self, peer: int, data: bytes) -> None:
         try:
@@ -155,16 +158,16 @@ class Node:
     def _make_executor(self, arena: Arena | None) -> Executor:
         me = self.members[self.rank]
         if not me.compiled:
-            from collective.transport.twin import TwinExecutor
+            from collective.transport.python_executor import PythonExecutor
 
-            return TwinExecutor(self.rank, self._lanes, self, self._heartbeat)
+            return PythonExecutor(self.rank, self._connections, self, self._heartbeat)
         from collective.transport.compiled import CompiledExecutor
 
         neighbours = sum(member.host == me.host for member in self.members)
         cores = len(os.sched_getaffinity(0))
         return CompiledExecutor(
             self.rank,
-            self._lanes,
+            self._connections,
             self,
             self._heartbeat,
             arena=arena.memory if arena and self.shares_memory else None,
@@ -173,5 +176,5 @@ class Node:
         )
 
     def _close_sockets(self) -> None:
-        for lane in self._lanes.values():
-            lane.socket.close()
+        for connection in self._connections.values():
+            connection.socket.close()

@@ -19,10 +19,10 @@ from collective.actors.mailbox import MAX_HELD_BYTES, Mailbox
 from collective.actors.member import Member
 from collective.actors.runs import Run
 from collective.errors import CollectiveTimeoutError, name_all
-from collective.ops.point_to_point import Recv, Send, Tag
-from collective.ops.request import check_out
-from collective.ops.values import Dress, Layout, Value, allocate
+from collective.requests.point_to_point import Recv, Send, Tag
+from collective.requests.request import check_out
 from collective.transport.executor import DONE
+from collective.values.tree import Layout, TreeSpec, Value, allocate
 
 if TYPE_CHECKING:
     from collective.actors.coordinator import CoordinatorActor
@@ -48,7 +48,7 @@ class Postbox:
             return group.fail(call)
         id, value = next(self._ids) & ID_MASK, request.value
         self._boxes[member].sending[id] = call
-        offer = request.target, member.rank, request.tag, id, value.layout, value.dress
+        offer = request.target, member.rank, request.tag, id, value.layout, value.tree_spec
         if request.target in group.members:
             return self._post(group, Letter(*offer, call))
         self._coordinator.node.post([group.node_of[request.target]], "offer", group.id, *offer)
@@ -119,9 +119,9 @@ class Postbox:
             self._boxes.pop(member, None)
 
     def _on_offer(
-        self, group: Group, target: int, source: int, tag: Tag, id: int, layout: Any, dress: Any
+        self, group: Group, target: int, source: int, tag: Tag, id: int, layout: Any, tree_spec: Any
     ) -> None:
-        self._post(group, Letter(target, source, tag, id, Layout(*layout), Dress(*dress)))
+        self._post(group, Letter(target, source, tag, id, Layout(*layout), TreeSpec(*tree_spec)))
 
     def _post(self, group: Group, letter: Letter) -> None:
         if group.fault is not None or letter.target in group.departed:
@@ -148,7 +148,7 @@ class Postbox:
     def _admit(self, member: Member, box: Mailbox) -> None:
         for letter in box.admit():
             if member.group.fault is None:
-                self._transfer(member.group, letter, Recv(member.seat, None, letter.tag, None))
+                self._transfer(member.group, letter, Recv(member.context, None, letter.tag, None))
 
     def _fits(self, letter: Letter, receipt: Receipt) -> bool:
         """If its `out` does not, the `recv` fails."""
@@ -175,7 +175,7 @@ class Postbox:
         if letter.send:
             letter.send.busy = True
         if into is not None:
-            letter.coming, into.offered = True, (letter.layout, letter.dress)
+            letter.coming, into.offered = True, (letter.layout, letter.tree_spec)
             self._boxes[group.members[letter.target]].moving.add(letter.id)
             requests.append(into)
         nodes = tuple(sorted({group.node_of[letter.source], group.node_of[letter.target]}))
@@ -213,7 +213,9 @@ class Postbox:
         if not request.results:  # the transfer filled other arrays than this `recv`'s
             request.results = [value]
             if out := request.out():
-                request.results = [allocate(letter.layout, letter.dress, request.seat.device, out)]
+                request.results = [
+                    allocate(letter.layout, letter.tree_spec, request.context.device, out)
+                ]
                 request.results[0].blob = value.blob
                 pairs = list(zip(out.arrays, value.arrays, strict=True))
         self._coordinator.runs.copy([(request, pairs)], partial(self._copied, letter))
@@ -246,5 +248,5 @@ def _fail(letter: Letter | None) -> None:
 
 
 def _senders(receipt: Receipt) -> list[int]:
-    (rank, size), source = receipt.member.seat[:2], receipt.wanted[1]
+    (rank, size), source = receipt.member.context[:2], receipt.wanted[1]
     return [r for r in range(size) if r != rank] if source is None else [source]

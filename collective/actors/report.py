@@ -6,7 +6,7 @@ from typing import Any
 from collective.actors.call import Call
 from collective.actors.coordinator import CoordinatorActor
 from collective.actors.member import Member
-from collective.ops.point_to_point import Recv, Send
+from collective.requests.point_to_point import Recv, Send
 
 _MAX_CALLS = 32
 _MAX_NAMES = 256

@@ -7,9 +7,9 @@ from typing import Any
 from collective.actors.group import Group
 from collective.actors.runtime import Runtime
 from collective.devices.base import Delegate, DeviceError
-from collective.ops.request import Contract, Description, Request
-from collective.ops.staging import Staging
+from collective.requests.request import Description, Request, Signature
 from collective.transport.executor import ABORTED, DONE, NO_MEMORY, RUNNING, Executor, Ticket
+from collective.values.staging import Staging
 
 # Copies of up to this size are quicker than the trip to a helper thread.
 _INLINE_BYTES = 64 << 10
@@ -26,17 +26,17 @@ class Runs:
     ) -> None:
         self.runtime, self.executor, self.failed = runtime, executor, failed
         self.running: dict[tuple[int, int], Run] = {}
-        self._dissents: dict[tuple[int, int], Ticket] = {}
+        self._mismatches: dict[tuple[int, int], Ticket] = {}
 
-    def dissent(self, group: Group, id: int) -> None:
+    def mismatch(self, group: Group, id: int) -> None:
         """Vote against a call, which makes every node describe it."""
-        self._dissents[group.id, id] = group.dissent.submit(id, [[], []], (), 1.0, None, 0)
+        self._mismatches[group.id, id] = group.mismatch.submit(id, [[], []], (), 1.0, None, 0)
 
     def finished(self, group: int, id: int, state: int) -> bool:
         """Returns whether the call was one of these."""
         if run := self.running.pop((group, id), None):
             run.finish(state)
-        return run is not None or self._dissents.pop((group, id), None) is not None
+        return run is not None or self._mismatches.pop((group, id), None) is not None
 
     def copy(
         self,
@@ -48,17 +48,19 @@ class Runs:
 
         def copy_all() -> None:
             for request, pairs in jobs:
-                request.seat.device.copy(pairs, request.mark)
+                request.context.device.copy(pairs, request.event)
 
         nbytes = sum(target.nbytes + 256 for _, pairs in jobs for target, _ in pairs)
-        if nbytes > _INLINE_BYTES or any(request.seat.device.name != "cpu" for request, _ in jobs):
+        if nbytes > _INLINE_BYTES or any(
+            request.context.device.name != "cpu" for request, _ in jobs
+        ):
             return self.runtime.offload(copy_all, then)
         copy_all()
         then(None)
 
 
 class Run:
-    """`ended` gets DONE, DISSENTED or ABORTED, once nothing touches the requests' arrays.
+    """`ended` gets DONE, MISMATCHED or ABORTED, once nothing touches the requests' arrays.
 
     ABORTED means that the group has been broken.
     """
@@ -79,7 +81,7 @@ class Run:
 
     def start(
         self,
-        contract: Contract,
+        signature: Signature,
         descriptions: Sequence[Description] = (),
         *,
         nodes: tuple[int, ...] | None = None,
@@ -88,15 +90,19 @@ class Run:
         """`nodes` take part, if not all of the group's; `latest` is the last local rank to call."""
         for request in self._requests:
             try:
-                self._stagings.append(request.stage(contract, descriptions))
+                self._stagings.append(request.stage(signature, descriptions))
             except Exception as error:
                 return self._fail(error, [request])
-        submit = partial(self._submit, contract, descriptions, nodes, latest)
+        submit = partial(self._submit, signature, descriptions, nodes, latest)
         self._runs.copy([(r, s.before) for r, s in self._staged()], submit)
 
-    def fold(self, step: int, lap: int) -> None:
+    def reduce(self, instruction: int, step: int) -> None:
         assert self._delegate is not None
-        self._delegate.fold(step, lap, partial(self._runs.runtime.post, self._folded, step, lap))  # type: ignore[arg-type]
+        self._delegate.reduce(
+            instruction,
+            step,
+            partial(self._runs.runtime.post, self._reduced, instruction, step),  # type: ignore[arg-type]
+        )
 
     def finish(self, state: int) -> None:
         if self._delegate is not None:
@@ -113,7 +119,7 @@ class Run:
 
     def _submit(
         self,
-        contract: Contract,
+        signature: Signature,
         descriptions: Sequence[Description],
         nodes: tuple[int, ...] | None,
         latest: int,
@@ -124,13 +130,13 @@ class Run:
             return self._fail(error, requests)
         buffers = [side for staging in self._stagings for side in staging[:2]]
         try:
-            program, plan = self._group.plan(requests, contract, nodes)
+            program, plan = self._group.plan(requests, signature, nodes)
             weights, divisor = requests[0].factors(descriptions)
             scratch = None
             if program.delegated:
                 from collective.devices.cuda import make_delegate
 
-                devices, marks = [r.seat.device for r in requests], [r.mark for r in requests]
+                devices, marks = [r.context.device for r in requests], [r.event for r in requests]
                 self._delegate = make_delegate(program, devices, marks, buffers, weights, divisor)
                 scratch = self._delegate.scratch
             self.ticket = plan.submit(self._id, buffers, weights, divisor, scratch, latest)
@@ -143,10 +149,12 @@ class Run:
         elif state != RUNNING and self._group.fault:
             self.finish(ABORTED)
 
-    def _folded(self, step: int, lap: int, error: BaseException | None) -> None:
-        if error is not None:  # the abort must reach the executor before the step counts as done
-            self._blame(error, [r for r in self._requests if r.seat.device.name != "cpu"])
-        self._runs.executor.resume(self._group.id, self._id, step, lap)
+    def _reduced(self, instruction: int, step: int, error: BaseException | None) -> None:
+        if (
+            error is not None
+        ):  # the abort must reach the executor before the instruction counts as done
+            self._blame(error, [r for r in self._requests if r.context.device.name != "cpu"])
+        self._runs.executor.resume(self._group.id, self._id, instruction, step)
 
     def _copied_out(self, error: Exception | None) -> None:
         if error is None:
@@ -156,8 +164,8 @@ class Run:
 
     def _blame(self, error: BaseException, requests: Sequence[Request]) -> None:
         if isinstance(error, DeviceError):
-            requests = [r for r in requests if r.seat.device.name == error.device] or requests
-        self._runs.failed(self._group, [request.seat.rank for request in requests], error)
+            requests = [r for r in requests if r.context.device.name == error.device] or requests
+        self._runs.failed(self._group, [request.context.rank for request in requests], error)
 
     def _fail(self, error: BaseException, requests: Sequence[Request]) -> None:
         self._blame(error, requests)

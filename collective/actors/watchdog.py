@@ -97,7 +97,11 @@ class Watchdog:
 
 def _answers(group: Group, name: str | None, sequence: Any) -> list[Answer]:
     return [
-        (rank, False, f"made the call, but the work before it on {member.seat.device.name} goes on")
+        (
+            rank,
+            False,
+            f"made the call, but the work before it on {member.context.device.name} goes on",
+        )
         if _held_by_device(member, name, sequence)
         else (rank, member.counts.get(name, 0) > sequence, _waiting_in(member))
         for rank, member in group.members.items()
@@ -106,7 +110,7 @@ def _answers(group: Group, name: str | None, sequence: Any) -> list[Answer]:
 
 def _held_by_device(member: Member, name: str | None, sequence: int) -> bool:
     calls = [call for call in member.calls() if (call.name, call.sequence) == (name, sequence)]
-    marks = [request.mark for call in calls if (request := call.request)]
+    marks = [request.event for call in calls if (request := call.request)]
     return any(mark and not mark.reached() for mark in marks)
 
 

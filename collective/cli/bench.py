@@ -14,9 +14,9 @@ from collective.cli.exits import plain_errors
 from collective.cli.launch import launch
 from collective.cli.plot import check_plot, draw
 from collective.client import Client
-from collective.devices.formats import NAMES, dtype_of
+from collective.cluster.launch.plan import make_plan
 from collective.errors import CollectiveError, ConfigError
-from collective.launch.plan import make_plan
+from collective.formats import NAMES, dtype_of
 from collective.runner import run
 
 Data = dict[str, Any]

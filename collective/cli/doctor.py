@@ -16,13 +16,13 @@ from rich.text import Text
 
 from collective.actors.node import has_compiled_core
 from collective.cli.cases import Arrays
+from collective.cluster.launch.plan import make_plan
 from collective.config import Config
 from collective.devices import cuda
 from collective.devices.cuda.survey import Finding as GpuFinding
 from collective.devices.cuda.survey import survey
-from collective.devices.formats import dtype_of
 from collective.errors import CollectiveError, ConfigError, printable
-from collective.launch.plan import make_plan
+from collective.formats import dtype_of
 from collective.startup import connect
 from collective.transport.arena import Arena
 

@@ -1,4 +1,4 @@
-/* A call's life: the agreement, the window of laps, and the order of its tasks.
+/* A call's life: the agreement, the window of steps, and the order of its tasks.
  *
  * Only call_settle ends a call, and only its last caller on the stack may use it: once a call has
  * ended, its owner may free it. */
@@ -43,7 +43,7 @@ void calls_abort(Engine *engine) {
             if (entry->call && entry->call->outcome == RUNNING &&
                 group_aborted(engine, entry->group))
                 entry->call->outcome = ABORTED;
-    folds_withdraw(engine);
+    reductions_withdraw(engine);
     for (int peer = 0; peer < engine->nnodes; peer++) link_withdraw(&engine->links[peer], 1);
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket], *next; entry; entry = next) {
@@ -65,96 +65,97 @@ void group_abort(Engine *engine, uint64_t group) {
 
 static void task_ready(Engine *engine, Task *task) {
     Call *call = task->call;
-    const Step *step = task->step;
-    int empty = step_elements(step, task->lap) == 0;
-    if (step->kind == STEP_RECV && !empty) return; /* it starts when its frame comes */
+    const Instruction *instr = task->instr;
+    int empty = instr_elements(instr, task->step) == 0;
+    if (instr->kind == INSTR_RECV && !empty) return; /* it starts when its frame comes */
     task->waits = -1;
-    if (empty || step->kind == STEP_FOLD) queue_push(&engine->ready, &task->item);
-    else if (task->lap < call->credits[step->partner].may_send) send_segment(engine, task);
+    if (empty || instr->kind == INSTR_REDUCE) queue_push(&engine->ready, &task->item);
+    else if (task->step < call->credits[instr->partner].may_send) send_segment(engine, task);
     else queue_push(&call->uncredited, &task->item);
 }
 
-static void open_laps(Engine *engine, Call *call) {
+static void open_steps(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
-    while (call->opened < plan->laps && call->opened < call->base + call->slots) {
-        uint32_t lap = call->opened++;
-        call->unfinished[lap % call->slots] = plan->nsteps;
-        for (int i = 0; i < plan->nsteps; i++) {
-            const Step *step = &plan->steps[i];
-            Task *task = call_task(call, i, lap);
-            *task = (Task){.call = call, .step = step, .lap = lap, .readers = step->readers};
-            task->waits = step->nafter + step_gated(call, step);
+    while (call->opened < plan->steps && call->opened < call->base + call->slots) {
+        uint32_t step = call->opened++;
+        call->unfinished[step % call->slots] = plan->ninstrs;
+        for (int i = 0; i < plan->ninstrs; i++) {
+            const Instruction *instr = &plan->instrs[i];
+            Task *task = call_task(call, i, step);
+            *task = (Task){.call = call, .instr = instr, .step = step, .readers = instr->readers};
+            task->waits = instr->nafter + instr_gated(call, instr);
             if (!task->waits) task_ready(engine, task);
         }
     }
 }
 
-/* An open lap has room for all that it receives. Credit goes out a quarter window at a time. */
+/* An open step has room for all that it receives. Credit goes out a quarter window at a time. */
 static void grant_credit(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     for (int i = 0; i < plan->npartners; i++) {
         const Partner *partner = &plan->partners[i];
         uint32_t *granted = &call->credits[i].granted;
-        if (*granted >= partner->laps_from || call->opened <= *granted) continue;
-        if (call->opened < partner->laps_from && call->opened - *granted < plan->window / 4)
+        if (*granted >= partner->steps_from || call->opened <= *granted) continue;
+        if (call->opened < partner->steps_from && call->opened - *granted < plan->window / 4)
             continue;
         *granted = call->opened;
         send_header(
             engine, partner->peer,
-            (Header){FRAME_CREDIT, .lap = *granted, .group = plan->group, .call = call->id});
+            (Header){FRAME_CREDIT, .step = *granted, .group = plan->group, .call = call->id});
     }
 }
 
-void call_credit(Engine *engine, Call *call, int partner, uint32_t laps) {
-    call->credits[partner].may_send = laps;
+void call_credit(Engine *engine, Call *call, int partner, uint32_t steps) {
+    call->credits[partner].may_send = steps;
     Queue held = queue_take(&call->uncredited);
     for (Task *task; (task = queue_pop(&held));) task_ready(engine, task);
 }
 
 void task_finish(Engine *engine, Task *task) {
     Call *call = task->call;
-    const Step *step = task->step;
-    uint32_t lap = task->lap;
-    for (int i = 0; i < step->nsources; i++) {
-        if (step->sources[i].buffer != TEMPORARY) continue;
-        Task *writer = call_task(call, step->sources[i].offset, lap);
+    const Instruction *instr = task->instr;
+    uint32_t step = task->step;
+    for (int i = 0; i < instr->nsources; i++) {
+        if (instr->sources[i].buffer != TEMPORARY) continue;
+        Task *writer = call_task(call, instr->sources[i].offset, step);
         if (--writer->readers == 0) task_release(engine, writer);
     }
     if (task->readers == 0) task_release(engine, task);
-    for (int i = 0; i < step->nnext; i++) {
-        Task *next = call_task(call, step->next[i], lap);
+    for (int i = 0; i < instr->nnext; i++) {
+        Task *next = call_task(call, instr->next[i], step);
         if (next->waits > 0 && --next->waits == 0) task_ready(engine, next);
     }
-    if (--call->unfinished[lap % call->slots] > 0) return;
+    if (--call->unfinished[step % call->slots] > 0) return;
     while (call->base < call->opened && call->unfinished[call->base % call->slots] == 0)
         call->base++;
-    open_laps(engine, call);
+    open_steps(engine, call);
     grant_credit(engine, call);
 }
 
 void call_agree(Engine *engine, Call *call) {
     if (call->agreed) return;
     call->agreed = 1;
-    for (uint32_t lap = call->base; lap < call->opened; lap++)
-        for (int i = 0; i < call->plan->nsteps; i++) {
-            Task *task = call_task(call, i, lap);
-            if ((task->step->gated || !call->early) && --task->waits == 0) task_ready(engine, task);
+    for (uint32_t step = call->base; step < call->opened; step++)
+        for (int i = 0; i < call->plan->ninstrs; i++) {
+            Task *task = call_task(call, i, step);
+            if ((task->instr->gated || !call->early) && --task->waits == 0)
+                task_ready(engine, task);
         }
 }
 
 /* In round k a node votes to the one 2^k places on, once it has heard all earlier rounds, so after
- * the last round it has heard, by hearsay, from everybody. Dissent needs no such patience. */
-static void vote(Engine *engine, Call *call, int dissent) {
+ * the last round it has heard, by hearsay, from everybody. Mismatch needs no such patience. */
+static void vote(Engine *engine, Call *call, int mismatch) {
     const Plan *plan = call->plan;
     for (; call->votes_sent < plan->rounds; call->votes_sent++) {
         uint32_t earlier = (1u << call->votes_sent) - 1;
-        if (!dissent && (call->votes_heard & earlier) != earlier) return;
+        if (!mismatch && (call->votes_heard & earlier) != earlier) return;
         send_header(engine, plan->vote_to[call->votes_sent],
-                    (Header){FRAME_VOTE, dissent ? FLAG_DISSENT : 0, .tag = call->votes_sent,
-                             .lap = call->latest, .group = plan->group, .call = call->id,
+                    (Header){FRAME_VOTE, mismatch ? FLAG_MISMATCH : 0, .tag = call->votes_sent,
+                             .step = call->latest, .group = plan->group, .call = call->id,
                              .digest = plan->digest});
     }
-    if (dissent) call_stop(engine, call, DISSENTED);
+    if (mismatch) call_stop(engine, call, MISMATCHED);
 }
 
 static int heard_all(const Call *call) {
@@ -166,10 +167,10 @@ void call_hear_vote(Engine *engine, Call *call, const Header *heard) {
     call->votes_heard |= 1u << heard->tag;
     /* A vote leaves when the last arrival that it speaks for happens, so the last vote names it. */
     if (engine->now > call->started) {
-        call->latest = heard->lap;
+        call->latest = heard->step;
         call->waited = engine->now - call->started;
     }
-    vote(engine, call, (heard->flags & FLAG_DISSENT) || heard->digest != call->plan->digest);
+    vote(engine, call, (heard->flags & FLAG_MISMATCH) || heard->digest != call->plan->digest);
     if (call->outcome == RUNNING && heard_all(call)) call_agree(engine, call);
 }
 
@@ -189,8 +190,8 @@ void call_start(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     uint64_t group = plan->group, id = call->id;
     if (group_aborted(engine, group)) return publish_outcome(engine, call, ABORTED);
-    call->slots = plan->laps < plan->window ? plan->laps : plan->window;
-    size_t tasks = (size_t)call->slots * plan->nsteps * sizeof(Task);
+    call->slots = plan->steps < plan->window ? plan->steps : plan->window;
+    size_t tasks = (size_t)call->slots * plan->ninstrs * sizeof(Task);
     size_t credits = plan->npartners * sizeof(Credit);
     call->tasks = malloc(tasks + credits + call->slots * sizeof(int) + 1);
     Entry *entry = call->tasks ? entry_find(engine, group, id, 1) : NULL;
@@ -207,9 +208,9 @@ void call_start(Engine *engine, Call *call) {
     call->early = ++engine->active <= MAX_EARLY_CALLS;
     call->agreed = plan->rounds == 0;
     call->started = engine->now;
-    engine->bulky += plan->laps > 1;
-    vote(engine, call, plan->dissents);
-    if (call->outcome == RUNNING) open_laps(engine, call);
+    engine->bulky += plan->steps > 1;
+    vote(engine, call, plan->mismatches);
+    if (call->outcome == RUNNING) open_steps(engine, call);
     int replay = entry->early.head != NULL;
     call_settle(engine, call);
     if (replay) entry_replay(engine, group, id);
@@ -219,7 +220,7 @@ void call_stop(Engine *engine, Call *call, int outcome) {
     if (call->outcome != RUNNING) return;
     call->outcome = outcome;
     if (!call->agreed && !call->early) return; /* none of its tasks has started */
-    folds_withdraw(engine);
+    reductions_withdraw(engine);
     for (int i = 0; i < call->plan->npartners; i++)
         link_withdraw(&engine->links[call->plan->partners[i].peer], call->agreed);
 }
@@ -227,16 +228,16 @@ void call_stop(Engine *engine, Call *call, int outcome) {
 void call_settle(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     if (call->outcome == RUNNING) {
-        if (call->base < plan->laps || !heard_all(call)) return;
+        if (call->base < plan->steps || !heard_all(call)) return;
         call->outcome = DONE;
     } else {
         if (call->away) return;
-        for (uint32_t lap = call->base; lap < call->opened; lap++)
-            for (int i = 0; i < plan->nsteps; i++) task_release(engine, call_task(call, i, lap));
+        for (uint32_t step = call->base; step < call->opened; step++)
+            for (int i = 0; i < plan->ninstrs; i++) task_release(engine, call_task(call, i, step));
     }
     free(call->tasks);
     engine->active--;
-    engine->bulky -= plan->laps > 1;
+    engine->bulky -= plan->steps > 1;
     entry_find(engine, plan->group, call->id, 0)->call = NULL;
     entry_forget(engine, plan->group, call->id);
     publish_outcome(engine, call, call->outcome);

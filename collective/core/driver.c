@@ -5,7 +5,7 @@
  *
  *   DOZING    callers have been driving: it looks again in a millisecond, and they need not wake it
  *   PARKED    one caller has been driving for long, and wakes it when it leaves
- *   SLEEPING  it has run out of work, and watches the lanes
+ *   SLEEPING  it has run out of work, and watches the connections
  */
 #include <errno.h>
 #include <math.h>
@@ -242,8 +242,8 @@ int engine_start(Engine *engine) {
     return errno ? -1 : 0;
 }
 
-/* Aborts every call, ends the threads, and lets go of the lanes. A call with a fold still on a
- * device ends when that is resumed. */
+/* Aborts every call, ends the threads, and lets go of the connections. A call with a reduction
+ * still on a device ends when that is resumed. */
 void engine_stop(Engine *engine) {
     pthread_mutex_lock(&engine->lock);
     if (engine->stopped) {

@@ -44,7 +44,7 @@ Engine *engine_new(int nnodes, int node) {
     return NULL;
 }
 
-int engine_add_lane(Engine *engine, int peer, int fd, int rings, int arena) {
+int engine_add_connection(Engine *engine, int peer, int fd, int rings, int arena) {
     Link *link = &engine->links[peer];
     if (stream_open(&link->stream, fd, rings, arena, engine->node < peer) < 0) return -1;
     if (rings >= 0 && !(link->loans = calloc(LOAN_SLOTS, sizeof(Task *)))) return -1;
@@ -84,7 +84,7 @@ void engine_tell(Engine *engine, Note event) {
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* Calls that need the lane stall. The node decides whose fault that is, and aborts them. */
+/* Calls that need the connection stall. The node decides whose fault that is, and aborts them. */
 void link_lose(Engine *engine, Link *link, int error) {
     if (!link->open) return;
     link->open = 0;
@@ -134,8 +134,8 @@ void engine_disarm(Engine *engine) {
 void engine_resume(Engine *engine, const Note *note) {
     Entry *entry = entry_find(engine, note->group, note->id, 0);
     Call *call = entry ? entry->call : NULL;
-    if (call && call->away && note->number < call->plan->nsteps)
-        folds_return(engine, call_task(call, note->number, note->detail));
+    if (call && call->away && note->number < call->plan->ninstrs)
+        reductions_return(engine, call_task(call, note->number, note->detail));
 }
 
 void engine_hang_up(Engine *engine) {
@@ -164,10 +164,10 @@ static int read_mail(Engine *engine) {
     atomic_store_explicit(&engine->mail, engine->jobs.head != NULL, memory_order_relaxed);
     pthread_mutex_unlock(&engine->lock);
     if (job) {
-        task_fold(job);
-        folds_return(engine, job);
+        task_reduce(job);
+        reductions_return(engine, job);
     }
-    for (Task *task; (task = queue_pop(&done));) folds_return(engine, task);
+    for (Task *task; (task = queue_pop(&done));) reductions_return(engine, task);
     for (Note *note; (note = queue_pop(&inbox));) obey(engine, note);
     return 1;
 }
@@ -204,6 +204,6 @@ int engine_pass(Engine *engine) {
             link->stream.readable = link->stream.writable = 1;
         progress |= link_receive(engine, link);
     }
-    progress |= folds_run(engine);
+    progress |= reductions_run(engine);
     return progress | flush_all(engine);
 }

@@ -1,19 +1,21 @@
-/* The executor: runs every active call's steps, interleaved, over all of a node's lanes.
+/* The executor: runs every active call's instructions, interleaved, over all of a node's
+ * connections.
  *
  * One thread at a time is the driver: the engine's own, or a caller that waits for a result. The
  * driver alone touches the links and the calls. Everybody else leaves it a command in the inbox.
  * None of this needs the GIL.
  *
- *   engine.c   one pass over everything, and the inbox      calls.c    agreement, laps and tasks
- *   driver.c   who drives, and when it sleeps               folds.c    arithmetic and temporaries
- *   outbound.c frames to a lane                             inbound.c  frames from a lane
+ *   engine.c   one pass over everything, and the inbox      calls.c    agreement, steps and tasks
+ *   driver.c   who drives, and when it sleeps               reductions.c    arithmetic and
+ * temporaries outbound.c frames to a connection                             inbound.c  frames from
+ * a connection
  */
 #ifndef COLLECTIVE_ENGINE_H
 #define COLLECTIVE_ENGINE_H
 
 #include <pthread.h>
 
-#include "fold.h"
+#include "reduce.h"
 #include "plan.h"
 #include "stream.h"
 #include "wire.h"
@@ -47,8 +49,8 @@ static inline Queue queue_take(Queue *queue) {
 }
 
 /* The states of transport/executor.py, and WATCHED: running, with an event wanted at its end. */
-enum { RUNNING, DONE, DISSENTED, ABORTED, NO_MEMORY, WATCHED };
-enum { EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_FOLD };
+enum { RUNNING, DONE, MISMATCHED, ABORTED, NO_MEMORY, WATCHED };
+enum { EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE };
 enum { DO_START, DO_POST, DO_ABORT, DO_FORGET, DO_RESUME, DO_HANG_UP };
 
 typedef struct Call Call;
@@ -56,18 +58,18 @@ typedef struct Call Call;
 /* A command for the driver, or an event for Python. */
 typedef struct {
     Item item;
-    int kind, number; /* `number` is a peer, or a step */
-    uint32_t detail;  /* a state, an errno, a lap or a message's length */
+    int kind, number; /* `number` is a peer, or an instruction */
+    uint32_t detail;  /* a state, an errno, a step or a message's length */
     uint64_t group, id;
     void *data; /* a call to start, or a message, which the note owns */
 } Note;
 
-/* One step in one lap. */
+/* One instruction in one step. */
 typedef struct {
     Item item;
     Call *call;
-    const Step *step;
-    uint32_t lap;
+    const Instruction *instr;
+    uint32_t step;
     int waits;   /* what must still happen before it can run; -1 once it has started */
     int readers; /* uses of its temporary that are still to come */
     Piece temporary;
@@ -79,7 +81,8 @@ typedef struct {
 } Buffer;
 
 typedef struct {
-    uint32_t may_send, granted; /* laps: the partner's credit to this node, and this node's to it */
+    uint32_t may_send,
+        granted; /* steps: the partner's credit to this node, and this node's to it */
 } Credit;
 
 /* Its owner fills in the first part, and may free it once `state` is neither RUNNING nor WATCHED.
@@ -98,9 +101,9 @@ struct Call {
     int votes_sent;
     double started, waited; /* `waited` is for the other nodes to make the call */
     uint32_t votes_heard;
-    uint32_t base, opened, slots; /* laps [base, opened) are open; lap k uses slot k % slots */
+    uint32_t base, opened, slots; /* steps [base, opened) are open; step k uses slot k % slots */
     int away;                     /* tasks with a worker or a device */
-    Task *tasks;                  /* by slot, then step */
+    Task *tasks;                  /* by slot, then instruction */
     int *unfinished;              /* by slot */
     Credit *credits;              /* by partner */
     Queue uncredited;
@@ -124,7 +127,7 @@ typedef struct Entry {
     Queue early;
 } Entry;
 
-/* Control frames go first. Then segments that carry on a lap, while they are still in cache. */
+/* Control frames go first. Then segments that carry on a step, while they are still in cache. */
 enum { QUEUE_CONTROL, QUEUE_ONWARD, QUEUE_FRESH, QUEUE_COUNT };
 
 typedef struct {
@@ -153,7 +156,7 @@ enum { AWAKE, DOZING, SLEEPING, PARKED };
 typedef struct {
     /* Fixed once the engine has started. */
     int nnodes, node, nsockets, max_workers, crowded;
-    double pulse; /* a silent lane is noticed within two of these, and a tick */
+    double pulse; /* a silent connection is noticed within two of these, and a tick */
     char *arena;
     size_t arena_bytes;
     int poller, driver_bell, thread_bell, event_bell;
@@ -182,7 +185,7 @@ typedef struct {
 
 /* engine.c */
 Engine *engine_new(int nnodes, int node);
-int engine_add_lane(Engine *engine, int peer, int fd, int rings, int arena);
+int engine_add_connection(Engine *engine, int peer, int fd, int rings, int arena);
 void engine_free(Engine *engine);
 int engine_pass(Engine *engine);
 void engine_poll(Engine *engine, int milliseconds);
@@ -215,29 +218,29 @@ void call_stop(Engine *engine, Call *call, int outcome);
 void call_settle(Engine *engine, Call *call);
 void call_hear_vote(Engine *engine, Call *call, const Header *vote);
 void call_agree(Engine *engine, Call *call);
-void call_credit(Engine *engine, Call *call, int partner, uint32_t laps);
+void call_credit(Engine *engine, Call *call, int partner, uint32_t steps);
 void task_finish(Engine *engine, Task *task);
 
-static inline Task *call_task(const Call *call, int step, uint32_t lap) {
-    return &call->tasks[(size_t)(lap % call->slots) * call->plan->nsteps + step];
+static inline Task *call_task(const Call *call, int instr, uint32_t step) {
+    return &call->tasks[(size_t)(step % call->slots) * call->plan->ninstrs + instr];
 }
 
 static inline int task_withdrawn(const Task *task) {
     return task && task->call->outcome != RUNNING;
 }
 
-static inline int step_gated(const Call *call, const Step *step) {
-    return !call->agreed && (step->gated || !call->early);
+static inline int instr_gated(const Call *call, const Instruction *instr) {
+    return !call->agreed && (instr->gated || !call->early);
 }
 
-/* folds.c */
+/* reductions.c */
 Cursor task_cursor(const Task *task, const Place *place);
 int task_allocate(Engine *engine, Task *task);
 void task_release(Engine *engine, Task *task);
-void task_fold(const Task *task);
-int folds_run(Engine *engine);
-void folds_return(Engine *engine, Task *task);
-void folds_withdraw(Engine *engine);
+void task_reduce(const Task *task);
+int reductions_run(Engine *engine);
+void reductions_return(Engine *engine, Task *task);
+void reductions_withdraw(Engine *engine);
 
 /* outbound.c */
 Frame *frame_new(Header header);

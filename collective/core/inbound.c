@@ -1,4 +1,4 @@
-/* Reads a lane's frames. It never waits for a call, so no call can hold up another. */
+/* Reads a connection's frames. It never waits for a call, so no call can hold up another. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,13 +6,13 @@
 #include "engine.h"
 
 #define MAX_PARTS 128
-#define PASS_BYTES ((size_t)96 << 10)  /* what one lane may take of a pass */
+#define PASS_BYTES ((size_t)96 << 10)  /* what one connection may take of a pass */
 #define CACHED_BYTES ((size_t)8 << 20) /* a smaller result is likely to fit in the cache */
 
 typedef enum { TAKE, KEEP, DROP, REFUSE } Verdict;
 
 static size_t task_bytes(const Task *task) {
-    return format_bytes(task->step->targets->format, step_elements(task->step, task->lap));
+    return format_bytes(task->instr->targets->format, instr_elements(task->instr, task->step));
 }
 
 static int well_formed(const Link *link, const Header *header) {
@@ -40,33 +40,33 @@ static Verdict route(Engine *engine, int peer, const Header *header, Task **foun
     /* Agreement needs this node's vote, so an agreed segment without a call is a stale one. */
     if (!call) return agreed || group_aborted(engine, header->group) ? DROP : KEEP;
     if (call->outcome != RUNNING || header->digest != call->plan->digest) return DROP;
-    int step = plan_find_receive(call->plan, peer, header->tag);
-    if (step < 0 || header->lap < call->base || header->lap >= call->opened) return REFUSE;
+    int instr = plan_find_receive(call->plan, peer, header->tag);
+    if (instr < 0 || header->step < call->base || header->step >= call->opened) return REFUSE;
     if (agreed) call_agree(engine, call);
-    Task *task = *found = call_task(call, step, header->lap);
+    Task *task = *found = call_task(call, instr, header->step);
     if (task->waits < 0) return REFUSE;
     if (header->kind == FRAME_DATA && header->length != task_bytes(task)) return REFUSE;
     return task->waits ? KEEP : TAKE;
 }
 
-/* The fold that is the segment's only reader and waits for nothing else, if there is one. */
-static Task *waiting_fold(const Task *task) {
-    const Step *step = task->step;
+/* The reduction that is the segment's only reader and waits for nothing else, if there is one. */
+static Task *waiting_reduce(const Task *task) {
+    const Instruction *instr = task->instr;
     const Plan *plan = task->call->plan;
-    if (step->targets->buffer != TEMPORARY || step->nnext != 1) return NULL;
+    if (instr->targets->buffer != TEMPORARY || instr->nnext != 1) return NULL;
     if (plan->delegated || plan->parallel) return NULL;
-    Task *next = call_task(task->call, step->next[0], task->lap);
-    return next->step->kind == STEP_FOLD && next->waits == 1 ? next : NULL;
+    Task *next = call_task(task->call, instr->next[0], task->step);
+    return next->instr->kind == INSTR_REDUCE && next->waits == 1 ? next : NULL;
 }
 
 static int belongs_in_cache(const Task *task) {
-    int buffer = task->step->targets->buffer;
-    return task->step->nnext > 0 || buffer == TEMPORARY ||
+    int buffer = task->instr->targets->buffer;
+    return task->instr->nnext > 0 || buffer == TEMPORARY ||
            task->call->plan->needs[buffer].bytes < CACHED_BYTES;
 }
 
 static void place_bytes(const Task *task, const char *data, size_t bytes, Copier *copier) {
-    Cursor at = task_cursor(task, task->step->targets);
+    Cursor at = task_cursor(task, task->instr->targets);
     for (size_t done = 0, run; done < bytes; done += run) {
         struct iovec part;
         cursor_parts(at, bytes - done, &part, 1, &run);
@@ -93,18 +93,18 @@ static int stands(const Link *link, const Loan *loan) {
     return link->stream.in.counters->loans[loan->serial % LOAN_SLOTS] == loan->serial;
 }
 
-/* Takes a segment that lies whole at `data`, folding it from there if possible. */
+/* Takes a segment that lies whole at `data`, reducing it from there if possible. */
 static void take_segment(Engine *engine, Link *link, Task *task, const char *data,
                          const Loan *loan) {
     Call *call = task->call;
-    Task *fold = waiting_fold(task);
+    Task *reduce = waiting_reduce(task);
     size_t bytes = task_bytes(task);
     Piece whole = {(char *)data, 0, bytes};
-    if (!claim(engine, task, fold ? fold : task)) return;
-    if (fold) {
-        fold->waits = -1;
+    if (!claim(engine, task, reduce ? reduce : task)) return;
+    if (reduce) {
+        reduce->waits = -1;
         task->temporary = whole;
-        task_fold(fold);
+        task_reduce(reduce);
         task->temporary.data = NULL;
     } else {
         Copier *copier = loan ? &link->stream.from_arena : &link->stream.from_ring;
@@ -112,16 +112,16 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
     }
     if (loan && !stands(link, loan)) return;
     task_finish(engine, task);
-    if (fold) task_finish(engine, fold);
+    if (reduce) task_finish(engine, reduce);
     call_settle(engine, call);
 }
 
 /* Returns the flags of its RETURN. The kernel may refuse at any time, as when the peer has dropped
- * its privileges, or for some kinds of memory. The lane then does without such loans. */
+ * its privileges, or for some kinds of memory. The connection then does without such loans. */
 static int take_private(Engine *engine, Link *link, Task *task, const Loan *loan) {
     Call *call = task->call;
     if (!claim(engine, task, task)) return 0;
-    Cursor at = task_cursor(task, task->step->targets);
+    Cursor at = task_cursor(task, task->instr->targets);
     int error = 0;
     for (size_t done = 0, bytes = task_bytes(task), run; done < bytes && !error; done += run) {
         struct iovec parts[MAX_PARTS + 1];
@@ -173,7 +173,7 @@ static Verdict take_credit(Engine *engine, int peer, const Header *header) {
     if (!call || call->outcome != RUNNING) return DROP;
     int partner = plan_find_partner(call->plan, peer);
     if (partner < 0) return REFUSE;
-    call_credit(engine, call, partner, header->lap);
+    call_credit(engine, call, partner, header->step);
     return TAKE;
 }
 
@@ -280,7 +280,7 @@ static void begin_payload(Engine *engine, Link *link, const Header *header, Verd
     if (verdict == TAKE) {
         if (!claim(engine, task, task)) return;
         link->receiving = task;
-        link->sink = task_cursor(task, task->step->targets);
+        link->sink = task_cursor(task, task->instr->targets);
     } else if (verdict == KEEP) {
         if (!(link->collecting = frame_new(*header))) return link_lose(engine, link, ENOMEM);
         link->collecting->peer = link->peer;

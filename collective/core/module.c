@@ -8,7 +8,7 @@ static struct PyModuleDef definition = {
     .m_name = "collective._core",
     .m_doc = "The step executor and the CPU kernels.",
     .m_size = -1,
-    .m_methods = fold_methods,
+    .m_methods = reduce_methods,
 };
 
 static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {

@@ -1,4 +1,4 @@
-/* Queues frames for a lane and writes them, several at a time when they are small. */
+/* Queues frames for a connection and writes them, several at a time when they are small. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 #define BATCH_BYTES ((size_t)96 << 10)
 #define MAX_PARTS 128
 #define MAX_READS_FIRST 4
-#define MIN_LAPS_TO_LEND 4
+#define MIN_STEPS_TO_LEND 4
 #define MIN_LOAN_BYTES ((size_t)32 << 10)
 
 static size_t frame_bytes(const Frame *frame) { return sizeof(Header) + frame->header.length; }
@@ -56,7 +56,7 @@ void cursor_advance(Cursor *cursor, size_t bytes) {
     while (cursor->offset >= cursor->piece->end) cursor->piece++;
 }
 
-/* A frame for a lane that has gone is dropped. Its call stalls until the node aborts it. */
+/* A frame for a connection that has gone is dropped. Its call stalls until the node aborts it. */
 static void enqueue(Link *link, int queue, Frame *frame) {
     int usable = link->open && !link->stream.mute;
     if (frame && usable) queue_push(&link->queued[queue], &frame->item);
@@ -78,7 +78,7 @@ void send_message(Engine *engine, int peer, char *data, uint32_t length) {
 /* A reduction's segments are likely to be in this core's cache. The peer reads them faster from the
  * ring if that is the innermost cache, as in a short call, or if its own core is on another die. */
 static int ring_is_faster(const Engine *engine, const Link *link, const Task *task) {
-    return task->call->plan->laps < MIN_LAPS_TO_LEND ||
+    return task->call->plan->steps < MIN_STEPS_TO_LEND ||
            !copier_finds_cache_near(&link->stream.to_ring, engine->now);
 }
 
@@ -91,7 +91,7 @@ static int lend(Engine *engine, Link *link, Task *task, Header header, Cursor at
     uintptr_t address = (uintptr_t)at.piece->data + (at.offset - at.piece->start);
     Loan loan = {address - (uintptr_t)engine->arena, link->last_serial + 1};
     if (link->loans[loan.serial % LOAN_SLOTS]) return 0;
-    int moved = task->step->sources->format == FORMAT_UINT8;
+    int moved = task->instr->sources->format == FORMAT_UINT8;
     if (!moved && ring_is_faster(engine, link, task)) return 0;
     if (loan.offset >= engine->arena_bytes) {
         if (!moved || !link->stream.out.counters->reader_reaches) return 0;
@@ -124,22 +124,22 @@ void loan_returned(Engine *engine, Link *link, const Header *header) {
 }
 
 void send_segment(Engine *engine, Task *task) {
-    const Step *step = task->step;
+    const Instruction *instr = task->instr;
     const Call *call = task->call;
-    Link *link = &engine->links[step->peer];
+    Link *link = &engine->links[instr->peer];
     Header header = {FRAME_DATA,
                      call->agreed ? FLAG_AGREED : 0,
-                     step->tag,
-                     task->lap,
-                     format_bytes(step->sources->format, step_elements(step, task->lap)),
+                     instr->tag,
+                     task->step,
+                     format_bytes(instr->sources->format, instr_elements(instr, task->step)),
                      call->plan->group,
                      call->id,
                      call->plan->digest};
-    Cursor payload = task_cursor(task, step->sources);
+    Cursor payload = task_cursor(task, instr->sources);
     if (lend(engine, link, task, header, payload)) return;
     Frame *frame = malloc(sizeof *frame);
     if (frame) *frame = (Frame){.header = header, .task = task, .payload = payload};
-    enqueue(link, step->nafter ? QUEUE_ONWARD : QUEUE_FRESH, frame);
+    enqueue(link, instr->nafter ? QUEUE_ONWARD : QUEUE_FRESH, frame);
 }
 
 int link_has_output(const Link *link) {

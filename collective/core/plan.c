@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-#include "fold.h"
+#include "reduce.h"
 #include "wire.h"
 
 /* Reading goes on after an error, with the lowest value allowed, so callers check `bad` once. */
@@ -30,7 +30,7 @@ static void *allocate(Reader *reader, size_t count, size_t size) {
 }
 
 static Place *take_places(Reader *reader, Plan *plan, int index, int count, int written) {
-    Step *step = &plan->steps[index];
+    Instruction *instr = &plan->instrs[index];
     Place *places = allocate(reader, count, sizeof *places);
     for (int i = 0; i < count && !reader->bad; i++) {
         Place *place = &places[i];
@@ -43,74 +43,75 @@ static Place *take_places(Reader *reader, Plan *plan, int index, int count, int 
         if (place->weight >= plan->nweights) plan->nweights = place->weight + 1;
         if (place->buffer != TEMPORARY) {
             Need *need = &plan->needs[place->buffer];
-            size_t end = place->offset + format_bytes(place->format, step->count);
+            size_t end = place->offset + format_bytes(place->format, instr->count);
             if (end > need->bytes) need->bytes = end;
             need->written |= written;
         } else if (!written) {
-            plan->steps[place->offset].readers++;
+            plan->instrs[place->offset].readers++;
         }
     }
     return places;
 }
 
 /* Whether the writer of a temporary comes before its reader, and fills all that is read. */
-static int may_read(const Plan *plan, const Step *step, const Place *place) {
-    const Step *writer = &plan->steps[place->offset];
+static int may_read(const Plan *plan, const Instruction *instr, const Place *place) {
+    const Instruction *writer = &plan->instrs[place->offset];
     int ordered = 0;
-    for (int i = 0; i < step->nafter; i++) ordered |= (size_t)step->after[i] == place->offset;
+    for (int i = 0; i < instr->nafter; i++) ordered |= (size_t)instr->after[i] == place->offset;
     if (!ordered || !writer->ntargets || writer->targets->buffer != TEMPORARY) return 0;
-    size_t last = step->count ? (step->count - 1) / step->segment : 0;
-    size_t laps[] = {0, last ? last - 1 : 0, last};
+    size_t last = instr->count ? (instr->count - 1) / instr->segment : 0;
+    size_t steps[] = {0, last ? last - 1 : 0, last};
     for (int i = 0; i < 3; i++)
-        if (format_bytes(place->format, step_elements(step, laps[i])) >
-            format_bytes(writer->targets->format, step_elements(writer, laps[i])))
+        if (format_bytes(place->format, instr_elements(instr, steps[i])) >
+            format_bytes(writer->targets->format, instr_elements(writer, steps[i])))
             return 0;
     return 1;
 }
 
-static void take_step(Reader *reader, Plan *plan, int index, int nnodes) {
-    Step *step = &plan->steps[index];
-    step->kind = take(reader, STEP_SEND, STEP_FOLD);
-    step->count = take(reader, 0, INT64_MAX / 64);
-    step->segment = take(reader, 1, UINT32_MAX / 16);
-    step->gated = take(reader, 0, 1);
-    int wired = step->kind != STEP_FOLD;
-    step->peer = take(reader, wired ? 0 : -1, nnodes - 1);
-    step->tag = take(reader, wired ? 0 : -1, INT_MAX);
-    step->op = take(reader, 0, OP_COUNT - 1);
-    step->accumulator = take(reader, 0, FORMAT_COUNT - 1);
-    step->divide = take(reader, 0, 1);
-    step->scratch_offset = take(reader, 0, INT64_MAX);
-    step->nsources = take_count(reader);
-    step->sources = take_places(reader, plan, index, step->nsources, 0);
-    step->ntargets = take_count(reader);
-    step->targets = take_places(reader, plan, index, step->ntargets, 1);
-    step->nafter = take_count(reader);
-    step->after = allocate(reader, step->nafter, sizeof(int));
-    for (int i = 0; i < step->nafter && !reader->bad; i++) {
-        step->after[i] = take(reader, 0, index - 1);
-        plan->steps[step->after[i]].nnext++;
+static void take_instr(Reader *reader, Plan *plan, int index, int nnodes) {
+    Instruction *instr = &plan->instrs[index];
+    instr->kind = take(reader, INSTR_SEND, INSTR_REDUCE);
+    instr->count = take(reader, 0, INT64_MAX / 64);
+    instr->segment = take(reader, 1, UINT32_MAX / 16);
+    instr->gated = take(reader, 0, 1);
+    int wired = instr->kind != INSTR_REDUCE;
+    instr->peer = take(reader, wired ? 0 : -1, nnodes - 1);
+    instr->tag = take(reader, wired ? 0 : -1, INT_MAX);
+    instr->op = take(reader, 0, OP_COUNT - 1);
+    instr->accumulator = take(reader, 0, FORMAT_COUNT - 1);
+    instr->divide = take(reader, 0, 1);
+    instr->scratch_offset = take(reader, 0, INT64_MAX);
+    instr->nsources = take_count(reader);
+    instr->sources = take_places(reader, plan, index, instr->nsources, 0);
+    instr->ntargets = take_count(reader);
+    instr->targets = take_places(reader, plan, index, instr->ntargets, 1);
+    instr->nafter = take_count(reader);
+    instr->after = allocate(reader, instr->nafter, sizeof(int));
+    for (int i = 0; i < instr->nafter && !reader->bad; i++) {
+        instr->after[i] = take(reader, 0, index - 1);
+        plan->instrs[instr->after[i]].nnext++;
     }
     if (reader->bad) return;
-    if ((step->nsources == 0) != (step->kind == STEP_RECV)) reader->bad = 1;
-    if ((step->ntargets == 0) != (step->kind == STEP_SEND)) reader->bad = 1;
-    if (step->kind == STEP_RECV && step->nafter) reader->bad = 1;
-    for (int i = 0; !wired && i < step->nsources; i++)
-        if (!fold_supports(step->op, step->accumulator, step->sources[i].format)) reader->bad = 1;
-    for (const Place *place = step->sources; place < step->sources + step->nsources; place++)
-        if (place->buffer == TEMPORARY && !may_read(plan, step, place)) reader->bad = 1;
-    if (step->kind == STEP_SEND && !reader->bad)
-        step->gated |=
-            format_bytes(step->sources->format, step_elements(step, 0)) > MAX_EARLY_BYTES;
+    if ((instr->nsources == 0) != (instr->kind == INSTR_RECV)) reader->bad = 1;
+    if ((instr->ntargets == 0) != (instr->kind == INSTR_SEND)) reader->bad = 1;
+    if (instr->kind == INSTR_RECV && instr->nafter) reader->bad = 1;
+    for (int i = 0; !wired && i < instr->nsources; i++)
+        if (!reduce_supports(instr->op, instr->accumulator, instr->sources[i].format))
+            reader->bad = 1;
+    for (const Place *place = instr->sources; place < instr->sources + instr->nsources; place++)
+        if (place->buffer == TEMPORARY && !may_read(plan, instr, place)) reader->bad = 1;
+    if (instr->kind == INSTR_SEND && !reader->bad)
+        instr->gated |=
+            format_bytes(instr->sources->format, instr_elements(instr, 0)) > MAX_EARLY_BYTES;
 }
 
 static void link_successors(Reader *reader, Plan *plan) {
-    for (int i = 0; i < plan->nsteps && !reader->bad; i++) {
-        Step *step = &plan->steps[i];
-        step->next = allocate(reader, step->nnext, sizeof(int));
-        step->nnext = 0;
-        for (int k = 0; k < step->nafter; k++) {
-            Step *earlier = &plan->steps[step->after[k]];
+    for (int i = 0; i < plan->ninstrs && !reader->bad; i++) {
+        Instruction *instr = &plan->instrs[i];
+        instr->next = allocate(reader, instr->nnext, sizeof(int));
+        instr->nnext = 0;
+        for (int k = 0; k < instr->nafter; k++) {
+            Instruction *earlier = &plan->instrs[instr->after[k]];
             earlier->next[earlier->nnext++] = i;
         }
     }
@@ -118,19 +119,20 @@ static void link_successors(Reader *reader, Plan *plan) {
 
 static void find_partners(Reader *reader, Plan *plan, int nnodes) {
     plan->partners =
-        allocate(reader, plan->nsteps < nnodes ? plan->nsteps : nnodes, sizeof(Partner));
-    for (int i = 0; i < plan->nsteps && !reader->bad; i++) {
-        Step *step = &plan->steps[i];
-        if (step->kind == STEP_FOLD) continue;
-        step->partner = plan_find_partner(plan, step->peer);
-        if (step->partner < 0) plan->partners[step->partner = plan->npartners++].peer = step->peer;
-        if (step->kind == STEP_SEND) continue;
-        Partner *partner = &plan->partners[step->partner];
-        uint32_t laps = (step->count + step->segment - 1) / step->segment;
-        if (laps > partner->laps_from) partner->laps_from = laps;
+        allocate(reader, plan->ninstrs < nnodes ? plan->ninstrs : nnodes, sizeof(Partner));
+    for (int i = 0; i < plan->ninstrs && !reader->bad; i++) {
+        Instruction *instr = &plan->instrs[i];
+        if (instr->kind == INSTR_REDUCE) continue;
+        instr->partner = plan_find_partner(plan, instr->peer);
+        if (instr->partner < 0)
+            plan->partners[instr->partner = plan->npartners++].peer = instr->peer;
+        if (instr->kind == INSTR_SEND) continue;
+        Partner *partner = &plan->partners[instr->partner];
+        uint32_t steps = (instr->count + instr->segment - 1) / instr->segment;
+        if (steps > partner->steps_from) partner->steps_from = steps;
         int *grown = realloc(partner->receives, (partner->nreceives + 1) * sizeof(int));
         if (grown) partner->receives = grown;
-        if (!grown || step->tag != partner->nreceives) reader->bad = 1;
+        if (!grown || instr->tag != partner->nreceives) reader->bad = 1;
         else partner->receives[partner->nreceives++] = i;
     }
 }
@@ -141,19 +143,20 @@ Plan *plan_decode(const int64_t *words, size_t nwords, int nnodes) {
     if (!plan) return NULL;
     plan->group = take(&reader, 0, INT64_MAX);
     plan->digest = take(&reader, 0, INT64_MAX);
-    plan->dissents = take(&reader, 0, 1);
+    plan->mismatches = take(&reader, 0, 1);
     plan->rounds = take(&reader, 0, MAX_ROUNDS);
     for (int i = 0; i < plan->rounds; i++) plan->vote_to[i] = take(&reader, 0, nnodes - 1);
     plan->delegated = take(&reader, 0, 1);
     plan->parallel = take(&reader, 0, 1);
-    plan->laps = take(&reader, 0, INT_MAX);
+    plan->steps = take(&reader, 0, INT_MAX);
     plan->window = take(&reader, 1, 1 << 16);
     plan->scratch_stride = take(&reader, 0, INT64_MAX >> 16);
     plan->nbuffers = take(&reader, 0, 1 << 20);
     plan->needs = allocate(&reader, plan->nbuffers, sizeof(Need));
-    int nsteps = take_count(&reader);
-    plan->steps = allocate(&reader, nsteps, sizeof(Step));
-    while (plan->nsteps < nsteps && !reader.bad) take_step(&reader, plan, plan->nsteps++, nnodes);
+    int ninstrs = take_count(&reader);
+    plan->instrs = allocate(&reader, ninstrs, sizeof(Instruction));
+    while (plan->ninstrs < ninstrs && !reader.bad)
+        take_instr(&reader, plan, plan->ninstrs++, nnodes);
     link_successors(&reader, plan);
     find_partners(&reader, plan, nnodes);
     if (!reader.bad && reader.at == reader.end) return plan;
@@ -162,16 +165,16 @@ Plan *plan_decode(const int64_t *words, size_t nwords, int nnodes) {
 }
 
 void plan_free(Plan *plan) {
-    for (int i = 0; i < plan->nsteps; i++) {
-        Step *step = &plan->steps[i];
-        free(step->sources);
-        free(step->targets);
-        free(step->after);
-        free(step->next);
+    for (int i = 0; i < plan->ninstrs; i++) {
+        Instruction *instr = &plan->instrs[i];
+        free(instr->sources);
+        free(instr->targets);
+        free(instr->after);
+        free(instr->next);
     }
     for (int i = 0; i < plan->npartners; i++) free(plan->partners[i].receives);
     free(plan->partners);
-    free(plan->steps);
+    free(plan->instrs);
     free(plan->needs);
     free(plan);
 }

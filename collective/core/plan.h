@@ -1,11 +1,11 @@
-/* A program of transport/program.py, decoded, with the agreement that opens it. */
+/* A program of program.py, decoded, with the agreement that opens it. */
 #ifndef COLLECTIVE_PLAN_H
 #define COLLECTIVE_PLAN_H
 
 #include <stddef.h>
 #include <stdint.h>
 
-enum { STEP_SEND, STEP_RECV, STEP_FOLD };
+enum { INSTR_SEND, INSTR_RECV, INSTR_REDUCE };
 #define TEMPORARY (-1)
 #define MAX_ROUNDS 31
 
@@ -23,13 +23,13 @@ typedef struct {
     int *after, *next;
     int readers; /* uses of its temporary */
     int partner; /* SEND, RECV: the peer's index in the plan's partners */
-} Step;
+} Instruction;
 
 typedef struct {
     int peer;
-    uint32_t laps_from; /* laps in which that node sends to this one */
+    uint32_t steps_from; /* steps in which that node sends to this one */
     uint32_t nreceives;
-    int *receives; /* step by tag */
+    int *receives; /* instruction by tag */
 } Partner;
 
 typedef struct {
@@ -39,13 +39,13 @@ typedef struct {
 
 typedef struct {
     uint64_t group, digest;
-    int rounds, dissents;
+    int rounds, mismatches;
     int vote_to[MAX_ROUNDS];
     int delegated, parallel;
-    uint32_t laps, window;
+    uint32_t steps, window;
     size_t scratch_stride;
-    int nsteps, npartners, nbuffers, nweights;
-    Step *steps;
+    int ninstrs, npartners, nbuffers, nweights;
+    Instruction *instrs;
     Partner *partners;
     Need *needs; /* by buffer */
 } Plan;
@@ -54,14 +54,14 @@ typedef struct {
 Plan *plan_decode(const int64_t *words, size_t nwords, int nnodes);
 void plan_free(Plan *plan);
 
-/* The step that receives `tag` from `peer`, or -1. */
+/* The instruction that receives `tag` from `peer`, or -1. */
 int plan_find_receive(const Plan *plan, int peer, uint32_t tag);
 int plan_find_partner(const Plan *plan, int peer);
 
-static inline size_t step_elements(const Step *step, uint32_t lap) {
-    size_t before = (size_t)lap * step->segment;
-    if (before >= step->count) return 0;
-    return step->count - before < step->segment ? step->count - before : step->segment;
+static inline size_t instr_elements(const Instruction *instr, uint32_t step) {
+    size_t before = (size_t)step * instr->segment;
+    if (before >= instr->count) return 0;
+    return instr->count - before < instr->segment ? instr->count - before : instr->segment;
 }
 
 #endif

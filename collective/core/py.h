@@ -27,7 +27,7 @@ void reap_orphans(EngineObject *owner);
 
 PyObject *latch_new(EngineObject *owner, PyObject *nothing);
 
-extern PyMethodDef fold_methods[];
+extern PyMethodDef reduce_methods[];
 extern PyType_Spec engine_spec, plan_spec, ticket_spec, latch_spec;
 extern PyTypeObject *plan_type, *ticket_type, *latch_type;
 

@@ -115,7 +115,8 @@ static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) 
 
 static int bind_scratch(TicketObject *ticket, PyObject *scratch) {
     const Plan *plan = call_of(ticket)->plan;
-    size_t needed = plan->scratch_stride * (plan->laps < plan->window ? plan->laps : plan->window);
+    size_t needed =
+        plan->scratch_stride * (plan->steps < plan->window ? plan->steps : plan->window);
     Py_buffer *view = borrow(ticket, scratch, 1);
     if (!view) return -1;
     if ((size_t)view->len < needed) {

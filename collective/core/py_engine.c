@@ -3,17 +3,17 @@
 
 #include <unistd.h>
 
-static int add_lanes(Engine *engine, PyObject *lanes) {
-    for (Py_ssize_t i = 0; i < PyList_Size(lanes); i++) {
+static int add_connections(Engine *engine, PyObject *connections) {
+    for (Py_ssize_t i = 0; i < PyList_Size(connections); i++) {
         int peer, fd, rings, arena;
-        if (!PyArg_ParseTuple(PyList_GetItem(lanes, i), "iiii", &peer, &fd, &rings, &arena))
+        if (!PyArg_ParseTuple(PyList_GetItem(connections, i), "iiii", &peer, &fd, &rings, &arena))
             return -1;
         if (peer < 0 || peer >= engine->nnodes || peer == engine->node ||
             engine->links[peer].open) {
-            PyErr_Format(PyExc_ValueError, "no lane can lead to node %d", peer);
+            PyErr_Format(PyExc_ValueError, "no connection can lead to node %d", peer);
             return -1;
         }
-        if (engine_add_lane(engine, peer, fd, rings, arena) < 0) {
+        if (engine_add_connection(engine, peer, fd, rings, arena) < 0) {
             PyErr_SetFromErrno(PyExc_OSError);
             return -1;
         }
@@ -24,8 +24,8 @@ static int add_lanes(Engine *engine, PyObject *lanes) {
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     int nnodes, node, workers, crowded;
     double heartbeat;
-    PyObject *lanes, *arena;
-    if (!PyArg_ParseTuple(args, "iiO!Odip", &nnodes, &node, &PyList_Type, &lanes, &arena,
+    PyObject *connections, *arena;
+    if (!PyArg_ParseTuple(args, "iiO!Odip", &nnodes, &node, &PyList_Type, &connections, &arena,
                           &heartbeat, &workers, &crowded))
         return NULL;
     if (node < 0 || node >= nnodes) return PyErr_Format(PyExc_ValueError, "no node %d", node);
@@ -41,7 +41,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
         engine->pulse = heartbeat / 3;
         engine->max_workers = workers < MAX_WORKERS ? workers : MAX_WORKERS;
         engine->crowded = crowded;
-        if (add_lanes(engine, lanes) == 0 && engine_start(engine) < 0)
+        if (add_connections(engine, connections) == 0 && engine_start(engine) < 0)
             PyErr_SetFromErrno(PyExc_OSError);
     }
     if (PyErr_Occurred()) Py_CLEAR(self);
@@ -98,11 +98,11 @@ static PyObject *forget(EngineObject *self, PyObject *args) {
 
 static PyObject *resume(EngineObject *self, PyObject *args) {
     unsigned long long group, id;
-    int step;
-    unsigned int lap;
-    if (!PyArg_ParseTuple(args, "KKiI", &group, &id, &step, &lap)) return NULL;
-    if (step < 0) return PyErr_Format(PyExc_ValueError, "no step %d", step);
-    Note note = {.kind = DO_RESUME, .number = step, .detail = lap, .group = group, .id = id};
+    int instr;
+    unsigned int step;
+    if (!PyArg_ParseTuple(args, "KKiI", &group, &id, &instr, &step)) return NULL;
+    if (instr < 0) return PyErr_Format(PyExc_ValueError, "no instr %d", instr);
+    Note note = {.kind = DO_RESUME, .number = instr, .detail = step, .group = group, .id = id};
     if (self->engine->event_bell >= 0) return command(self, note);
     engine_resume(self->engine, &note); /* once the engine has stopped, nobody else drives */
     reap_orphans(self);

@@ -1,4 +1,4 @@
-/* The bytes of one lane, over a TCP socket or a pair of shared rings. Nothing here blocks. */
+/* The bytes of one connection, over a TCP socket or a pair of shared rings. Nothing here blocks. */
 #ifndef COLLECTIVE_STREAM_H
 #define COLLECTIVE_STREAM_H
 
@@ -9,7 +9,7 @@
 
 #include "copier.h"
 
-#define RING_BYTES ((size_t)1 << 20) /* as in transport/lane.py */
+#define RING_BYTES ((size_t)1 << 20) /* as in transport/connection.py */
 #define COUNTERS_BYTES ((size_t)1 << 16)
 #define LOAN_SLOTS 1024
 

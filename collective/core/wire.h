@@ -1,4 +1,4 @@
-/* The frames on a lane. transport/twin/frames.py defines the same bytes. */
+/* The frames on a connection. transport/python_executor/frames.py defines the same bytes. */
 #ifndef COLLECTIVE_WIRE_H
 #define COLLECTIVE_WIRE_H
 
@@ -11,23 +11,23 @@
 enum {
     FRAME_HEARTBEAT,
     FRAME_MESSAGE, /* msgpack, for the node */
-    FRAME_VOTE,    /* round `tag` of a call's agreement; `lap` is the last rank known to arrive */
-    FRAME_DATA,    /* segment `lap` of transfer `tag` */
-    FRAME_CREDIT,  /* laps below `lap` may be sent */
+    FRAME_VOTE,    /* round `tag` of a call's agreement; `step` is the last rank known to arrive */
+    FRAME_DATA,    /* segment `step` of transfer `tag` */
+    FRAME_CREDIT,  /* steps below `step` may be sent */
     FRAME_LOAN,    /* as DATA, but the payload is a Loan: the segment stays with the sender */
     FRAME_RETURN,  /* the loan whose serial is `call` has been read */
 };
 
 enum {
-    FLAG_DISSENT = 1, /* VOTE: some node's digest differs */
-    FLAG_AGREED = 2,  /* DATA, LOAN: the sender has seen every node agree */
-    FLAG_PRIVATE = 4, /* LOAN: its offset is an address in the sender's own memory */
-    FLAG_UNREAD = 8,  /* RETURN: the kernel refused the read, so the segment must come as DATA */
+    FLAG_MISMATCH = 1, /* VOTE: some node's digest differs */
+    FLAG_AGREED = 2,   /* DATA, LOAN: the sender has seen every node agree */
+    FLAG_PRIVATE = 4,  /* LOAN: its offset is an address in the sender's own memory */
+    FLAG_UNREAD = 8,   /* RETURN: the kernel refused the read, so the segment must come as DATA */
 };
 
 typedef struct {
     uint16_t kind, flags;
-    uint32_t tag, lap, length;
+    uint32_t tag, step, length;
     uint64_t group, call, digest;
 } Header;
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from collective.transport.program import Program
+from collective.program import Program
 
 # A NumPy array or a CuPy array.
 Array = Any
@@ -26,7 +26,7 @@ class AbandonedError(DeviceError):
     """Work was given up before it began, because its mark was. Nobody is at fault for that."""
 
 
-class Point(Protocol):
+class StreamEvent(Protocol):
     """A point in a device's work, made by `Device.mark`. Any thread may call its methods."""
 
     def reached(self) -> bool:
@@ -40,7 +40,7 @@ class Point(Protocol):
 
 
 # None where there is nothing to wait for.
-Mark = Point | None
+Mark = StreamEvent | None
 
 
 class Device(Protocol):
@@ -64,7 +64,7 @@ class Device(Protocol):
     def address(self, array: Array) -> int:
         """The address of the array's first element."""
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Mark:
         """The work that the calling thread has queued so far, for others to wait on."""
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
@@ -79,21 +79,24 @@ class Device(Protocol):
 
 
 class Delegate(Protocol):
-    """Runs the folds of one call's delegated program. The runtime's loop calls its methods.
+    """Runs the reductions of one call's delegated program. The runtime's loop calls its methods.
 
     None of them blocks.
     """
 
     scratch: np.ndarray[Any, np.dtype[np.uint8]]  # `program.scratch_bytes` of pinned host memory
 
-    def fold(self, step: int, lap: int, done: Callable[[BaseException | None], None]) -> None:
-        """Start a step's segment. Any thread calls `done`, once, when nothing touches its places.
+    def reduce(
+        self, instruction: int, step: int, done: Callable[[BaseException | None], None]
+    ) -> None:
+        """Start an instruction's segment. Any thread calls `done`, once, when nothing touches its
+        places.
 
         A failure, which names the device, is passed to `done` and never raised.
         """
 
     def close(self) -> None:
-        """Give back the scratch. No fold is running."""
+        """Give back the scratch. No reduction is running."""
 
 
 class MakeDelegate(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 
 from collective.devices.base import Array, Mark
 from collective.devices.dlpack import from_dlpack
-from collective.devices.formats import DTYPES, NAMES, is_bfloat16
+from collective.formats import DTYPES, NAMES, is_bfloat16
 
 try:
     from collective._core import address as _address
@@ -55,7 +55,7 @@ class Cpu:
     def address(self, array: Array) -> int:
         return _address(array)
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Mark:
         return None
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from collective.devices.base import Array
-from collective.devices.formats import DTYPES, Format
+from collective.formats import DTYPES, Format
 
 # From dlpack.h: where the type code lies in each kind of capsule, and two of the codes.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}

@@ -1,1 +1,1 @@
-"""The collectives and their schedules. Nothing here does I/O."""
+"""One file for each collective."""

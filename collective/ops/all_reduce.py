@@ -4,33 +4,39 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from collective.ops import schedules
-from collective.ops.arithmetic import compression_name
-from collective.ops.flow import Flow, split
-from collective.ops.reduction import Reduction, Stream, streams
-from collective.ops.request import Contract, Description, Seat
-from collective.ops.tuning import Setting
+from collective.planning import schedules
+from collective.planning.arithmetic import compression_name
+from collective.planning.flow import Flow, split
+from collective.planning.tuning import Setting
+from collective.requests.reduction import Reduction, Stream, streams
+from collective.requests.request import Description, RankContext, Signature
 
 
 class AllReduce(Reduction):
     call = "all_reduce"
 
     def __init__(
-        self, seat: Seat, x: Any, op: object, out: Any, weight: Any = None, compress: object = None
+        self,
+        context: RankContext,
+        x: Any,
+        op: object,
+        out: Any,
+        weight: Any = None,
+        compress: object = None,
     ) -> None:
-        super().__init__(seat, x, op, out)
+        super().__init__(context, x, op, out)
         self.terms["weight"] = weight is not None
         self.terms["compress"] = compression_name(compress)
         if weight is not None:
             if self.terms["op"] != "mean":
                 raise ValueError(f'weight goes with op="mean", not with {self.terms["op"]!r}')
             self.own = _weight(weight)
-        if compress is not None and seat.reproducible:
+        if compress is not None and context.reproducible:
             raise ValueError("compress cannot go with reproducible=True: it depends on the layout")
         if compress is not None and self.terms["op"] not in ("sum", "mean"):
             raise ValueError(f'compress goes with "sum" and "mean", not with {self.terms["op"]!r}')
 
-    def assume(self) -> Contract | None:
+    def assume(self) -> Signature | None:
         """A weighted mean needs the others' weights."""
         return None if self.terms["weight"] else super().assume()
 
@@ -45,8 +51,8 @@ class AllReduce(Reduction):
         return weights, math.fsum(weights) or 1.0
 
     @classmethod
-    def flows(cls, contract: Contract, setting: Setting) -> list[Flow]:
-        return [_flow(stream, setting) for stream in streams(*contract)]
+    def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
+        return [_flow(stream, setting) for stream in streams(*signature)]
 
 
 def _weight(weight: Any) -> float:
@@ -64,7 +70,7 @@ def _flow(stream: Stream, setting: Setting) -> Flow:
     owners = [size - 1] if setting.reproducible else setting.owners(nbytes)
     shapes = setting.shapes(nbytes, one_root=len(owners) == 1)
     if setting.reproducible:
-        schedule = schedules.collect_in_order(size, size - 1) + schedules.spread(
+        schedule = schedules.reduce_in_order(size, size - 1) + schedules.broadcast(
             topology, shapes, size - 1
         )
     elif setting.exchanges(nbytes) and stream.arithmetic.compressed is None:

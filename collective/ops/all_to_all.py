@@ -3,32 +3,32 @@
 from collections.abc import Sequence
 from typing import Any
 
-from collective.devices.formats import DTYPES, Format
-from collective.ops import schedules
-from collective.ops.flow import Chunk, Flow
-from collective.ops.mismatch import agree, agree_on, fit_outs, givens
-from collective.ops.parts import alone, part_specs, take_parts
-from collective.ops.request import Contract, Description, Request, Seat
-from collective.ops.tuning import Setting
-from collective.ops.values import ARRAY, Dress, Value, allocate, rebuild, spec_bytes
+from collective.formats import DTYPES, Format
+from collective.planning import schedules
+from collective.planning.flow import Chunk, Flow
+from collective.planning.tuning import Setting
+from collective.requests.mismatch import agree, agree_on, fit_outs, givens
+from collective.requests.parts import alone, part_specs, take_parts
+from collective.requests.request import Description, RankContext, Request, Signature
+from collective.values.tree import ARRAY, TreeSpec, Value, allocate, rebuild, spec_bytes
 
 
 class AllToAll(Request):
-    """Its contract is (whether they are lists, each rank's part specs or those of all)."""
+    """Its signature is (whether they are lists, each rank's part specs or those of all)."""
 
     call = "all_to_all"
     value: Value
 
-    def __init__(self, seat: Seat, parts: Any, out: Any) -> None:
-        super().__init__(seat)
-        self.value, self.list = take_parts(parts, seat), out
+    def __init__(self, context: RankContext, parts: Any, out: Any) -> None:
+        super().__init__(context)
+        self.value, self.list = take_parts(parts, context), out
         self.listed = self.value.layout.structure != ARRAY
         if self.listed:
             self.take_outs(out)
         else:
             self.take_out(out, self.value.layout)
 
-    def assume(self) -> Contract | None:
+    def assume(self) -> Signature | None:
         specs = part_specs(self.value.layout)
         if self.listed:  # the others' shapes are free, but an out of equal parts tells them
             layouts = {alone(spec) for spec in specs} | {out.layout for out in self.outs or ()}
@@ -37,7 +37,7 @@ class AllToAll(Request):
         return self.listed, (specs,)
 
     @classmethod
-    def settle(cls, descriptions: Sequence[Description]) -> Contract:
+    def resolve(cls, descriptions: Sequence[Description]) -> Signature:
         layouts = givens(descriptions)
         rows = tuple(part_specs(layout) for layout in layouts)
         if any(layout.structure == ARRAY for layout in layouts):
@@ -50,27 +50,29 @@ class AllToAll(Request):
         )
         return True, rows
 
-    def expect(self, contract: Contract, descriptions: Sequence[Description]) -> list[Value]:
-        rank, size, device = self.seat[:3]
+    def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
+        rank, size, device = self.context[:3]
         if not self.listed:
-            return [allocate(self.value.layout, self.value.dress, device, self.out())]
-        rows = contract[1] * (size // len(contract[1]))
-        dresses = [each.dress for each in descriptions if each.dress] or [self.value.dress] * size
+            return [allocate(self.value.layout, self.value.tree_spec, device, self.out())]
+        rows = signature[1] * (size // len(signature[1]))
+        tree_specs = [each.tree_spec for each in descriptions if each.tree_spec] or [
+            self.value.tree_spec
+        ] * size
         return [
-            allocate(alone(row[rank]), Dress((dress.kinds[rank],)), device, self.out(source))
-            for source, (row, dress) in enumerate(zip(rows, dresses, strict=True))
+            allocate(alone(row[rank]), TreeSpec((tree_spec.kinds[rank],)), device, self.out(source))
+            for source, (row, tree_spec) in enumerate(zip(rows, tree_specs, strict=True))
         ]
 
     def result(self) -> Any:
         if not self.listed:
             return super().result()
-        parts = [rebuild(value, self.seat.device) for value in self.results]
+        parts = [rebuild(value, self.context.device) for value in self.results]
         return parts if self.list is None else self.list
 
     @classmethod
-    def flows(cls, contract: Contract, setting: Setting) -> list[Flow]:
+    def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         size = setting.topology.size
-        sizes = [[spec_bytes(spec) for spec in row] for row in contract[1]]
+        sizes = [[spec_bytes(spec) for spec in row] for row in signature[1]]
         sizes *= size // len(sizes)
         received, chunks = [0] * size, {}
         for source, row in enumerate(sizes):

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from collective.ops.request import Contract, Description, Request
+from collective.requests.request import Description, Request, Signature
 
 
 class Barrier(Request):
     call = "barrier"
 
-    def assume(self) -> Contract | None:
+    def assume(self) -> Signature | None:
         return ()
 
     @classmethod
-    def settle(cls, descriptions: Sequence[Description]) -> Contract:
+    def resolve(cls, descriptions: Sequence[Description]) -> Signature:
         return ()

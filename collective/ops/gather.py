@@ -2,24 +2,26 @@
 
 from typing import Any
 
-from collective.ops import schedules
-from collective.ops.flow import Flow
-from collective.ops.gathering import Gathering, gathered
-from collective.ops.request import Contract, Seat
-from collective.ops.tuning import Setting
+from collective.planning import schedules
+from collective.planning.flow import Flow
+from collective.planning.tuning import Setting
+from collective.requests.gathering import Gathering, gathered
+from collective.requests.request import RankContext, Signature
 
 
 class Gather(Gathering):
     call = "gather"
 
-    def __init__(self, seat: Seat, x: Any, root: object, ragged: object, out: Any) -> None:
-        super().__init__(seat)
+    def __init__(
+        self, context: RankContext, x: Any, root: object, ragged: object, out: Any
+    ) -> None:
+        super().__init__(context)
         self.terms["root"] = self.take_rank(root, "root")
-        self.take(x, ragged, out, receives=self.terms["root"] == seat.rank)
+        self.take(x, ragged, out, receives=self.terms["root"] == context.rank)
 
     @classmethod
-    def flows(cls, contract: Contract, setting: Setting) -> list[Flow]:
-        layouts, root, _ = contract
+    def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
+        layouts, root, _ = signature
         size = setting.topology.size
         routes = ((rank, root) for rank in range(size))
         return [Flow(gathered(layouts, size, [root]), schedules.direct(routes))]

@@ -3,35 +3,37 @@
 from collections.abc import Sequence
 from typing import Any
 
-from collective.ops import schedules
-from collective.ops.flow import Flow
-from collective.ops.reduction import Reduction, streams
-from collective.ops.request import Contract, Description, Seat
-from collective.ops.tuning import Setting
-from collective.ops.values import Value
+from collective.planning import schedules
+from collective.planning.flow import Flow
+from collective.planning.tuning import Setting
+from collective.requests.reduction import Reduction, streams
+from collective.requests.request import Description, RankContext, Signature
+from collective.values.tree import Value
 
 
 class Reduce(Reduction):
     call = "reduce"
 
-    def __init__(self, seat: Seat, x: Any, op: object, root: object, out: Any) -> None:
-        super().__init__(seat, x, op, out)
+    def __init__(self, context: RankContext, x: Any, op: object, root: object, out: Any) -> None:
+        super().__init__(context, x, op, out)
         self.terms["root"] = self.take_rank(root, "root")
 
-    def expect(self, contract: Contract, descriptions: Sequence[Description]) -> list[Value]:
+    def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
         return (
-            super().expect(contract, descriptions) if self.seat.rank == self.terms["root"] else []
+            super().expect(signature, descriptions)
+            if self.context.rank == self.terms["root"]
+            else []
         )
 
     @classmethod
-    def flows(cls, contract: Contract, setting: Setting) -> list[Flow]:
-        layout, op, root = contract
+    def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
+        layout, op, root = signature
         topology, flows = setting.topology, []
         for stream in streams(layout, op):
             if setting.reproducible:
-                schedule = schedules.collect_in_order(topology.size, root)
+                schedule = schedules.reduce_in_order(topology.size, root)
             else:
-                schedule = schedules.collect(
+                schedule = schedules.reduce(
                     topology, setting.shapes(stream.nbytes, one_root=True), root
                 )
             chunk = stream.chunk(0, stream.elements, topology.size, [root])

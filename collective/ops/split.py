@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from collective.ops.request import Contract, Description, Request, Seat
+from collective.requests.request import Description, RankContext, Request, Signature
 
 
 class Split(Request):
     call = "split"
 
-    def __init__(self, seat: Seat, color: Any, key: Any) -> None:
-        super().__init__(seat)
+    def __init__(self, context: RankContext, color: Any, key: Any) -> None:
+        super().__init__(context)
         if color is not None and not (isinstance(color, str) and len(color) <= 1024):
             color = _whole(color, "color must be an integer, a short string or None")
         if isinstance(key, float | np.floating) and key == key:
             key = float(key)
         else:
-            key = seat.rank if key is None else _whole(key, "key must be a number or None")
+            key = context.rank if key is None else _whole(key, "key must be a number or None")
         self.own = color, key
 
     @classmethod
-    def settle(cls, descriptions: Sequence[Description]) -> Contract:
+    def resolve(cls, descriptions: Sequence[Description]) -> Signature:
         """(color, its ranks in their new order) for every color."""
         colors: dict[Any, list[int]] = {}
         for rank in sorted(range(len(descriptions)), key=lambda rank: descriptions[rank].own[1]):

@@ -8,9 +8,9 @@ from typing import Any
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from collective.client import Client
+from collective.cluster.launch.torch_bootstrap import TorchBootstrap
 from collective.config import Config, _own_variables
 from collective.errors import CollectiveError
-from collective.launch.store_board import StoreBoard
 from collective.startup import Coordinator
 from collective.torch.errors import for_torch
 
@@ -67,15 +67,15 @@ class Clients:
         return self._open(device)
 
     def _open(self, device: str) -> Client:
-        board = StoreBoard(
+        bootstrap = TorchBootstrap(
             lambda: self.store,
             f"collective/{device.partition(':')[0]}",
             near=_host_of(self.store),
             name="torch's store",
         )
-        coordinator = Coordinator(self._config(device), board).__enter__()
+        coordinator = Coordinator(self._config(device), bootstrap).__enter__()
         self._coordinators.append(coordinator)
-        # Until rank 0 has left the board, it could answer the next group of the same name.
+        # Until rank 0 has left the bootstrap, it could answer the next group of the same name.
         try:
             coordinator.client.barrier(name="init_process_group").wait()
         except BaseException as error:

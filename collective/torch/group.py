@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from collective.client import Client
-from collective.ops.request import Request, Seat
+from collective.requests.request import RankContext, Request
 from collective.torch import moves, reductions, turns
 from collective.torch.clients import Clients
 from collective.torch.errors import UsageError
@@ -276,7 +276,7 @@ def _refuse(client: Client, method: str, error: Exception) -> Work[Any]:
     class Refused(Request):
         call = method
 
-        def __init__(self, seat: Seat) -> None:
+        def __init__(self, context: RankContext) -> None:
             raise error
 
     return client._member.collective(Refused, None, None)

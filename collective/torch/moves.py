@@ -136,7 +136,7 @@ def send(client: Client, tensors: Sequence[Any], dst: int, tag: int) -> Started:
             client.send(reshaped(x, (x.numel(),), "the tensor"), dst, tag=tag, timeout=math.inf)
         ], None
     device, array, host = _with_host_twin(x)
-    device.copy([(host, array)], device.mark())
+    device.copy([(host, array)], device.record_event())
     return [client.send(host.reshape(-1), dst, tag=tag, timeout=math.inf)], None
 
 
@@ -145,7 +145,7 @@ def recv(client: Client, tensors: Sequence[Any], src: int | None, tag: int) -> S
     if not x.is_cuda and x.is_contiguous():
         return [client.recv(src, tag=tag, timeout=math.inf, out=x.detach().view(-1))], None
     device, array, host = _with_host_twin(x)
-    mark = device.mark()
+    mark = device.record_event()
     call = client.recv(src, tag=tag, timeout=math.inf, out=host.reshape(-1))
     return [call], lambda: device.copy([(array, host)], mark)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from collective.devices.formats import NAMES
+from collective.formats import NAMES
 from collective.torch.work import Finish
 
 _KNOWN = {getattr(torch, name) for name in NAMES}

@@ -11,12 +11,12 @@ from collective.actors.node import has_compiled_core
 from collective.devices.base import Array, Device
 from collective.devices.choice import open_devices
 from collective.devices.cpu import CPU
-from collective.devices.formats import FORMATS, Format, Op
+from collective.formats import FORMATS, Format, Op
 
 if has_compiled_core():
-    from collective._core import fold
+    from collective._core import reduce
 else:
-    from collective.devices.fold import fold
+    from collective.devices.reduce import reduce
 
 Term = tuple[Array, float]  # an array and its factor
 
@@ -54,7 +54,7 @@ class Arrays:
         """
         sources = [(FORMATS[array.dtype], [_bytes(array)], factor) for array, factor in terms]
         formats = FORMATS[wide(target.dtype)], FORMATS[target.dtype]
-        fold(Op.SUM, formats[0], target.size, sources, formats[1], [[_bytes(target)]], divisor)
+        reduce(Op.SUM, formats[0], target.size, sources, formats[1], [[_bytes(target)]], divisor)
 
     def is_finite(self, flat: Array) -> bool:
         reals = flat.view(flat.real.dtype)
@@ -66,7 +66,7 @@ class Arrays:
             CPU.copy([(target, source)], None)
         else:
             self.order()
-            self.device.copy([(target, source)], self.device.mark())
+            self.device.copy([(target, source)], self.device.record_event())
         return target
 
     def ready(self, array: Array) -> Array:

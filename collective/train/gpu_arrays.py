@@ -1,4 +1,4 @@
-"""`Arrays` for a GPU: the back end's fold kernel, queued on the caller's stream."""
+"""`Arrays` for a GPU: the back end's reduce kernel, queued on the caller's stream."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -11,8 +11,8 @@ from collective.devices.base import Array, Device
 from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import MAX_BLOCKS
 from collective.devices.cuda.device import CudaDevice
-from collective.devices.cuda.marks import current_streams, record
-from collective.devices.formats import FORMATS, Op
+from collective.devices.cuda.events import current_streams, record
+from collective.formats import FORMATS, Op
 from collective.train.arrays import Arrays, Term, wide
 
 _CHECKED_ON_HOST = 1 << 14
@@ -55,7 +55,7 @@ class GpuArrays(Arrays):
         accumulator = wide(target.dtype)
         real = np.finfo(accumulator).dtype.type
         sources = [_operand(array, factor) for array, factor in terms if real(factor)]
-        launch = kernels.fold(
+        launch = kernels.reduce(
             Op.SUM,
             FORMATS[accumulator],
             target.size,

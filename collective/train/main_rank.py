@@ -59,7 +59,7 @@ def _on_main(client: Client, fn: Callable[[], Any], timeout: float | None) -> St
 def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
     """Notes the caller's loop, context and GPU work. The Work gives (value, error)."""
     device, loop = device_named(client.device), asyncio._get_running_loop()
-    mark, context = device.mark(), contextvars.copy_context()
+    mark, context = device.record_event(), contextvars.copy_context()
     work: Work[Any] = Work()
 
     def run() -> None:
@@ -77,9 +77,9 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
                 else:
                     value = _run_on(loop, value)
         except BaseException as error:
-            work._settle((None, error))
+            work._complete((None, error))
         else:
-            work._settle((value, None))
+            work._complete((value, None))
 
     def start() -> Work[Any]:
         # Not a daemon: a checkpoint that has been begun is not cut short by the program's end.

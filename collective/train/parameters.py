@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from collective.errors import MismatchError
-from collective.ops.mismatch import Disagreement, agree_on
-from collective.ops.request import Description
+from collective.requests.mismatch import Mismatch, agree_on
+from collective.requests.request import Description
 from collective.train.arrays import describe
 
 
@@ -54,6 +54,6 @@ def mismatch(manifests: Sequence[str], sites: Sequence[str]) -> MismatchError:
         for option in options[0]:
             agree_on(ranks, option, [each[option] for each in options])
         agree_on(ranks, "parameters", manifests)
-    except Disagreement as disagreement:
+    except Mismatch as disagreement:
         return disagreement.error("GradientReducer", ranks)
     raise AssertionError("the manifests are equal")

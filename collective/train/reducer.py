@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from collective.client import Client
 from collective.devices.base import Array, Device
-from collective.ops.arithmetic import compression_name
+from collective.planning.arithmetic import compression_name
 from collective.train.arguments import checking, refusal
 from collective.train.arrays import arrays_for, device_named, is_inexact, is_tensor, native, view
 from collective.train.assignment import assign_buckets, checked_limits

@@ -7,18 +7,18 @@ from collections import deque
 from collections.abc import Mapping
 
 from collective import _core
+from collective.program import Program
+from collective.transport.connection import Connection
 from collective.transport.executor import Agreement, Listener, Plan
-from collective.transport.lane import Lane
-from collective.transport.program import Program
 
-_FINISHED, _MESSAGE, _LOST, _FOLD = range(4)
+_FINISHED, _MESSAGE, _LOST, _REDUCE = range(4)
 
 
 class CompiledExecutor:
     def __init__(
         self,
         node_rank: int,
-        lanes: Mapping[int, Lane],
+        connections: Mapping[int, Connection],
         listener: Listener,
         heartbeat: float,
         *,
@@ -26,16 +26,23 @@ class CompiledExecutor:
         workers: int = 0,
         crowded: bool = False,
     ) -> None:
-        """No lane stays silent for longer than `heartbeat` seconds.
+        """No connection stays silent for longer than `heartbeat` seconds.
 
-        Up to `workers` more threads share large local folds. On a `crowded` host, one with more
-        nodes than cores, a waiting thread gives its core away at once.
+        Up to `workers` more threads share large local reductions. On a `crowded` host, one with
+        more nodes than cores, a waiting thread gives its core away at once.
         """
         ends = [
-            (peer, lane.socket.fileno(), _or_none(lane.rings), _or_none(lane.arena))
-            for peer, lane in lanes.items()
+            (
+                peer,
+                connection.socket.fileno(),
+                _or_none(connection.rings),
+                _or_none(connection.arena),
+            )
+            for peer, connection in connections.items()
         ]
-        engine = _core.Engine(len(lanes) + 1, node_rank, ends, arena, heartbeat, workers, crowded)
+        engine = _core.Engine(
+            len(connections) + 1, node_rank, ends, arena, heartbeat, workers, crowded
+        )
         self._engine = engine
         self._node_rank = node_rank
         self._listener = listener
@@ -52,8 +59,8 @@ class CompiledExecutor:
     def plan(self, program: Program, agreement: Agreement) -> Plan:
         return self._engine.plan(_encode(program, agreement, self._node_rank))
 
-    def resume(self, group: int, call: int, step: int, lap: int, /) -> None:
-        self._engine.resume(group, call, step, lap)
+    def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
+        self._engine.resume(group, call, instruction, step)
         if self._engine.fileno() < 0:  # a stopped engine has no bell
             self._loop.call_soon(self._tell)
 
@@ -77,7 +84,7 @@ class CompiledExecutor:
                 elif kind == _LOST:
                     listener.lost(number, detail)
                 else:
-                    listener.fold(group, call, number, detail)
+                    listener.reduce(group, call, number, detail)
         finally:
             if events:
                 self._loop.call_soon(self._tell)
@@ -89,20 +96,33 @@ def _or_none(descriptor: int | None) -> int:
 
 def _encode(program: Program, agreement: Agreement, node_rank: int) -> "array[int]":
     """The words that `core/plan.c` reads."""
-    places = [place for step in program.steps for place in step.sources + step.targets]
+    places = [
+        place
+        for instruction in program.instructions
+        for place in instruction.sources + instruction.targets
+    ]
     buffers = max([2] + [place.buffer + 1 for place in places])
-    # With several clients, arithmetic rather than the lanes bounds a large call.
-    parallel = buffers > 2 and program.laps > 1 and not program.delegated
+    # With several clients, arithmetic rather than the connections bounds a large call.
+    parallel = buffers > 2 and program.steps > 1 and not program.delegated
     recipients = agreement.recipients(node_rank)
     words = [agreement.group, agreement.digest or 0, agreement.digest is None]
-    words += [len(recipients), *recipients, program.delegated, parallel, program.laps]
-    words += [program.window, program.scratch_offsets[-1], buffers, len(program.steps)]
-    for step, scratch_offset in zip(program.steps, program.scratch_offsets, strict=False):
-        words += [step.kind, step.count, step.segment, step.gated, step.peer, step.tag]
-        words += [step.op, step.accumulator, step.divide, scratch_offset]
-        for side in (step.sources, step.targets):
+    words += [len(recipients), *recipients, program.delegated, parallel, program.steps]
+    words += [program.window, program.scratch_offsets[-1], buffers, len(program.instructions)]
+    for instruction, scratch_offset in zip(
+        program.instructions, program.scratch_offsets, strict=False
+    ):
+        words += [
+            instruction.kind,
+            instruction.count,
+            instruction.segment,
+            instruction.gated,
+            instruction.peer,
+            instruction.tag,
+        ]
+        words += [instruction.op, instruction.accumulator, instruction.divide, scratch_offset]
+        for side in (instruction.sources, instruction.targets):
             words.append(len(side))
             for place in side:
                 words += place
-        words += [len(step.after), *step.after]
+        words += [len(instruction.after), *instruction.after]
     return array("q", words)

@@ -1,21 +1,21 @@
-"""What an executor does: it runs programs over a node's lanes, all active calls interleaved.
+"""What an executor does: it runs programs over a node's connections, all active calls interleaved.
 
-Every call opens with an agreement among its nodes on a digest. Gated steps wait for it, so a call
-on which the nodes differ changes no buffer. A call is known by its group and its id, each below
-2**63; an id is used once in a group.
+Every call opens with an agreement among its nodes on a digest. Gated instructions wait for it, so a
+call on which the nodes differ changes no buffer. A call is known by its group and its id, each
+below 2**63; an id is used once in a group.
 
-The C core (`compiled.py`) and its twin (`twin/`) put the same bytes on a TCP lane.
+The C core (`compiled.py`) and its twin (`twin/`) put the same bytes on a TCP connection.
 """
 
 from typing import Any, Final, NamedTuple, Protocol
 
 from collective.latch import Latch
-from collective.transport.program import Program
+from collective.program import Program
 
 # A call's states. In all but the first, nothing touches its buffers any more.
 RUNNING: Final = 0
 DONE: Final = 1
-DISSENTED: Final = 2  # some node's digest differed, or it dissented outright
+MISMATCHED: Final = 2  # some node's digest differed, or it mismatched outright
 ABORTED: Final = 3
 NO_MEMORY: Final = 4
 
@@ -23,7 +23,7 @@ NO_MEMORY: Final = 4
 class Agreement(NamedTuple):
     group: int
     nodes: tuple[int, ...]  # in the same order on each of them
-    digest: int | None  # None: dissent, whatever the others say
+    digest: int | None  # None: mismatch, whatever the others say
 
     def recipients(self, node: int) -> list[int]:
         """Where `node` sends its vote in each round."""
@@ -83,16 +83,19 @@ class Listener(Protocol):
     def message(self, peer: int, data: bytes) -> None: ...
 
     def lost(self, peer: int, error: int) -> None:
-        """A lane has ended, with this errno or 0. The calls that need it stall until aborted."""
+        """A connection has ended, with this errno or 0. The calls that need it stall until
+        aborted."""
 
-    def fold(self, group: int, call: int, step: int, lap: int) -> None:
-        """A delegated fold can run. Its call does not end, even if aborted, before `resume`."""
+    def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
+        """A delegated reduction can run. Its call does not end, even if aborted, before
+        `resume`."""
 
 
 class Executor(Protocol):
     """Made on the runtime's loop, and but for `plan` and `latch` used only there.
 
-    It borrows the lanes. What it is told takes effect in the order of telling, submissions too.
+    It borrows the connections. What it is told takes effect in the order of telling, submissions
+    too.
     """
 
     def plan(self, program: Program, agreement: Agreement) -> Plan: ...
@@ -107,15 +110,16 @@ class Executor(Protocol):
         """End the group's calls, later ones too, and drop its frames from now on."""
 
     def forget(self, group: int, call: int, /) -> None:
-        """Drop the frames that came for a call after it had dissented."""
+        """Drop the frames that came for a call after it had mismatched."""
 
-    def resume(self, group: int, call: int, step: int, lap: int, /) -> None: ...
+    def resume(self, group: int, call: int, instruction: int, step: int, /) -> None: ...
 
     def last_heard(self, peer: int, /) -> float:
         """When a byte last came from the peer, by `time.monotonic`."""
 
     def hang_up(self) -> None:
-        """Abort every group, and end each lane after what is queued. `lost` follows for each."""
+        """Abort every group, and end each connection after what is queued. `lost` follows for
+        each."""
 
     def stop(self) -> None:
         """Abort every group, tell the listener what is left to tell, and let go of everything.

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from collective.transport import sockets
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 # The line ends make a text protocol's server answer, and so give itself away, at once.
 HELLO = b"collective?\r\n\r\n"
@@ -32,7 +32,7 @@ _ACCEPTED, _REFUSED = b"\1", b"\0"
 
 class Purpose(IntEnum):
     ORCHESTRATOR = 1
-    LANE = 2
+    CONNECTION = 2
 
 
 class HandshakeError(OSError):
@@ -129,6 +129,6 @@ def _unproven(token: str | None, theirs: _Opening) -> ProofError:
         return ProofError("it has a token, and this process has none")
     if token is not None and not theirs.has_token:
         return ProofError("it has no token, and this process has one")
-    if theirs.purpose == Purpose.LANE:
+    if theirs.purpose == Purpose.CONNECTION:
         return ProofError("it is not the expected node of this job and epoch")
     return ProofError("its token differs from this process's")

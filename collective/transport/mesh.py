@@ -1,4 +1,4 @@
-"""One attempt at a lane from this node to every other."""
+"""One attempt at a connection from this node to every other."""
 
 import asyncio
 import contextlib
@@ -12,15 +12,15 @@ from collective.address import Address, is_loopback
 from collective.config import Config
 from collective.errors import ConfigError
 from collective.transport import handshake, sharing, sockets
+from collective.transport.connection import Connection
 from collective.transport.handshake import Purpose
-from collective.transport.lane import Lane
 from collective.transport.sockets import explain
 from collective.transport.waiting import Tasks, patience
 
 log = logging.getLogger("collective.transport")
 
 _NEXT_ADDRESS_SECONDS = 1.0  # for an address that does not answer, where the node has another
-_GATHER_SECONDS = 0.25  # after one lane fails, to learn whether others do
+_GATHER_SECONDS = 0.25  # after one connection fails, to learn whether others do
 _DIALS = 3  # a listener hangs up on a dialler that stalls, which is no fault of the path
 
 
@@ -52,7 +52,8 @@ class Plan:
 
 
 class Mesh:
-    """Listens at `hosts` from the start. It owns its lanes until `take`; `arena` is only lent."""
+    """Listens at `hosts` from the start. It owns its connections until `take`; `arena` is only
+    lent."""
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Mesh:
         self._config = config
         self._arena = arena
         self._tasks = Tasks(tasks)
-        self._lanes: dict[int, Lane] = {}
+        self._connections: dict[int, Connection] = {}
         self._failures: dict[int, str] = {}
         self._planned = asyncio.Event()
         self._progress = asyncio.Event()
@@ -91,7 +92,8 @@ class Mesh:
         self._acceptor = sockets.Acceptor(listeners, self._admit, self._tasks)
 
     async def build(self, plan: Plan, seconds: float) -> dict[int, str]:
-        """Make the lanes. Returns why each that is missing failed, by the peer's node rank."""
+        """Make the connections. Returns why each that is missing failed, by the peer's node
+        rank."""
         self._plan = plan
         self._planned.set()
         peers = [n for n in range(len(plan.endpoints)) if n != plan.node_rank]
@@ -100,32 +102,32 @@ class Mesh:
                 self._tasks.spawn(self._dial(peer))
         try:
             async with patience(seconds):
-                while len(self._lanes) < len(peers) and not self._failures:
+                while len(self._connections) < len(peers) and not self._failures:
                     await self._progress.wait()
                     self._progress.clear()
         except TimeoutError:
             silent = f"no connection was made within {seconds:g} s"
-            return {peer: silent for peer in peers if peer not in self._lanes}
+            return {peer: silent for peer in peers if peer not in self._connections}
         if self._failures:
             await asyncio.sleep(_GATHER_SECONDS)
         return dict(self._failures)
 
-    def take(self) -> dict[int, Lane]:
-        """Hand the lanes' sockets and descriptors to the caller."""
-        lanes, self._lanes = self._lanes, {}
-        return dict(sorted(lanes.items()))
+    def take(self) -> dict[int, Connection]:
+        """Hand the connections' sockets and descriptors to the caller."""
+        connections, self._connections = self._connections, {}
+        return dict(sorted(connections.items()))
 
     def close(self) -> None:
         self._acceptor.close()
         self._tasks.cancel()
-        for lane in self.take().values():
-            discard(lane)
+        for connection in self.take().values():
+            discard(connection)
 
-    def _add(self, peer: int, lane: Lane) -> None:
+    def _add(self, peer: int, connection: Connection) -> None:
         # A peer dials again only when it has given up its earlier connection.
-        if peer in self._lanes:
-            discard(self._lanes[peer])
-        self._lanes[peer] = lane
+        if peer in self._connections:
+            discard(self._connections[peer])
+        self._connections[peer] = connection
         self._progress.set()
 
     def _do_without_shared_memory(self, peer: str, error: OSError) -> None:
@@ -153,7 +155,7 @@ class Mesh:
                 try:
                     last = address == theirs.addresses[-1]
                     async with self._connection(peer, address, hurry=not last) as sock:
-                        return self._add(peer, _tcp_lane(sock))
+                        return self._add(peer, _tcp_connection(sock))
                 except OSError as error:
                     reasons.append(f"{address}: {explain(error)}")
         except ConfigError as error:
@@ -174,7 +176,9 @@ class Mesh:
             with contextlib.ExitStack() as undo:
                 undo.enter_context(sock)
                 try:
-                    await handshake.introduce(sock, Purpose.LANE, self._config.token, context, rank)
+                    await handshake.introduce(
+                        sock, Purpose.CONNECTION, self._config.token, context, rank
+                    )
                 except ConnectionError:
                     if dials_left:
                         continue
@@ -188,12 +192,14 @@ class Mesh:
         return self._plan.context(peer, self._plan.node_rank)
 
     async def _admit(self, sock: socket.socket) -> None:
-        peer = await handshake.challenge(sock, Purpose.LANE, self._config.token, self._context_for)
+        peer = await handshake.challenge(
+            sock, Purpose.CONNECTION, self._config.token, self._context_for
+        )
         plan = self._plan
         if peer >= len(plan.endpoints) or not plan.dials(peer, plan.node_rank):
             raise handshake.HandshakeError(f"node {peer} is not one that dials this node")
         if sock.family != socket.AF_UNIX:
-            return self._add(peer, _tcp_lane(sock))
+            return self._add(peer, _tcp_connection(sock))
         try:
             self._add(peer, await sharing.accept(sock, self._arena))
         except OSError as error:
@@ -201,16 +207,16 @@ class Mesh:
             raise
 
 
-def discard(lane: Lane) -> None:
-    lane.socket.close()
-    for fd in (lane.rings, lane.arena):
+def discard(connection: Connection) -> None:
+    connection.socket.close()
+    for fd in (connection.rings, connection.arena):
         if fd is not None:
             os.close(fd)
 
 
-def _tcp_lane(sock: socket.socket) -> Lane:
+def _tcp_connection(sock: socket.socket) -> Connection:
     """Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed."""
     with contextlib.suppress(OSError, AttributeError):
         if sock.getsockname()[0] == sock.getpeername()[0]:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-    return Lane(sock)
+    return Connection(sock)

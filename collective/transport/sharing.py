@@ -1,4 +1,4 @@
-"""Turning an authenticated Unix connection into a shared-memory lane.
+"""Turning an authenticated Unix connection into a shared-memory connection.
 
 The dialler offers the rings and its arena, the listener answers with its arena, and the dialler
 confirms. Each message is one byte. Until the last, either side may hang up and use TCP instead.
@@ -13,13 +13,13 @@ import socket
 from collections.abc import Iterator
 
 from collective.transport import sockets
-from collective.transport.lane import RINGS_FILE_BYTES, Lane
+from collective.transport.connection import RINGS_FILE_BYTES, Connection
 
 # With its size sealed, no peer can turn another's access to the rings into a SIGBUS.
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
-async def offer(sock: socket.socket, arena: int | None) -> Lane:
+async def offer(sock: socket.socket, arena: int | None) -> Connection:
     """The dialler's side. A failure closes every descriptor but `sock` and `arena`."""
     with _closed_on_failure() as held:
         rings = os.memfd_create("collective-rings", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -29,10 +29,10 @@ async def offer(sock: socket.socket, arena: int | None) -> Lane:
         await _send(sock, [rings] if arena is None else [rings, arena])
         await _receive(sock, held, most=1)
         await _send(sock, [])
-    return Lane(sock, *held)
+    return Connection(sock, *held)
 
 
-async def accept(sock: socket.socket, arena: int | None) -> Lane:
+async def accept(sock: socket.socket, arena: int | None) -> Connection:
     """The listener's side. A failure closes every descriptor but `sock` and `arena`."""
     with _closed_on_failure() as held:
         await _receive(sock, held, most=2)
@@ -41,7 +41,7 @@ async def accept(sock: socket.socket, arena: int | None) -> Lane:
             raise OSError(errno.EPROTO, "the rings are not a sealed file of the right size")
         await _send(sock, [] if arena is None else [arena])
         await _receive(sock, held, most=0)
-    return Lane(sock, *held)
+    return Connection(sock, *held)
 
 
 @contextlib.contextmanager

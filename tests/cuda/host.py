@@ -11,7 +11,7 @@ import numpy as np
 
 from collective.devices.cuda import kernels
 from collective.devices.cuda.kernels import KERNELS, THREADS, Layout, Operand, StridedCopy
-from collective.devices.formats import BLOCK, Format
+from collective.formats import BLOCK, Format
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "cuda"
@@ -59,15 +59,15 @@ class HostKernels:
         self._library[f"run_{launch.kernel.name}"](min(2, launch.tiles), THREADS, launch.argument)
         self._tables.clear()
 
-    def fold(self, op, accumulator, count, sources, format, targets, divisor):
-        """Has the arguments of `devices.fold.fold`."""
+    def reduce(self, op, accumulator, count, sources, format, targets, divisor):
+        """Has the arguments of `devices.reduce.reduce`."""
         real = np.float32 if accumulator in (Format.FLOAT32, Format.COMPLEX64) else np.float64
         live = [Operand(extent(pieces), kind, w) for kind, pieces, w in sources if real(w) != 0]
 
         def reduce(targets, format):
             outputs = [Operand(extent(pieces), format) for pieces in targets]
             by = divisor if live else 1
-            self._run(kernels.fold(op, accumulator, count, live, outputs, by, self._upload))
+            self._run(kernels.reduce(op, accumulator, count, live, outputs, by, self._upload))
 
         if not count:
             return

@@ -9,10 +9,10 @@ from itertools import pairwise
 import numpy as np
 
 from collective.devices.cuda.kernels import FEW_OPERANDS, MOVE
-from collective.devices.fold import fold
-from collective.devices.formats import DTYPES, Format, Op
+from collective.devices.reduce import reduce
+from collective.formats import DTYPES, Format, Op
 from tests.cuda.host import HostKernels
-from tests.fold_cases import PAIRS, Case, Scattered, assert_same_bits, cases, random_operand
+from tests.reduce_cases import PAIRS, Case, Scattered, assert_same_bits, cases, random_operand
 
 
 def exact_pieces(rng, data, cuts, grain):
@@ -22,11 +22,11 @@ def exact_pieces(rng, data, cuts, grain):
 
 
 def check_case(kernels, rng, case):
-    expected = case.run(fold)
-    assert_same_bits(case.format, case.run(kernels.fold), expected, case)
+    expected = case.run(reduce)
+    assert_same_bits(case.format, case.run(kernels.reduce), expected, case)
 
     def run(sources, targets):
-        kernels.fold(case.op, case.accumulator, case.count, sources, case.format, targets, by)
+        kernels.reduce(case.op, case.accumulator, case.count, sources, case.format, targets, by)
 
     by = case.divisor
     targets = [Scattered(rng, np.zeros_like(expected), cuts) for cuts in (0, 3)]
@@ -41,7 +41,7 @@ def check_case(kernels, rng, case):
         assert_same_bits(case.format, np.concatenate(sources[-1][1]), expected, f"in place: {case}")
 
 
-def check_folds(kernels, op, accumulator):
+def check_reductions(kernels, op, accumulator):
     rng = np.random.default_rng([1, op, accumulator])
     for case in cases(op, accumulator):
         check_case(kernels, rng, case)
@@ -59,14 +59,14 @@ def check_every_half(kernels):
     every = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)
     for half in Format.FLOAT16, Format.BFLOAT16:
         widen = Case(Op.SUM, Format.FLOAT32, 1 << 16, [(half, every, 1.0)], Format.FLOAT32)
-        wide = widen.run(fold)
-        assert_same_bits(Format.FLOAT32, widen.run(kernels.fold), wide, widen)
+        wide = widen.run(reduce)
+        assert_same_bits(Format.FLOAT32, widen.run(kernels.reduce), wide, widen)
         with np.errstate(all="ignore"):
             values = wide.view(np.float32).astype(np.float64)
             ties = ((values[:-1] + values[1:]) / 2).astype(np.float32)
             near = np.concatenate([np.nextafter(ties, -np.inf), ties, np.nextafter(ties, np.inf)])
         case = Case(Op.SUM, Format.FLOAT32, near.size, [(Format.FLOAT32, near.view("u1"), 1)], half)
-        assert_same_bits(half, case.run(kernels.fold), case.run(fold), case)
+        assert_same_bits(half, case.run(kernels.reduce), case.run(reduce), case)
 
 
 def check_moves(kernels):
@@ -137,7 +137,7 @@ if __name__ == "__main__":
         overrun(built)
     else:
         for pair in PAIRS:
-            check_folds(built, *pair)
+            check_reductions(built, *pair)
         for check in OTHER_CHECKS:
             check(built)
     print("all checks ran")

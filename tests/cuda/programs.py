@@ -7,50 +7,56 @@ import numpy as np
 
 from collective.devices import cuda
 from collective.devices.cpu import CPU
-from collective.devices.formats import FORMATS, Format
-from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
+from collective.formats import FORMATS, Format
+from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from tests.cuda.gpus import PATIENCE, get, put
-from tests.fold_cases import GUARD, GUARD_BYTE
+from tests.reduce_cases import GUARD, GUARD_BYTE
 
 
 def open_all(names):
     return [CPU if name == "cpu" else cuda.open_device(int(name[5:])) for name in names]
 
 
-def start(delegate, step, lap=0):
+def start(delegate, instruction, step=0):
     future = Future()
-    delegate.fold(step, lap, lambda e: future.set_exception(e) if e else future.set_result(None))
+    delegate.reduce(
+        instruction, step, lambda e: future.set_exception(e) if e else future.set_result(None)
+    )
     return future
 
 
 def delegate_for(program, names, buffers, weights=(), divisor=1.0):
     devices = open_all(names)
-    marks = [device.mark() for device in devices]
+    marks = [device.record_event() for device in devices]
     return cuda.make_delegate(program, devices, marks, buffers, weights, divisor)
 
 
 def run(program, names, buffers, weights=(), divisor=1.0, arriving=None):
-    """`arriving` has the bytes of each RECV step. Gives those of each SEND step."""
+    """`arriving` has the bytes of each RECV instruction. Gives those of each SEND instruction."""
     delegate = delegate_for(program, names, buffers, weights, divisor)
-    sent = {i: [] for i, step in enumerate(program.steps) if step.kind is Kind.SEND}
+    sent = {
+        i: [] for i, instruction in enumerate(program.instructions) if instruction.kind is Kind.SEND
+    }
     try:
-        for first in range(0, program.laps, program.window):
-            laps = range(first, min(first + program.window, program.laps))
-            for index, step in enumerate(program.steps):
-                if step.kind is Kind.FOLD:
-                    futures = [start(delegate, index, lap) for lap in laps]
+        for first in range(0, program.steps, program.window):
+            steps = range(first, min(first + program.window, program.steps))
+            for index, instruction in enumerate(program.instructions):
+                if instruction.kind is Kind.REDUCE:
+                    futures = [start(delegate, index, step) for step in steps]
                     for error in [future.exception(PATIENCE) for future in futures]:
                         if error:
                             raise error
                     continue
-                (place,) = step.sources + step.targets
-                for lap in laps:
-                    size = place.format.nbytes(step.elements(lap))
-                    slot = delegate.scratch[program.scratch_start(place.offset, lap) :][:size]
-                    if step.kind is Kind.SEND:
+                (place,) = instruction.sources + instruction.targets
+                for step in steps:
+                    size = place.format.nbytes(instruction.elements(step))
+                    slot = delegate.scratch[program.scratch_start(place.offset, step) :][:size]
+                    if instruction.kind is Kind.SEND:
                         sent[index].append(slot.copy())
                     else:
-                        slot[:] = arriving[index][place.format.nbytes(lap * step.segment) :][:size]
+                        slot[:] = arriving[index][
+                            place.format.nbytes(step * instruction.segment) :
+                        ][:size]
     finally:
         delegate.close()
     return {index: np.concatenate(parts) for index, parts in sent.items()}
@@ -60,8 +66,10 @@ def sum_program(dtype, count, clients, segment=None):
     """Every client's output is the sum of all their inputs."""
     format = FORMATS[np.dtype(dtype)]
     sources, targets = (tuple(Place(2 * i + k, 0, format) for i in range(clients)) for k in (0, 1))
-    step = Step(Kind.FOLD, count, segment or count, sources, targets, accumulator=format)
-    return Program((step,), 2, delegated=True)
+    instruction = Instruction(
+        Kind.REDUCE, count, segment or count, sources, targets, accumulator=format
+    )
+    return Program((instruction,), 2, delegated=True)
 
 
 class Spread:
@@ -90,7 +98,7 @@ def run_case(rng, case, homes, segment):
     A home is a device's name, or "wire". A result goes directly to two buffers, or by way of a
     temporary, which is either sent or stays on a GPU.
     """
-    names, buffers, steps, arriving, sources = [], [], [], {}, []
+    names, buffers, instructions, arriving, sources = [], [], [], {}, []
 
     def add_buffer(data, home, role):
         spread = Spread(rng, data, home, rng.choice([0, 0, 1, 4]), rng.random() < 0.3)
@@ -98,15 +106,17 @@ def run_case(rng, case, homes, segment):
         buffers.extend([spread.pieces, []] if role == 0 else [[], spread.pieces])
         return spread, len(buffers) - 2 + role
 
-    def add_step(kind, sources=(), targets=(), **more):
-        steps.append(Step(kind, case.count, segment, tuple(sources), tuple(targets), **more))
+    def add_instruction(kind, sources=(), targets=(), **more):
+        instructions.append(
+            Instruction(kind, case.count, segment, tuple(sources), tuple(targets), **more)
+        )
 
     for k, (format, data, _) in enumerate(case.sources):
         home = str(rng.choice(homes))
         if home == "wire":
-            arriving[len(steps)] = data
-            sources.append(Place(TEMPORARY, len(steps), format, k))
-            add_step(Kind.RECV, targets=[sources[-1]._replace(weight=-1)])
+            arriving[len(instructions)] = data
+            sources.append(Place(TEMPORARY, len(instructions), format, k))
+            add_instruction(Kind.RECV, targets=[sources[-1]._replace(weight=-1)])
         else:
             sources.append(Place(add_buffer(data, home, 0)[1], 0, format, k))
     blank = np.zeros(case.format.nbytes(case.count), np.uint8)
@@ -117,17 +127,21 @@ def run_case(rng, case, homes, segment):
     arithmetic = {"op": case.op, "accumulator": case.accumulator, "divide": True}
     route = rng.choice(["direct", "direct", "sent", "kept"])
     if route == "direct":
-        add_step(Kind.FOLD, sources, [Place(i, 0, case.format) for i in indices], **arithmetic)
+        add_instruction(
+            Kind.REDUCE, sources, [Place(i, 0, case.format) for i in indices], **arithmetic
+        )
     else:
-        temporary = Place(TEMPORARY, len(steps), case.format)
-        add_step(Kind.FOLD, sources, [temporary], **arithmetic)
+        temporary = Place(TEMPORARY, len(instructions), case.format)
+        add_instruction(Kind.REDUCE, sources, [temporary], **arithmetic)
         if route == "sent":
-            add_step(Kind.SEND, [temporary])
+            add_instruction(Kind.SEND, [temporary])
         as_bytes = (temporary._replace(format=Format.UINT8),)
         targets = tuple(Place(i, 0, Format.UINT8) for i in indices)
-        steps.append(Step(Kind.FOLD, blank.size, case.format.nbytes(segment), as_bytes, targets))
+        instructions.append(
+            Instruction(Kind.REDUCE, blank.size, case.format.nbytes(segment), as_bytes, targets)
+        )
     names.append(devices[0])
     weights = [weight for _, _, weight in case.sources]
-    program = Program(tuple(steps), 2, delegated=True)
+    program = Program(tuple(instructions), 2, delegated=True)
     sent = run(program, names, [*buffers, [], []], weights, case.divisor, arriving)
     return [*(spread.read() for spread in spreads), *sent.values()]

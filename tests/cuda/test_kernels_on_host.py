@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from collective.devices.cuda.kernels import KERNELS
-from collective.devices.formats import Format
+from collective.formats import Format
 from tests.cuda import host, host_checks
-from tests.fold_cases import PAIRS
+from tests.reduce_cases import PAIRS
 
 
 @pytest.fixture(scope="module")
@@ -18,10 +18,10 @@ def kernels():
 
 
 @pytest.mark.parametrize("accumulator", sorted({f for _, f in PAIRS}), ids=lambda f: f.name)
-def test_folds_match_numpy(kernels, accumulator):
+def test_reductions_match_numpy(kernels, accumulator):
     for op, format in PAIRS:
         if format is accumulator:
-            host_checks.check_folds(kernels, op, accumulator)
+            host_checks.check_reductions(kernels, op, accumulator)
 
 
 @pytest.mark.parametrize("check", host_checks.OTHER_CHECKS)

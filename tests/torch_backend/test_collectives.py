@@ -28,14 +28,14 @@ def test_every_op_on_every_dtype(rank):
     bits = {ReduceOp.BAND: operator.and_, ReduceOp.BOR: operator.or_, ReduceOp.BXOR: operator.xor}
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     for dtype in [*floats, torch.int8, torch.uint8, torch.int32, torch.int64]:
-        for op, fold in (arithmetic | order | ({} if dtype in floats else bits)).items():
+        for op, reduce in (arithmetic | order | ({} if dtype in floats else bits)).items():
             dist.all_reduce(x := numbers(rank, 5, dtype=dtype), op)
-            exact = functools.reduce(fold, (numbers(r, 5, dtype=torch.int64) for r in RANKS))
+            exact = functools.reduce(reduce, (numbers(r, 5, dtype=torch.int64) for r in RANKS))
             same(x, exact.to(dtype))
-    for op, fold in (arithmetic | order | bits).items():
+    for op, reduce in (arithmetic | order | bits).items():
         flags = [torch.arange(8) >> r & 1 == 1 for r in RANKS]
         dist.all_reduce(x := flags[rank].clone(), op)
-        same(x, functools.reduce(fold, flags))
+        same(x, functools.reduce(reduce, flags))
     dist.all_reduce(x := numbers(rank, 4) * 1j, ReduceOp.AVG)
     same(x, numbers(1, 4) * 1j)
     dist.all_reduce(x := numbers(rank, 4), ReduceOp.PREMUL_SUM(0.5))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from collective.devices.base import Array, Delegate, Device, Mark
 from collective.errors import ConfigError
-from collective.transport.program import Program
+from collective.program import Program
 
 __all__ = ["device_count", "make_delegate", "open_device"]
 

@@ -1,7 +1,7 @@
 // The kernels that only move bytes.
 
 // Copies `count` bytes from the one source to every target: this packs and unpacks nested values.
-template <int DEPTH> INLINE void move(const Fold &job) {
+template <int DEPTH> INLINE void move(const Reduction &job) {
     constexpr u64 TILE = THREADS * DEPTH * 16;
     const Operand source = job.operand(0);
     for (u64 tile = blockIdx.x * TILE; tile < job.count; tile += gridDim.x * TILE) {

@@ -1,4 +1,4 @@
-"""Runs the folds of a call in which a GPU takes part."""
+"""Runs the reductions of a call in which a GPU takes part."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from collective.devices.base import Array, Device, Mark
-from collective.devices.cuda import folds
+from collective.devices.cuda import reductions
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.device import CudaDevice
-from collective.devices.cuda.folds import Fold, Source
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.pinned import POOL, Bytes
+from collective.devices.cuda.reductions import Reduction, Source
 from collective.devices.cuda.spans import Buffer, Piece, Span
 from collective.devices.cuda.threads import Helpers
-from collective.transport.program import TEMPORARY, Kind, Place, Program, Step
+from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 
 HELPERS = Helpers(when_idle=POOL.trim)
 
 
 class CudaDelegate:
-    """A `Delegate`. Each fold is one helper thread's job, from staging to `done`.
+    """A `Delegate`. Each reduction is one helper thread's job, from staging to `done`.
 
     It holds the call's arrays and marks until `close`.
     """
@@ -47,21 +47,23 @@ class CudaDelegate:
         self._divisor = divisor
         self._lock = threading.Lock()
         self._buffers: dict[int, Buffer] = {}
-        # By writer and open lap: the temporaries that stay on a GPU, each with its allocation.
+        # By writer and open step: the temporaries that stay on a GPU, each with its allocation.
         self._temporaries: dict[tuple[int, int], tuple[Buffer, Any]] = {}
         self._on_wire = {
             place.offset
-            for step in program.steps
-            if step.kind is not Kind.FOLD
-            for place in (*step.sources, *step.targets)
+            for instruction in program.instructions
+            if instruction.kind is not Kind.REDUCE
+            for place in (*instruction.sources, *instruction.targets)
         }
         self._block = POOL.take(program.scratch_bytes)
         self._closed = False
         self.scratch: Bytes = self._block.bytes[: program.scratch_bytes]
 
-    def fold(self, step: int, lap: int, done: Callable[[BaseException | None], None]) -> None:
+    def reduce(
+        self, instruction: int, step: int, done: Callable[[BaseException | None], None]
+    ) -> None:
         try:
-            HELPERS.submit(partial(self._job, step, lap, done))
+            HELPERS.submit(partial(self._job, instruction, step, done))
         except RuntimeError as error:
             done(self._gpus[0].failure(error))
 
@@ -73,77 +75,83 @@ class CudaDelegate:
         self._buffers.clear()
         self._temporaries.clear()
 
-    def _job(self, index: int, lap: int, done: Callable[[BaseException | None], None]) -> None:
+    def _job(self, index: int, step: int, done: Callable[[BaseException | None], None]) -> None:
         try:
-            if self._program.steps[index].elements(lap):
-                self._run(index, lap)
+            if self._program.instructions[index].elements(step):
+                self._run(index, step)
         except Exception as error:
             done(self._gpus[0].failure(error))
         else:
             done(None)
 
-    def _run(self, index: int, lap: int) -> None:
-        step = self._program.steps[index]
-        places = (*step.sources, *step.targets)
+    def _run(self, index: int, step: int) -> None:
+        instruction = self._program.instructions[index]
+        places = (*instruction.sources, *instruction.targets)
         clients = {place.buffer // 2 for place in places if place.buffer != TEMPORARY}
         involved = {self._owners[client] for client in clients}
-        involved.update(self._kept(p, lap).gpu for p in step.sources if self._stays_on_gpu(p))
+        involved.update(
+            self._kept(p, step).gpu for p in instruction.sources if self._stays_on_gpu(p)
+        )
         gpus = [gpu for gpu in self._gpus if gpu in involved]
-        keeps = self._stays_on_gpu(step.targets[0])
+        keeps = self._stays_on_gpu(instruction.targets[0])
         if not gpus and not keeps:
-            fold = self._describe(step, lap, self.scratch)
-            if fold.copies:
-                folds.copy_on_host(fold)
+            reduce = self._describe(instruction, step, self.scratch)
+            if reduce.copies:
+                reductions.copy_on_host(reduce)
                 return
-        # The GPUs take turns at going first, and so at the folds that are too small to share.
+        # The GPUs take turns at going first, and so at the reductions that are too small to share.
         gpus = gpus or self._gpus
-        turn = (index + lap) % len(gpus)
+        turn = (index + step) % len(gpus)
         gpus = gpus[turn:] + gpus[:turn]
         with Batch(gpus[0], (self._marks[client] for client in clients)) as batch:
             batch.use(gpus[0])
             if keeps:
-                self._keep(step.targets[0], lap, gpus[0], step.elements(lap))
+                self._keep(instruction.targets[0], step, gpus[0], instruction.elements(step))
             on_wire = any(p.buffer == TEMPORARY and not self._stays_on_gpu(p) for p in places)
-            folds.queue(batch, self._describe(step, lap, self._block.pin() if on_wire else 0), gpus)
+            reductions.queue(
+                batch, self._describe(instruction, step, self._block.pin() if on_wire else 0), gpus
+            )
 
-    def _describe(self, step: Step, lap: int, scratch: Bytes | int) -> Fold:
+    def _describe(self, instruction: Instruction, step: int, scratch: Bytes | int) -> Reduction:
         """`scratch` is the scratch as the host sees it, or as the GPUs do."""
-        count = step.elements(lap)
+        count = instruction.elements(step)
         wire = Buffer(None, [(scratch, self.scratch.size)])
 
         def span(place: Place) -> Span:
             nbytes = place.format.nbytes(count)
             if place.buffer != TEMPORARY:
-                return self._buffer(place.buffer).span(step.start(place, lap), nbytes)
+                return self._buffer(place.buffer).span(instruction.start(place, step), nbytes)
             if self._stays_on_gpu(place):
-                return self._kept(place, lap).span(0, nbytes)
-            return wire.span(self._program.scratch_start(place.offset, lap), nbytes)
+                return self._kept(place, step).span(0, nbytes)
+            return wire.span(self._program.scratch_start(place.offset, step), nbytes)
 
-        weights = [1.0 if p.weight < 0 else self._weights[p.weight] for p in step.sources]
-        sources = [Source(span(p), p.format, w) for p, w in zip(step.sources, weights, strict=True)]
-        return Fold(
-            step.op,
-            step.accumulator,
+        weights = [1.0 if p.weight < 0 else self._weights[p.weight] for p in instruction.sources]
+        sources = [
+            Source(span(p), p.format, w) for p, w in zip(instruction.sources, weights, strict=True)
+        ]
+        return Reduction(
+            instruction.op,
+            instruction.accumulator,
             count,
-            folds.live(sources, step.accumulator),
-            step.targets[0].format,
-            [span(place) for place in step.targets],
-            self._divisor if step.divide else 1.0,
+            reductions.live(sources, instruction.accumulator),
+            instruction.targets[0].format,
+            [span(place) for place in instruction.targets],
+            self._divisor if instruction.divide else 1.0,
         )
 
     def _stays_on_gpu(self, place: Place) -> bool:
         return place.buffer == TEMPORARY and place.offset not in self._on_wire
 
-    def _keep(self, place: Place, lap: int, gpu: Gpu, count: int) -> None:
-        # The lap that had this slot is over, so its memory is idle.
-        slot = place.offset, lap % self._program.window
+    def _keep(self, place: Place, step: int, gpu: Gpu, count: int) -> None:
+        # The step that had this slot is over, so its memory is idle.
+        slot = place.offset, step % self._program.window
         self._temporaries.pop(slot, None)
         nbytes = place.format.nbytes(count)
         memory = gpu.allocate(nbytes)
         self._temporaries[slot] = Buffer(gpu, [(memory.ptr, nbytes)]), memory
 
-    def _kept(self, place: Place, lap: int) -> Buffer:
-        return self._temporaries[place.offset, lap % self._program.window][0]
+    def _kept(self, place: Place, step: int) -> Buffer:
+        return self._temporaries[place.offset, step % self._program.window][0]
 
     def _buffer(self, index: int) -> Buffer:
         with self._lock:

@@ -13,8 +13,8 @@ from cupy.cuda import runtime
 from collective.devices.base import Array, DeviceError, Mark
 from collective.devices.cpu import CPU
 from collective.devices.cuda import strided
+from collective.devices.cuda.events import Events, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
-from collective.devices.cuda.marks import Events, capturing, current_streams, record
 from collective.devices.cuda.results import Results
 
 DLPACK_GPU_MEMORY = (2, 13)  # plain and managed
@@ -83,7 +83,7 @@ class CudaDevice:
     def address(self, array: Array) -> int:
         return CPU.address(array) if isinstance(array, np.ndarray) else int(array.data.ptr)
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Mark:
         """Raises `ValueError` while the caller's stream records a CUDA graph.
 
         A failure of the GPU is no fault of the call's arguments, so it travels in the mark.

@@ -76,7 +76,7 @@ class Gpu:
             previous.use()
 
     def take_queue(self) -> Queue:
-        """An idle stream, so that the copies and kernels of different folds overlap."""
+        """An idle stream, so that the copies and kernels of different reductions overlap."""
         with self._lock:
             if self._queues:
                 return self._queues.pop()

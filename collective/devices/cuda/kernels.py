@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collective.devices.fold import LARGEST_SCALE
-from collective.devices.formats import BLOCK, DTYPES, Format, Op
+from collective.devices.reduce import LARGEST_SCALE
+from collective.formats import BLOCK, DTYPES, Format, Op
 
 THREADS = 256  # in a block
 FEW_OPERANDS = 16  # this many travel in the launch itself; more need a table
@@ -54,22 +54,22 @@ class StridedCopy(NamedTuple):
     swap: bool = False  # reverse the bytes of each number
 
 
-def _fold_kernel(accumulator: Format, width: int) -> Kernel:
+def _reduce_kernel(accumulator: Format, width: int) -> Kernel:
     depth = 4 if width <= 4 else 2
-    name = f"fold_{accumulator.name.lower()}_x{width}"
-    function = f"fold<{accumulator.name}, {width}, {depth}>"
-    return Kernel(name, function, "Fold", THREADS * width * depth)
+    name = f"reduce_{accumulator.name.lower()}_x{width}"
+    function = f"reduce<{accumulator.name}, {width}, {depth}>"
+    return Kernel(name, function, "Reduction", THREADS * width * depth)
 
 
 _HALVES = (Format.FLOAT16, Format.BFLOAT16)
-_FOLDS = {
-    f: _fold_kernel(f, 16 // dtype.itemsize) for f, dtype in DTYPES.items() if f not in _HALVES
+_REDUCTIONS = {
+    f: _reduce_kernel(f, 16 // dtype.itemsize) for f, dtype in DTYPES.items() if f not in _HALVES
 }
-_FOLD_HALVES = _fold_kernel(Format.FLOAT32, 8)  # 16-byte accesses to 2-byte elements too
-MOVE = Kernel("move_bytes", "move<4>", "Fold", THREADS * 4 * 16)
+_REDUCE_HALVES = _reduce_kernel(Format.FLOAT32, 8)  # 16-byte accesses to 2-byte elements too
+MOVE = Kernel("move_bytes", "move<4>", "Reduction", THREADS * 4 * 16)
 STRIDED = Kernel("copy_strided", "strided<4>", "Strided", THREADS * 4)
 QUANTIZE = Kernel("quantize_blocks", "quantize", "Quantize", THREADS * BLOCK)
-KERNELS = (*_FOLDS.values(), _FOLD_HALVES, MOVE, STRIDED, QUANTIZE)
+KERNELS = (*_REDUCTIONS.values(), _REDUCE_HALVES, MOVE, STRIDED, QUANTIZE)
 
 
 def source(kernels: Iterable[Kernel]) -> str:
@@ -81,7 +81,7 @@ def source(kernels: Iterable[Kernel]) -> str:
     lines = [f"[[maybe_unused]] constexpr int {name} = {code};" for name, code in codes.items()]
     lines.append(f"constexpr unsigned long long LOG2_SIZES = {sizes:#x};")
     lines.append(f"constexpr float LARGEST_SCALE = {float(LARGEST_SCALE).hex()}f;")
-    for name in "memory.cu", "formats.cu", "fold.cu", "copy.cu":
+    for name in "memory.cu", "formats.cu", "reduce.cu", "copy.cu":
         lines += [f'#line 1 "{name}"', files(__package__).joinpath(name).read_text()]
     lines += [
         f'extern "C" __global__ void __launch_bounds__(THREADS, 2) {kernel.name}'
@@ -91,7 +91,7 @@ def source(kernels: Iterable[Kernel]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def fold(
+def reduce(
     op: Op,
     accumulator: Format,
     count: int,
@@ -101,9 +101,9 @@ def fold(
     upload: Upload,
 ) -> Launch:
     """With no sources and a divisor of 1, it writes zeros. It cannot store SCALED_INT8."""
-    kernel = _FOLDS[accumulator]
+    kernel = _REDUCTIONS[accumulator]
     if accumulator is Format.FLOAT32 and any(o.format in _HALVES for o in (*sources, *targets)):
-        kernel = _FOLD_HALVES
+        kernel = _REDUCE_HALVES
     head = struct.pack("Qd4i", count, divisor, op, len(sources), len(targets), 0)
     return Launch(kernel, head + _operands([*sources, *targets], upload), -(-count // kernel.tile))
 
@@ -138,7 +138,7 @@ _OPERAND = struct.Struct("Qdii")
 
 
 def _operands(operands: Sequence[Operand], upload: Upload) -> bytes:
-    """The `table` and `few` of a `Fold`."""
+    """The `table` and `few` of a `Reduction`."""
     tables = [_pieces(operand.extent) for operand in operands if len(operand.extent) > 1]
     table = upload(b"".join(tables)) if tables else 0
     packed = bytearray()

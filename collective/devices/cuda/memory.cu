@@ -134,8 +134,8 @@ template <class T> INLINE void write(const Operand &operand, u64 offset, const T
     }
 }
 
-// The one argument of `fold` and `move`.
-struct Fold {
+// The one argument of `reduce` and `move`.
+struct Reduction {
     u64 count;
     double divisor;
     int op, sources, targets, unused;

@@ -14,8 +14,8 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
+from collective.devices.cuda.events import Streams, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
-from collective.devices.cuda.marks import Streams, capturing, current_streams, record
 
 REMEMBERED_STREAMS = 32
 

@@ -1,4 +1,4 @@
-"""A call's buffers, and the byte ranges of them that a fold reads and writes."""
+"""A call's buffers, and the byte ranges of them that a reduction reads and writes."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -49,7 +49,7 @@ class Buffer:
         end = start + nbytes
         first, last = bisect_right(self.ends, start), bisect_left(self.ends, end)
         if last == len(self.pieces):
-            raise IndexError(f"a fold reaches byte {end}, past the end of its buffer")
+            raise IndexError(f"a reduction reaches byte {end}, past the end of its buffer")
         pieces = self.pieces[first : last + 1]
         pieces[-1] = _cut(pieces[-1], 0, self.ends[last] - end)
         pieces[0] = _cut(pieces[0], start - (self.ends[first - 1] if first else 0), 0)

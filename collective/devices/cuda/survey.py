@@ -7,9 +7,9 @@ import numpy as np
 
 from collective.devices import cuda
 from collective.devices.base import Device
-from collective.devices.formats import Format
 from collective.errors import ConfigError
-from collective.transport.program import Kind, Place, Program, Step
+from collective.formats import Format
+from collective.program import Instruction, Kind, Place, Program
 
 SELF_TEST_SECONDS = 60
 
@@ -64,12 +64,16 @@ def _computes_right(devices: list[Device]) -> bool:
     sources, targets = (
         (Place(k, 0, Format.FLOAT32), Place(k + 2, 0, Format.FLOAT32)) for k in (0, 1)
     )
-    step = Step(Kind.FOLD, count, count, sources, targets, accumulator=Format.FLOAT32, divide=True)
+    instruction = Instruction(
+        Kind.REDUCE, count, count, sources, targets, accumulator=Format.FLOAT32, divide=True
+    )
     buffers = [[array] for array in arrays for _ in range(2)]
-    marks = [device.mark() for device in devices]
-    delegate = cuda.make_delegate(Program((step,), 1, True), devices, marks, buffers, (), 2.0)
+    marks = [device.record_event() for device in devices]
+    delegate = cuda.make_delegate(
+        Program((instruction,), 1, True), devices, marks, buffers, (), 2.0
+    )
     ended: Future[BaseException | None] = Future()
-    delegate.fold(0, 0, ended.set_result)
+    delegate.reduce(0, 0, ended.set_result)
     error = ended.result(SELF_TEST_SECONDS)
     delegate.close()
     if error is not None:

@@ -12,8 +12,7 @@ import pytest
 
 import collective
 from collective.devices import cuda
-from collective.devices.formats import DTYPES, FORMATS
-from tests.cluster import cluster, each, errors
+from collective.formats import DTYPES, FORMATS
 from tests.cuda.gpus import (
     PATIENCE,
     assign,
@@ -24,7 +23,8 @@ from tests.cuda.gpus import (
     put,
     wait_until,
 )
-from tests.fold_cases import as_bytes, assert_same_bits, random_operand
+from tests.jobs import cluster, each, errors
+from tests.reduce_cases import as_bytes, assert_same_bits, random_operand
 
 OPS = {
     "b": ["min", "max", "and", "or", "xor"],
@@ -46,7 +46,7 @@ LAYOUTS = {
 def both(layout, **options):
     """The clients of the layout, and those of the same layout on CPUs. Node 2 runs without C."""
     with (
-        cluster(layout, twins=[2], **options) as gpus,
+        cluster(layout, without_core=[2], **options) as gpus,
         cluster([len(node) for node in layout], **options) as cpus,
     ):
         yield gpus, cpus
@@ -309,7 +309,7 @@ def test_a_stream_that_never_ends_is_named_at_the_deadline(layout, step):
 
 def test_finished_calls_hold_no_gpu_memory():
     def in_use():
-        cuda.open_device(0).mark()  # as the next call would, this returns dropped results
+        cuda.open_device(0).record_event()  # as the next call would, this returns dropped results
         return cupy.get_default_memory_pool().used_bytes()
 
     cupy.cuda.Stream.null.synchronize()

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from collective.devices.cuda import folds
-from collective.devices.fold import fold
-from collective.devices.formats import Format, Op
+from collective.devices.cuda import reductions
+from collective.devices.reduce import reduce
+from collective.formats import Format, Op
 from tests.cuda import programs
 from tests.cuda.gpus import (
     PATIENCE,
@@ -17,29 +17,29 @@ from tests.cuda.gpus import (
     put,
     wait_until,
 )
-from tests.fold_cases import PAIRS, Case, assert_same_bits, cases, random_operand
+from tests.reduce_cases import PAIRS, Case, assert_same_bits, cases, random_operand
 
 
-def check_cases(op, accumulator, homes, step=1):
+def check_cases(op, accumulator, homes, instruction=1):
     rng = np.random.default_rng([7, op, accumulator])
-    for case in [case for case in cases(op, accumulator) if case.count][::step]:
+    for case in [case for case in cases(op, accumulator) if case.count][::instruction]:
         for result in programs.run_case(rng, case, homes, int(rng.choice([1024, 1 << 20]))):
-            assert_same_bits(case.format, result, case.run(fold), case)
+            assert_same_bits(case.format, result, case.run(reduce), case)
 
 
 @pytest.mark.parametrize("op, accumulator", PAIRS, ids=lambda code: code.name)
-def test_folds_give_the_cpus_bits_wherever_the_operands_lie(op, accumulator, monkeypatch):
-    monkeypatch.setattr(folds, "SHARE_BYTES", 1024)
-    step = 1 if op is Op.SUM else 3
-    check_cases(op, accumulator, [*names(4), "cpu", "wire"], step)
+def test_reductions_give_the_cpus_bits_wherever_the_operands_lie(op, accumulator, monkeypatch):
+    monkeypatch.setattr(reductions, "SHARE_BYTES", 1024)
+    instruction = 1 if op is Op.SUM else 3
+    check_cases(op, accumulator, [*names(4), "cpu", "wire"], instruction)
 
 
-def test_a_fold_takes_any_number_of_sources():
+def test_a_reduce_takes_any_number_of_sources():
     rng = np.random.default_rng(8)
     sources = [(Format.FLOAT32, rng.random(3000, np.float32).view("u1"), 1.0) for _ in range(70)]
     case = Case(Op.SUM, Format.FLOAT32, 3000, sources, Format.FLOAT32, 70.0)
     for result in programs.run_case(rng, case, [*names(4), "cpu", "wire"], 1 << 20):
-        assert_same_bits(case.format, result, case.run(fold))
+        assert_same_bits(case.format, result, case.run(reduce))
 
 
 def test_with_every_weight_zero_the_result_is_zero():
@@ -50,7 +50,7 @@ def test_with_every_weight_zero_the_result_is_zero():
         assert not np.concatenate(programs.run_case(rng, case, names(2), 1 << 20)).any()
 
 
-def test_a_large_fold_works_in_place_in_laps():
+def test_a_large_reduce_works_in_place_in_steps():
     count, devices = 3_000_001, names(4)
     inputs = [np.arange(count, dtype=np.int32) * (k + 1) for k in range(4)]
     arrays = [put(array, name) for array, name in zip(inputs, devices, strict=True)]
@@ -60,7 +60,7 @@ def test_a_large_fold_works_in_place_in_laps():
         assert np.array_equal(get(array), inputs[0] * 10)
 
 
-def test_a_fold_runs_after_the_mark_and_holds_up_no_other():
+def test_a_reduce_runs_after_the_mark_and_holds_up_no_other():
     program = programs.sum_program(np.int32, 64, 1)
     late, source, target, other = (put(np.full(64, k, np.int32), 0) for k in (7, 0, 0, 0))
     unheld = programs.delegate_for(program, ["cuda:0"], [[late], [other]])
@@ -68,24 +68,24 @@ def test_a_fold_runs_after_the_mark_and_holds_up_no_other():
     with held_stream() as release:
         assign(source, late)
         held = programs.delegate_for(program, ["cuda:0"], [[source], [target]])
-        folding = programs.start(held, 0)
+        reducing = programs.start(held, 0)
         programs.start(unheld, 0).result(PATIENCE)
         release()
-        folding.result(PATIENCE)
+        reducing.result(PATIENCE)
         assert get(target).tolist() == [7] * 64
     held.close()
     unheld.close()
 
 
-def test_a_fold_does_not_overwrite_an_out_that_the_user_is_still_reading():
+def test_a_reduce_does_not_overwrite_an_out_that_the_user_is_still_reading():
     program = programs.sum_program(np.int32, 64, 1)
     source, out, seen = (put(np.full(64, k, np.int32), 0) for k in (7, 3, 0))
     with held_stream() as release:
         assign(seen, out)
         delegate = programs.delegate_for(program, ["cuda:0"], [[source], [out]])
-        folding = programs.start(delegate, 0)
+        reducing = programs.start(delegate, 0)
         release()
-        folding.result(PATIENCE)
+        reducing.result(PATIENCE)
     delegate.close()
     assert (get(seen).tolist(), get(out).tolist()) == ([3] * 64, [7] * 64)
 

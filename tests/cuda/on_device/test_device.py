@@ -11,8 +11,8 @@ from collective.devices import cuda
 from collective.devices.base import DeviceError
 from collective.devices.cuda import strided
 from collective.devices.cuda.survey import survey
-from collective.devices.formats import DTYPES
 from collective.errors import ConfigError
+from collective.formats import DTYPES
 from tests.cuda.gpus import assign, get, held_stream, indices, names, put
 from tests.cuda.host_checks import random_array, random_view
 
@@ -38,7 +38,7 @@ def test_only_activate_changes_the_threads_gpu_and_stream():
         stream.use()
         for other in cuda.open_device(0), cuda.open_device(index):
             array = other.empty((8,), INT32)
-            other.copy([(array, np.zeros(8, INT32))], other.mark())
+            other.copy([(array, np.zeros(8, INT32))], other.record_event())
             assert (cupy.cuda.Device().id, cupy.cuda.get_current_stream()) == (0, stream)
         assert array.device.id == index
         other.activate()
@@ -93,7 +93,7 @@ def test_copy_takes_any_strides(device, monkeypatch, target_home, source_home, s
             pairs.append((view(actual), other_view(put(source, source_home))))
             view(expected)[...] = other_view(source)
             checks.append((actual, expected))
-    device.copy(pairs, device.mark())
+    device.copy(pairs, device.record_event())
     for actual, expected in checks:
         assert get(actual).tobytes() == expected.tobytes(), (actual.shape, actual.dtype)
 
@@ -111,7 +111,7 @@ def test_copy_runs_after_the_mark(device):
     device.copy([(target, source)], None)
     with held_stream() as release, ThreadPoolExecutor(1) as thread:
         assign(source, late)
-        copying = thread.submit(device.copy, [(target[::-1], source)], device.mark())
+        copying = thread.submit(device.copy, [(target[::-1], source)], device.record_event())
         release()
         copying.result()
         assert get(target).tolist() == [7] * 64
@@ -138,7 +138,7 @@ def test_a_dropped_result_is_kept_while_a_stream_may_read_it(device, dropped_on_
     device.copy([(results[0], np.full(size, 7, INT32))], None)
     with held_stream():
         if not dropped_on_its_stream:
-            device.mark()
+            device.record_event()
         assign(seen, results[0])
         with cupy.cuda.get_current_stream() if dropped_on_its_stream else cupy.cuda.Stream.null:
             results.clear()
@@ -151,7 +151,7 @@ def test_dropped_results_go_back_to_cupys_pool(device):
     def in_use():
         gc.collect()
         cupy.cuda.Stream.null.synchronize()
-        device.mark()
+        device.record_event()
         return cupy.get_default_memory_pool().used_bytes()
 
     before = in_use()

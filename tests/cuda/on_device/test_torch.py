@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import collective
-from collective.devices.formats import DTYPES
-from tests.cluster import cluster, each
+from collective.formats import DTYPES
 from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
+from tests.jobs import cluster, each
 
 
 @functools.cache  # the library must stay alive

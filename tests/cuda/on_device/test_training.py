@@ -7,9 +7,9 @@ import pytest
 
 from collective import train
 from collective.train import GradientAccumulator, GradientReducer, SparseRows
-from tests.cluster import cluster, each
 from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
 from tests.cuda.on_device.test_torch import contents, tensor, torch_stream  # noqa: F401
+from tests.jobs import cluster, each
 from tests.training import begin, draw, reduce
 
 PARAMS = {

@@ -8,9 +8,9 @@ import pytest
 
 from collective.devices import cuda
 from collective.devices.base import DeviceError
-from collective.devices.cuda import folds, pinned
+from collective.devices.cuda import pinned, reductions
 from collective.devices.cuda.kernels import STRIDED
-from collective.devices.formats import Format, Op
+from collective.formats import Format, Op
 from tests.cuda import programs
 from tests.cuda.gpus import PATIENCE, assign, get, helper_threads, names, put, wait_until
 from tests.cuda.on_device.test_delegate import check_cases
@@ -50,14 +50,14 @@ def unlinked(machine):
     forget()
 
 
-def test_peers_share_a_large_fold_equally(machine):
+def test_peers_share_a_large_reduce_equally(machine):
     machine.launches.clear()
     sum_in_place(names(4), 1 << 20)
-    assert machine.launches == {("fold_int32_x4", gpu): 1 for gpu in range(4)}
+    assert machine.launches == {("reduce_int32_x4", gpu): 1 for gpu in range(4)}
 
 
-def test_without_peer_access_folds_are_staged(machine, unlinked, monkeypatch):
-    monkeypatch.setattr(folds, "SHARE_BYTES", 1024)
+def test_without_peer_access_reductions_are_staged(machine, unlinked, monkeypatch):
+    monkeypatch.setattr(reductions, "SHARE_BYTES", 1024)
     for accumulator in Format.FLOAT32, Format.UINT8:
         check_cases(Op.SUM, accumulator, [*names(4), "cpu", "wire"])
     assert [gpu.peers for gpu in machine.gpus] == [{1}, {0}, set(), set()]
@@ -104,7 +104,7 @@ def test_a_delegates_methods_leave_cuda_to_other_threads(machine):
     devices = programs.open_all(["cuda:2", "cpu"])
     buffers = [[put(np.zeros(77_777, np.uint16), d.name)] for d in devices for _ in range(2)]
     program = programs.sum_program(np.uint16, 77_777, 2)
-    marks = [device.mark() for device in devices]
+    marks = [device.record_event() for device in devices]
     machine.callers.clear()
     delegate = cuda.make_delegate(program, devices, marks, buffers, (), 1.0)
     programs.start(delegate, 0).result(PATIENCE)
@@ -124,10 +124,10 @@ def test_surplus_pinned_memory_is_freed_when_idle(machine, monkeypatch):
 def test_a_call_is_refused_while_a_graph_is_recorded(machine):
     device = cuda.open_device(0)
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        device.mark()
+        device.record_event()
         cupy.cuda.runtime.streamBeginCapture(stream.ptr, cupy.cuda.runtime.streamCaptureModeRelaxed)
         with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
-            device.mark()
+            device.record_event()
     for _ in range(2):
         device.empty((8,), INT32)
     cupy.cuda.runtime.streamEndCapture(stream.ptr)
@@ -156,7 +156,7 @@ def test_a_gpu_that_dies_is_named(machine, gpu):
 
 
 @pytest.mark.parametrize("function", ["cuLaunchKernel", "cudaMemcpyAsync", "cudaEventRecord"])
-def test_after_a_refused_call_nothing_runs_and_the_next_fold_works(machine, function):
+def test_after_a_refused_call_nothing_runs_and_the_next_reduce_works(machine, function):
     arrays = [put(np.zeros(1 << 20, INT32), name) for name in names(4)]
     buffers = [[array[: 3 << 18 | 4], array[3 << 18 | 4 :]] for array in arrays for _ in range(2)]
     delegate = programs.delegate_for(programs.sum_program(np.int32, 1 << 20, 4), names(4), buffers)
@@ -169,7 +169,7 @@ def test_after_a_refused_call_nothing_runs_and_the_next_fold_works(machine, func
     sum_in_place(names(4))
 
 
-def test_memory_that_cannot_be_pinned_fails_the_fold(machine, monkeypatch):
+def test_memory_that_cannot_be_pinned_fails_the_reduce(machine, monkeypatch):
     monkeypatch.setattr(pinned.POOL, "_free", type(pinned.POOL._free)(list))
     machine.refuse("cudaHostRegister", 1, OUT_OF_MEMORY)
     with pytest.raises(DeviceError, match=r"cuda:1 failed: .*out of memory"):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import collective
-from tests.cluster import cluster, each
 from tests.cuda.gpus import PATIENCE, get, put
 from tests.cuda.simulation.machine import LAUNCH_FAILURE, OUT_OF_MEMORY
+from tests.jobs import cluster, each
 
 # In each, rank 2 is on cuda:2.
 LAYOUTS = {

@@ -6,7 +6,7 @@ import pytest
 
 from collective.devices import cuda
 from collective.devices.base import DeviceError
-from collective.devices.cuda import batch, marks, results
+from collective.devices.cuda import batch, events, results
 from tests.cuda.gpus import put
 from tests.cuda.on_device import test_delegate, test_device
 from tests.cuda.on_simulation.test_back_end import sum_in_place, unlinked  # noqa: F401
@@ -18,9 +18,9 @@ def caught(machine):
 
 
 def test_a_removed_wait_for_the_mark_is_caught(monkeypatch):
-    monkeypatch.setattr(marks.Events, "wait", lambda self: None)
+    monkeypatch.setattr(events.Events, "wait", lambda self: None)
     with pytest.raises(AssertionError):
-        test_delegate.test_a_fold_runs_after_the_mark_and_holds_up_no_other()
+        test_delegate.test_a_reduce_runs_after_the_mark_and_holds_up_no_other()
     with pytest.raises(AssertionError):
         test_device.test_copy_runs_after_the_mark(cuda.open_device(0))
 
@@ -53,7 +53,7 @@ def test_a_table_freed_too_early_is_caught(machine, monkeypatch):
 
 @pytest.mark.usefixtures("unlinked")
 def test_a_peers_memory_used_without_access_is_caught(machine, monkeypatch):
-    monkeypatch.setattr("collective.devices.cuda.folds._near", lambda *_: True)
+    monkeypatch.setattr("collective.devices.cuda.reductions._near", lambda *_: True)
     with pytest.raises(DeviceError, match="cudaErrorIllegalAddress"):
         sum_in_place(["cuda:2", "cuda:3"])
     assert "which this GPU cannot address" in caught(machine)

@@ -1,0 +1,1 @@
+"""How nodes find one another and agree on who is in the job."""

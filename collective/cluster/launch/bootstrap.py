@@ -1,0 +1,97 @@
+"""Meeting with no agreed address: node 0 binds a free port and posts it where the others look."""
+
+import contextlib
+import dataclasses
+import json
+import secrets
+import socket
+from abc import ABC, abstractmethod
+
+from collective.address import Address, is_loopback, parse_address
+from collective.config import Config
+from collective.errors import ConfigError
+from collective.transport import hosts
+
+
+class BootstrapStore(ABC):
+    """A place that the nodes of one job can read, and that is trusted with its token.
+
+    `Coordinator(config, bootstrap)` meets through it. `config` has `num_nodes` and `node_rank`, and
+    no address. Node 0 hosts the orchestrator on a free port and shows that address, with a fresh
+    token unless `config` has its own, which is never shown. All of it happens on the runtime's
+    loop, within `connect_timeout`, and ends when the coordinator closes. One node alone never uses
+    it.
+
+    `near` is a host that all nodes can reach: node 0 listens on the interface that leads there,
+    so a loopback one keeps the job on loopback. With none, it listens at its own name. The option
+    `interface` wins over both.
+    """
+
+    def __init__(self, name: str, near: str | None) -> None:
+        self.name, self.near = name, near
+
+    @abstractmethod
+    async def show(self, notice: bytes) -> None:
+        """Offer `notice` to every reader until cancelled."""
+
+    @abstractmethod
+    async def read(self) -> bytes:
+        """Wait for a notice that is on offer now, never one that an earlier run has left."""
+
+
+async def as_host(config: Config, bootstrap: BootstrapStore) -> Config:
+    """Node 0's options: port 0 at an address that the others can dial, and a token."""
+    token = config.token or (None if config.insecure else secrets.token_urlsafe(32))
+    host = await _own_host(bootstrap.near, config.interface)
+    return dataclasses.replace(config, address=str(Address(host, 0)), token=token, serve=True)
+
+
+def write_notice(address: str, fresh_token: str | None) -> bytes:
+    fields = {"address": address, "token": fresh_token, "host": hosts.host_identity()}
+    return json.dumps(fields).encode()
+
+
+async def as_guest(config: Config, bootstrap: BootstrapStore) -> Config:
+    """Another node's options, once node 0 has arrived."""
+    notice = await bootstrap.read()
+    try:
+        fields = json.loads(notice)
+        address, token = str(fields["address"]), config.token or fields["token"]
+        elsewhere = fields["host"] != hosts.host_identity()
+    except (ValueError, LookupError, TypeError):
+        raise ConfigError(
+            f"{bootstrap.name} holds something other than node 0's address."
+        ) from None
+    if elsewhere and is_loopback(parse_address(address).host):
+        raise ConfigError(
+            f"node 0 is on another host, and listens only on its loopback ({address}). There, set "
+            "COLLECTIVE_INTERFACE, or a MASTER_ADDR that the other hosts can reach."
+        )
+    return dataclasses.replace(config, address=address, token=token, serve=False)
+
+
+async def _own_host(near: str | None, interface: str | None) -> str:
+    if interface is not None:
+        return (await hosts.interface_hosts(interface))[0]
+    if near is not None and is_loopback(near):
+        return (await hosts.look_up(near))[0]
+    if near is not None and not hosts.is_own_name(near):
+        with contextlib.suppress(OSError):
+            for ip in await hosts.look_up(near):
+                if (local := _end_towards(ip)) is not None:
+                    return local
+    name = near if near is not None and hosts.is_own_name(near) else socket.gethostname()
+    try:
+        await hosts.look_up(name)
+    except OSError:
+        return "127.0.0.1"
+    return name
+
+
+def _end_towards(ip: str) -> str | None:
+    """Asks the routing table: connecting a datagram socket sends nothing."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((ip, 9))
+        return str(probe.getsockname()[0])
+    return None

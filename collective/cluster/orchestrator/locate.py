@@ -1,0 +1,184 @@
+"""The coordinator address: who may use it, listening at it, and dialling it."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import socket
+from dataclasses import dataclass
+
+from collective.address import Address, is_loopback, is_wildcard, parse_address
+from collective.config import Config
+from collective.errors import AuthError, ConfigError
+from collective.transport import handshake, hosts, sockets
+from collective.transport.sockets import explain
+from collective.transport.waiting import patience
+
+log = logging.getLogger("collective.cluster.orchestrator")
+
+FOREIGN_SECONDS = 5.0  # how long a port may be held by something that does not greet
+_CONNECT_SECONDS = 3.0
+_NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+
+class MissingTokenError(AuthError, ConfigError):
+    """An address off loopback came with no token: a missing token, and a bad set of options."""
+
+
+class UnreachableError(Exception):
+    """No orchestrator answers yet. If that lasts, `verdict` says why none ever will."""
+
+    def __init__(self, reason: str, verdict: ConfigError | None = None) -> None:
+        super().__init__(reason)
+        self.verdict = verdict
+
+
+@dataclass(frozen=True)
+class Site:
+    """The coordinator address, looked up."""
+
+    config: Config
+    address: Address
+    ips: list[str]
+    interface: list[str]  # the addresses of the option `interface`
+    private: bool  # every listener stays on loopback
+
+    @classmethod
+    async def find(cls, config: Config) -> "Site":
+        if config.address is None:
+            raise ConfigError('no address. Pass address="host:port" or set COLLECTIVE_ADDRESS.')
+        address = parse_address(config.address)
+        guarded = config.token is not None or config.insecure
+        interface = await hosts.interface_hosts(config.interface) if config.interface else []
+        try:
+            ips = await hosts.look_up(address.host)
+        except OSError as error:
+            if guarded:
+                raise UnreachableError(f"cannot look up the name ({explain(error)})") from None
+            ips = []
+        loopback = bool(ips) and all(map(is_loopback, ips))
+        if not loopback and not guarded:
+            raise MissingTokenError(
+                f"address {address} is not loopback, so it needs a token. Give every node the same "
+                "secret as token= or COLLECTIVE_TOKEN, or pass insecure=True to do without."
+            )
+        # Many systems map their own name to 127.0.1.1, while other hosts get the real address.
+        private = loopback and not (guarded and hosts.is_own_name(address.host))
+        if private and not all(map(is_loopback, interface)):
+            log.info("interface %r is not used, as %s is loopback", config.interface, address)
+            interface = []
+        return cls(config, address, ips, interface, private)
+
+    def listen(self, insist: bool) -> list[socket.socket]:
+        """Listeners at the address, or none if it is another host's.
+
+        With `insist` the option `interface` may stand in for an address that is forwarded here. A
+        port in use is an UnreachableError, or with `insist` a ConfigError.
+        """
+        ips = self.ips
+        if is_wildcard(self.address.host):
+            ips = self.interface or (["::", "0.0.0.0"] if ":" in self.address.host else ips)
+        elif not self.private and all(map(is_loopback, ips)):
+            ips = list(dict.fromkeys(ips + self.interface)) if self.interface else ["0.0.0.0", "::"]
+        try:
+            listeners = self._listen(ips) or (self._listen(self.interface) if insist else [])
+        except OSError as error:
+            reason = f"cannot listen at {self.address}: {explain(error)}"
+            verdict = ConfigError(f"{reason}. Choose another port.")
+            raise (verdict if insist else UnreachableError(reason, verdict)) from None
+        if insist and not listeners:
+            raise ConfigError(
+                f"cannot listen at {self.address}: it is not an address of this host. "
+                "If it is forwarded here, set interface to where it arrives."
+            )
+        return listeners
+
+    def _listen(self, ips: list[str]) -> list[socket.socket]:
+        listeners: list[socket.socket] = []
+        with contextlib.ExitStack() as undo:
+            for ip in ips:
+                port = listeners[0].getsockname()[1] if listeners else self.address.port
+                try:
+                    listeners.append(undo.enter_context(sockets.listen(Address(ip, port))))
+                except OSError as error:
+                    if error.errno not in _NOT_LOCAL:
+                        raise
+            undo.pop_all()
+        return listeners
+
+    def connection_hosts(self, local_ends: list[str]) -> list[str]:
+        """Where this node listens for connections, given its end of the orchestrator connection.
+
+        A node that comes out on loopback is on the orchestrator's host. It dials remote nodes.
+        """
+        ips = [ip for ip in local_ends if not is_wildcard(ip)]
+        return self.interface or [ip for ip in ips if not is_loopback(ip)] or ips or ["127.0.0.1"]
+
+    async def dial(self, silence: float = 0) -> socket.socket:
+        """An authenticated connection to the orchestrator, at whichever address answers first."""
+        ips, silence = self.ips, max(silence, FOREIGN_SECONDS)
+        if is_wildcard(self.address.host):
+            ips = self.interface or ["::1" if ":" in self.address.host else "127.0.0.1"]
+        dials = [asyncio.create_task(self._dial(ip, silence)) for ip in ips]
+        winner = None
+        try:
+            pending = set(dials)
+            while pending and winner is None:
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                winner = next((dial for dial in done if dial.exception() is None), None)
+        finally:
+            for dial in dials:
+                if dial is not winner:
+                    dial.add_done_callback(_close_loser)
+                    dial.cancel()
+        if winner is not None:
+            return winner.result()
+        errors = [error for dial in dials if (error := dial.exception())]
+        raise max(errors, key=lambda e: bool(e.verdict) if isinstance(e, UnreachableError) else 2)
+
+    async def _dial(self, ip: str, silence: float) -> socket.socket:
+        try:
+            async with patience(_CONNECT_SECONDS):
+                sock = await sockets.dial(Address(ip, self.address.port))
+        except OSError as error:
+            raise UnreachableError(explain(error)) from None
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(sock)
+            try:
+                async with patience(silence):
+                    await handshake.introduce(
+                        sock, handshake.Purpose.ORCHESTRATOR, self.config.token
+                    )
+                sockets.keep_alive(sock, self.config.peer_timeout)
+            except handshake.ProofError as error:
+                raise AuthError(
+                    f"the orchestrator at {self.address} and this process do not share a token: "
+                    f"{error}. Give both the same token or COLLECTIVE_TOKEN."
+                ) from None
+            except handshake.VersionError as error:
+                raise ConfigError(
+                    f"the orchestrator at {self.address} is of another release: {error}. "
+                    "Install the same release everywhere."
+                ) from None
+            except handshake.ForeignError as error:
+                raise _foreign(self.address, str(error)) from None
+            except TimeoutError:
+                raise _foreign(
+                    self.address,
+                    f"it accepts connections but said nothing for {silence:g} s, "
+                    "as a stopped orchestrator would too",
+                ) from None
+            except OSError:
+                reason = "it hangs up without a word"
+                raise UnreachableError(reason, _foreign(self.address, reason)) from None
+            undo.pop_all()
+        return sock
+
+
+def _foreign(address: Address, evidence: str) -> ConfigError:
+    return ConfigError(f"another service holds {address}: {evidence}. Choose another port.")
+
+
+def _close_loser(dial: "asyncio.Task[socket.socket]") -> None:
+    if not dial.cancelled() and dial.exception() is None:
+        dial.result().close()

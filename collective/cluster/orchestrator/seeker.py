@@ -1,0 +1,92 @@
+"""How a node comes by an orchestrator: it hosts one, or dials until one answers."""
+
+import asyncio
+import logging
+
+from collective.address import Address
+from collective.cluster.orchestrator import locate
+from collective.cluster.orchestrator.locate import Site, UnreachableError
+from collective.cluster.orchestrator.server import Orchestrator
+from collective.config import Config
+from collective.errors import ConfigError
+from collective.transport import sockets
+from collective.transport.channel import Channel, SocketChannel
+
+log = logging.getLogger("collective.cluster.orchestrator")
+
+
+class Seeker:
+    """Whoever makes one closes its `orchestrator`, if it has come to host one."""
+
+    def __init__(self, config: Config) -> None:
+        self.orchestrator: Orchestrator | None = None
+        self.address = config.address
+        self.connection_hosts: list[str] = []  # where this node listens for the other nodes
+        self.obstacle = "no answer"  # why the latest try failed
+        self._config = config
+        self._pause = 0.002
+
+    async def host(self) -> str:
+        """Host the orchestrator now, and return its address with the port that was bound."""
+        if self.orchestrator is None:
+            try:
+                self._host(await Site.find(self._config), insist=True)
+            except UnreachableError as error:
+                raise ConfigError(f"cannot listen at {self.address}: {error}.") from None
+        return str(self.address)
+
+    async def connect(self) -> Channel:
+        """Keeps trying, so the caller sets the deadline."""
+        if self.address is None:
+            self.orchestrator = Orchestrator(self._config, [], embedded=True)
+        blocked = 0.0
+        while self.orchestrator is None:
+            try:
+                if channel := await self._try():
+                    return channel
+            except UnreachableError as error:
+                if str(error) != self.obstacle:
+                    log.info("waiting for the orchestrator at %s: %s", self.address, error)
+                self.obstacle = str(error)
+                blocked = blocked + self._pause if error.verdict else 0.0
+                # An orchestrator that is closing looks the same, but only for a moment.
+                if error.verdict and blocked > locate.FOREIGN_SECONDS:
+                    raise error.verdict from None
+                await self.pause()
+        return self.orchestrator.attach()
+
+    async def pause(self) -> None:
+        await asyncio.sleep(self._pause)
+        self._pause = min(self._pause * 1.3, 0.25)
+
+    async def _try(self) -> Channel | None:
+        config = self._config
+        site = await Site.find(config)
+        may_host = config.serve or (
+            config.serve is None and not config.join and config.node_rank in (0, None)
+        )
+        if site.address.port == 0 and (config.num_nodes > 1 or not may_host):
+            raise ConfigError(f"address {site.address} has port 0, where nodes cannot meet.")
+        occupied = None
+        if may_host:
+            try:
+                if self._host(site, insist=bool(config.serve)):
+                    return None
+            except UnreachableError as error:
+                occupied = error
+        try:
+            # A running job's host may hold its GIL for long, and a joiner is in no hurry.
+            sock = await site.dial(silence=config.peer_timeout if config.join else 0)
+        except UnreachableError as error:
+            raise (error if error.verdict else occupied or error) from None
+        self.connection_hosts = site.connection_hosts([sockets.local_address(sock).host])
+        return SocketChannel(sock)
+
+    def _host(self, site: Site, insist: bool) -> bool:
+        if listeners := site.listen(insist):
+            bound = [sockets.local_address(listener) for listener in listeners]
+            self.address = str(Address(site.address.host, bound[0].port))
+            self.connection_hosts = site.connection_hosts([address.host for address in bound])
+            self.orchestrator = Orchestrator(self._config, listeners, embedded=True)
+            log.info("hosting the orchestrator at %s", ", ".join(map(str, bound)))
+        return bool(listeners)

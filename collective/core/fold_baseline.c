@@ -1,4 +1,0 @@
-/* The kernels for any CPU: SSE2 on x86-64, NEON on aarch64. */
-#define KERNELS fold_baseline
-#define LANES 4
-#include "fold_loops.h"

@@ -1,0 +1,168 @@
+/* reduce_run for Python, with the checks that the executor makes for itself. */
+#include <Python.h>
+
+#include "reduce.h"
+
+/* Below this many elements the work is shorter than the wait to get the GIL back. */
+enum { RELEASE_GIL_FROM = 1 << 16 };
+
+/* The buffers of one operand, held until `release`. */
+typedef struct {
+    Py_buffer *views;
+    Py_ssize_t nviews;
+    Piece *pieces;
+} Held;
+
+static void release(Held *held) {
+    for (Py_ssize_t i = 0; i < held->nviews; i++) PyBuffer_Release(&held->views[i]);
+    PyMem_Free(held->views);
+    PyMem_Free(held->pieces);
+}
+
+/* Holds the buffers in `list`, which must add up to `bytes`, and points `at` to their start. */
+static int hold(Held *held, PyObject *list, int flags, size_t bytes, Cursor *at) {
+    PyObject *items = PySequence_Tuple(list);
+    if (!items) return 0;
+    Py_ssize_t n = PyTuple_Size(items);
+    held->views = PyMem_Calloc(n, sizeof *held->views);
+    held->pieces = PyMem_Calloc(n, sizeof *held->pieces);
+    int ok = held->views && held->pieces;
+    if (!ok) PyErr_NoMemory();
+    size_t total = 0, npieces = 0;
+    while (ok && held->nviews < n) {
+        Py_buffer *view = &held->views[held->nviews];
+        ok = PyObject_GetBuffer(PyTuple_GetItem(items, held->nviews), view, flags) == 0;
+        if (!ok) break;
+        held->nviews++;
+        if (view->len) held->pieces[npieces++] = (Piece){view->buf, total, total + view->len};
+        total += view->len;
+    }
+    Py_DECREF(items);
+    if (ok && total != bytes) {
+        PyErr_Format(PyExc_ValueError, "an operand has %zu bytes, not %zu", total, bytes);
+        return 0;
+    }
+    *at = (Cursor){held->pieces, 0};
+    return ok;
+}
+
+static int check_format(const Reduction *reduce, int format, int stored) {
+    int integer = format >= FORMAT_INT8 && format <= FORMAT_UINT64;
+    if (reduce_supports(reduce->op, reduce->accumulator, format) &&
+        !(stored && integer && format != reduce->accumulator))
+        return 1;
+    PyErr_Format(PyExc_ValueError, "op %d in accumulator %d cannot %s format %d", reduce->op,
+                 reduce->accumulator, stored ? "store" : "load", format);
+    return 0;
+}
+
+static int check_factor(const Reduction *reduce, double factor) {
+    if (factor == 1 || (reduce->op == OP_SUM && reduce->accumulator >= FORMAT_FLOAT32)) return 1;
+    PyErr_SetString(PyExc_ValueError, "only a floating-point sum takes weights or a divisor");
+    return 0;
+}
+
+static int parse_source(const Reduction *reduce, PyObject *item, Source *source, Held *held) {
+    PyObject *pieces;
+    if (!PyTuple_Check(item)) {
+        PyErr_SetString(PyExc_TypeError, "a source is a tuple: (format, pieces, weight)");
+        return 0;
+    }
+    return PyArg_ParseTuple(item, "iOd:source", &source->format, &pieces, &source->weight) &&
+           check_format(reduce, source->format, 0) && check_factor(reduce, source->weight) &&
+           hold(held, pieces, PyBUF_SIMPLE, format_bytes(source->format, reduce->count),
+                &source->at);
+}
+
+/* `sources` and `targets` are tuples, so that no callback can change them meanwhile. */
+static int run(Reduction *reduce, PyObject *sources, PyObject *targets) {
+    Py_ssize_t nsources = PyTuple_Size(sources), ntargets = PyTuple_Size(targets);
+    if (nsources + ntargets > INT_MAX) {
+        PyErr_SetString(PyExc_ValueError, "too many operands");
+        return 0;
+    }
+    reduce->nsources = (int)nsources;
+    reduce->ntargets = (int)ntargets;
+    reduce->sources = PyMem_Calloc(nsources, sizeof *reduce->sources);
+    reduce->targets = PyMem_Calloc(ntargets, sizeof *reduce->targets);
+    Held *held = PyMem_Calloc(nsources + ntargets, sizeof *held);
+    int ok = reduce->sources && reduce->targets && held;
+    if (!ok) PyErr_NoMemory();
+    for (Py_ssize_t i = 0; ok && i < nsources; i++)
+        ok = parse_source(reduce, PyTuple_GetItem(sources, i), &reduce->sources[i], &held[i]);
+    for (Py_ssize_t i = 0; ok && i < ntargets; i++)
+        ok = hold(&held[nsources + i], PyTuple_GetItem(targets, i), PyBUF_WRITABLE,
+                  format_bytes(reduce->format, reduce->count), &reduce->targets[i]);
+    if (ok) {
+        PyThreadState *thread = reduce->count >= RELEASE_GIL_FROM ? PyEval_SaveThread() : NULL;
+        reduce_run(reduce);
+        if (thread) PyEval_RestoreThread(thread);
+    }
+    for (Py_ssize_t i = 0; held && i < nsources + ntargets; i++) release(&held[i]);
+    PyMem_Free(held);
+    PyMem_Free(reduce->targets);
+    PyMem_Free(reduce->sources);
+    return ok;
+}
+
+static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
+    static char *names[] = {"op",     "accumulator", "count",   "sources",
+                            "format", "targets",     "divisor", NULL};
+    Reduction reduce;
+    Py_ssize_t count;
+    PyObject *source_list, *target_list;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iinOiOd:reduce", names, &reduce.op,
+                                     &reduce.accumulator, &count, &source_list, &reduce.format,
+                                     &target_list, &reduce.divisor))
+        return NULL;
+    /* The upper limit keeps every size in bytes from overflowing. */
+    if (count < 0 || count > PY_SSIZE_T_MAX / 16)
+        return PyErr_Format(PyExc_ValueError, "cannot reduce %zd elements", count);
+    reduce.count = (size_t)count;
+    if (!check_format(&reduce, reduce.format, 1) || !check_factor(&reduce, reduce.divisor))
+        return NULL;
+    PyObject *sources = PySequence_Tuple(source_list);
+    PyObject *targets = sources ? PySequence_Tuple(target_list) : NULL;
+    int ok = targets && run(&reduce, sources, targets);
+    Py_XDECREF(sources);
+    Py_XDECREF(targets);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *list = PyList_New(0);
+    for (const char *const *name = reduce_instruction_sets(); list && *name; name++) {
+        PyObject *text = PyUnicode_FromString(*name);
+        if (!text || PyList_Append(list, text) < 0) Py_CLEAR(list);
+        Py_XDECREF(text);
+    }
+    return list;
+}
+
+static PyObject *py_select_instruction_set(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s:select_instruction_set", &name)) return NULL;
+    if (!reduce_select(name))
+        return PyErr_Format(PyExc_ValueError, "this CPU has no instruction set '%s'", name);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) < 0) return NULL;
+    void *address = view.buf;
+    PyBuffer_Release(&view);
+    return PyLong_FromVoidPtr(address);
+}
+
+PyMethodDef reduce_methods[] = {
+    {"address", py_address, METH_O, "Where an array's first element lies."},
+    {"reduce", (PyCFunction)(void (*)(void))py_reduce, METH_VARARGS | METH_KEYWORDS,
+     "reduce(op, accumulator, count, sources, format, targets, divisor)\n--\n\n"
+     "The compiled form of collective.devices.reduce.reduce."},
+    {"instruction_sets", py_instruction_sets, METH_NOARGS,
+     "The instruction sets that this CPU offers the kernels, best first."},
+    {"select_instruction_set", py_select_instruction_set, METH_VARARGS,
+     "Make the whole process use the named instruction set."},
+    {NULL, NULL, 0, NULL},
+};

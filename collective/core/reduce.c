@@ -1,0 +1,279 @@
+/* Runs a reduction block by block, so that memory is passed once and partial results stay in L1. */
+#include "reduce.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "copier.h"
+#include "reduce_kernels.h"
+#include "reduce_mode.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+/* A block in the accumulator's format; no operand's format is wider. It holds a whole number of
+ * SCALED_BLOCKs of the widest element. */
+enum { BLOCK_BYTES = 8192 };
+_Static_assert(BLOCK_BYTES % (16 * SCALED_BLOCK) == 0, "a block would split a scale's elements");
+
+static const unsigned char LOG_SIZE[FORMAT_COUNT] = {
+    [FORMAT_INT16] = 1,   [FORMAT_UINT16] = 1, [FORMAT_FLOAT16] = 1,   [FORMAT_BFLOAT16] = 1,
+    [FORMAT_INT32] = 2,   [FORMAT_UINT32] = 2, [FORMAT_FLOAT32] = 2,   [FORMAT_INT64] = 3,
+    [FORMAT_FLOAT64] = 3, [FORMAT_UINT64] = 3, [FORMAT_COMPLEX64] = 3, [FORMAT_COMPLEX128] = 4,
+};
+
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+size_t format_bytes(int format, size_t count) {
+    if (format == FORMAT_SCALED_INT8)
+        return count + sizeof(float) * ((count + SCALED_BLOCK - 1) / SCALED_BLOCK);
+    return count << LOG_SIZE[format];
+}
+
+int reduce_supports(int op, int accumulator, int format) {
+    if ((unsigned)op >= OP_COUNT || (unsigned)accumulator >= FORMAT_COUNT ||
+        (unsigned)format >= FORMAT_COUNT)
+        return 0;
+    const Accumulator *loops = &reduce_baseline.accumulators[accumulator];
+    return loops->combine[op] && (format == accumulator || loops->load[format]);
+}
+
+/* Instruction sets. */
+
+enum { MOST_SETS = 3 };
+static const char *set_names[MOST_SETS + 1];
+static const Kernels *set_kernels[MOST_SETS];
+static const Kernels *_Atomic selected;
+
+__attribute__((constructor)) static void find_instruction_sets(void) {
+    int n = 0;
+#ifdef __x86_64__
+    unsigned eax, ebx, ecx, edx;
+    __builtin_cpu_init();
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        set_names[n] = "avx512";
+        set_kernels[n++] = &reduce_avx512;
+    }
+    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+        (ecx & bit_F16C)) {
+        set_names[n] = "avx2";
+        set_kernels[n++] = &reduce_avx2;
+    }
+#endif
+    set_names[n] = "baseline";
+    set_kernels[n] = &reduce_baseline;
+    selected = set_kernels[0];
+}
+
+const char *const *reduce_instruction_sets(void) { return set_names; }
+
+int reduce_select(const char *name) {
+    for (int i = 0; set_names[i]; i++) {
+        if (strcmp(name, set_names[i]) == 0) {
+            selected = set_kernels[i];
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* Cursors. One moves to its next piece only to reach a byte there, since there may be none. */
+
+/* The cursor's byte; `*run` is how many lie in a row from it. */
+static inline char *locate(Cursor *at, size_t *run) {
+    while (at->offset >= at->piece->end) at->piece++;
+    *run = at->piece->end - at->offset;
+    return at->piece->data + (at->offset - at->piece->start);
+}
+
+/* Passes the next `bytes` and returns them: where they lie, or else gathered into `bounce`. */
+static inline const char *take(Cursor *at, size_t bytes, char *bounce) {
+    size_t run;
+    const char *data = locate(at, &run);
+    if (run >= bytes) {
+        at->offset += bytes;
+        return data;
+    }
+    for (size_t done = 0; done < bytes; done += run, at->offset += run) {
+        data = locate(at, &run);
+        run = smaller(run, bytes - done);
+        memcpy(bounce + done, data, run);
+    }
+    return bounce;
+}
+
+static _Thread_local Copier copier;
+
+/* Makes every target's next `bytes` equal to `data`, which may be one of them already. */
+static inline void deliver(Reduction *reduce, const char *data, size_t bytes) {
+    for (Cursor *at = reduce->targets; at < reduce->targets + reduce->ntargets; at++) {
+        for (size_t done = 0, run; done < bytes; done += run, at->offset += run) {
+            char *to = locate(at, &run);
+            run = smaller(run, bytes - done);
+            if (to != data + done) copier_copy(&copier, to, data + done, run);
+        }
+    }
+}
+
+static void copy(Reduction *reduce, Cursor *from) {
+    size_t left = format_bytes(reduce->format, reduce->count);
+    size_t most = reduce->ntargets > 1 ? 2 * BLOCK_BYTES : left;
+    for (size_t run; left; left -= run, from->offset += run) {
+        const char *data = locate(from, &run);
+        run = smaller(run, smaller(left, most));
+        deliver(reduce, data, run);
+    }
+}
+
+/* Zero bytes are +0 in every format. */
+static void clear(Reduction *reduce) {
+    static const char zeros[1024];
+    for (size_t left = format_bytes(reduce->format, reduce->count), run; left; left -= run) {
+        run = smaller(left, sizeof zeros);
+        deliver(reduce, zeros, run);
+    }
+}
+
+/* Arithmetic. */
+
+typedef struct {
+    const Kernels *kernels;
+    Source *first, *last; /* of those that are not left out */
+    double divisor;
+} Plan;
+
+typedef struct {
+    _Alignas(64) char total[BLOCK_BYTES];
+    char operand[BLOCK_BYTES], result[BLOCK_BYTES];
+    char first[BLOCK_BYTES], bounce[BLOCK_BYTES]; /* gathered sources: the first, and any later */
+} Scratch;
+
+/* A weight or divisor as the accumulator holds it. */
+static inline double rounded(const Reduction *reduce, double factor) {
+    if (factor != factor) return NAN;
+    int single = reduce->accumulator == FORMAT_FLOAT32 || reduce->accumulator == FORMAT_COMPLEX64;
+    return single ? (float)factor : factor;
+}
+
+static inline int fusable(int format) { return (unsigned)(format - FIRST_FUSED) < FUSED_FORMATS; }
+
+/* Both of the following reduce the next `count` elements into `out`, which may be a source's, and so
+ * is not written before the last source is read. */
+
+/* Two or more in float32: one loop for each after the first, conversions and factors included. */
+static inline void fuse_block(Reduction *reduce, const Plan *plan, Scratch *scratch, char *out,
+                              size_t count) {
+    const Accumulator *loops = &plan->kernels->accumulators[FORMAT_FLOAT32];
+    const char *held = NULL;
+    int held_format = FORMAT_FLOAT32;
+    float held_weight = 1;
+    for (Source *source = plan->first; source <= plan->last; source++) {
+        float weight = rounded(reduce, source->weight);
+        if (weight == 0) continue;
+        int format = source->format;
+        const char *data = take(&source->at, format_bytes(format, count),
+                                held ? scratch->bounce : scratch->first);
+        if (!fusable(format)) {
+            char *to = held ? scratch->operand : scratch->total;
+            loops->load[format](to, data, count);
+            data = to, format = FORMAT_FLOAT32;
+        }
+        if (!held) {
+            held = data, held_format = format, held_weight = weight;
+            continue;
+        }
+        int last = source == plan->last, direct = last && fusable(reduce->format);
+        int to = direct ? reduce->format : FORMAT_FLOAT32;
+        plan->kernels->fused[held_format - FIRST_FUSED][format - FIRST_FUSED][to - FIRST_FUSED](
+            direct ? out : scratch->total, held, data, count,
+            &(Formula){reduce->op, held_weight, weight, last ? plan->divisor : 1});
+        held = scratch->total, held_format = FORMAT_FLOAT32, held_weight = 1;
+    }
+    if (!fusable(reduce->format)) loops->store[reduce->format](out, held, count);
+}
+
+/* Any reduce: a loop each to load, weigh, combine, divide and store, where there is work for it. */
+static inline void reduce_block(Reduction *reduce, const Plan *plan, Scratch *scratch, char *out,
+                              size_t count) {
+    const Accumulator *loops = &plan->kernels->accumulators[reduce->accumulator];
+    int stored = reduce->format != reduce->accumulator, divided = plan->divisor != 1;
+    char *combined = stored || divided ? scratch->total : out;
+    const char *held = NULL;
+    for (Source *source = plan->first; source <= plan->last; source++) {
+        double weight = rounded(reduce, source->weight);
+        if (weight == 0) continue;
+        char *result = source == plan->last ? combined : scratch->total;
+        char *to = held ? scratch->operand : result;
+        const char *data = take(&source->at, format_bytes(source->format, count),
+                                held ? scratch->bounce : scratch->first);
+        if (source->format != reduce->accumulator) {
+            loops->load[source->format](to, data, count);
+            data = to;
+        }
+        if (weight != 1) {
+            loops->multiply(to, data, count, weight);
+            data = to;
+        }
+        if (held) loops->combine[reduce->op](result, held, data, count);
+        held = held ? result : data;
+    }
+    if (divided) {
+        char *to = stored ? scratch->total : out;
+        loops->divide(to, held, count, plan->divisor);
+        held = to;
+    }
+    if (stored) loops->store[reduce->format](out, held, count);
+}
+
+static void compute(Reduction *reduce, const Plan *plan) {
+    Scratch scratch;
+    int fused = reduce->accumulator == FORMAT_FLOAT32 && plan->first != plan->last;
+    size_t most = BLOCK_BYTES >> LOG_SIZE[reduce->accumulator];
+    for (size_t left = reduce->count, count; left; left -= count) {
+        count = smaller(left, most);
+        size_t bytes = format_bytes(reduce->format, count), run = 0;
+        char *out = reduce->ntargets ? locate(reduce->targets, &run) : NULL;
+        if (run < bytes) out = scratch.result;
+        (fused ? fuse_block : reduce_block)(reduce, plan, &scratch, out, count);
+        deliver(reduce, out, bytes);
+    }
+}
+
+static inline int is_copy(const Reduction *reduce, const Source *source, double weight, double divisor) {
+    return source->format == reduce->accumulator && reduce->format == reduce->accumulator &&
+           weight == 1 && divisor == 1;
+}
+
+/* Not inlined, so that no arithmetic can move across the change of mode. */
+__attribute__((noinline)) static void run_in_default_mode(Reduction *reduce) {
+    Plan plan = {.kernels = atomic_load_explicit(&selected, memory_order_relaxed),
+                 .divisor = rounded(reduce, reduce->divisor)};
+    for (int i = 0; i < reduce->nsources; i++) {
+        Source *source = &reduce->sources[i];
+        if (rounded(reduce, source->weight) == 0) {
+            source->at.offset += format_bytes(source->format, reduce->count);
+        } else {
+            if (!plan.first) plan.first = source;
+            plan.last = source;
+        }
+    }
+    if (!plan.first) clear(reduce);
+    else if (plan.first == plan.last &&
+             is_copy(reduce, plan.first, rounded(reduce, plan.first->weight), plan.divisor))
+        copy(reduce, &plan.first->at);
+    else compute(reduce, &plan);
+}
+
+void reduce_run(Reduction *reduce) {
+    Source *only = reduce->sources;
+    if (reduce->nsources == 1 && is_copy(reduce, only, only->weight, reduce->divisor)) {
+        copy(reduce, &only->at);
+        return;
+    }
+    Mode mode = enter_default_mode();
+    run_in_default_mode(reduce);
+    restore_mode(mode);
+}

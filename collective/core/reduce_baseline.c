@@ -1,0 +1,4 @@
+/* The kernels for any CPU: SSE2 on x86-64, NEON on aarch64. */
+#define KERNELS reduce_baseline
+#define LANES 4
+#include "reduce_loops.h"

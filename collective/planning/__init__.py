@@ -1,0 +1,1 @@
+"""How a call becomes one node's program: topology, schedules, tuning and lowering. No I/O."""

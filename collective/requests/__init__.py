@@ -1,0 +1,1 @@
+"""What the collectives share: checked arguments, and how the ranks' calls are compared."""

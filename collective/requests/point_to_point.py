@@ -1,0 +1,53 @@
+"""send and recv: one value from one rank to another. Their signature is (source, target, bytes)."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from collective.planning import schedules
+from collective.planning.flow import Chunk, Flow
+from collective.planning.tuning import Setting
+from collective.requests.request import Description, RankContext, Request, Signature
+from collective.values.tree import Layout, TreeSpec, Value, allocate, flatten
+
+Tag = int | str
+
+
+def _tag(tag: object) -> Tag:
+    if isinstance(tag, numbers.Integral) and -(1 << 63) <= int(tag) < 1 << 63:
+        return int(tag)
+    if isinstance(tag, str) and len(tag) <= 1024:
+        return tag
+    raise ValueError(f"tag must be a 64-bit integer or a short string, not {tag!r:.60}")
+
+
+class _Delivery(Request):
+    @classmethod
+    def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
+        source, target, nbytes = signature
+        return [
+            Flow([Chunk(nbytes, {source: 0}, {target: 0})], schedules.direct([(source, target)]))
+        ]
+
+
+class Send(_Delivery):
+    call = "send"
+    value: Value
+
+    def __init__(self, context: RankContext, x: Any, dst: object, tag: object) -> None:
+        super().__init__(context)
+        self.target, self.tag = self.take_rank(dst, "dst"), _tag(tag)
+        self.value = flatten(x, context.device, "x", carries=True)
+
+
+class Recv(_Delivery):
+    call = "send"  # the two ends must arrive at the same digest
+    offered: tuple[Layout, TreeSpec]
+
+    def __init__(self, context: RankContext, src: object, tag: object, out: Any) -> None:
+        super().__init__(context)
+        self.source, self.tag = None if src is None else self.take_rank(src, "src"), _tag(tag)
+        self.take_out(out, carries=True)
+
+    def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
+        return [allocate(*self.offered, self.context.device, self.out())]

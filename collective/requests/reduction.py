@@ -1,0 +1,94 @@
+"""What `all_reduce` and `reduce` share: nested values, fused into one stream for each dtype."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from collective.devices.base import Array
+from collective.formats import Format
+from collective.planning.arithmetic import Arithmetic, arithmetic, op_name
+from collective.planning.flow import Chunk
+from collective.requests.mismatch import agree, givens
+from collective.requests.request import Description, RankContext, Request, Signature
+from collective.values.tree import Layout, Value, allocate, flatten
+
+
+class Stream(NamedTuple):
+    """A value's arrays of one dtype, end to end."""
+
+    arithmetic: Arithmetic
+    elements: int
+    input_start: int
+    output_start: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.arithmetic.given.nbytes(self.elements)
+
+    def chunk(self, start: int, stop: int, size: int, sinks: Sequence[int]) -> Chunk:
+        source = self.input_start + self.arithmetic.given.nbytes(start)
+        sink = self.output_start + self.arithmetic.result.nbytes(start)
+        return Chunk(stop - start, dict.fromkeys(range(size), source), dict.fromkeys(sinks, sink))
+
+
+def streams(
+    layout: Layout, op: str, weighted: bool = False, compress: str | None = None
+) -> Iterator[Stream]:
+    elements: Counter[int] = Counter()
+    for format, shape in layout.arrays:
+        elements[format] += math.prod(shape)
+    input_start = output_start = 0
+    for format, count in sorted(elements.items()):
+        rules = arithmetic(op, Format(format), weighted, compress)
+        yield Stream(rules, count, input_start, output_start)
+        input_start += rules.given.nbytes(count)
+        output_start += rules.result.nbytes(count)
+
+
+class Reduction(Request):
+    """Its signature is (layout, *terms)."""
+
+    value: Value
+
+    def __init__(self, context: RankContext, x: Any, op: object, out: Any) -> None:
+        super().__init__(context)
+        self.terms["op"] = name = op_name(op)
+        in_place = out is x and out is not None
+        self.value = flatten(x, context.device, "out" if in_place else "x", writable=in_place)
+        layout = self.value.layout
+        formats = {format for format, _ in layout.arrays}
+        results = {format: arithmetic(name, Format(format)).result.value for format in formats}
+        self.mixed = len(formats) > 1
+        self.produced = layout
+        if any(format != result for format, result in results.items()):
+            self.produced = Layout(
+                layout.structure, tuple((results[f], s) for f, s in layout.arrays)
+            )
+        if in_place and self.produced is layout:
+            self.outs = [self.value]
+        else:
+            self.take_out(out, self.produced)
+
+    def assume(self) -> Signature | None:
+        return self.value.layout, *self.terms.values()
+
+    @classmethod
+    def resolve(cls, descriptions: Sequence[Description]) -> Signature:
+        agree(descriptions, givens(descriptions))
+        return descriptions[0].given, *dict(descriptions[0].terms).values()
+
+    def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
+        result = allocate(self.produced, self.value.tree_spec, self.context.device, self.out())
+        result.types = self.value.types
+        return [result]
+
+    def shift(self) -> int | None:
+        return 0
+
+    def buffer(self, values: Sequence[Value]) -> list[Array]:
+        if not self.mixed:
+            return super().buffer(values)
+        specs = self.value.layout.arrays
+        order = sorted(range(len(specs)), key=lambda index: specs[index][0])
+        return [value.arrays[index] for value in values for index in order]

@@ -1,0 +1,21 @@
+"""A connection: the authenticated connection between two nodes, as it is handed to an executor."""
+
+import socket
+from dataclasses import dataclass
+
+# A shared-memory connection's file: a page of counters, then one ring for each direction.
+RING_BYTES = 1 << 20
+RINGS_FILE_BYTES = (1 << 16) + 2 * RING_BYTES
+
+
+@dataclass
+class Connection:
+    """Nothing has been read from `socket` beyond the handshake, and it does not block.
+
+    Over TCP the socket carries the frames. Over shared memory the rings do, and the socket, a Unix
+    one, only wakes a sleeping peer and tells of its death.
+    """
+
+    socket: socket.socket
+    rings: int | None = None  # a zeroed memfd of RINGS_FILE_BYTES that both nodes hold
+    arena: int | None = None  # with `rings`: the memfd that holds the peer's `empty` arrays

@@ -1,0 +1,179 @@
+"""A node's active calls: which of them a frame is for, and the frames that came too early."""
+
+import errno
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from collective.program import TEMPORARY
+from collective.transport.executor import ABORTED, NO_MEMORY, Listener
+from collective.transport.python_executor.buffers import Bytes
+from collective.transport.python_executor.call import Call, Task
+from collective.transport.python_executor.frames import AGREED, Frame, Header, ProtocolError
+from collective.transport.python_executor.link import Link, Transfer
+from collective.transport.python_executor.plan import Submission
+
+# With more calls than this in flight, none sends early: it bounds what a slow peer must hold.
+_MAX_EARLY_CALLS = 64
+# The arithmetic between two turns of the loop, and the least that one task counts for.
+_TURN_BYTES = 1 << 20
+_TASK_BYTES = 8 << 10
+
+Key = tuple[int, int]  # a group, and a call's id in it
+
+
+class _Early(NamedTuple):
+    peer: int
+    header: Header
+    payload: Bytes | None = None
+
+
+class Calls:
+    def __init__(
+        self,
+        links: Mapping[int, Link],
+        listener: Listener,
+        tell: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """`tell` has a method of the listener called later, in order."""
+        self._links, self._listener, self._tell = links, listener, tell
+        self._active: dict[Key, Call] = {}
+        self._early: dict[Key, list[_Early]] = {}
+        self._ready: deque[Task] = deque()
+        self._aborted: set[int] = set()
+        self._all_aborted = False
+
+    def start(self, submission: Submission) -> None:
+        key = (submission.plan.group, submission.call)
+        if self._is_aborted(key[0]) or key in self._active:
+            submission.ticket.end(ABORTED)
+            self._tell(partial(self._listener.finished, *key, ABORTED))
+            return
+        early = len(self._active) < _MAX_EARLY_CALLS
+        call = self._active[key] = Call(submission, early, self._links, self._ready, self._ended)
+        call.start()
+        self._replay(call)
+
+    def abort(self, group: int | None) -> None:
+        """None: every group."""
+        if group is None:
+            self._all_aborted = True
+        else:
+            self._aborted.add(group)
+        for call in [call for key, call in self._active.items() if self._is_aborted(key[0])]:
+            call.stop(ABORTED)
+        self._early = {
+            key: kept for key, kept in self._early.items() if not self._is_aborted(key[0])
+        }
+
+    def forget(self, key: Key) -> None:
+        if key not in self._active:
+            self._early.pop(key, None)
+
+    def resume(self, key: Key, instruction: int, step: int) -> None:
+        if (call := self._active.get(key)) and (task := call.away.pop((instruction, step), None)):
+            task.finish()
+
+    def run_reductions(self) -> None:
+        """Run one turn's share of the ready tasks."""
+        spent = 0
+        while self._ready and spent < _TURN_BYTES:
+            task = self._ready.popleft()
+            if task.live():
+                spent += max(_TASK_BYTES, task.instruction.accumulator.nbytes(task.elements))
+                self._run(task)
+
+    def has_reductions(self) -> bool:
+        return bool(self._ready)
+
+    def accept(self, peer: int, header: Header) -> Transfer | None:
+        """Act on the header of a vote, a credit or a segment, and say where its payload goes."""
+        key = (header.group, header.call)
+        call = self._active.get(key)
+        if call is None:
+            # Agreement needs this node's vote, so an agreed segment without a call is a stale one.
+            stale = header.kind == Frame.CREDIT or (header.length and header.flags & AGREED)
+            return None if stale or self._is_aborted(header.group) else self._keep(peer, header)
+        agreed, sink = call.agreed, None
+        if header.kind == Frame.VOTE:
+            call.hear_vote(header, awaited=True)
+        elif header.kind == Frame.CREDIT:
+            call.hear_credit(peer, header.step)
+        elif task := call.receiver(peer, header):
+            sink = self._keep(peer, header) if task.waits else self._receive(task)
+        if call.agreed and not agreed:
+            self._replay(call)
+        return None if sink is None or sink.withdrawn() else sink
+
+    def _is_aborted(self, group: int) -> bool:
+        return self._all_aborted or group in self._aborted
+
+    def _ended(self, call: Call) -> None:
+        del self._active[call.key]
+        self._early.pop(call.key, None)
+        if call.ticket.end(call.outcome):
+            self._tell(partial(self._listener.finished, *call.key, call.outcome))
+
+    def _run(self, task: Task) -> None:
+        call = task.call
+        if not task.elements:
+            return task.finish()
+        if call.plan.program.delegated:
+            if task.instruction.targets[0].buffer == TEMPORARY:
+                task.open_targets()
+            call.away[task.index, task.step] = task
+            return self._tell(partial(self._listener.reduce, *call.key, task.index, task.step))
+        try:
+            task.reduce()
+        except MemoryError:
+            call.stop(NO_MEMORY)
+        except Exception:
+            call.stop(ABORTED)
+            raise
+        else:
+            task.finish()
+
+    def _receive(self, task: Task) -> Transfer | None:
+        task.started = True
+        try:
+            return Transfer(task.open_targets()[0], task.finish, task)
+        except MemoryError:
+            task.call.stop(NO_MEMORY)
+            return None
+
+    def _keep(self, peer: int, header: Header) -> Transfer | None:
+        if not header.length:
+            self._offer(_Early(peer, header))
+            return None
+        payload = np.empty(header.length, np.uint8)
+        return Transfer([payload], partial(self._offer, _Early(peer, header, payload)))
+
+    def _offer(self, frame: _Early) -> None:
+        """Hand a whole frame to its call, or keep it until the call can take it."""
+        peer, header, payload = frame
+        key = (header.group, header.call)
+        call = self._active.get(key)
+        if call is None:
+            if not self._is_aborted(header.group):
+                self._early.setdefault(key, []).append(frame)
+        elif payload is None:
+            call.hear_vote(header, awaited=False)
+        elif task := call.receiver(peer, header):
+            if task.waits:
+                self._early.setdefault(key, []).append(frame)
+            elif sink := self._receive(task):
+                sink.fill(payload.data)
+                task.finish()
+
+    def _replay(self, call: Call) -> None:
+        """Offer a call its early frames. The votes go first: the segments may wait for them."""
+        for frame in sorted(self._early.pop(call.key, []), key=lambda frame: frame.header.kind):
+            if call.key not in self._active:
+                return
+            try:
+                self._offer(frame)
+            except ProtocolError:
+                self._links[frame.peer].lose(errno.EPROTO)

@@ -1,0 +1,261 @@
+"""One connection's socket: frames in and out, straight from and to their buffers.
+
+No asyncio transport stands in between, since one would keep views of a call's buffers for longer
+than anybody can tell. Each turn makes one system call, so a connection cannot starve the loop.
+"""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
+from typing import Protocol
+
+from collective.transport.python_executor.buffers import Bytes
+from collective.transport.python_executor.frames import HEADER_BYTES, Header, ProtocolError
+
+_STAGE_BYTES = 16 << 10
+_BATCH_BYTES = 256 << 10
+_BATCH_FRAMES = 64
+_MAX_PARTS = 512
+
+
+class Segment(Protocol):
+    """A task whose memory a frame borrows."""
+
+    def live(self) -> bool:
+        """False once its call has begun to stop."""
+
+    def frame(self) -> tuple[Header, list[Bytes]]: ...
+
+
+class Transfer:
+    """Bytes on their way. `done` is called after the last of them."""
+
+    def __init__(
+        self,
+        parts: Iterable[Bytes | bytes],
+        done: Callable[[], None] | None = None,
+        segment: Segment | None = None,
+    ) -> None:
+        views = (memoryview(part) if isinstance(part, bytes) else part.data for part in parts)
+        self.parts = deque(view for view in views if view)
+        self.size = self.left = sum(map(len, self.parts))
+        self.done = done
+        self.segment = segment
+
+    def advance(self, size: int) -> None:
+        self.left -= size
+        while size and size >= len(self.parts[0]):
+            size -= len(self.parts.popleft())
+        if size:
+            self.parts[0] = self.parts[0][size:]
+
+    def fill(self, data: memoryview) -> None:
+        while data:
+            size = min(len(data), len(self.parts[0]))
+            self.parts[0][:size], data = data[:size], data[size:]
+            self.advance(size)
+
+    def withdrawn(self) -> bool:
+        return self.segment is not None and not self.segment.live()
+
+
+class Owner(Protocol):
+    def accept(self, peer: int, header: Header) -> Transfer | None:
+        """Act on a header, and say where its payload goes, if anywhere."""
+
+    def lost(self, peer: int, error: int) -> None: ...
+
+    def turn(self) -> None:
+        """Do the work that the connection has made possible, and flush."""
+
+
+class Link:
+    def __init__(self, peer: int, sock: socket.socket, owner: Owner) -> None:
+        self.last_heard = self.last_sent = time.monotonic()
+        self.closing = False  # end the connection once nothing is queued
+        self._peer, self._socket, self._owner = peer, sock, owner
+        self._fd = sock.fileno()
+        self._open = True
+        self._mute = False  # nothing more can be written
+        self._blocked = False  # waiting for room in the socket
+        self._rereading = False
+        self._error = 0
+        self._control: deque[Transfer] = deque()
+        self._segments: tuple[deque[tuple[Segment, Callable[[], None]]], ...] = (deque(), deque())
+        self._sending: deque[Transfer] = deque()
+        self._staged = b""  # the start of a header
+        self._incoming: Transfer | None = None
+        self._skip = 0  # payload that nobody wants
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._fd, self._readable)
+
+    def send(self, header: Header, payload: bytes = b"") -> None:
+        """Queue a control frame. One for a connection that has gone is dropped."""
+        if not self._mute:
+            self._control.append(Transfer((header.pack(), payload)))
+
+    def send_segment(self, segment: Segment, done: Callable[[], None], *, onward: bool) -> None:
+        """Segments that carry a step onward go before fresh ones, which frees their temporaries."""
+        if not self._mute:
+            self._segments[not onward].append((segment, done))
+
+    def has_output(self) -> bool:
+        return not self._mute and bool(self._sending or self._control or any(self._segments))
+
+    def can_write(self) -> bool:
+        return not self._blocked and self.has_output()
+
+    def flush(self) -> None:
+        """Write one batch, or as much of it as the socket takes."""
+        if self.can_write():
+            if not self._sending:
+                self._fill_batch()
+            if self._sending:
+                self._write()
+        if self.closing and not self._mute and not self.has_output():
+            self._shut(socket.SHUT_WR)
+
+    def withdraw(self) -> None:
+        """Let go of the memory of the calls that are stopping."""
+        if self._incoming is not None and self._incoming.withdrawn():
+            self._skip, self._incoming = self._incoming.left, None
+        batch, self._sending = self._sending, deque()
+        for frame in batch:
+            if not frame.withdrawn():
+                self._sending.append(frame)
+            elif frame.left < frame.size:  # a frame that has begun must end, but from a copy
+                self._sending.append(Transfer([b"".join(frame.parts)]))
+
+    def lose(self, error: int) -> None:
+        """Calls that need the connection stall. The node decides whose fault that is, and aborts
+        them."""
+        if self._open:
+            self._open = False
+            self._loop.remove_reader(self._fd)
+            self._shut(socket.SHUT_RDWR)
+            self._incoming = None
+            self._owner.lost(self._peer, error)
+
+    def _shut(self, how: int) -> None:
+        self._mute = True
+        self._unblock()
+        self._sending, self._control, self._segments = deque(), deque(), (deque(), deque())
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(how)
+
+    def _fill_batch(self) -> None:
+        size = 0
+        while size < _BATCH_BYTES and len(self._sending) < _BATCH_FRAMES:
+            if self._control:
+                frame = self._control.popleft()
+            elif queue := self._segments[0] or self._segments[1]:
+                segment, done = queue.popleft()
+                if not segment.live():
+                    continue
+                header, payload = segment.frame()
+                frame = Transfer((header.pack(), *payload), done, segment)
+            else:
+                return
+            self._sending.append(frame)
+            size += frame.size
+
+    def _write(self) -> None:
+        parts = islice(chain.from_iterable(frame.parts for frame in self._sending), _MAX_PARTS)
+        try:
+            written = self._socket.sendmsg(list(parts), (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            self._blocked = True
+            self._loop.add_writer(self._fd, self._writable)
+            return
+        except OSError as error:
+            # What has arrived is still read: the peer's last words may say why it left.
+            self._error = error.errno or 0
+            self._shut(socket.SHUT_RDWR)
+            self._read_again_soon()
+            return
+        self.last_sent = time.monotonic()
+        while written:
+            frame = self._sending[0]
+            size = min(written, frame.left)
+            frame.advance(size)
+            written -= size
+            if not frame.left:
+                self._sending.popleft()
+                if frame.done:
+                    frame.done()
+
+    def _unblock(self) -> None:
+        if self._blocked:
+            self._blocked = False
+            self._loop.remove_writer(self._fd)
+
+    def _writable(self) -> None:
+        self._unblock()
+        self._owner.turn()
+
+    def _read_again_soon(self) -> None:
+        """After a reset uvloop calls a reader only once, so we read on until it would block."""
+        if not self._rereading:
+            self._rereading = True
+            self._loop.call_soon(self._read_again)
+
+    def _read_again(self) -> None:
+        self._rereading = False
+        if self._open:
+            self._readable()
+
+    def _readable(self) -> None:
+        try:
+            if self._read():
+                self.last_heard = time.monotonic()
+                self._read_again_soon()
+            else:
+                self.lose(self._error)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self.lose(error.errno or 0)
+        except ProtocolError:
+            self.lose(errno.EPROTO)
+        except MemoryError:
+            self.lose(errno.ENOMEM)
+        self._owner.turn()
+
+    def _read(self) -> int:
+        if (incoming := self._incoming) is not None:
+            size = self._socket.recvmsg_into(list(islice(incoming.parts, _MAX_PARTS)))[0]
+            incoming.advance(size)
+            self._finish_if_whole(incoming)
+            return size
+        data = self._socket.recv(max(_STAGE_BYTES, min(self._skip, _BATCH_BYTES)))
+        self._parse(memoryview(self._staged + data))
+        return len(data)
+
+    def _parse(self, data: memoryview) -> None:
+        while data and self._open:
+            if (incoming := self._incoming) is not None:
+                size = min(len(data), incoming.left)
+                incoming.fill(data[:size])
+                self._finish_if_whole(incoming)
+            elif self._skip:
+                size = min(len(data), self._skip)
+                self._skip -= size
+            elif len(data) >= HEADER_BYTES:
+                size, header = HEADER_BYTES, Header.unpack(data)
+                self._incoming = self._owner.accept(self._peer, header)
+                self._skip = header.length if self._incoming is None else 0
+            else:
+                break
+            data = data[size:]
+        self._staged = bytes(data)
+
+    def _finish_if_whole(self, incoming: Transfer) -> None:
+        if not incoming.left:
+            self._incoming = None
+            if incoming.done:
+                incoming.done()

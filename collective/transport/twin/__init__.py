@@ -1,8 +1,0 @@
-"""The executor in plain asyncio and NumPy, for machines without the C core.
-
-It puts the same bytes on a TCP lane as the C core does, and computes the same bits.
-"""
-
-from collective.transport.twin.executor import TwinExecutor
-
-__all__ = ["TwinExecutor"]

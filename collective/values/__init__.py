@@ -1,0 +1,1 @@
+"""Users' values, taken apart into dense arrays and plain data, and put together again."""

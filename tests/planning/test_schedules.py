@@ -1,0 +1,123 @@
+"""Every collective's flows, run on symbols."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from collective.formats import Format
+from collective.ops.all_gather import AllGather
+from collective.ops.all_reduce import AllReduce
+from collective.ops.all_to_all import AllToAll
+from collective.ops.broadcast import Broadcast
+from collective.ops.gather import Gather
+from collective.ops.reduce import Reduce
+from collective.ops.reduce_scatter import ReduceScatter
+from collective.ops.scatter import Scatter
+from collective.planning.checker import ScheduleError, prove
+from collective.planning.topology import Topology
+from collective.planning.tuning import Setting
+from collective.requests.parts import alone
+from tests.model import STRATEGIES
+
+SMALL, LARGE = 1, 1 << 22  # elements for each rank
+SLOW = pytest.mark.slow
+
+
+def flows(setting, each, root):
+    size = setting.topology.size
+    part, whole = (Format.FLOAT32.value, (each,)), (Format.FLOAT32.value, (each * size,))
+    signatures = {
+        AllReduce: (alone(whole), "sum", False, None),
+        Reduce: (alone(whole), "sum", root),
+        Broadcast: (root, alone(whole), ()),
+        AllGather: ((alone(part),), False),
+        Gather: ((alone(part),), root, False),
+        Scatter: (root, (part,) * size),
+        ReduceScatter: (whole, "sum"),
+        AllToAll: (False, ((part,) * size,)),
+    }
+    return {kind.call: kind.flows(signature, setting)[0] for kind, signature in signatures.items()}
+
+
+def transfers(flow):
+    return [transfer for step in flow.schedule for transfer in step]
+
+
+def uneven(seed):
+    """Several hosts of uneven nodes; for odd seeds, a reordered sub-group of them."""
+    rng = random.Random(seed)
+    hosts = [[rng.randint(1, 3) for _ in range(rng.randint(1, 3))] for _ in range(1 + seed % 5)]
+    topology = Topology.of(hosts)
+    chosen = rng.sample(range(topology.size), rng.randint(1, topology.size))
+    return topology.subset(chosen) if seed % 2 else topology
+
+
+@pytest.mark.parametrize(
+    "n",
+    [n if n < 20 or n in (31, 32, 33, 64) else pytest.param(n, marks=SLOW) for n in range(1, 65)],
+)
+def test_every_strategy_counts_every_rank_once(n):
+    topology, proved = Topology.of([[1]] * n if n % 2 else [[1] * n]), []
+    cases = [("auto", SMALL), *((strategy, LARGE) for strategy in STRATEGIES)]
+    for strategy, each in cases:
+        for flow in flows(Setting(topology, "auto", strategy), each, n // 3).values():
+            if flow.schedule not in proved:
+                prove(flow)
+                proved.append(flow.schedule)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_on_uneven_layouts_a_chunk_enters_each_node_and_host_once_in_each_phase(seed):
+    topology = uneven(seed)
+    for index, strategy in enumerate(STRATEGIES):
+        setting = Setting(topology, STRATEGIES[(index + seed) % len(STRATEGIES)], strategy)
+        for each in (SMALL, LARGE):
+            for name, flow in flows(setting, each, seed % topology.size).items():
+                prove(flow)
+                for place in (topology.node_of, topology.host_of):
+                    moves = [t for t in transfers(flow) if place[t.source] != place[t.target]]
+                    pairs = [(place[t.source], place[t.target], *t[2:]) for t in moves]
+                    copies = [(t.chunk, place[t.target]) for t in moves if not t.reduce]
+                    assert len(set(pairs)) == len(pairs) and len(set(copies)) == len(copies), name
+    for flow in flows(Setting(topology, reproducible=True), LARGE, 0).values():
+        prove(flow)
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize("n", [2, 3, 4, 8, 9, 16])
+@pytest.mark.parametrize("one_host", [False, True])
+def test_large_calls_move_the_fewest_bytes_possible(n, devices, one_host):
+    topology = Topology.of([[devices] * n] if one_host else [[devices]] * n)
+    whole = 4 * LARGE * n * devices
+    others = whole * (n - 1) // n
+    least = {"all_reduce": 2 * others, "reduce": whole, "broadcast": whole}
+    least["all_to_all"] = others * devices
+    for name, flow in flows(Setting(topology), LARGE, 1).items():
+        load = Counter()
+        for transfer in transfers(flow):
+            source, target = (topology.node_of[rank] for rank in transfer[:2])
+            if source != target:
+                nbytes = flow.arithmetic.given.nbytes(flow.chunks[transfer.chunk].elements)
+                load.update({("out", source): nbytes, ("in", target): nbytes})
+        assert max(load.values()) == least.get(name, others), name
+
+
+@pytest.mark.parametrize("n", [2, 5, 8, 9, 33, 64])
+def test_small_calls_take_logarithmic_rounds(n):
+    for name, flow in flows(Setting(Topology.of([[1]] * n)), SMALL, 1).items():
+        limit = (n - 1).bit_length() * (2 if name == "all_reduce" else 1)
+        assert len(flow.schedule) <= limit, name
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_checker_catches_every_dropped_doubled_or_flipped_transfer(strategy):
+    for flow in flows(Setting(Topology.of([[2], [1, 1]]), strategy, strategy), LARGE, 1).values():
+        for number, step in enumerate(flow.schedule):
+            for index, transfer in enumerate(step):
+                rest = step[:index] + step[index + 1 :]
+                flipped = transfer._replace(reduce=not transfer.reduce)
+                for faulty in (rest, [*step, transfer], [*rest, flipped]):
+                    schedule = [*flow.schedule[:number], faulty, *flow.schedule[number + 1 :]]
+                    with pytest.raises(ScheduleError):
+                        prove(flow._replace(schedule=schedule))
