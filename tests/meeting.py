@@ -60,10 +60,18 @@ def on_uvloop(test):
 
 
 class Node(Rendezvous):
-    """A rendezvous that keeps its latest formation, and closes the connections with itself."""
+    """A rendezvous that keeps its latest formation, and closes the connections with itself.
+
+    `probes` holds a fake probe for each member id. A member without one has no connection.
+    """
 
     def __init__(self, *, arena=None, compiled=True, report=lambda: None, **options):
-        super().__init__(Config(**options), arena=arena, compiled=compiled, report=report)
+        async def probe(member):
+            return member in self.probes and await self.probes[member]()
+
+        config = Config(**options)
+        super().__init__(config, arena=arena, compiled=compiled, report=report, probe=probe)
+        self.probes = {}
         self.formation = None
         _nodes.get([]).append(self)
 

@@ -73,6 +73,7 @@ class Lifecycle:
             arena=self.arena.descriptor if self.arena else None,
             compiled=compiled,
             report=lambda: report(self.coordinator),
+            probe=lambda _: asyncio.sleep(0, False),
             bootstrap=bootstrap,
         )
         self._world: dict[int, Member] = {}  # by place; replaced, and never changed

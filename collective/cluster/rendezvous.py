@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import os
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,11 @@ _LATER_MESH_SECONDS = 2.0
 
 @dataclass
 class Formation:
-    """An epoch. `members` and `connections` go by node rank; the receiver owns the connections."""
+    """An epoch. `members` and `connections` go by node rank.
+
+    `connections` holds only the new connections, which the receiver owns. Each replaces any earlier
+    one to that member, and a member without an entry keeps the one that it has.
+    """
 
     epoch: int
     members: tuple[Member, ...]
@@ -64,6 +68,11 @@ class Rendezvous:
     `arena` is lent to shared-memory peers and never closed here. `report` is called on the loop
     when somebody asks for the job's status, and returns plain data. With a `bootstrap`, the
     address and the token come from there.
+
+    `probe` is given a member's id, which is never reused within a job, and says whether this node's
+    connection to that member can be kept. It returns False at once if there is none, True once the
+    connection has answered a ping, and False if it ends first. It may wait for ever, and may be
+    cancelled.
     """
 
     def __init__(
@@ -73,6 +82,7 @@ class Rendezvous:
         arena: int | None,
         compiled: bool,
         report: Callable[[], Any],
+        probe: Callable[[int], Awaitable[bool]],
         bootstrap: BootstrapStore | None = None,
     ) -> None:
         self._config = config
@@ -80,6 +90,7 @@ class Rendezvous:
         self._arena = arena
         self._compiled = compiled
         self._report = report
+        self._probe = probe
         self._host = hosts.host_identity()
         self._seeker = Seeker(config)
         self._tasks = Tasks()
@@ -327,6 +338,7 @@ class Rendezvous:
                 self._seeker.connection_hosts,
                 arena=self._arena,
                 compiled=self._compiled,
+                probe=self._probe,
                 tasks=self._tasks,
             )
             attempt = Tasks(self._tasks)
@@ -365,7 +377,7 @@ class Rendezvous:
                 case ["propose", epoch, key, node_rank, seconds, host_id, roster] if not formation:
                     members, endpoints = zip(*roster, strict=True)
                     formation = Formation(epoch, members, node_rank, {}, key)
-                    plan = Plan(key, node_rank, endpoints)
+                    plan = Plan(key, node_rank, endpoints, [member.id for member in members])
                     if not self._members and host_id is not None:
                         self._orchestrator_id = host_id
                         rank = [member.id for member in members].index(host_id)

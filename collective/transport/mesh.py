@@ -1,11 +1,18 @@
-"""One attempt at a connection from this node to every other."""
+"""One attempt at a connection from this node to every other, keeping those that still answer.
+
+The two ends of a pair probe their old connection separately, and may judge it differently. Only the
+dialler's judgement makes a new one. The listener accepts that until the epoch is committed, even if
+it has already reported that it is ready, and records it before the dialler can learn that it
+succeeded. A commit needs the dialler's report, so it finds both ends with the same connection. If
+only the listener has lost the old one, nobody dials, and the listener reports a failure.
+"""
 
 import asyncio
 import contextlib
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from collective.address import Address, is_loopback
@@ -38,6 +45,7 @@ class Plan:
     key: str  # unique to this run, epoch and attempt
     node_rank: int
     endpoints: Sequence[Endpoint]
+    ids: Sequence[int]
 
     def dials(self, a: int, b: int) -> bool:
         """Whether `a` dials `b`: the lower rank, unless only the other can be reached."""
@@ -63,12 +71,15 @@ class Mesh:
         *,
         arena: int | None,
         compiled: bool,
+        probe: Callable[[int], Awaitable[bool]],
         tasks: Tasks,
     ) -> None:
         self.misconfigured = False  # transport="shm" was asked for and could not be set up
         self._config = config
         self._arena = arena
+        self._probe = probe
         self._tasks = Tasks(tasks)
+        self._connected: set[int] = set()
         self._connections: dict[int, Connection] = {}
         self._failures: dict[int, str] = {}
         self._planned = asyncio.Event()
@@ -98,22 +109,21 @@ class Mesh:
         self._planned.set()
         peers = [n for n in range(len(plan.endpoints)) if n != plan.node_rank]
         for peer in peers:
-            if plan.dials(plan.node_rank, peer):
-                self._tasks.spawn(self._dial(peer))
+            self._tasks.spawn(self._connect(peer))
         try:
             async with patience(seconds):
-                while len(self._connections) < len(peers) and not self._failures:
+                while len(self._connected) < len(peers) and not self._failures:
                     await self._progress.wait()
                     self._progress.clear()
         except TimeoutError:
             silent = f"no connection was made within {seconds:g} s"
-            return {peer: silent for peer in peers if peer not in self._connections}
+            return {peer: silent for peer in peers if peer not in self._connected}
         if self._failures:
             await asyncio.sleep(_GATHER_SECONDS)
         return dict(self._failures)
 
     def take(self) -> dict[int, Connection]:
-        """Hand the connections' sockets and descriptors to the caller."""
+        """Hand the new connections' sockets and descriptors to the caller."""
         connections, self._connections = self._connections, {}
         return dict(sorted(connections.items()))
 
@@ -128,7 +138,15 @@ class Mesh:
         if peer in self._connections:
             discard(self._connections[peer])
         self._connections[peer] = connection
+        self._connected.add(peer)
         self._progress.set()
+
+    async def _connect(self, peer: int) -> None:
+        if await self._probe(self._plan.ids[peer]):
+            self._connected.add(peer)
+            self._progress.set()
+        elif self._plan.dials(self._plan.node_rank, peer):
+            await self._dial(peer)
 
     def _do_without_shared_memory(self, peer: str, error: OSError) -> None:
         if self._config.transport == "shm":

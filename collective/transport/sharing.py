@@ -1,7 +1,8 @@
 """Turning an authenticated Unix connection into a shared-memory connection.
 
-The dialler offers the rings and its arena, the listener answers with its arena, and the dialler
-confirms. Each message is one byte. Until the last, either side may hang up and use TCP instead.
+The dialler offers the rings and its arena, and the listener answers with its arena. Each message
+is one byte. The listener finishes first, as it does in the handshake, and the mesh relies on that.
+If either side fails, it hangs up and the dialler tries TCP, whose connection replaces this one.
 """
 
 import array
@@ -28,7 +29,6 @@ async def offer(sock: socket.socket, arena: int | None) -> Connection:
         fcntl.fcntl(rings, fcntl.F_ADD_SEALS, _SEALS)
         await _send(sock, [rings] if arena is None else [rings, arena])
         await _receive(sock, held, most=1)
-        await _send(sock, [])
     return Connection(sock, *held)
 
 
@@ -40,7 +40,6 @@ async def accept(sock: socket.socket, arena: int | None) -> Connection:
         if not sealed or os.fstat(held[0]).st_size != RINGS_FILE_BYTES:
             raise OSError(errno.EPROTO, "the rings are not a sealed file of the right size")
         await _send(sock, [] if arena is None else [arena])
-        await _receive(sock, held, most=0)
     return Connection(sock, *held)
 
 

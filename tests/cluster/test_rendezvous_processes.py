@@ -20,7 +20,8 @@ from collective.cluster.rendezvous import Rendezvous
 async def main(fork=False, hostname=None, **options):
     if hostname:
         socket.sethostname(hostname)
-    node = Rendezvous(Config(**options), arena=None, compiled=True, report=lambda: None)
+    hooks = {"report": lambda: None, "probe": lambda _: asyncio.sleep(0, False)}
+    node = Rendezvous(Config(**options), arena=None, compiled=True, **hooks)
     formation = await node.enter(["cpu"])
     if fork and os.fork() == 0:
         for connection in formation.connections.values():
