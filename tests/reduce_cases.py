@@ -6,8 +6,8 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from collective.devices.reduce import supports
 from collective.formats import BLOCK, DTYPES, Format, Op
+from collective.numpy_kernels import supports
 
 INTEGERS = [format for format, dtype in DTYPES.items() if dtype.kind in "iu"]
 PAIRS = [(op, format) for format in Format for op in Op if supports(op, format, format)]

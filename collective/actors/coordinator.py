@@ -26,6 +26,7 @@ from collective.planning.tuning import Setting
 from collective.requests.mismatch import Mismatch, resolve
 from collective.requests.request import Description, Signature
 from collective.transport.arena import Arena
+from collective.transport.codec import decode, encode
 from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY
 
 # How long the peers get to read this node's last bytes.
@@ -175,15 +176,15 @@ class CoordinatorActor:
         own = [(rank, call.describe()) for rank, call in slot.calls.items()]
         if any(description.call == Split.call for _, description in own):
             self._splits.add((group, id))
-        self.node.post(group.peers, "describe", group.id, id, own)
+        self.node.post(group.peers, "describe", group.id, id, encode(dict(own)))
         slot.descriptions.update(own)
         slot.described = True
         self._complete(group, id, slot)
 
-    def _on_descriptions(self, group: Group, id: int, described: Sequence[Any]) -> None:
+    def _on_descriptions(self, group: Group, id: int, described: bytes) -> None:
         if group.fault is None or id in group.slots:
             slot = group.slot(id)
-            slot.descriptions.update((rank, Description.load(fields)) for rank, fields in described)
+            slot.descriptions.update(decode(described, dict[int, Description]))
             self._complete(group, id, slot)
 
     def _complete(self, group: Group, id: int, slot: Slot) -> None:

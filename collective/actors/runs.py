@@ -134,10 +134,11 @@ class Run:
             weights, divisor = requests[0].factors(descriptions)
             scratch = None
             if program.delegated:
-                from collective.devices.cuda import make_delegate
-
-                devices, marks = [r.context.device for r in requests], [r.event for r in requests]
-                self._delegate = make_delegate(program, devices, marks, buffers, weights, divisor)
+                devices, events = [r.context.device for r in requests], [r.event for r in requests]
+                gpu = next(device for device in devices if device.name != "cpu")
+                self._delegate = gpu.make_delegate(
+                    program, devices, events, buffers, weights, divisor
+                )
                 scratch = self._delegate.scratch
             self.ticket = plan.submit(self._id, buffers, weights, divisor, scratch, latest)
         except Exception as failure:

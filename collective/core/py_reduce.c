@@ -159,7 +159,7 @@ PyMethodDef reduce_methods[] = {
     {"address", py_address, METH_O, "Where an array's first element lies."},
     {"reduce", (PyCFunction)(void (*)(void))py_reduce, METH_VARARGS | METH_KEYWORDS,
      "reduce(op, accumulator, count, sources, format, targets, divisor)\n--\n\n"
-     "The compiled form of collective.devices.reduce.reduce."},
+     "The compiled form of collective.numpy_kernels.reduce."},
     {"instruction_sets", py_instruction_sets, METH_NOARGS,
      "The instruction sets that this CPU offers the kernels, best first."},
     {"select_instruction_set", py_select_instruction_set, METH_VARARGS,

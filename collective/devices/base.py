@@ -23,11 +23,11 @@ class DeviceError(RuntimeError):
 
 
 class AbandonedError(DeviceError):
-    """Work was given up before it began, because its mark was. Nobody is at fault for that."""
+    """Work never began, because its stream event was abandoned. Nobody is at fault for that."""
 
 
 class StreamEvent(Protocol):
-    """A point in a device's work, made by `Device.mark`. Any thread may call its methods."""
+    """A point in a device's work, from `Device.record_event`. Any thread may call its methods."""
 
     def reached(self) -> bool:
         """Whether the work before it is over. Does not block."""
@@ -37,10 +37,6 @@ class StreamEvent(Protocol):
 
     def abandon(self) -> None:
         """Unless it has been reached, whatever waits for it fails with `AbandonedError`."""
-
-
-# None where there is nothing to wait for.
-Mark = StreamEvent | None
 
 
 class Device(Protocol):
@@ -64,10 +60,10 @@ class Device(Protocol):
     def address(self, array: Array) -> int:
         """The address of the array's first element."""
 
-    def record_event(self) -> Mark:
+    def record_event(self) -> StreamEvent | None:
         """The work that the calling thread has queued so far, for others to wait on."""
 
-    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
+    def copy(self, pairs: Sequence[tuple[Array, Array]], after: StreamEvent | None) -> None:
         """Copy each (target, source) pair, once `after` is reached, and block until that is done.
 
         The two have one shape and dtype, but any strides and byte order. Either may be a NumPy
@@ -76,6 +72,22 @@ class Device(Protocol):
 
     def to_torch(self, array: Array) -> Any:
         """A torch tensor that shares the array's memory."""
+
+    def make_delegate(
+        self,
+        program: Program,
+        devices: Sequence["Device"],
+        events: Sequence[StreamEvent | None],
+        buffers: Sequence[Sequence[Array]],
+        weights: Sequence[float],
+        divisor: float,
+    ) -> "Delegate":
+        """Make the delegate of a run, without blocking. The first GPU among `devices` is asked.
+
+        Local client `i` has `devices[i]` and `events[i]`, and owns buffers `2i` and `2i + 1`. Some
+        clients may be on the CPU, and a GPU client's buffer may hold NumPy arrays beside its CuPy
+        ones, because scalars and plain data stay on the host.
+        """
 
 
 class Delegate(Protocol):
@@ -97,20 +109,3 @@ class Delegate(Protocol):
 
     def close(self) -> None:
         """Give back the scratch. No reduction is running."""
-
-
-class MakeDelegate(Protocol):
-    def __call__(
-        self,
-        program: Program,
-        devices: Sequence[Device],
-        marks: Sequence[Mark],
-        buffers: Sequence[Sequence[Array]],
-        weights: Sequence[float],
-        divisor: float,
-    ) -> Delegate:
-        """`devices` and `marks` go by local client, and client `i` owns buffers `2i` and `2i + 1`.
-
-        Some clients may be on the CPU, and a GPU client's buffer may hold NumPy arrays beside its
-        CuPy ones: scalars and plain data stay on the host.
-        """

@@ -3,11 +3,11 @@
 import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from collective.devices.base import Array, Mark
+from collective.devices.base import Array, StreamEvent
 from collective.devices.dlpack import from_dlpack
 from collective.formats import DTYPES, NAMES, is_bfloat16
 
@@ -55,10 +55,10 @@ class Cpu:
     def address(self, array: Array) -> int:
         return _address(array)
 
-    def record_event(self) -> Mark:
+    def record_event(self) -> None:
         return None
 
-    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
+    def copy(self, pairs: Sequence[tuple[Array, Array]], after: StreamEvent | None) -> None:
         for target, source in pairs:
             if is_bfloat16(target.dtype):
                 target, source = _as_words(target), _as_words(source)
@@ -70,6 +70,9 @@ class Cpu:
         if is_bfloat16(array.dtype):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
+
+    def make_delegate(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise TypeError("the executor reduces on the CPU by itself, and needs no delegate")
 
 
 def _as_words(array: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from collective.requests.request import Description, RankContext, Request, Signature
+from collective.values.plain import plain_text
 
 
 class Split(Request):
@@ -15,7 +16,9 @@ class Split(Request):
 
     def __init__(self, context: RankContext, color: Any, key: Any) -> None:
         super().__init__(context)
-        if color is not None and not (isinstance(color, str) and len(color) <= 1024):
+        if isinstance(color, str) and len(color) <= 1024:
+            color = plain_text(color)
+        elif color is not None:
             color = _whole(color, "color must be an integer, a short string or None")
         if isinstance(key, float | np.floating) and key == key:
             key = float(key)

@@ -8,6 +8,7 @@ from collective.planning import schedules
 from collective.planning.flow import Chunk, Flow
 from collective.planning.tuning import Setting
 from collective.requests.request import Description, RankContext, Request, Signature
+from collective.values.plain import plain_text
 from collective.values.tree import Layout, TreeSpec, Value, allocate, flatten
 
 Tag = int | str
@@ -17,7 +18,7 @@ def _tag(tag: object) -> Tag:
     if isinstance(tag, numbers.Integral) and -(1 << 63) <= int(tag) < 1 << 63:
         return int(tag)
     if isinstance(tag, str) and len(tag) <= 1024:
-        return tag
+        return plain_text(tag)
     raise ValueError(f"tag must be a 64-bit integer or a short string, not {tag!r:.60}")
 
 

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from collective.devices.base import Array, Device, Mark
+from collective.devices.base import Array, Device, StreamEvent
 from collective.planning.flow import Flow
 from collective.planning.tuning import Setting
 from collective.values.staging import Staging, stage
@@ -42,19 +42,6 @@ class Description(NamedTuple):
     site: str = ""
     error: str | None = None  # why its arguments were refused
 
-    @classmethod
-    def load(cls, fields: Sequence[Any]) -> "Description":
-        call, terms, given, tree_spec, expected, *rest = fields
-        layouts = None if expected is None else tuple(Layout(*layout) for layout in expected)
-        return cls(
-            call,
-            terms,
-            given and Layout(*given),
-            tree_spec and TreeSpec(*tree_spec),
-            layouts,
-            *rest,
-        )
-
 
 class Request:
     """A constructor raises ValueError for arguments that are wrong whatever the others pass."""
@@ -68,7 +55,7 @@ class Request:
         self.outs: list[Value] | None = None
         self.own: Any = None
         self.results: list[Value] = []
-        self.event: Mark = None  # the device's work that its arrays are ready after
+        self.event: StreamEvent | None = None  # the device's work that its arrays are ready after
 
     def assume(self) -> Signature | None:
         """The signature, if this rank's arguments are enough to guess it."""

@@ -16,7 +16,7 @@ from collective.formats import FORMATS, Format, Op
 if has_compiled_core():
     from collective._core import reduce
 else:
-    from collective.devices.reduce import reduce
+    from collective.numpy_kernels import reduce
 
 Term = tuple[Array, float]  # an array and its factor
 

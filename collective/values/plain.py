@@ -27,6 +27,11 @@ def check_size(nbytes: int) -> None:
         raise ValueError(f"{nbytes:,} bytes of plain data are over the limit of 64 MiB")
 
 
+def plain_text(text: str) -> str:
+    """Return the text as exactly a `str`, because a message cannot hold a subclass of that."""
+    return str.__str__(text)
+
+
 def pack_key(key: Any) -> bytes:
     """A dict's key. Keys match across ranks when these bytes do."""
     if type(key) is str and len(key) < 32 and key.isascii():

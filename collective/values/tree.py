@@ -5,9 +5,10 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 
 from collective.devices.base import Array, Device
 from collective.devices.cpu import CPU
@@ -24,7 +25,11 @@ Structure = Any
 NATIVE, TENSOR, NUMPY_SCALAR, PYTHON_SCALAR = range(4)
 _PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
-ArraySpec = tuple[int, tuple[int, ...]]  # an array's format and shape
+# Layouts and tree specs travel in messages, and msgspec checks these bounds when they arrive.
+_Size = Annotated[int, Meta(ge=0)]
+_Kind = Annotated[int, Meta(ge=NATIVE, le=PYTHON_SCALAR)]
+# An array is specified by the code of its format and by its shape.
+ArraySpec = tuple[Annotated[int, Meta(ge=0, lt=len(NAMES))], tuple[_Size, ...]]
 
 
 def spec_bytes(spec: ArraySpec) -> int:
@@ -36,7 +41,7 @@ class Layout(NamedTuple):
 
     structure: Structure
     arrays: tuple[ArraySpec, ...]
-    plain_bytes: int = 0
+    plain_bytes: _Size = 0
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +51,7 @@ class Layout(NamedTuple):
 class TreeSpec(NamedTuple):
     """How a value looked to its maker, which need not be the same on all ranks."""
 
-    kinds: tuple[int, ...]  # by array
+    kinds: tuple[_Kind, ...]  # by array
     containers: tuple[Any, ...] = ()  # outermost first: is it a tuple, or a dict's order of keys
 
 

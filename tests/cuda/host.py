@@ -60,7 +60,7 @@ class HostKernels:
         self._tables.clear()
 
     def reduce(self, op, accumulator, count, sources, format, targets, divisor):
-        """Has the arguments of `devices.reduce.reduce`."""
+        """Has the arguments of `numpy_kernels.reduce`."""
         real = np.float32 if accumulator in (Format.FLOAT32, Format.COMPLEX64) else np.float64
         live = [Operand(extent(pieces), kind, w) for kind, pieces, w in sources if real(w) != 0]
 

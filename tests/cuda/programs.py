@@ -27,8 +27,9 @@ def start(delegate, instruction, step=0):
 
 def delegate_for(program, names, buffers, weights=(), divisor=1.0):
     devices = open_all(names)
-    marks = [device.record_event() for device in devices]
-    return cuda.make_delegate(program, devices, marks, buffers, weights, divisor)
+    events = [device.record_event() for device in devices]
+    gpu = next(device for device in devices if device.name != "cpu")
+    return gpu.make_delegate(program, devices, events, buffers, weights, divisor)
 
 
 def run(program, names, buffers, weights=(), divisor=1.0, arriving=None):

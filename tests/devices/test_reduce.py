@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from collective.devices import reduce as numpy_kernels
+from collective import numpy_kernels
 from collective.formats import BLOCK, DTYPES, FORMATS, Format, Op
 from tests.reduce_cases import (
     INTEGERS,

@@ -11,8 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import collective
-from collective import MismatchError, UsageError
-from collective.devices import reduce as numpy_kernels
+from collective import MismatchError, UsageError, numpy_kernels
 from collective.train import GradientReducer, SparseRows, lockstep, shard_indices
 from tests.jobs import cluster, each
 from tests.processes import blamed, eventually, outcome

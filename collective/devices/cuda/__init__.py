@@ -3,14 +3,10 @@
 Importing this package imports neither CuPy nor torch.
 """
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from collective.devices.base import Array, Delegate, Device, Mark
+from collective.devices.base import Device
 from collective.errors import ConfigError
-from collective.program import Program
-
-__all__ = ["device_count", "make_delegate", "open_device"]
 
 INSTALL = (
     "Install it with: "
@@ -62,17 +58,3 @@ def open_device(index: int) -> Device:
             return thread.submit(shared_device, index).result()
     except (RuntimeError, ValueError) as error:
         raise ConfigError(f"cuda:{index} cannot be used: {error}") from error
-
-
-def make_delegate(
-    program: Program,
-    devices: Sequence[Device],
-    marks: Sequence[Mark],
-    buffers: Sequence[Sequence[Array]],
-    weights: Sequence[float],
-    divisor: float,
-) -> Delegate:
-    """A `MakeDelegate`. It calls nothing of CUDA's, and so never blocks."""
-    from collective.devices.cuda.delegate import CudaDelegate
-
-    return CudaDelegate(program, devices, marks, buffers, weights, divisor)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from cupy.cuda import runtime
 
-from collective.devices.base import Mark
+from collective.devices.base import StreamEvent
 from collective.devices.cuda.gpu import Gpu, Queue
 from collective.devices.cuda.kernels import THREADS, Launch
 from collective.devices.cuda.pinned import POOL, Block, Bytes
@@ -29,13 +29,13 @@ class Stage(NamedTuple):
 class Batch:
     """A context that leaves only once nothing it queued is running, after a failure too.
 
-    Entering it waits for `marks`. Memory that it hands out is valid until it leaves. It
+    Entering it waits for `events`. Memory that it hands out is valid until it leaves. It
     changes the thread's current GPU, and turns any error into a `DeviceError`.
     """
 
-    def __init__(self, gpu: Gpu, marks: Iterable[Mark]) -> None:
+    def __init__(self, gpu: Gpu, events: Iterable[StreamEvent | None]) -> None:
         self._gpu = gpu
-        self._marks = [mark for mark in marks if mark is not None]
+        self._events = [event for event in events if event is not None]
         self._queues: dict[Gpu, Queue] = {}
         self._pinned: list[Block] = []
         self._held: list[Any] = []
@@ -85,8 +85,8 @@ class Batch:
         gpu.function(launch.kernel)((blocks,), (THREADS,), (argument,), stream=stream)
 
     def __enter__(self) -> Self:
-        for mark in self._marks:
-            mark.wait()
+        for event in self._events:
+            event.wait()
         return self
 
     def __exit__(

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from collective.devices.base import Array, Device, Mark
+from collective.devices.base import Array, StreamEvent
 from collective.devices.cuda import reductions
 from collective.devices.cuda.batch import Batch
-from collective.devices.cuda.device import CudaDevice
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.pinned import POOL, Bytes
 from collective.devices.cuda.reductions import Reduction, Source
@@ -24,24 +23,23 @@ HELPERS = Helpers(when_idle=POOL.trim)
 class CudaDelegate:
     """A `Delegate`. Each reduction is one helper thread's job, from staging to `done`.
 
-    It holds the call's arrays and marks until `close`.
+    `owners` has each local client's GPU, or None for a client on the CPU. The delegate holds the
+    call's arrays and stream events until `close`.
     """
 
     def __init__(
         self,
         program: Program,
-        devices: Sequence[Device],
-        marks: Sequence[Mark],
+        owners: Sequence[Gpu | None],
+        events: Sequence[StreamEvent | None],
         buffers: Sequence[Sequence[Array]],
         weights: Sequence[float],
         divisor: float,
     ) -> None:
         self._program = program
-        self._owners = [
-            device.gpu if isinstance(device, CudaDevice) else None for device in devices
-        ]
+        self._owners = owners
         self._gpus = list(dict.fromkeys(gpu for gpu in self._owners if gpu is not None))
-        self._marks = marks
+        self._events = events
         self._arrays = buffers
         self._weights = weights
         self._divisor = divisor
@@ -71,7 +69,7 @@ class CudaDelegate:
         if not self._closed:
             self._closed = True
             POOL.give(self._block)
-        self._arrays = self._marks = ()
+        self._arrays = self._events = ()
         self._buffers.clear()
         self._temporaries.clear()
 
@@ -103,7 +101,7 @@ class CudaDelegate:
         gpus = gpus or self._gpus
         turn = (index + step) % len(gpus)
         gpus = gpus[turn:] + gpus[:turn]
-        with Batch(gpus[0], (self._marks[client] for client in clients)) as batch:
+        with Batch(gpus[0], (self._events[client] for client in clients)) as batch:
             batch.use(gpus[0])
             if keeps:
                 self._keep(instruction.targets[0], step, gpus[0], instruction.elements(step))

@@ -10,12 +10,14 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from collective.devices.base import Array, DeviceError, Mark
+from collective.devices.base import Array, Delegate, Device, DeviceError, StreamEvent
 from collective.devices.cpu import CPU
 from collective.devices.cuda import strided
+from collective.devices.cuda.delegate import CudaDelegate
 from collective.devices.cuda.events import Events, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.results import Results
+from collective.program import Program
 
 DLPACK_GPU_MEMORY = (2, 13)  # plain and managed
 
@@ -34,7 +36,7 @@ class CudaDevice:
             torch.cuda.set_device(self.gpu.index)
 
     def view(self, value: Any) -> Array:
-        """A value on the host gives a NumPy array. Take the mark after the view.
+        """A value on the host gives a NumPy array. Record the event after the view.
 
         A library that is neither CuPy nor torch orders CuPy's current stream after its own work.
         """
@@ -61,7 +63,7 @@ class CudaDevice:
                 "the tensor is a lazily conjugated or negated view:"
                 " call resolve_conj() and resolve_neg()"
             )
-        # A bare capsule orders no streams; `mark` covers torch's.
+        # A bare capsule orders no streams; `record_event` covers torch's.
         return self._import(torch.utils.dlpack.to_dlpack(tensor.detach()))
 
     def _import(self, value: Any) -> Array:
@@ -83,10 +85,10 @@ class CudaDevice:
     def address(self, array: Array) -> int:
         return CPU.address(array) if isinstance(array, np.ndarray) else int(array.data.ptr)
 
-    def record_event(self) -> Mark:
+    def record_event(self) -> StreamEvent:
         """Raises `ValueError` while the caller's stream records a CUDA graph.
 
-        A failure of the GPU is no fault of the call's arguments, so it travels in the mark.
+        A failure of the GPU is no fault of the call's arguments, so it travels in the event.
         """
         try:
             with self.gpu.current():
@@ -99,7 +101,7 @@ class CudaDevice:
         except DeviceError as error:
             return Events(self.gpu, (), error)
 
-    def copy(self, pairs: Sequence[tuple[Array, Array]], after: Mark) -> None:
+    def copy(self, pairs: Sequence[tuple[Array, Array]], after: StreamEvent | None) -> None:
         with self.gpu.current():
             strided.copy(self.gpu, pairs, after)
 
@@ -113,6 +115,18 @@ class CudaDevice:
         # The array is complete, so no stream need wait for another.
         with self.gpu.current():
             return torch.utils.dlpack.from_dlpack(array.__dlpack__(stream=-1))
+
+    def make_delegate(
+        self,
+        program: Program,
+        devices: Sequence[Device],
+        events: Sequence[StreamEvent | None],
+        buffers: Sequence[Sequence[Array]],
+        weights: Sequence[float],
+        divisor: float,
+    ) -> Delegate:
+        owners = [device.gpu if isinstance(device, CudaDevice) else None for device in devices]
+        return CudaDelegate(program, owners, events, buffers, weights, divisor)
 
 
 _devices: dict[int, CudaDevice] = {}

@@ -1,4 +1,4 @@
-// Element formats, the conversions between them, and the operators: `devices/reduce.py`, bit for bit.
+// Element formats, the conversions between them, and the operators: `numpy_kernels.py`, bit for bit.
 // The codes of `Format` and `Op` are defined ahead of this file, by `kernels.py`.
 
 template <class Real> struct Complex { Real real, imag; };

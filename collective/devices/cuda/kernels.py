@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collective.devices.reduce import LARGEST_SCALE
 from collective.formats import BLOCK, DTYPES, Format, Op
+from collective.numpy_kernels import LARGEST_SCALE
 
 THREADS = 256  # in a block
 FEW_OPERANDS = 16  # this many travel in the launch itself; more need a table

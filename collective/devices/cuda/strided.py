@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collective.devices.base import Array, Mark
+from collective.devices.base import Array, StreamEvent
 from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.gpu import Gpu
@@ -17,7 +17,7 @@ STAGE_BYTES = 16 << 20  # the most pinned memory that one launch uses
 Pair = tuple[Array, Array]
 
 
-def copy(gpu: Gpu, pairs: Sequence[Pair], after: Mark) -> None:
+def copy(gpu: Gpu, pairs: Sequence[Pair], after: StreamEvent | None) -> None:
     """`Device.copy`: one launch for all pairs, and one more for each stage full of host arrays."""
     waiting: list[Pair] = []
     staged = 0
@@ -52,7 +52,7 @@ def _cut(target: Array, source: Array) -> Iterator[Pair]:
             yield from _cut(target[row], source[row])
 
 
-def _launch(gpu: Gpu, pairs: list[Pair], staged: int, after: Mark) -> None:
+def _launch(gpu: Gpu, pairs: list[Pair], staged: int, after: StreamEvent | None) -> None:
     with Batch(gpu, [after]) as batch:
         stage = batch.stage(staged)
         used = 0

@@ -68,9 +68,9 @@ def _computes_right(devices: list[Device]) -> bool:
         Kind.REDUCE, count, count, sources, targets, accumulator=Format.FLOAT32, divide=True
     )
     buffers = [[array] for array in arrays for _ in range(2)]
-    marks = [device.record_event() for device in devices]
-    delegate = cuda.make_delegate(
-        Program((instruction,), 1, True), devices, marks, buffers, (), 2.0
+    events = [device.record_event() for device in devices]
+    delegate = devices[0].make_delegate(
+        Program((instruction,), 1, True), devices, events, buffers, (), 2.0
     )
     ended: Future[BaseException | None] = Future()
     delegate.reduce(0, 0, ended.set_result)

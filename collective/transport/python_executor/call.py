@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from collective.devices.reduce import reduce
+from collective.numpy_kernels import reduce
 from collective.program import TEMPORARY, Kind, Place
 from collective.transport.executor import DONE, MISMATCHED, RUNNING
 from collective.transport.python_executor.buffers import Bytes

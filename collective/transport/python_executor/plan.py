@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from collective.devices.reduce import supports
+from collective.numpy_kernels import supports
 from collective.program import TEMPORARY, Instruction, Kind, Program
 from collective.transport.executor import Agreement
 from collective.transport.python_executor.buffers import Buffer, Bytes, apart_or_same, flat

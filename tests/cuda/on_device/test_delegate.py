@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from collective.devices.cuda import reductions
-from collective.devices.reduce import reduce
 from collective.formats import Format, Op
+from collective.numpy_kernels import reduce
 from tests.cuda import programs
 from tests.cuda.gpus import (
     PATIENCE,

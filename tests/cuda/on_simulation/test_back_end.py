@@ -104,9 +104,9 @@ def test_a_delegates_methods_leave_cuda_to_other_threads(machine):
     devices = programs.open_all(["cuda:2", "cpu"])
     buffers = [[put(np.zeros(77_777, np.uint16), d.name)] for d in devices for _ in range(2)]
     program = programs.sum_program(np.uint16, 77_777, 2)
-    marks = [device.record_event() for device in devices]
+    events = [device.record_event() for device in devices]
     machine.callers.clear()
-    delegate = cuda.make_delegate(program, devices, marks, buffers, (), 1.0)
+    delegate = devices[0].make_delegate(program, devices, events, buffers, (), 1.0)
     programs.start(delegate, 0).result(PATIENCE)
     delegate.close()
     here = {name for name, thread in machine.callers if thread == threading.get_ident()}
