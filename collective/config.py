@@ -68,7 +68,7 @@ class Config:
 def resolve(config: Config | None = None, /, *, environ: bool = True, **options: Any) -> Config:
     """Settle each option: a keyword, else `config`'s, else its variable, else its default.
 
-    Launchers play no part here. For a node, `launch.plan.make_plan` adds what they say.
+    Launchers play no part here. For a node, `launch.placement.place_node` adds what they say.
     """
     return settle(choose(config, environ, options))
 

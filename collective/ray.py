@@ -6,9 +6,9 @@ from typing import Any
 
 import ray
 
-from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.config import Config, choose
 from collective.errors import ConfigError
+from collective.extension import BootstrapStore
 from collective.startup import Coordinator
 
 __all__ = ["connect"]

@@ -7,7 +7,7 @@ from typing import Any, Self
 from collective.actors.lifecycle import Lifecycle
 from collective.client import Client
 from collective.cluster.launch.bootstrap import BootstrapStore
-from collective.cluster.launch.plan import make_plan
+from collective.cluster.launch.placement import place_node
 from collective.config import Config
 from collective.devices.choice import open_devices
 from collective.errors import UsageError
@@ -97,4 +97,4 @@ def connect(config: Config | None = None, /, **options: Any) -> Coordinator:
     What is not given comes from `COLLECTIVE_<NAME>`, and then from the launcher's variables, unless
     `environ=False`. Entering the coordinator's block, or awaiting it, waits for the other nodes.
     """
-    return Coordinator(*make_plan(config, **options).begin())
+    return Coordinator(*place_node(config, **options).begin())

@@ -14,9 +14,8 @@ from collective.cli.exits import plain_errors
 from collective.cli.launch import launch
 from collective.cli.plot import check_plot, draw
 from collective.client import Client
-from collective.cluster.launch.plan import make_plan
 from collective.errors import CollectiveError, ConfigError
-from collective.formats import NAMES, dtype_of
+from collective.extension import NAMES, dtype_of, place_node
 from collective.runner import run
 
 Data = dict[str, Any]
@@ -83,7 +82,7 @@ def _read_size(text: str) -> int:
 def benchmark(sweep: Sweep, options: Data) -> int:
     """Start the nodes, unless this process has been started as one. Returns the exit code."""
     if "num_nodes" not in options:
-        config = make_plan(**options).config
+        config = place_node(**options).config
         if config.address or config.node_rank is not None or config.devices != 1:
             return _node(sweep, options)
         options = {**options, "num_nodes": 2}

@@ -14,17 +14,11 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from collective.actors.node import has_compiled_core
+import collective.extension as extension
 from collective.cli.cases import Arrays
-from collective.cluster.launch.plan import make_plan
 from collective.config import Config
-from collective.devices import cuda
-from collective.devices.cuda.survey import Finding as GpuFinding
-from collective.devices.cuda.survey import survey
 from collective.errors import CollectiveError, ConfigError, printable
-from collective.formats import dtype_of
 from collective.startup import connect
-from collective.transport.arena import Arena
 
 Finding = tuple[str, str]
 
@@ -52,7 +46,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
         yield name, check
         if check is _gpus:
             with contextlib.suppress(ConfigError):  # `_gpus` has just said why there are none
-                yield from ((gpu.device, partial(_gpu, gpu)) for gpu in survey())
+                for device, description, problem in extension.survey_gpus():
+                    yield device, partial(_gpu, description, problem)
 
 
 def _versions() -> Finding:
@@ -65,18 +60,16 @@ def _versions() -> Finding:
 
 
 def _core() -> Finding:
-    if not has_compiled_core():
+    if not extension.has_compiled_core():
         return SLOW, "none, so the slower NumPy twin runs. Reinstall with a C compiler present."
-    from collective import _core
-
-    return OK, f"in use, with {_core.instruction_sets()[0]} kernels"
+    return OK, f"in use, with {extension.instruction_set()} kernels"
 
 
 def _shared_memory() -> Finding:
-    if not has_compiled_core():
+    if not extension.has_compiled_core():
         return SLOW, "needs the compiled core; the nodes of a host will use TCP"
     try:
-        Arena().close()
+        extension.check_shared_memory()
     except OSError as error:
         return SLOW, f"memory files do not work here: {error}"
     return OK, "anonymous memory files; the size of /dev/shm does not matter"
@@ -86,27 +79,27 @@ def _cupy() -> Finding:
     try:
         import cupy
     except ImportError:
-        return ABSENT, f"not usable; only GPUs need it. {cuda.INSTALL}"
+        return ABSENT, f"not usable; only GPUs need it. {extension.CUPY_ADVICE}"
     return OK, str(cupy.__version__)
 
 
 def _gpus() -> Finding:
     try:
-        count = cuda.device_count()
+        count = extension.count_gpus()
     except ConfigError as error:
         return ABSENT, str(error)
     return OK, f"{count} visible; {self_test([[f'cuda:{index}' for index in range(count)]] * 2)}"
 
 
-def _gpu(gpu: GpuFinding) -> Finding:
-    if gpu.problem is None:
-        return OK, f"{gpu.description}; its kernel gives the CPU's bits"
-    return FAILED, "; ".join(filter(None, [gpu.description, gpu.problem]))
+def _gpu(description: str, problem: str | None) -> Finding:
+    if problem is None:
+        return OK, f"{description}; its kernel gives the CPU's bits"
+    return FAILED, "; ".join(filter(None, [description, problem]))
 
 
 def _launcher() -> Finding:
     """What this process would join, given its variables."""
-    plan = make_plan()
+    plan = extension.place_node()
     config = plan.config
     if config.address is None and plan.launch is None and plan.meeting is None:
         return ABSENT, "none; this process would be a job's only node"
@@ -153,7 +146,7 @@ def self_test(layout: Sequence[Any], **options: Any) -> str:
             stack.callback(lambda node: node.close().wait(), nodes[-1])
         clients = [client for node in nodes for client in node.clients]
         for dtype, count in (("int64", 3), ("float32", 300_001), ("bfloat16", 70_001)):
-            makers = [Arrays(client, dtype_of(dtype), shared=False) for client in clients]
+            makers = [Arrays(client, extension.dtype_of(dtype), shared=False) for client in clients]
             inputs = [maker.place(maker.of(rank, count)) for rank, maker in enumerate(makers)]
             works = [client.all_reduce(x) for client, x in zip(clients, inputs, strict=True)]
             for rank, work in enumerate(works):

@@ -12,10 +12,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from collective.cli.output import Output
-from collective.cluster.orchestrator import serve
 from collective.config import Config, resolve
-from collective.devices.choice import share_of_gpus
 from collective.errors import ConfigError
+from collective.extension import serve, share_of_gpus
 
 # After a failure, for the other nodes to hear of it and say what they have to say.
 _FAILURE_SECONDS = 2.0

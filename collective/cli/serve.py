@@ -8,9 +8,9 @@ from typing import Any
 
 import uvloop
 
-from collective.cluster.orchestrator import serve
 from collective.config import Config, resolve
 from collective.errors import ConfigError
+from collective.extension import serve
 
 
 def serve_until_stopped(options: dict[str, Any]) -> None:

@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from collective.cluster.orchestrator import query_status
 from collective.config import Config, resolve
 from collective.errors import ConfigError, PeerLostError, name_all
+from collective.extension import query_status
 
 Data = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """The clients behind one process group, and how their ranks meet through torch's store."""
 
-import os
 import sys
 import threading
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from collective.client import Client
-from collective.cluster.launch.torch_bootstrap import TorchBootstrap
-from collective.config import Config, _own_variables
+from collective.config import Config, choose
 from collective.errors import CollectiveError
+from collective.extension import TorchBootstrap, set_default_timeout
 from collective.startup import Coordinator
 from collective.torch.errors import for_torch
 
@@ -47,7 +46,7 @@ class Clients:
     def set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
         for coordinator in self._coordinators:
-            coordinator.client._member.timeout = seconds
+            set_default_timeout(coordinator.client, seconds)
 
     def close(self) -> None:
         """Called while an exception unwinds, it fails the others' calls with that one's text."""
@@ -94,7 +93,7 @@ class Clients:
             "join": False,
         }
         usual: dict[str, Any] = {"connect_timeout": self._timeout}
-        return Config(**usual | _own_variables(os.environ, torchs) | torchs)
+        return Config(**usual | choose(None, True, torchs))
 
 
 def _host_of(store: Any) -> str:

@@ -2,7 +2,7 @@
 
 from torch.distributed import DistBackendError
 
-from collective import errors
+import collective.errors as errors
 
 
 class AuthError(errors.AuthError, DistBackendError):

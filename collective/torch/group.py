@@ -4,7 +4,6 @@
 # mypy: disable-error-code="override, assignment"
 
 import functools
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -13,15 +12,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from collective.client import Client
-from collective.requests.request import RankContext, Request
+from collective.extension import refuse, restart_clock
 from collective.torch import moves, reductions, turns
 from collective.torch.clients import Clients
 from collective.torch.errors import UsageError
 from collective.torch.moves import Started
 from collective.torch.options import Options, read_options
 from collective.torch.work import TorchWork
-from collective.work import Work
 
 NAME = "collective"
 # A future's callback may wait for another future, so each may need a thread. They start on demand.
@@ -209,7 +206,7 @@ class ProcessGroup(dist.ProcessGroup):
         try:
             calls, finish = start(client, options, *args)
         except Exception as error:  # whatever it is, the call must keep its place
-            calls, finish = [_refuse(client, start.__name__, error)], None
+            calls, finish = [refuse(client, start.__name__, error)], None
         work = TorchWork(calls, finish, results, self._threads, earlier)
         self._count += 1
         self._remember(work)
@@ -225,7 +222,7 @@ class ProcessGroup(dist.ProcessGroup):
             complaint = f"{start.__name__} on rank {client.rank}: {error}."
             raise UsageError(complaint, [client.rank]) from None
         work = TorchWork(
-            calls, finish, tensors, self._threads, (), functools.partial(_start_clock, calls[0])
+            calls, finish, tensors, self._threads, (), functools.partial(restart_clock, calls[0])
         )
         if self._coalescing is not None:
             self._coalescing.append(work)
@@ -257,26 +254,9 @@ def admitting_ours(torchs: Callable[..., None]) -> Callable[..., None]:
     return monitored_barrier
 
 
-def _start_clock(call: Any) -> None:
-    """As on Gloo, a message's time-out counts from its `wait`."""
-    call.started, call.timeout = time.monotonic(), call.member.timeout
-
-
 def _listed(tensors: Any) -> Any:
     return [tensors] if isinstance(tensors, torch.Tensor) else tensors
 
 
 def _flat(lists: Sequence[Sequence[Any]]) -> list[Any]:
     return [tensor for tensors in lists for tensor in tensors]
-
-
-def _refuse(client: Client, method: str, error: Exception) -> Work[Any]:
-    """A call that fails here with a UsageError, and on the other ranks with a MismatchError."""
-
-    class Refused(Request):
-        call = method
-
-        def __init__(self, context: RankContext) -> None:
-            raise error
-
-    return client._member.collective(Refused, None, None)

@@ -12,11 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from collective.chain import Chain, Steps, reserved
 from collective.client import Client
-from collective.devices.base import Device
-from collective.devices.choice import open_devices
-from collective.devices.cpu import CPU
+from collective.extension import CPU, Chain, Device, Steps, device_named, reserved
 from collective.torch.options import Options
 from collective.torch.tensors import Outputs, movable, one_for_each, only, reshaped, split_rows
 from collective.torch.work import Finish
@@ -151,7 +148,7 @@ def recv(client: Client, tensors: Sequence[Any], src: int | None, tag: int) -> S
 
 
 def _with_host_twin(tensor: Any) -> tuple[Device, Any, Any]:
-    device = open_devices([str(tensor.device)])[0] if tensor.is_cuda else CPU
+    device = device_named(str(tensor.device)) if tensor.is_cuda else CPU
     array = device.view(tensor)
     return device, array, np.empty(array.shape, array.dtype)
 

@@ -8,8 +8,8 @@ import torch
 from torch.distributed import ReduceOp
 
 from collective.client import Client
-from collective.devices.cpu import CPU
 from collective.errors import MismatchError, name_all
+from collective.extension import CPU
 from collective.torch.moves import Started, as_one
 from collective.torch.options import Options
 from collective.torch.tensors import Outputs, one_for_each, only, plain, reshaped

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from collective.formats import NAMES
+from collective.extension import NAMES
 from collective.torch.work import Finish
 
 _KNOWN = {getattr(torch, name) for name in NAMES}

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from collective.extension import error_of, when_done
 from collective.torch import turns
 from collective.torch.errors import WaitTimeoutError, for_torch
 from collective.work import Work
@@ -108,9 +109,9 @@ class TorchWork(dist.Work):
         if self.is_completed():
             self._keep_promise()
         elif first and self.calls:
-            self.calls[-1]._listen(self._settle_elsewhere)
+            when_done(self.calls[-1], self._submit)
         elif first:
-            self._settle_elsewhere()
+            self._submit()
         from_python = caller is not None and "get_future" in caller.f_code.co_names
         if in_backward and (in_hook or not from_python) and not _in_checkpoint(caller):
             # DDP ends backward by waiting for its futures in C++, which is deaf to Ctrl-C and turns
@@ -145,11 +146,11 @@ class TorchWork(dist.Work):
                 try:
                     call.wait(None if deadline is None else max(0, deadline - time.monotonic()))
                 except Exception as raised:
-                    if not isinstance(raised, TimeoutError) and raised is not call._error:
+                    if not isinstance(raised, TimeoutError) and raised is not error_of(call):
                         raise  # a signal handler's
                     if not call.done():
                         raise WaitTimeoutError(*raised.args) from None
-                    error = error or call._error
+                    error = error or error_of(call)
             with self._lock:
                 if not self._settled:
                     self._conclude(error)
@@ -183,13 +184,8 @@ class TorchWork(dist.Work):
                 promise.keep(self._results, self._error)
             raise
 
-    def _settle_elsewhere(self) -> None:
-        if self.calls and threading.current_thread() is threading.main_thread():
-            # Ctrl-C inside `submit` would leave the pool locked.
-            return self.calls[-1]._defer(self._submit)
-        self._submit()
-
     def _submit(self) -> None:
+        """Have a thread of the pool complete this. Ctrl-C in here would leave the pool locked."""
         try:
             self._threads.submit(self.settle)
         except RuntimeError:  # the group, or the interpreter, is shutting down

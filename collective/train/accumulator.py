@@ -5,18 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from collective.extension import Arrays, arrays_for, wide
 from collective.train.arguments import checking, integer, refusal
-from collective.train.arrays import (
-    Arrays,
-    arrays_for,
-    describe,
-    device_of,
-    is_inexact,
-    is_tensor,
-    native,
-    view,
-    wide,
-)
+from collective.train.arrays import describe, device_of, is_inexact, is_tensor, native, view
 from collective.train.nested import Path, map_leaves, subscripts
 from collective.train.sparse import SparseRows, coalesce, dressed, host_rows, merge
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from collective.client import Client
-from collective.devices.base import Array
-from collective.train.arrays import Arrays, Term, describe, is_half, native, view, wide
+from collective.extension import Array, Arrays, Term, wide
+from collective.train.arrays import describe, native, view
 from collective.train.parameters import Parameter
 from collective.train.sparse import SparseRows
 from collective.train.weights import Weights, unit
@@ -80,7 +80,7 @@ class DenseBucket:
     def start(self, given: Mapping[Parameter, Array], weights: Weights, name: str) -> Work[Any]:
         """Reduce all since the last sync. `given` is read until `finish`."""
         # 16-bit values have no precision or range to spare for a factor, so the call applies it.
-        weighted = is_half(self.dtype) and not weights.equal
+        weighted = wide(self.dtype) != self.dtype and not weights.equal
         divisor = weights.own if weighted else weights.mean
         share = weights.own / weights.mean if weighted and weights.mean else 1.0
         inputs = []

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from collective.client import Client
-from collective.train.arrays import Arrays, wide
+from collective.extension import Arrays, wide
 from collective.train.dense import DenseBucket
 from collective.work import Work
 

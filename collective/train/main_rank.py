@@ -9,11 +9,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from collective.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.errors import CollectiveError, printable
+from collective.extension import Chain, Steps, complete, device_named, reserved
 from collective.train.arguments import refusal
-from collective.train.arrays import device_named
 from collective.work import BREATH_SECONDS, Work
 
 _KIND = "on_main"
@@ -77,9 +76,9 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
                 else:
                     value = _run_on(loop, value)
         except BaseException as error:
-            work._complete((None, error))
+            complete(work, (None, error))
         else:
-            work._complete((value, None))
+            complete(work, (value, None))
 
     def start() -> Work[Any]:
         # Not a daemon: a checkpoint that has been begun is not cut short by the program's end.

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from collective.values.plain import MAX_DEPTH
+from collective.extension import MAX_DEPTH
 
 Path = tuple[Any, ...]
 

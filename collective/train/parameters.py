@@ -4,14 +4,13 @@ import json
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from collective.errors import MismatchError
-from collective.requests.mismatch import Mismatch, agree_on
-from collective.requests.request import Description
+from collective.extension import require_equal
 from collective.train.arrays import describe
 
 
@@ -41,19 +40,15 @@ def manifest(parameters: Sequence[Parameter], limits: list[int], compress: str |
     return json.dumps([rows, {"bucket_bytes": str(limits), "compress": str(compress)}])
 
 
-def mismatch(manifests: Sequence[str], sites: Sequence[str]) -> MismatchError:
-    """The first difference between the ranks' manifests, which are not all equal."""
+def compare(manifests: Sequence[str], sites: Sequence[str]) -> None:
+    """Raise a `MismatchError` for the first difference between the ranks' manifests."""
     lists, options = zip(*map(json.loads, manifests), strict=True)
     tables = [dict(rows) for rows in lists]
-    ranks = [Description("GradientReducer", site=site) for site in sites]
-    try:
-        for name in dict.fromkeys(name for table in tables for name in table):
-            agree_on(ranks, f"parameter {name}", [table.get(name, "missing") for table in tables])
-        for index, rows in enumerate(zip_longest(*lists, fillvalue=["nothing"])):
-            agree_on(ranks, "order of parameters", [f"{row[0]} at index {index}" for row in rows])
-        for option in options[0]:
-            agree_on(ranks, option, [each[option] for each in options])
-        agree_on(ranks, "parameters", manifests)
-    except Mismatch as disagreement:
-        return disagreement.error("GradientReducer", ranks)
-    raise AssertionError("the manifests are equal")
+    equal = partial(require_equal, "GradientReducer", sites=sites)
+    for name in dict.fromkeys(name for table in tables for name in table):
+        equal(f"parameter {name}", [table.get(name, "missing") for table in tables])
+    for index, rows in enumerate(zip_longest(*lists, fillvalue=["nothing"])):
+        equal("order of parameters", [f"{row[0]} at index {index}" for row in rows])
+    for option in options[0]:
+        equal(option, [each[option] for each in options])
+    equal("parameters", manifests)

@@ -9,10 +9,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from collective.client import Client
-from collective.devices.base import Array, Device
-from collective.planning.arithmetic import compression_name
+from collective.extension import Array, Device, arrays_for, compression_name, device_named
 from collective.train.arguments import checking, refusal
-from collective.train.arrays import arrays_for, device_named, is_inexact, is_tensor, native, view
+from collective.train.arrays import is_inexact, is_tensor, native, view
 from collective.train.assignment import assign_buckets, checked_limits
 from collective.train.dense import DenseBucket
 from collective.train.feedback import Feedback

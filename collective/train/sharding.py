@@ -7,8 +7,8 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from collective.chain import reserved
 from collective.client import Client
+from collective.extension import reserved
 from collective.train.arguments import checking, integer, refusal
 from collective.train.nested import Path, map_leaves, subscripts
 from collective.work import Work

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collective.client import Client
-from collective.devices.base import Array
-from collective.train.arrays import Arrays, describe, native, view, wide
+from collective.extension import Array, Arrays, wide
+from collective.train.arrays import describe, native, view
 from collective.train.parameters import Parameter
 from collective.train.weights import Weights, unit
 from collective.work import Work

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from collective.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.errors import MismatchError, UsageError, name_all
+from collective.extension import Chain, Steps, reserved
 from collective.work import Work
 
 _KIND = "sync_state"

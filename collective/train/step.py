@@ -1,5 +1,6 @@
 """One step of a reducer: gradients come in in any order, and buckets leave in one."""
 
+import hashlib
 import math
 import threading
 from collections.abc import Hashable
@@ -9,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from collective.actors.group import fingerprint
-from collective.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.errors import CollectiveError, MismatchError, name_all
+from collective.extension import Arrays, Chain, Steps, break_group, hurry, reserved
 from collective.train.arguments import refusal
-from collective.train.arrays import Arrays
 from collective.train.dense import DenseBucket
 from collective.train.feedback import Feedback
-from collective.train.parameters import Parameter, mismatch
+from collective.train.parameters import Parameter, compare
 from collective.train.sparse import SparseBucket
 from collective.train.weights import Weights
 from collective.work import Work
@@ -43,7 +42,8 @@ class Model:
     failure: Exception | None = None  # why this rank's calls no longer match the others'
 
     def __post_init__(self) -> None:
-        self.digest = fingerprint(self.manifest) % (1 << 53)  # exact as a float
+        # The digest travels as a float, which holds 48 bits exactly.
+        self.digest = int.from_bytes(hashlib.sha256(self.manifest.encode()).digest()[:6])
 
 
 class Step:
@@ -127,7 +127,7 @@ class Step:
         """Start the buckets that are due. Errors are left for `finish`."""
         if len(self._calls) == len(self._missing) or self._missing[len(self._calls)]:
             return
-        if self._weights is None and not (opening.done() if self._watching else opening._hurry()):
+        if self._weights is None and not (opening.done() if self._watching else hurry(opening)):
             if not self._watching:  # the next gradient may be a long time coming
                 self._watching = True
                 Chain(self._model.client, self._model.kind, self._advance_later(opening))
@@ -165,7 +165,7 @@ class Step:
                 calls.append(model.buckets[len(calls)].start(self._given, self._weights, name))
         except Exception as error:
             model.failure = error
-            model.client._member.give_up(error)
+            break_group(model.client, error)
 
     def _finish(self) -> Steps[Gradients | None]:
         model, opening = self._model, self._opening
@@ -179,7 +179,7 @@ class Step:
                 if opened := self._weights is not None or self._open(offers):
                     self._start_due()
             if not opened:
-                raise (yield from self._disagreement(offers))
+                yield from self._raise_mismatch(offers)
             model.weight, model.used = 0.0, set()
             return (yield from self._collect(used))
         except Exception:
@@ -212,14 +212,14 @@ class Step:
                 feedback.spoiled |= not bucket.is_finite
         return {p.name: results[p] if used[p.index] else None for p, _ in model.places.values()}
 
-    def _disagreement(self, offers: Any) -> Steps[MismatchError]:
+    def _raise_mismatch(self, offers: Any) -> Steps[None]:
         model = self._model
         if refused := np.flatnonzero(np.isnan(offers[:, 0])).tolist():
             complaint = f"{name_all(refused)} passed an invalid weight"
-            return MismatchError(f"GradientReducer.step: {complaint}; the step is void.", refused)
+            raise MismatchError(f"GradientReducer.step: {complaint}; the step is void.", refused)
         own, name = (model.manifest, model.site), reserved(model.kind)
         everyones = yield model.client.all_gather(own, ragged=True, name=name)
-        return mismatch(*zip(*everyones, strict=True))
+        compare(*zip(*everyones, strict=True))
 
 
 def _outcome(work: Work[Any]) -> Steps[Any]:

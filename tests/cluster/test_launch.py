@@ -14,7 +14,7 @@ import collective
 from collective import AuthError, Config, ConfigError
 from collective.cli.doctor import _launcher
 from collective.cluster.launch.families import first_host, tasks_on
-from collective.cluster.launch.plan import make_plan
+from collective.cluster.launch.placement import place_node
 from collective.devices import cuda
 from tests.meeting import descriptors
 from tests.network import network
@@ -38,7 +38,7 @@ def variables(text, **more):
 
 def plan(text, *config, **options):
     with variables(text):
-        return make_plan(*config, **options)
+        return place_node(*config, **options)
 
 
 def place(text, *config, **options):
@@ -121,7 +121,7 @@ def test_what_is_missing_or_wrong_is_named(text, said):
 )
 def test_variables_are_read_as_people_type_them(typed, meant):
     with variables("", RANK=' "1" ', WORLD_SIZE="2\n", MASTER_ADDR=typed, MASTER_PORT=" 7"):
-        assert make_plan().config == Config(node_rank=1, num_nodes=2, address=f"{meant}:7")
+        assert place_node().config == Config(node_rank=1, num_nodes=2, address=f"{meant}:7")
 
 
 def test_slurms_lists_are_understood():

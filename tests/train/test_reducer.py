@@ -115,8 +115,8 @@ def test_every_dtype_gets_the_weighted_mean_and_no_input_changes(trio, weights, 
     shapes = [(), (0, 3), (7, 11), 300]
     params = {(str(d), str(s)): np.zeros(s, d) for s in shapes for d in dtypes}
     group, rng = reducers(trio, params, bucket_bytes=[100, 1000]), np.random.default_rng(0)
-    kernel = numpy_kernels.reduce if kernels == "numpy" else collective.train.arrays.reduce
-    with mock.patch("collective.train.arrays.reduce", kernel):
+    kernel = numpy_kernels.reduce if kernels == "numpy" else collective.devices.arrays.reduce
+    with mock.patch("collective.devices.arrays.reduce", kernel):
         for scales in [1], [1, 5, 0, 0.25], [2]:
             steps = [[draw(rng, params) for _ in trio] for _ in scales]
             for array in (x for step in steps for grads in step for x in grads.values()):

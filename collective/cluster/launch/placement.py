@@ -37,7 +37,7 @@ class Meeting:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     """Making one has no effect, so that `collective doctor` can show it."""
 
     config: Config
@@ -56,11 +56,13 @@ class Plan:
         return config, meeting.bootstrap(f"collective/{meeting.scope}/{config.job}/{count}")
 
 
-def make_plan(config: Config | None = None, /, *, environ: bool = True, **options: Any) -> Plan:
+def place_node(
+    config: Config | None = None, /, *, environ: bool = True, **options: Any
+) -> Placement:
     """As `resolve`, and then the launcher fills in what is still open."""
     chosen = choose(config, environ, options)
     if not reads_variables(environ):
-        return Plan(settle(chosen))
+        return Placement(settle(chosen))
     variables = Variables(os.environ)
     launch = None
     if _needs_launcher(chosen):
@@ -70,11 +72,11 @@ def make_plan(config: Config | None = None, /, *, environ: bool = True, **option
         with contextlib.suppress(ConfigError):  # it could only have divided the GPUs
             launch = detect(variables)
     if chosen.get("address") or chosen.get("join") or chosen.get("num_nodes", 1) == 1:
-        return Plan(settle(chosen), launch)
+        return Placement(settle(chosen), launch)
     # A launcher cannot know where a job meets that is larger than what it started.
     larger = launch is not None and chosen["num_nodes"] > (launch.size or MAX_NODES)
-    plan = None if larger else _meet(Config(**chosen), launch, variables)
-    return plan or Plan(settle(chosen))
+    placement = None if larger else _meet(Config(**chosen), launch, variables)
+    return placement or Placement(settle(chosen))
 
 
 def _needs_launcher(chosen: Mapping[str, Any]) -> bool:
@@ -117,14 +119,14 @@ def _place(
     )
 
 
-def _meet(config: Config, launch: Launch | None, variables: Variables) -> Plan | None:
+def _meet(config: Config, launch: Launch | None, variables: Variables) -> Placement | None:
     """Every test here must come out the same on all nodes."""
     through_bootstrap = config.node_rank is not None and config.serve is not False
     if through_bootstrap and launch and launch.run and launch.local_size == launch.size:
-        return Plan(config, launch, Meeting("on this host", HostBootstrap, launch.run))
+        return Placement(config, launch, Meeting("on this host", HostBootstrap, launch.run))
     if through_bootstrap and torch_stores.has_process_group(config.num_nodes):
         bootstrap = torch_stores.process_group_bootstrap
-        return Plan(config, launch, Meeting("through torch.distributed's store", bootstrap))
+        return Placement(config, launch, Meeting("through torch.distributed's store", bootstrap))
 
     master = variables.master()
     agent = variables["TORCHELASTIC_USE_AGENT_STORE"].lower() == "true"
@@ -135,14 +137,18 @@ def _meet(config: Config, launch: Launch | None, variables: Variables) -> Plan |
             seconds = config.connect_timeout
             return torch_stores.torchrun_bootstrap(key, master, serve=serve, seconds=seconds)
 
-        return Plan(config, launch, Meeting(f"through the store at {master}", torchrun_bootstrap))
+        return Placement(
+            config, launch, Meeting(f"through the store at {master}", torchrun_bootstrap)
+        )
     if through_bootstrap and master and is_loopback(master.host):
         if launch and launch.local_size is None:
             launch = dataclasses.replace(launch, local_rank=launch.rank, local_size=launch.size)
-        return Plan(config, launch, Meeting("on this host", HostBootstrap, f"port {master.port}"))
+        return Placement(
+            config, launch, Meeting("on this host", HostBootstrap, f"port {master.port}")
+        )
 
     if master is not None and not agent:
-        return Plan(dataclasses.replace(config, address=str(master)), launch)
+        return Placement(dataclasses.replace(config, address=str(master)), launch)
     if launch is None:
         return None
     guarded = config.token is not None or config.insecure
@@ -150,7 +156,7 @@ def _meet(config: Config, launch: Launch | None, variables: Variables) -> Plan |
         raise ConfigError(_lacking(config, launch, address=True, token=not guarded))
     if not guarded and not is_loopback(launch.address.host):
         raise MissingTokenError(_lacking(config, launch, address=False, token=True))
-    return Plan(dataclasses.replace(config, address=str(launch.address)), launch)
+    return Placement(dataclasses.replace(config, address=str(launch.address)), launch)
 
 
 def _lacking(config: Config, launch: Launch, *, address: bool, token: bool) -> str:

@@ -7,13 +7,13 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from collective.devices.arrays import Arrays, Term, wide
 from collective.devices.base import Array, Device
 from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import MAX_BLOCKS
 from collective.devices.cuda.device import CudaDevice
 from collective.devices.cuda.events import current_streams, record
 from collective.formats import FORMATS, Op
-from collective.train.arrays import Arrays, Term, wide
 
 _CHECKED_ON_HOST = 1 << 14
 
@@ -69,7 +69,8 @@ class GpuArrays(Arrays):
         with self._gpu.current():
             kernel = self._gpu.function(launch.kernel)
             kernel((min(launch.tiles, MAX_BLOCKS),), (kernels.THREADS,), (argument,))
-        self.order()  # the streams that own the arrays may now free them
+        # After this, the streams that own the arrays may free them.
+        self.order()
 
     def is_finite(self, flat: Array) -> bool:
         # The mean of four parts is finite exactly where all of them are.

@@ -1,0 +1,90 @@
+"""Weighted sums of dense arrays, and copies, in host memory. `cuda.arrays` has them for a GPU."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collective.devices.base import Array, Device
+from collective.devices.cpu import CPU
+from collective.formats import FORMATS, Format, Op
+
+try:
+    from collective._core import reduce
+except ImportError:
+    from collective.numpy_kernels import reduce
+
+# A term of a sum is an array and its factor.
+Term = tuple[Array, float]
+
+
+class Arrays:
+    """Operations whose results lie on the host, even if `device`, the user's arrays', is a GPU.
+
+    An array is ready if it is dense, in native byte order, and lies where the results do.
+    """
+
+    on_gpu = False
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def is_ready(self, array: Array) -> bool:
+        """Return whether `blend` can read the array as it is."""
+        here = isinstance(array, np.ndarray) != self.on_gpu
+        return bool(here and array.flags.c_contiguous and array.dtype.isnative)
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        """Return whether two ready arrays share memory."""
+        return np.may_share_memory(a, b)
+
+    def order(self) -> None:
+        """Put this thread's streams after all that was queued before any earlier `order`."""
+
+    def blend(self, target: Array, terms: Sequence[Term], divisor: float = 1.0) -> None:
+        """Set `target = Σ factor · array / divisor`, in one pass, at float32's precision or more.
+
+        All are ready and of one size. A factor of 0 leaves its array unread, and no terms give
+        zeros. The target may be one of the arrays, and otherwise overlaps none.
+        """
+        sources = [(FORMATS[array.dtype], [_bytes(array)], factor) for array, factor in terms]
+        formats = FORMATS[wide(target.dtype)], FORMATS[target.dtype]
+        reduce(Op.SUM, formats[0], target.size, sources, formats[1], [[_bytes(target)]], divisor)
+
+    def is_finite(self, flat: Array) -> bool:
+        reals = flat.view(flat.real.dtype)
+        return not reals.size or (math.isfinite(reals.min()) and math.isfinite(reals.max()))
+
+    def copy(self, target: Array, source: Array) -> Array:
+        """Copy between any strides, byte orders and memories, block, and return the target."""
+        if isinstance(target, np.ndarray) and isinstance(source, np.ndarray):
+            CPU.copy([(target, source)], None)
+        else:
+            self.order()
+            self.device.copy([(target, source)], self.device.record_event())
+        return target
+
+    def ready(self, array: Array) -> Array:
+        """Return the array if it is ready, or else a copy that is."""
+        if self.is_ready(array):
+            return array
+        return self.copy(self.empty(array.shape, array.dtype.newbyteorder("=")), array)
+
+    def on_host(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            return array
+        return self.copy(np.empty(array.shape, array.dtype), array)
+
+
+def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype in which arrays of this one are added up."""
+    half = FORMATS.get(dtype) in (Format.FLOAT16, Format.BFLOAT16)
+    return np.dtype(np.float32) if half else dtype
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

@@ -1,0 +1,149 @@
+"""What code that is built on the runtime may use, besides the public interface.
+
+`collective.train`, `collective.torch`, `collective.ray` and the commands reach the runtime's
+internals through this module alone. It is not stable: any release may change it. Importing it
+imports neither CuPy nor torch.
+
+Calls:
+    `Chain` makes one `Work` of a generator of calls (`Steps`), under names from `reserved`. The
+    functions below do to a client or a `Work` what their public methods cannot.
+
+Arrays:
+    A `Device`, such as `CPU`, views, allocates and copies an `Array`. `Arrays` adds up weighted
+    `Term`s, in the dtype that `wide` gives. `FORMATS` and `NAMES` hold the dtypes that can travel,
+    `dtype_of` and `compression_name` read their spellings, and `MAX_DEPTH` limits nesting.
+
+Starting a job:
+    A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address. `place_node`
+    reads the launcher's variables, and `share_of_gpus` divides a host's GPUs. `serve` runs an
+    orchestrator, and `query_status` asks one about its jobs.
+
+Diagnosis:
+    `has_compiled_core`, `count_gpus`, `survey_gpus` and `CUPY_ADVICE` say what a machine offers.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from collective.actors.node import has_compiled_core
+from collective.chain import Chain, Steps, reserved
+from collective.client import Client
+from collective.cluster.launch.bootstrap import BootstrapStore
+from collective.cluster.launch.placement import place_node
+from collective.cluster.launch.torch_bootstrap import TorchBootstrap
+from collective.cluster.orchestrator import query_status, serve
+from collective.devices.arrays import Arrays, Term, wide
+from collective.devices.base import Array, Device
+from collective.devices.choice import open_devices, share_of_gpus
+from collective.devices.cpu import CPU
+from collective.devices.cuda import INSTALL as CUPY_ADVICE
+from collective.devices.cuda import device_count as count_gpus
+from collective.devices.cuda.survey import survey as survey_gpus
+from collective.formats import FORMATS, NAMES, dtype_of
+from collective.planning.arithmetic import compression_name
+from collective.requests.mismatch import Mismatch, agree_on
+from collective.requests.request import Description, RankContext, Request
+from collective.transport.arena import Arena
+from collective.values.plain import MAX_DEPTH
+from collective.work import Work
+
+T = TypeVar("T")
+
+
+def break_group(client: Client, error: BaseException) -> None:
+    """Break the client's group and blame this rank, whose calls no longer match the others'."""
+    client._member.give_up(error)
+
+
+def set_default_timeout(client: Client, seconds: float) -> None:
+    """Set the time-out of the client's later calls that name none."""
+    client._member.timeout = seconds
+
+
+def refuse(client: Client, method: str, error: Exception) -> Work[Any]:
+    """Make a collective that keeps its place in the order, and fails because of `error`.
+
+    It raises `UsageError` on this rank, and `MismatchError` on the others.
+    """
+
+    class Refused(Request):
+        call = method
+
+        def __init__(self, context: RankContext) -> None:
+            raise error
+
+    return client._member.collective(Refused, None, None)
+
+
+def restart_clock(call: Any) -> None:
+    """Give a client's `send` or `recv` the client's default time-out, counted from now."""
+    call.started, call.timeout = time.monotonic(), call.member.timeout
+
+
+def hurry(work: Work[Any]) -> bool:
+    """Drive a small call on this thread for a moment, and return whether it is done."""
+    return work._hurry()
+
+
+def error_of(work: Work[Any]) -> BaseException | None:
+    """Return the error that the work has ended with, if any, without raising it."""
+    return work._error
+
+
+def complete(work: Work[T], value: T) -> None:
+    """End a plain `Work()` of the caller's own making."""
+    work._complete(value)
+
+
+def when_done(work: Work[Any], callback: Callable[[], None]) -> None:
+    """Run `callback` once the work is done, with less delay than `add_done_callback` has.
+
+    It must neither block nor raise. It runs on the thread that ends the work, or on the callback
+    thread in place of the main one, where Ctrl-C could interrupt it.
+    """
+    main = threading.main_thread()
+    work._listen(
+        lambda: work._defer(callback) if threading.current_thread() is main else callback()
+    )
+
+
+def require_equal(method: str, what: str, claims: Sequence[str], sites: Sequence[str]) -> None:
+    """Raise the usual `MismatchError` unless all ranks make the same claim about `what`.
+
+    `sites` holds each rank's `file:line`.
+    """
+    ranks = [Description(method, site=site) for site in sites]
+    try:
+        agree_on(ranks, what, claims)
+    except Mismatch as mismatch:
+        raise mismatch.error(method, ranks) from None
+
+
+def device_named(name: str) -> Device:
+    """Return the device "cpu" or "cuda:N", or raise `ConfigError`."""
+    return open_devices([name])[0]
+
+
+def arrays_for(device: Device, views: Iterable[Array]) -> Arrays:
+    """Return operations that work on the device's GPU if any of `views` lies there."""
+    if all(isinstance(view, np.ndarray) for view in views):
+        return Arrays(device)
+    from collective.devices.cuda.arrays import GpuArrays
+
+    return GpuArrays(device)
+
+
+def instruction_set() -> str:
+    """Return the instruction set that the compiled core's kernels use. There must be a core."""
+    from collective._core import instruction_sets
+
+    return instruction_sets()[0]
+
+
+def check_shared_memory() -> None:
+    """Raise `OSError` if this machine cannot make the memory that nodes share."""
+    Arena().close()
