@@ -17,6 +17,7 @@ from typing import NamedTuple
 from collective.formats import Format, Op
 
 TEMPORARY = -1
+CALL_DIVISOR = 0
 
 
 class Kind(IntEnum):
@@ -54,7 +55,8 @@ class Instruction(NamedTuple):
     tag: int = -1  # SEND and RECV: this transfer's number among those from its node to the other
     op: Op = Op.SUM
     accumulator: Format = Format.UINT8
-    divide: bool = False  # REDUCE: divide by the call's divisor
+    # A REDUCE divides its result by this, or by the call's divisor if this is CALL_DIVISOR.
+    divisor: int = 1
 
     def elements(self, step: int) -> int:
         """How many elements this instruction handles in `step`. With none, it is done at once."""

@@ -79,7 +79,7 @@ static void take_instr(Reader *reader, Plan *plan, int index, int nnodes) {
     instr->tag = take(reader, wired ? 0 : -1, INT_MAX);
     instr->op = take(reader, 0, OP_COUNT - 1);
     instr->accumulator = take(reader, 0, FORMAT_COUNT - 1);
-    instr->divide = take(reader, 0, 1);
+    instr->divisor = take(reader, 0, INT_MAX); /* Zero stands for the call's divisor. */
     instr->scratch_offset = take(reader, 0, INT64_MAX);
     instr->nsources = take_count(reader);
     instr->sources = take_places(reader, plan, index, instr->nsources, 0);

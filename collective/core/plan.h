@@ -15,7 +15,7 @@ typedef struct {
 } Place;
 
 typedef struct {
-    int kind, gated, peer, op, accumulator, divide;
+    int kind, gated, peer, op, accumulator, divisor;
     uint32_t tag;
     size_t count, segment, scratch_offset;
     int nsources, ntargets, nafter, nnext;

@@ -70,7 +70,8 @@ void task_reduce(const Task *task) {
     }
     for (int i = 0; i < instr->ntargets; i++) targets[i] = task_cursor(task, &instr->targets[i]);
     reduce_run(&(Reduction){instr->op, instr->accumulator, instr->targets->format,
-                            instr_elements(instr, task->step), instr->divide ? call->divisor : 1,
+                            instr_elements(instr, task->step),
+                            instr->divisor ? instr->divisor : call->divisor,
                             instr->nsources, instr->ntargets, sources, targets});
 }
 

@@ -14,7 +14,7 @@ from collective.formats import BLOCK, Format, Op
 from collective.planning.flow import Chunk, Flow
 from collective.planning.schedules import Transfer
 from collective.planning.tuning import EARLY_BYTES, Setting
-from collective.program import TEMPORARY, Instruction, Kind, Place, Program
+from collective.program import CALL_DIVISOR, TEMPORARY, Instruction, Kind, Place, Program
 
 
 @dataclass(eq=False, slots=True)
@@ -198,14 +198,16 @@ class _Route:
             self.convert(value, self.sinks)
 
     def reduce(self, value: _Value, targets: list[Place]) -> None:
-        arithmetic = self.arithmetic
+        arithmetic, divisor = self.arithmetic, 1
+        if arithmetic.mean and self.is_final(value):
+            divisor = CALL_DIVISOR if arithmetic.weighted else value.contributors
         value.instruction = self.emit(
             Kind.REDUCE,
             value.operands,
             targets,
             op=arithmetic.op or Op.SUM,
             accumulator=arithmetic.accumulator,
-            divide=arithmetic.mean and self.is_final(value),
+            divisor=divisor,
         )
         value.place, value.operands = targets[0], []
 
@@ -228,7 +230,7 @@ class _Route:
         peer: int = -1,
         op: Op = Op.SUM,
         accumulator: Format = Format.UINT8,
-        divide: bool = False,
+        divisor: int = 1,
         as_bytes: bool = False,
     ) -> int:
         writer, index = self.writer, len(self.writer.instructions)
@@ -250,7 +252,7 @@ class _Route:
             writer.tags[kind, peer] += 1
         places = tuple(sources), tuple(targets), tuple(sorted(after))
         writer.instructions.append(
-            Instruction(kind, count, segment, *places, True, peer, tag, op, accumulator, divide)
+            Instruction(kind, count, segment, *places, True, peer, tag, op, accumulator, divisor)
         )
         return index
 

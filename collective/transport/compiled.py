@@ -119,7 +119,7 @@ def _encode(program: Program, agreement: Agreement, node_rank: int) -> "array[in
             instruction.peer,
             instruction.tag,
         ]
-        words += [instruction.op, instruction.accumulator, instruction.divide, scratch_offset]
+        words += [instruction.op, instruction.accumulator, instruction.divisor, scratch_offset]
         for side in (instruction.sources, instruction.targets):
             words.append(len(side))
             for place in side:

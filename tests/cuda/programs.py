@@ -8,7 +8,7 @@ import numpy as np
 from collective.devices import cuda
 from collective.devices.cpu import CPU
 from collective.formats import FORMATS, Format
-from collective.program import TEMPORARY, Instruction, Kind, Place, Program
+from collective.program import CALL_DIVISOR, TEMPORARY, Instruction, Kind, Place, Program
 from tests.cuda.gpus import PATIENCE, get, put
 from tests.reduce_cases import GUARD, GUARD_BYTE
 
@@ -125,7 +125,7 @@ def run_case(rng, case, homes, segment):
     spreads, indices = zip(
         *(add_buffer(blank, str(h), 1) for h in rng.choice(devices, 2)), strict=True
     )
-    arithmetic = {"op": case.op, "accumulator": case.accumulator, "divide": True}
+    arithmetic = {"op": case.op, "accumulator": case.accumulator, "divisor": CALL_DIVISOR}
     route = rng.choice(["direct", "direct", "sent", "kept"])
     if route == "direct":
         add_instruction(

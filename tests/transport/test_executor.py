@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from collective.formats import Format, Op
-from collective.program import TEMPORARY, Instruction, Kind, Place, Program
+from collective.program import CALL_DIVISOR, TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.executor import DONE, MISMATCHED, RUNNING
 from tests.executor_kit import (
     BARRIER,
@@ -125,7 +125,9 @@ async def test_a_reduce_takes_weights_a_divisor_and_several_targets(cluster):
     a, b, outs = values(0, 100), values(1, 100), np.zeros((2, 100), np.float32)
     sources = (Place(0, 0, F32, weight=1), Place(1, 0, F32, weight=0))
     targets = (Place(2, 0, F32), Place(2, 400, F32))
-    instruction = Instruction(Kind.REDUCE, 100, 32, sources, targets, accumulator=F32, divide=True)
+    instruction = Instruction(
+        Kind.REDUCE, 100, 32, sources, targets, accumulator=F32, divisor=CALL_DIVISOR
+    )
     ticket = node.plan(Program((instruction,))).submit(
         0, [[a], [b], [outs]], (3.0, 0.5), 7.0, None, 0
     )

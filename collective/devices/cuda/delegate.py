@@ -134,7 +134,7 @@ class CudaDelegate:
             reductions.live(sources, instruction.accumulator),
             instruction.targets[0].format,
             [span(place) for place in instruction.targets],
-            self._divisor if instruction.divide else 1.0,
+            instruction.divisor or self._divisor,
         )
 
     def _stays_on_gpu(self, place: Place) -> bool:

@@ -65,12 +65,12 @@ def _computes_right(devices: list[Device]) -> bool:
         (Place(k, 0, Format.FLOAT32), Place(k + 2, 0, Format.FLOAT32)) for k in (0, 1)
     )
     instruction = Instruction(
-        Kind.REDUCE, count, count, sources, targets, accumulator=Format.FLOAT32, divide=True
+        Kind.REDUCE, count, count, sources, targets, accumulator=Format.FLOAT32, divisor=2
     )
     buffers = [[array] for array in arrays for _ in range(2)]
     events = [device.record_event() for device in devices]
     delegate = devices[0].make_delegate(
-        Program((instruction,), 1, True), devices, events, buffers, (), 2.0
+        Program((instruction,), 1, True), devices, events, buffers, (), 1.0
     )
     ended: Future[BaseException | None] = Future()
     delegate.reduce(0, 0, ended.set_result)

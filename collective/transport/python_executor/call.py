@@ -69,7 +69,7 @@ class Task:
             )
             for place in instruction.sources
         ]
-        format, divisor = instruction.targets[0].format, call.divisor if instruction.divide else 1
+        format, divisor = instruction.targets[0].format, instruction.divisor or call.divisor
         reduce(
             instruction.op,
             instruction.accumulator,
