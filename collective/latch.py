@@ -21,7 +21,7 @@ class SleepingLatch:
         self._lock.acquire()
 
     def wait(self, seconds: float, /) -> None:
-        self._lock.acquire(timeout=seconds)
+        self._lock.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
 
     def open(self) -> None:
         with contextlib.suppress(RuntimeError):  # it is open already

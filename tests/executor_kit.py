@@ -14,7 +14,7 @@ import pytest
 from collective.formats import FORMATS, Format
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
-from collective.transport.executor import DONE, RUNNING, Agreement
+from collective.transport.executor import DONE, RUNNING, SELF, Agreement
 from collective.transport.python_executor import PythonExecutor
 from collective.transport.python_executor.frames import HEADER_BYTES, Frame, Header
 
@@ -46,13 +46,22 @@ async def ended(*tickets):
     return [ticket.state() for ticket in tickets]
 
 
+async def round_trip(a, b):
+    """Once this returns, each has acted on what it was told, and on the other's votes."""
+    for sender, receiver in ((a, b), (b, a)):
+        heard = len(receiver.messages)
+        sender.executor.post(receiver.rank, b"ping")
+        await until(lambda receiver=receiver, heard=heard: len(receiver.messages) > heard)
+
+
 class Node:
     """An executor, and a listener that writes down what it hears."""
 
     def __init__(self, rank, size):
         self.rank, self.size = rank, size
-        self.connections, self.arena, self.executor = {}, None, None
+        self.connections, self.arena, self.arena_file, self.executor = {}, None, None, None
         self.outcomes, self.messages, self.losses, self.reductions = {}, [], {}, []
+        self.slots = [SELF if node == rank else node for node in range(size)]
         self._used = 0
 
     def finished(self, group, call, state):
@@ -71,7 +80,7 @@ class Node:
 
     def plan(self, program, digest=DIGEST, group=GROUP, nodes=None):
         nodes = tuple(nodes or range(self.size))
-        return self.executor.plan(program, Agreement(group, nodes, digest))
+        return self.executor.plan(program, Agreement(group, nodes, digest), self.slots)
 
     def start(self, program, call, *buffers, latest=None, **agreement):
         buffers = [b if isinstance(b, list) else [b] for b in buffers] or [[], []]
@@ -93,35 +102,40 @@ class Cluster:
         self.flavour = flavour
         self.nodes, self._sockets, self._descriptors = [], [], []
 
-    def __call__(self, size, *, bare=(), heartbeat=60.0, arenas=False, **options):
-        """Make nodes with a connection between every two. Those in `bare` get no executor yet."""
+    def __call__(self, size, *, bare=(), heartbeat=60.0, arenas=False, workers=0, epoch=0):
+        """Make nodes with a connection between every two. Those in `bare` get no executor.
+
+        Each node has a peer in the slot that is the peer's rank.
+        """
         nodes = [Node(rank, size) for rank in range(size)]
         self.nodes += nodes
-        files = {node.rank: self._memfd(ARENA_BYTES) for node in nodes if arenas}
-        for rank, file in files.items():
-            nodes[rank].arena = mmap.mmap(file, ARENA_BYTES)
-        for a, b in combinations(nodes, 2):
-            shared = self.flavour == "shm"
-            rings = self._memfd(RINGS_FILE_BYTES) if shared else None
-            ends = socket.socketpair() if shared else _loopback_pair()
-            self._sockets += ends
-            for node, other, end in ((a, b, ends[0]), (b, a, ends[1])):
-                end.setblocking(False)
-                node.connections[other.rank] = Connection(
-                    end, rings, files.get(other.rank) if shared else None
-                )
         for node in nodes:
-            if node.rank not in bare:
-                self._launch(node, heartbeat, **options)
+            if arenas:
+                node.arena_file = self._memfd(ARENA_BYTES)
+                node.arena = mmap.mmap(node.arena_file, ARENA_BYTES)
+            if node.rank in bare:
+                continue
+            if self.flavour == "python" or (self.flavour == "mixed" and node.rank % 2):
+                node.executor = PythonExecutor(node)
+            else:
+                node.executor = CompiledExecutor(node, node.arena)
+            node.executor.begin_epoch(epoch, heartbeat, workers, False)
+        for a, b in combinations(nodes, 2):
+            self.join(a, b.rank, b, a.rank)
         return nodes
 
-    def _launch(self, node, heartbeat, **options):
-        if self.flavour == "python" or (self.flavour == "mixed" and node.rank % 2):
-            node.executor = PythonExecutor(node.rank, node.connections, node, heartbeat)
-        else:
-            node.executor = CompiledExecutor(
-                node.rank, node.connections, node, heartbeat, arena=node.arena, **options
-            )
+    def join(self, a, slot_at_a, b, slot_at_b):
+        """Connect two nodes, with `a` as the lower end."""
+        shared = self.flavour == "shm"
+        rings = self._memfd(RINGS_FILE_BYTES) if shared else None
+        ends = socket.socketpair() if shared else _loopback_pair()
+        self._sockets += ends
+        for node, slot, other, end in ((a, slot_at_a, b, ends[0]), (b, slot_at_b, a, ends[1])):
+            end.setblocking(False)
+            node.connections[slot] = Connection(end, rings, other.arena_file if shared else None)
+            node.losses.pop(slot, None)
+            if node.executor:
+                node.executor.connect(slot, node.connections[slot], node is a)
 
     def _memfd(self, size):
         self._descriptors.append(os.memfd_create("test"))
@@ -291,12 +305,14 @@ def total(arrays):
     return result.astype(arrays[0].dtype)
 
 
-async def all_reduce(nodes, make, count, call=0, dtype=np.float32, **shape):
+async def all_reduce(nodes, make, count, call=0, dtype=np.float32, group=GROUP, **shape):
     """Run a program in place on every node, and check the bits."""
     arrays = [values((call, node.rank), count, dtype) for node in nodes]
     expected = total(arrays)
     tickets = [
-        node.start(make(node.rank, len(nodes), count, dtype=dtype, **shape), call, x, x)
+        node.start(
+            make(node.rank, len(nodes), count, dtype=dtype, **shape), call, x, x, group=group
+        )
         for node, x in zip(nodes, arrays, strict=True)
     ]
     assert await ended(*tickets) == [DONE] * len(nodes)
@@ -370,6 +386,12 @@ def sending(peer, count, *, segment=None, window=4, gated=True):
     w = _Writer(segment or count, F32)
     w.add(Kind.SEND, count, [w.at(0)], peer=peer, gated=gated)
     return Program(tuple(w.instructions), window)
+
+
+def moving(peer, nbytes):
+    """A send of plain bytes, which is lent whenever it can be."""
+    source = Place(0, 0, Format.UINT8)
+    return Program((Instruction(Kind.SEND, nbytes, nbytes, sources=(source,), peer=peer, tag=0),))
 
 
 def receiving(peer, count, *, segment=None, window=4):

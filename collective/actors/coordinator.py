@@ -27,7 +27,7 @@ from collective.requests.mismatch import Mismatch, resolve
 from collective.requests.request import Description, Signature
 from collective.transport.arena import Arena
 from collective.transport.codec import decode, encode
-from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY
+from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, group_id
 
 # How long the peers get to read this node's last bytes.
 _LINGER_SECONDS = 5.0
@@ -276,7 +276,8 @@ class CoordinatorActor:
             self._shared,
             any(self._on_gpu[rank] for rank in ranks),
         )
-        group = self.groups[id] = Group(id, ranks, setting, self.node.rank, self.node.executor)
+        id, node = group_id(self.epoch, id), self.node
+        group = self.groups[id] = Group(id, ranks, setting, node.rank, node.executor, node.slots)
         make = partial(TracedMember, self._timeline) if self._timeline else Member
         for rank, world_rank in enumerate(ranks):
             if world_rank in self._devices:

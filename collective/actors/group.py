@@ -44,7 +44,13 @@ class Slot:
 
 class Group:
     def __init__(
-        self, id: int, ranks: Sequence[int], setting: Setting, node: int, executor: Executor
+        self,
+        id: int,
+        ranks: Sequence[int],
+        setting: Setting,
+        node: int,
+        executor: Executor,
+        slots: Sequence[int],
     ) -> None:
         self.id = id
         self.ranks = tuple(ranks)  # by rank: the world rank
@@ -58,9 +64,9 @@ class Group:
         self.fault: Fault | None = None
         # The ranks that will make no more calls: why, and how often each used each name.
         self.departed: dict[int, tuple[str, dict[str | None, int]]] = {}
-        self._executor = executor
+        self._executor, self._peer_slots = executor, slots
         self._plans: dict[tuple[str, Signature], Planned] = {}
-        self.mismatch = executor.plan(Program(), Agreement(id, self.nodes, None))
+        self.mismatch = executor.plan(Program(), Agreement(id, self.nodes, None), slots)
 
     def slot(self, call: int) -> Slot:
         return self.slots.get(call) or self.slots.setdefault(call, Slot())
@@ -87,7 +93,8 @@ class Group:
             agreement = Agreement(self.id, nodes or self.nodes, fingerprint(*key))
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            self._plans[key] = planned = Planned(program, self._executor.plan(program, agreement))
+            plan = self._executor.plan(program, agreement, self._peer_slots)
+            self._plans[key] = planned = Planned(program, plan)
         return planned
 
     def fail(self, call: Call) -> None:

@@ -15,7 +15,7 @@ import msgpack
 from collective.actors.runtime import Runtime
 from collective.cluster.rendezvous import Formation
 from collective.transport.arena import Arena
-from collective.transport.executor import Executor
+from collective.transport.executor import SELF, Executor
 
 # A peer counts as silent only if it still is this much later. This process may itself have been
 # stopped, and not yet have read what came meanwhile.
@@ -61,9 +61,19 @@ class Node:
         self._all_ended = asyncio.Event()
         self._doubted_since: float | None = None
         self._heartbeat = min(peer_timeout / 4, max(0.5, len(self.members) / 32))
+        self.slots = [SELF if node == self.rank else node for node in range(len(self.members))]
+        neighbours = sum(member.host == self.members[self.rank].host for member in self.members)
+        cores = len(os.sched_getaffinity(0))
         try:
             self.executor = self._make_executor(arena)
+            workers, crowded = max(0, cores // neighbours - 1), neighbours > cores
+            self.executor.begin_epoch(formation.epoch, self._heartbeat, workers, crowded)
+            for peer, connection in self._connections.items():
+                self.executor.connect(peer, connection, self.rank < peer)
         except BaseException:
+            self._gone |= self._open
+            if hasattr(self, "executor"):
+                self.executor.stop()
             self._close_sockets()
             raise
         finally:
@@ -160,20 +170,10 @@ class Node:
         if not me.compiled:
             from collective.transport.python_executor import PythonExecutor
 
-            return PythonExecutor(self.rank, self._connections, self, self._heartbeat)
+            return PythonExecutor(self)
         from collective.transport.compiled import CompiledExecutor
 
-        neighbours = sum(member.host == me.host for member in self.members)
-        cores = len(os.sched_getaffinity(0))
-        return CompiledExecutor(
-            self.rank,
-            self._connections,
-            self,
-            self._heartbeat,
-            arena=arena.memory if arena and self.shares_memory else None,
-            workers=max(0, cores // neighbours - 1),
-            crowded=neighbours > cores,
-        )
+        return CompiledExecutor(self, arena.memory if arena else None)
 
     def _close_sockets(self) -> None:
         for connection in self._connections.values():

@@ -30,10 +30,32 @@ void entry_forget(Engine *engine, uint64_t group, uint64_t id) {
     free(entry);
 }
 
+/* Drops the frames that a slot's earlier connection left, which are not its next peer's. */
+void entries_forget_slot(Engine *engine, int slot) {
+    for (int bucket = 0; bucket < BUCKETS; bucket++)
+        for (Entry *entry = engine->entries[bucket]; entry; entry = entry->next) {
+            Queue early = queue_take(&entry->early);
+            for (Frame *frame; (frame = queue_pop(&early));) {
+                if (frame->peer == slot) frame_free(frame);
+                else queue_push(&entry->early, &frame->item);
+            }
+        }
+}
+
+/* The next epoch is not stale, because a peer may begin it first. */
+static int group_stale(const Engine *engine, uint64_t group) {
+    return (uint8_t)((group >> GROUP_HASH_BITS) - engine->epoch) > 1;
+}
+
 int group_aborted(const Engine *engine, uint64_t group) {
     for (size_t i = 0; i < engine->naborted; i++)
         if (engine->aborted[i] == group) return 1;
-    return engine->hanging_up;
+    return engine->hanging_up || group_stale(engine, group);
+}
+
+/* A group's tag comes round again after 256 epochs, so a plan is judged by its whole epoch. */
+static int plan_aborted(const Engine *engine, const Plan *plan) {
+    return plan->epoch != engine->epoch || group_aborted(engine, plan->group);
 }
 
 /* All the calls are marked first, so that each queue is swept once and not once for each call. */
@@ -41,16 +63,16 @@ void calls_abort(Engine *engine) {
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket]; entry; entry = entry->next)
             if (entry->call && entry->call->outcome == RUNNING &&
-                group_aborted(engine, entry->group))
+                plan_aborted(engine, entry->call->plan))
                 entry->call->outcome = ABORTED;
     reductions_withdraw(engine);
-    for (int peer = 0; peer < engine->nnodes; peer++) link_withdraw(&engine->links[peer], 1);
+    FOR_OPEN_LINKS (link, engine) link_withdraw(link, 1);
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket], *next; entry; entry = next) {
             next = entry->next;
-            if (!group_aborted(engine, entry->group)) continue;
             if (entry->call) call_settle(engine, entry->call);
-            else entry_forget(engine, entry->group, entry->id);
+            else if (group_aborted(engine, entry->group))
+                entry_forget(engine, entry->group, entry->id);
         }
 }
 
@@ -60,6 +82,15 @@ void group_abort(Engine *engine, uint64_t group) {
     if (!grown) return engine_hang_up(engine); /* the only way left to keep the group aborted */
     engine->aborted = grown;
     engine->aborted[engine->naborted++] = group;
+    calls_abort(engine);
+}
+
+/* Ends what the earlier epochs left. Their groups need no place in the list any more. */
+void groups_expire(Engine *engine) {
+    size_t kept = 0;
+    for (size_t i = 0; i < engine->naborted; i++)
+        if (!group_stale(engine, engine->aborted[i])) engine->aborted[kept++] = engine->aborted[i];
+    engine->naborted = kept;
     calls_abort(engine);
 }
 
@@ -189,7 +220,7 @@ static void publish_outcome(Engine *engine, Call *call, int outcome) {
 void call_start(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     uint64_t group = plan->group, id = call->id;
-    if (group_aborted(engine, group)) return publish_outcome(engine, call, ABORTED);
+    if (plan_aborted(engine, plan)) return publish_outcome(engine, call, ABORTED);
     call->slots = plan->steps < plan->window ? plan->steps : plan->window;
     size_t tasks = (size_t)call->slots * plan->ninstrs * sizeof(Task);
     size_t credits = plan->npartners * sizeof(Credit);

@@ -27,10 +27,7 @@
 #define BULK_SPIN_SECONDS 250e-6 /* longer than a peer takes over a segment */
 #define MAX_WAIT_SECONDS 1e9     /* for ever, as far as a timespec goes */
 
-static int running(Call *call) {
-    int state = atomic_load(&call->state);
-    return state == RUNNING || state == WATCHED;
-}
+static int running(const Call *call) { return call_state(call) == RUNNING; }
 
 static void rouse(Engine *engine) {
     engine->thread_state = AWAKE;
@@ -119,8 +116,8 @@ static int may_drive(const Engine *engine) { return engine->driver == NOBODY && 
 static int has_work(const Engine *engine) { return engine->active || engine->mail; }
 
 static int has_output(const Engine *engine) {
-    for (const Link *link = engine->links; link < engine->links + engine->nnodes; link++)
-        if (link->open && link_has_output(link)) return 1;
+    FOR_OPEN_LINKS (link, engine)
+        if (link_has_output(link)) return 1;
     return 0;
 }
 
@@ -158,8 +155,7 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
         if (engine->stopped) wait_for_driver(engine, call, fmax(deadline - monotonic(), 0));
     }
     pthread_mutex_unlock(&engine->lock);
-    int state = atomic_load(&call->state);
-    return state == WATCHED ? RUNNING : state;
+    return call_state(call);
 }
 
 /* Drives until nothing has happened for a while, or a caller wants to. Returns whether the peers
@@ -266,11 +262,8 @@ void engine_stop(Engine *engine) {
     engine_hang_up(engine);
     do engine_pass(engine);
     while (engine->mail);
-    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {
-        link_lose(engine, link, 0);
-        stream_free(&link->stream);
-        free(link->loans);
-    }
+    FOR_OPEN_LINKS (link, engine) link_lose(engine, link, 0);
+    engine_pass(engine); /* This frees the connections. */
     for (int i = 0; i < SIZE_CLASSES; i++)
         for (Item *block; (block = queue_pop(&engine->spare[i]));) free(block);
     pthread_mutex_lock(&engine->lock);

@@ -2,26 +2,30 @@
 #include "engine.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #define TICK_SECONDS 0.01
 #define MAX_DIRECT_SOCKETS 1 /* up to here, trying a socket is cheaper than asking the poller */
 
-Engine *engine_new(int nnodes, int node) {
+#define TABLE_BYTES (MAX_SLOTS * sizeof(Link))
+
+Engine *engine_new(void) {
+    Link *table = mmap(NULL, TABLE_BYTES, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (table == MAP_FAILED) return NULL;
+    madvise(table, TABLE_BYTES, MADV_NOHUGEPAGE); /* Only the slots in use should take memory. */
     Engine *engine = calloc(1, sizeof *engine);
-    Link *links = calloc(nnodes, sizeof *links);
-    if (!engine || !links) {
-        free(engine);
-        free(links);
+    if (!engine) {
+        munmap(table, TABLE_BYTES);
         return NULL;
     }
-    engine->nnodes = nnodes;
-    engine->node = node;
-    engine->links = links;
+    engine->links = engine->links_end = table;
+    engine->pulse = INFINITY;
     pthread_condattr_t clock;
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
@@ -44,18 +48,41 @@ Engine *engine_new(int nnodes, int node) {
     return NULL;
 }
 
-int engine_add_connection(Engine *engine, int peer, int fd, int rings, int arena) {
-    Link *link = &engine->links[peer];
-    if (stream_open(&link->stream, fd, rings, arena, engine->node < peer) < 0) return -1;
-    if (rings >= 0 && !(link->loans = calloc(LOAN_SLOTS, sizeof(Task *)))) return -1;
+static void link_free(Link *link) {
+    stream_free(&link->stream);
+    free(link->loans);
+    link->in_use = 0;
+}
+
+/* Opens the stream on the caller's thread, and leaves the rest to the driver, which does not look
+ * into a slot that is not open. The stream is opened in place because the peer is told the address
+ * of its cookie. Returns 0, or -1 with errno. */
+int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int lower) {
+    Link *link = &engine->links[slot];
     struct epoll_event interest = {EPOLLIN | EPOLLRDHUP | EPOLLET | (rings < 0 ? EPOLLOUT : 0),
                                    {.ptr = link}};
-    if (epoll_ctl(engine->poller, EPOLL_CTL_ADD, fd, &interest) < 0) return -1;
-    link->peer = peer;
-    link->open = 1;
+    link->in_use = 1;
     link->last_heard = link->last_sent = monotonic();
-    engine->nsockets += rings < 0;
-    return 0;
+    link->loans = NULL;
+    link->install = (Note){.kind = DO_CONNECT, .number = slot};
+    if (stream_open(&link->stream, fd, rings, arena, lower) == 0 &&
+        (rings < 0 || (link->loans = calloc(LOAN_SLOTS, sizeof(Task *)))) &&
+        epoll_ctl(engine->poller, EPOLL_CTL_ADD, fd, &interest) == 0 &&
+        engine_command(engine, &link->install))
+        return 0;
+    int error = errno;
+    link_free(link);
+    errno = error;
+    return -1;
+}
+
+static void link_install(Engine *engine, int slot) {
+    Link *link = &engine->links[slot];
+    entries_forget_slot(engine, slot);
+    link->peer = slot;
+    link->open = 1;
+    engine->nsockets += !stream_shared(&link->stream);
+    if (engine->links_end <= link) engine->links_end = link + 1;
 }
 
 /* The engine has stopped, and no call is left. */
@@ -65,7 +92,7 @@ void engine_free(Engine *engine) {
     pthread_cond_destroy(&engine->has_jobs);
     pthread_mutex_destroy(&engine->lock);
     free(engine->aborted);
-    free(engine->links);
+    munmap(engine->links, TABLE_BYTES);
     free(engine);
 }
 
@@ -89,6 +116,9 @@ void link_lose(Engine *engine, Link *link, int error) {
     if (!link->open) return;
     link->open = 0;
     link->stream.mute = 1;
+    link->stream.error = error;
+    engine->nsockets -= !stream_shared(&link->stream);
+    link_revoke(link);
     epoll_ctl(engine->poller, EPOLL_CTL_DEL, link->stream.fd, NULL);
     shutdown(link->stream.fd, SHUT_RDWR);
     for (Frame *frame; (frame = queue_pop(&link->sending));) frame_free(frame);
@@ -98,7 +128,19 @@ void link_lose(Engine *engine, Link *link, int error) {
     link->collecting = NULL;
     link->receiving = NULL;
     link->missing = 0;
-    engine_tell(engine, (Note){.kind = EVENT_LOST, .number = link->peer, .detail = error});
+    queue_push(&engine->closed, &link->item);
+}
+
+/* Runs at the end of a pass, when no function on the stack points into a ring any more. The event
+ * comes last, since it hands the slot and the socket back to the node. */
+static void free_closed(Engine *engine) {
+    for (Link *link; (link = queue_pop(&engine->closed));) {
+        Note lost = {.kind = EVENT_LOST, .number = link->peer, .detail = link->stream.error};
+        link_free(link);
+        while (engine->links_end > engine->links && !engine->links_end[-1].open)
+            engine->links_end--;
+        engine_tell(engine, lost);
+    }
 }
 
 void engine_poll(Engine *engine, int milliseconds) {
@@ -117,18 +159,15 @@ void engine_poll(Engine *engine, int milliseconds) {
 /* Makes the shared-memory peers ring, before a sleep. Returns 0 if there is work after all. */
 int engine_arm(Engine *engine) {
     engine->armed = 1;
-    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {
-        if (!link->open) continue;
+    FOR_OPEN_LINKS (link, engine)
         if (link->stream.readable || !stream_arm(&link->stream, link_has_output(link))) return 0;
-    }
     return 1;
 }
 
 void engine_disarm(Engine *engine) {
     if (!engine->armed) return;
     engine->armed = 0;
-    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++)
-        if (link->open) stream_disarm(&link->stream);
+    FOR_OPEN_LINKS (link, engine) stream_disarm(&link->stream);
 }
 
 void engine_resume(Engine *engine, const Note *note) {
@@ -141,12 +180,29 @@ void engine_resume(Engine *engine, const Note *note) {
 void engine_hang_up(Engine *engine) {
     engine->hanging_up = 1;
     calls_abort(engine);
-    for (int peer = 0; peer < engine->nnodes; peer++) engine->links[peer].closing = 1;
+}
+
+static void disconnect(Engine *engine, Link *link) {
+    while (link->open && link_flush(engine, link)) continue;
+    link_lose(engine, link, 0);
+}
+
+static void begin_epoch(Engine *engine, const Note *note) {
+    engine->epoch = note->id;
+    engine->pulse = note->seconds / 3;
+    engine->crowded = note->detail;
+    pthread_mutex_lock(&engine->lock);
+    engine->max_workers = note->number < MAX_WORKERS ? note->number : MAX_WORKERS;
+    pthread_mutex_unlock(&engine->lock);
+    groups_expire(engine);
 }
 
 static void obey(Engine *engine, Note *note) {
     switch (note->kind) {
     case DO_START: return call_start(engine, note->data); /* this note is part of its call */
+    case DO_CONNECT: return link_install(engine, note->number);
+    case DO_BEGIN_EPOCH: begin_epoch(engine, note); break;
+    case DO_DISCONNECT: disconnect(engine, &engine->links[note->number]); break;
     case DO_POST: send_message(engine, note->number, note->data, note->detail); break;
     case DO_ABORT: group_abort(engine, note->group); break;
     case DO_FORGET: entry_forget(engine, note->group, note->id); break;
@@ -175,8 +231,7 @@ static int read_mail(Engine *engine) {
 static void tick(Engine *engine) {
     engine->next_tick = engine->now + TICK_SECONDS;
     engine_poll(engine, 0);
-    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {
-        if (!link->open) continue;
+    FOR_OPEN_LINKS (link, engine) {
         stream_probe(&link->stream);
         if (engine->now - link->last_sent >= engine->pulse && !link_has_output(link))
             send_header(engine, link->peer, (Header){.kind = FRAME_HEARTBEAT});
@@ -185,8 +240,7 @@ static void tick(Engine *engine) {
 
 static int flush_all(Engine *engine) {
     int progress = 0;
-    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++)
-        if (link->open) progress |= link_flush(engine, link);
+    FOR_OPEN_LINKS (link, engine) progress |= link_flush(engine, link);
     return progress;
 }
 
@@ -198,12 +252,13 @@ int engine_pass(Engine *engine) {
     progress |= flush_all(engine);
     int direct = engine->nsockets <= MAX_DIRECT_SOCKETS;
     if (!direct) engine_poll(engine, 0);
-    for (Link *link = engine->links; link < engine->links + engine->nnodes; link++) {
-        if (!link->open) continue;
+    FOR_OPEN_LINKS (link, engine) {
         if (direct && !stream_shared(&link->stream))
             link->stream.readable = link->stream.writable = 1;
         progress |= link_receive(engine, link);
     }
     progress |= reductions_run(engine);
-    return progress | flush_all(engine);
+    progress |= flush_all(engine);
+    free_closed(engine);
+    return progress;
 }

@@ -51,7 +51,10 @@ static inline Queue queue_take(Queue *queue) {
 /* The states of transport/executor.py, and WATCHED: running, with an event wanted at its end. */
 enum { RUNNING, DONE, MISMATCHED, ABORTED, NO_MEMORY, WATCHED };
 enum { EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE };
-enum { DO_START, DO_POST, DO_ABORT, DO_FORGET, DO_RESUME, DO_HANG_UP };
+/* transport/compiled.py repeats the events and the first line of commands, which hold only numbers.
+ */
+enum { DO_BEGIN_EPOCH, DO_ABORT, DO_FORGET, DO_RESUME, DO_DISCONNECT, DO_HANG_UP };
+enum { DO_POST = DO_HANG_UP + 1, DO_CONNECT, DO_START };
 
 typedef struct Call Call;
 
@@ -61,6 +64,7 @@ typedef struct {
     int kind, number; /* `number` is a peer, or an instruction */
     uint32_t detail;  /* a state, an errno, a step or a message's length */
     uint64_t group, id;
+    double seconds;
     void *data; /* a call to start, or a message, which the note owns */
 } Note;
 
@@ -131,8 +135,11 @@ typedef struct Entry {
 enum { QUEUE_CONTROL, QUEUE_ONWARD, QUEUE_FRESH, QUEUE_COUNT };
 
 typedef struct {
+    Item item;
+    _Atomic int in_use;
+    Note install;
     Stream stream;
-    int peer, open, closing;
+    int peer, open;
     double last_sent;
     _Atomic double last_heard;
     Queue queued[QUEUE_COUNT], sending;
@@ -155,14 +162,16 @@ enum { AWAKE, DOZING, SLEEPING, PARKED };
 
 typedef struct {
     /* Fixed once the engine has started. */
-    int nnodes, node, nsockets, max_workers, crowded;
-    double pulse; /* a silent connection is noticed within two of these, and a tick */
     char *arena;
     size_t arena_bytes;
     int poller, driver_bell, thread_bell, event_bell;
 
     /* The driver's. */
-    Link *links; /* by node rank; this node's own is never open */
+    Link *links, *links_end;
+    Queue closed;
+    int64_t epoch;
+    int nsockets, crowded;
+    double pulse;
     Entry *entries[BUCKETS];
     int active, bulky, armed, hanging_up;
     Queue ready;
@@ -179,13 +188,13 @@ typedef struct {
     _Atomic int mail, waiters, stopped; /* also read without the lock */
     int driver, driver_sleeps, thread_state, urged;
     unsigned long waits;
-    int has_thread, nworkers;
+    int has_thread, nworkers, busy_workers, max_workers;
     pthread_t thread, workers[MAX_WORKERS];
 } Engine;
 
 /* engine.c */
-Engine *engine_new(int nnodes, int node);
-int engine_add_connection(Engine *engine, int peer, int fd, int rings, int arena);
+Engine *engine_new(void);
+int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int lower);
 void engine_free(Engine *engine);
 int engine_pass(Engine *engine);
 void engine_poll(Engine *engine, int milliseconds);
@@ -210,8 +219,10 @@ int start_thread(pthread_t *thread, void *(*run)(void *), Engine *engine, const 
 /* calls.c */
 Entry *entry_find(Engine *engine, uint64_t group, uint64_t id, int create);
 void entry_forget(Engine *engine, uint64_t group, uint64_t id);
+void entries_forget_slot(Engine *engine, int slot);
 int group_aborted(const Engine *engine, uint64_t group);
 void group_abort(Engine *engine, uint64_t group);
+void groups_expire(Engine *engine);
 void calls_abort(Engine *engine); /* those of the aborted groups */
 void call_start(Engine *engine, Call *call);
 void call_stop(Engine *engine, Call *call, int outcome);
@@ -220,6 +231,15 @@ void call_hear_vote(Engine *engine, Call *call, const Header *vote);
 void call_agree(Engine *engine, Call *call);
 void call_credit(Engine *engine, Call *call, int partner, uint32_t steps);
 void task_finish(Engine *engine, Task *task);
+
+#define FOR_OPEN_LINKS(link, engine)                                                               \
+    for (Link *link = (engine)->links; link < (engine)->links_end; link++)                         \
+        if (link->open)
+
+static inline int call_state(const Call *call) {
+    int state = atomic_load(&call->state);
+    return state == WATCHED ? RUNNING : state;
+}
 
 static inline Task *call_task(const Call *call, int instr, uint32_t step) {
     return &call->tasks[(size_t)(step % call->slots) * call->plan->ninstrs + instr];
@@ -253,6 +273,7 @@ void send_segment(Engine *engine, Task *task);
 void loan_returned(Engine *engine, Link *link, const Header *header);
 int link_flush(Engine *engine, Link *link);
 int link_has_output(const Link *link);
+void link_revoke(Link *link);
 void link_withdraw(Link *link, int with_loans);
 
 /* inbound.c */

@@ -108,7 +108,7 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
         task->temporary.data = NULL;
     } else {
         Copier *copier = loan ? &link->stream.from_arena : &link->stream.from_ring;
-        place_bytes(task, data, bytes, belongs_in_cache(task) ? NULL : copier);
+        place_bytes(task, data, bytes, !link->open || belongs_in_cache(task) ? NULL : copier);
     }
     if (loan && !stands(link, loan)) return;
     task_finish(engine, task);
@@ -202,7 +202,7 @@ static void deliver_frame(Engine *engine, Frame *frame) {
     const Header *header = &frame->header;
     if (header->kind == FRAME_MESSAGE) {
         engine_tell(engine, (Note){.kind = EVENT_MESSAGE,
-                                   .number = link->peer,
+                                   .number = frame->peer,
                                    .detail = header->length,
                                    .data = frame->owned.data});
         return free(frame);

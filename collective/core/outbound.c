@@ -189,7 +189,7 @@ static int batch_parts(const Link *link, struct iovec *parts) {
 int link_flush(Engine *engine, Link *link) {
     Stream *stream = &link->stream;
     if (!link_has_output(link)) {
-        if (link->closing && !stream->mute) stream->mute = 1, shutdown(stream->fd, SHUT_WR);
+        if (engine->hanging_up && !stream->mute) stream->mute = 1, shutdown(stream->fd, SHUT_WR);
         return 0;
     }
     if (!link->sending.head) fill_batch(engine, link);
@@ -245,17 +245,23 @@ static void drop_frames(Link *link, Queue *queue) {
     }
 }
 
+/* Revokes the zero-copy descriptors of the stopping calls, or all of them if the connection is
+ * closed. The peer may live on, and must not trust memory that is about to be reused. */
+void link_revoke(Link *link) {
+    for (size_t i = 0; link->loans && i < LOAN_SLOTS; i++)
+        if (!link->open || task_withdrawn(link->loans[i])) {
+            link->loans[i] = NULL;
+            atomic_store(&link->stream.out.counters->loans[i], 0);
+        }
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
 /* After this the link, and the peer behind it, make no use of any stopping call's memory. */
 void link_withdraw(Link *link, int with_loans) {
+    if (!link->open) return;
     drop_frames(link, &link->sending);
     drop_frames(link, &link->queued[QUEUE_ONWARD]);
     drop_frames(link, &link->queued[QUEUE_FRESH]);
     if (task_withdrawn(link->receiving)) link->receiving = NULL;
-    if (!link->loans || !with_loans) return;
-    for (size_t slot = 0; slot < LOAN_SLOTS; slot++)
-        if (task_withdrawn(link->loans[slot])) {
-            link->loans[slot] = NULL;
-            atomic_store(&link->stream.out.counters->loans[slot], 0);
-        }
-    atomic_thread_fence(memory_order_seq_cst);
+    if (with_loans) link_revoke(link);
 }

@@ -68,14 +68,14 @@ static int may_read(const Plan *plan, const Instruction *instr, const Place *pla
     return 1;
 }
 
-static void take_instr(Reader *reader, Plan *plan, int index, int nnodes) {
+static void take_instr(Reader *reader, Plan *plan, int index) {
     Instruction *instr = &plan->instrs[index];
     instr->kind = take(reader, INSTR_SEND, INSTR_REDUCE);
     instr->count = take(reader, 0, INT64_MAX / 64);
     instr->segment = take(reader, 1, UINT32_MAX / 16);
     instr->gated = take(reader, 0, 1);
     int wired = instr->kind != INSTR_REDUCE;
-    instr->peer = take(reader, wired ? 0 : -1, nnodes - 1);
+    instr->peer = take(reader, wired ? 0 : -1, MAX_SLOTS - 1);
     instr->tag = take(reader, wired ? 0 : -1, INT_MAX);
     instr->op = take(reader, 0, OP_COUNT - 1);
     instr->accumulator = take(reader, 0, FORMAT_COUNT - 1);
@@ -117,9 +117,8 @@ static void link_successors(Reader *reader, Plan *plan) {
     }
 }
 
-static void find_partners(Reader *reader, Plan *plan, int nnodes) {
-    plan->partners =
-        allocate(reader, plan->ninstrs < nnodes ? plan->ninstrs : nnodes, sizeof(Partner));
+static void find_partners(Reader *reader, Plan *plan) {
+    plan->partners = allocate(reader, plan->ninstrs, sizeof(Partner));
     for (int i = 0; i < plan->ninstrs && !reader->bad; i++) {
         Instruction *instr = &plan->instrs[i];
         if (instr->kind == INSTR_REDUCE) continue;
@@ -137,15 +136,16 @@ static void find_partners(Reader *reader, Plan *plan, int nnodes) {
     }
 }
 
-Plan *plan_decode(const int64_t *words, size_t nwords, int nnodes) {
+Plan *plan_decode(const int64_t *words, size_t nwords) {
     Reader reader = {words, words + nwords, 0};
     Plan *plan = calloc(1, sizeof *plan);
     if (!plan) return NULL;
+    plan->epoch = take(&reader, -1, INT64_MAX);
     plan->group = take(&reader, 0, INT64_MAX);
     plan->digest = take(&reader, 0, INT64_MAX);
     plan->mismatches = take(&reader, 0, 1);
     plan->rounds = take(&reader, 0, MAX_ROUNDS);
-    for (int i = 0; i < plan->rounds; i++) plan->vote_to[i] = take(&reader, 0, nnodes - 1);
+    for (int i = 0; i < plan->rounds; i++) plan->vote_to[i] = take(&reader, 0, MAX_SLOTS - 1);
     plan->delegated = take(&reader, 0, 1);
     plan->parallel = take(&reader, 0, 1);
     plan->steps = take(&reader, 0, INT_MAX);
@@ -155,10 +155,9 @@ Plan *plan_decode(const int64_t *words, size_t nwords, int nnodes) {
     plan->needs = allocate(&reader, plan->nbuffers, sizeof(Need));
     int ninstrs = take_count(&reader);
     plan->instrs = allocate(&reader, ninstrs, sizeof(Instruction));
-    while (plan->ninstrs < ninstrs && !reader.bad)
-        take_instr(&reader, plan, plan->ninstrs++, nnodes);
+    while (plan->ninstrs < ninstrs && !reader.bad) take_instr(&reader, plan, plan->ninstrs++);
     link_successors(&reader, plan);
-    find_partners(&reader, plan, nnodes);
+    find_partners(&reader, plan);
     if (!reader.bad && reader.at == reader.end) return plan;
     plan_free(plan);
     return NULL;

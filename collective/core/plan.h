@@ -8,6 +8,7 @@
 enum { INSTR_SEND, INSTR_RECV, INSTR_REDUCE };
 #define TEMPORARY (-1)
 #define MAX_ROUNDS 31
+#define MAX_SLOTS 65536
 
 typedef struct {
     int buffer, format, weight;
@@ -38,6 +39,7 @@ typedef struct {
 } Need;
 
 typedef struct {
+    int64_t epoch; /* The plan runs in this epoch alone. It is -1 if the plan was made too late. */
     uint64_t group, digest;
     int rounds, mismatches;
     int vote_to[MAX_ROUNDS];
@@ -51,7 +53,7 @@ typedef struct {
 } Plan;
 
 /* Decodes the words that transport/compiled.py writes. NULL if they are invalid. */
-Plan *plan_decode(const int64_t *words, size_t nwords, int nnodes);
+Plan *plan_decode(const int64_t *words, size_t nwords);
 void plan_free(Plan *plan);
 
 /* The instruction that receives `tag` from `peer`, or -1. */

@@ -2,6 +2,7 @@
 #ifndef COLLECTIVE_PY_H
 #define COLLECTIVE_PY_H
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
 #include <string.h>

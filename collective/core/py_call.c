@@ -19,14 +19,9 @@ static Engine *engine_of(TicketObject *ticket) { return ticket->hold->plan->owne
 
 static Call *call_of(TicketObject *ticket) { return &ticket->hold->call; }
 
-static int state_of(const Call *call) {
-    int state = atomic_load(&call->state);
-    return state == WATCHED ? RUNNING : state;
-}
-
 /* The engine may still use a running call's memory, so such a call becomes an orphan. */
 static void let_go(Hold *hold) {
-    if (state_of(&hold->call) == RUNNING)
+    if (call_state(&hold->call) == RUNNING)
         return queue_push(&hold->plan->owner->orphans, &hold->item);
     for (Py_ssize_t i = 0; i < hold->nviews; i++) PyBuffer_Release(&hold->views[i]);
     Py_DECREF(hold->plan);
@@ -201,7 +196,7 @@ static void plan_destroy(PlanObject *self) {
 static PyObject *ticket_wait(TicketObject *self, PyObject *argument) {
     double seconds = PyFloat_AsDouble(argument);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
-    int state = state_of(call_of(self));
+    int state = call_state(call_of(self));
     if (state == RUNNING) {
         Py_BEGIN_ALLOW_THREADS
         state = engine_wait(engine_of(self), call_of(self), seconds);
@@ -215,11 +210,11 @@ static PyObject *ticket_watch(TicketObject *self, PyObject *Py_UNUSED(nothing)) 
 }
 
 static PyObject *ticket_state(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
-    return PyLong_FromLong(state_of(call_of(self)));
+    return PyLong_FromLong(call_state(call_of(self)));
 }
 
 static PyObject *ticket_delay(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
-    if (state_of(call_of(self)) == RUNNING)
+    if (call_state(call_of(self)) == RUNNING)
         return PyErr_Format(PyExc_ValueError, "the call is running");
     return Py_BuildValue("dI", call_of(self)->waited, call_of(self)->latest);
 }

@@ -3,46 +3,19 @@
 
 #include <unistd.h>
 
-static int add_connections(Engine *engine, PyObject *connections) {
-    for (Py_ssize_t i = 0; i < PyList_Size(connections); i++) {
-        int peer, fd, rings, arena;
-        if (!PyArg_ParseTuple(PyList_GetItem(connections, i), "iiii", &peer, &fd, &rings, &arena))
-            return -1;
-        if (peer < 0 || peer >= engine->nnodes || peer == engine->node ||
-            engine->links[peer].open) {
-            PyErr_Format(PyExc_ValueError, "no connection can lead to node %d", peer);
-            return -1;
-        }
-        if (engine_add_connection(engine, peer, fd, rings, arena) < 0) {
-            PyErr_SetFromErrno(PyExc_OSError);
-            return -1;
-        }
-    }
-    return 0;
-}
-
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    int nnodes, node, workers, crowded;
-    double heartbeat;
-    PyObject *connections, *arena;
-    if (!PyArg_ParseTuple(args, "iiO!Odip", &nnodes, &node, &PyList_Type, &connections, &arena,
-                          &heartbeat, &workers, &crowded))
-        return NULL;
-    if (node < 0 || node >= nnodes) return PyErr_Format(PyExc_ValueError, "no node %d", node);
+    PyObject *arena;
+    if (!PyArg_ParseTuple(args, "O", &arena)) return NULL;
     EngineObject *self = (EngineObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->pid = getpid();
-    Engine *engine = self->engine = engine_new(nnodes, node);
+    Engine *engine = self->engine = engine_new();
     if (!engine) {
         PyErr_SetFromErrno(PyExc_OSError);
     } else if (arena == Py_None || PyObject_GetBuffer(arena, &self->arena, PyBUF_SIMPLE) == 0) {
         engine->arena = self->arena.buf;
         engine->arena_bytes = self->arena.len;
-        engine->pulse = heartbeat / 3;
-        engine->max_workers = workers < MAX_WORKERS ? workers : MAX_WORKERS;
-        engine->crowded = crowded;
-        if (add_connections(engine, connections) == 0 && engine_start(engine) < 0)
-            PyErr_SetFromErrno(PyExc_OSError);
+        if (engine_start(engine) < 0) PyErr_SetFromErrno(PyExc_OSError);
     }
     if (PyErr_Occurred()) Py_CLEAR(self);
     return (PyObject *)self;
@@ -58,7 +31,7 @@ static void destroy(EngineObject *self) {
     free_object(self);
 }
 
-static PyObject *command(EngineObject *self, Note note) {
+static PyObject *enqueue(EngineObject *self, Note note) {
     Note *copy = malloc(sizeof *copy);
     if (!copy) {
         free(note.data);
@@ -69,48 +42,44 @@ static PyObject *command(EngineObject *self, Note note) {
     Py_RETURN_NONE;
 }
 
-static PyObject *post(EngineObject *self, PyObject *args) {
-    int peer;
-    const char *message;
-    Py_ssize_t length;
-    PyObject *bytes;
-    if (!PyArg_ParseTuple(args, "iS", &peer, &bytes)) return NULL;
-    PyBytes_AsStringAndSize(bytes, (char **)&message, &length);
-    if (peer < 0 || peer >= self->engine->nnodes || length == 0 || length > MAX_MESSAGE_BYTES)
-        return PyErr_Format(PyExc_ValueError, "cannot send %zd bytes to node %d", length, peer);
-    char *copy = malloc(length);
-    if (!copy) return PyErr_NoMemory();
-    memcpy(copy, message, length);
-    return command(self, (Note){.kind = DO_POST, .number = peer, .detail = length, .data = copy});
-}
+static int is_slot(int slot) { return slot >= 0 && slot < MAX_SLOTS; }
 
-static PyObject *abort_group(EngineObject *self, PyObject *args) {
-    unsigned long long group;
-    if (!PyArg_ParseTuple(args, "K", &group)) return NULL;
-    return command(self, (Note){.kind = DO_ABORT, .group = group});
-}
-
-static PyObject *forget(EngineObject *self, PyObject *args) {
-    unsigned long long group, id;
-    if (!PyArg_ParseTuple(args, "KK", &group, &id)) return NULL;
-    return command(self, (Note){.kind = DO_FORGET, .group = group, .id = id});
-}
-
-static PyObject *resume(EngineObject *self, PyObject *args) {
-    unsigned long long group, id;
-    int instr;
-    unsigned int step;
-    if (!PyArg_ParseTuple(args, "KKiI", &group, &id, &instr, &step)) return NULL;
-    if (instr < 0) return PyErr_Format(PyExc_ValueError, "no instr %d", instr);
-    Note note = {.kind = DO_RESUME, .number = instr, .detail = step, .group = group, .id = id};
-    if (self->engine->event_bell >= 0) return command(self, note);
-    engine_resume(self->engine, &note); /* once the engine has stopped, nobody else drives */
-    reap_orphans(self);
+static PyObject *connect_(EngineObject *self, PyObject *args) {
+    int slot, fd, rings, arena, lower;
+    if (!PyArg_ParseTuple(args, "iiiip", &slot, &fd, &rings, &arena, &lower)) return NULL;
+    if (!is_slot(slot) || self->engine->links[slot].in_use)
+        return PyErr_Format(PyExc_ValueError, "slot %d is not free", slot);
+    if (!self->engine->stopped && engine_connect(self->engine, slot, fd, rings, arena, lower) < 0)
+        return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }
 
-static PyObject *hang_up(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
-    return command(self, (Note){.kind = DO_HANG_UP});
+static PyObject *post(EngineObject *self, PyObject *args) {
+    int slot;
+    const char *message;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "iy#", &slot, &message, &length)) return NULL;
+    if (!is_slot(slot) || length == 0 || length > MAX_MESSAGE_BYTES)
+        return PyErr_Format(PyExc_ValueError, "cannot send %zd bytes to slot %d", length, slot);
+    char *copy = malloc(length);
+    if (!copy) return PyErr_NoMemory();
+    memcpy(copy, message, length);
+    return enqueue(self, (Note){.kind = DO_POST, .number = slot, .detail = length, .data = copy});
+}
+
+/* Takes any of the commands that consist of numbers alone. */
+static PyObject *command(EngineObject *self, PyObject *args) {
+    Note note = {0};
+    if (!PyArg_ParseTuple(args, "i|KKiId", &note.kind, &note.group, &note.id, &note.number,
+                          &note.detail, &note.seconds))
+        return NULL;
+    if (note.kind >= DO_POST || note.number < 0 ||
+        (note.kind == DO_DISCONNECT && !is_slot(note.number)))
+        return PyErr_Format(PyExc_ValueError, "command %d cannot take %d", note.kind, note.number);
+    if (note.kind != DO_RESUME || self->engine->event_bell >= 0) return enqueue(self, note);
+    engine_resume(self->engine, &note); /* Once the engine has stopped, nobody else drives. */
+    reap_orphans(self);
+    Py_RETURN_NONE;
 }
 
 static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -123,11 +92,9 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
 }
 
 static PyObject *last_heard(EngineObject *self, PyObject *args) {
-    int peer;
-    if (!PyArg_ParseTuple(args, "i", &peer)) return NULL;
-    if (peer < 0 || peer >= self->engine->nnodes)
-        return PyErr_Format(PyExc_ValueError, "no node %d", peer);
-    return PyFloat_FromDouble(atomic_load(&self->engine->links[peer].last_heard));
+    int slot;
+    if (!PyArg_ParseTuple(args, "i", &slot)) return NULL;
+    return PyFloat_FromDouble(is_slot(slot) ? self->engine->links[slot].last_heard : 0);
 }
 
 static PyObject *fileno_(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -158,7 +125,7 @@ static PyObject *events(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
 static PyObject *plan(EngineObject *self, PyObject *words) {
     Py_buffer view;
     if (PyObject_GetBuffer(words, &view, PyBUF_SIMPLE) < 0) return NULL;
-    Plan *decoded = plan_decode(view.buf, view.len / sizeof(int64_t), self->engine->nnodes);
+    Plan *decoded = plan_decode(view.buf, view.len / sizeof(int64_t));
     PyBuffer_Release(&view);
     if (!decoded) return PyErr_Format(PyExc_ValueError, "the program is invalid");
     PlanObject *result = PyObject_New(PlanObject, plan_type);
@@ -175,10 +142,8 @@ static PyMethodDef methods[] = {
     {"plan", METHOD(plan), METH_O, NULL},
     {"latch", METHOD(latch_new), METH_NOARGS, NULL},
     {"post", METHOD(post), METH_VARARGS, NULL},
-    {"abort", METHOD(abort_group), METH_VARARGS, NULL},
-    {"forget", METHOD(forget), METH_VARARGS, NULL},
-    {"resume", METHOD(resume), METH_VARARGS, NULL},
-    {"hang_up", METHOD(hang_up), METH_NOARGS, NULL},
+    {"connect", METHOD(connect_), METH_VARARGS, NULL},
+    {"command", METHOD(command), METH_VARARGS, NULL},
     {"stop", METHOD(stop), METH_NOARGS, NULL},
     {"last_heard", METHOD(last_heard), METH_VARARGS, NULL},
     {"fileno", METHOD(fileno_), METH_NOARGS, NULL},

@@ -71,22 +71,25 @@ void task_reduce(const Task *task) {
     for (int i = 0; i < instr->ntargets; i++) targets[i] = task_cursor(task, &instr->targets[i]);
     reduce_run(&(Reduction){instr->op, instr->accumulator, instr->targets->format,
                             instr_elements(instr, task->step),
-                            instr->divisor ? instr->divisor : call->divisor,
-                            instr->nsources, instr->ntargets, sources, targets});
+                            instr->divisor ? instr->divisor : call->divisor, instr->nsources,
+                            instr->ntargets, sources, targets});
 }
 
 static void *work(void *argument) {
     Engine *engine = argument;
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopped) {
-        Task *task = queue_pop(&engine->jobs);
+        /* An earlier epoch may have started more workers than this one allows. */
+        Task *task = engine->busy_workers < engine->max_workers ? queue_pop(&engine->jobs) : NULL;
         if (!task) {
             pthread_cond_wait(&engine->has_jobs, &engine->lock);
             continue;
         }
+        engine->busy_workers++;
         pthread_mutex_unlock(&engine->lock);
         task_reduce(task);
         pthread_mutex_lock(&engine->lock);
+        engine->busy_workers--;
         queue_push(&engine->jobs_done, &task->item);
         engine_alert(engine, 1);
     }
@@ -154,7 +157,7 @@ static void drop_tasks(Queue *queue, int away) {
 /* Drops the waiting reductions of every call that is stopping. */
 void reductions_withdraw(Engine *engine) {
     drop_tasks(&engine->ready, 0);
-    if (!engine->max_workers) return;
+
     pthread_mutex_lock(&engine->lock);
     drop_tasks(&engine->jobs, 1);
     pthread_mutex_unlock(&engine->lock);

@@ -35,6 +35,9 @@ typedef struct {
     uint64_t offset, serial;
 } Loan;
 
+/* A group's id holds its epoch, modulo 256, above a hash of this many bits. */
+#define GROUP_HASH_BITS 55
+
 #define MAX_MESSAGE_BYTES (256u << 20)
 #define MAX_EARLY_BYTES (1u << 20) /* a segment sent before the agreement is known */
 

@@ -4,64 +4,58 @@ import asyncio
 import mmap
 from array import array
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import partial
 
 from collective import _core
 from collective.program import Program
 from collective.transport.connection import Connection
-from collective.transport.executor import Agreement, Listener, Plan
+from collective.transport.executor import Agreement, Listener, Plan, plan_epoch, slot_of
 
+# These are the codes of `core/engine.h`.
 _FINISHED, _MESSAGE, _LOST, _REDUCE = range(4)
+_BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP = range(6)
 
 
 class CompiledExecutor:
-    def __init__(
-        self,
-        node_rank: int,
-        connections: Mapping[int, Connection],
-        listener: Listener,
-        heartbeat: float,
-        *,
-        arena: mmap.mmap | None = None,
-        workers: int = 0,
-        crowded: bool = False,
-    ) -> None:
-        """No connection stays silent for longer than `heartbeat` seconds.
+    """The `Executor` that runs on a thread of its own, or on a waiting caller's, without the GIL.
 
-        Up to `workers` more threads share large local reductions. On a `crowded` host, one with
-        more nodes than cores, a waiting thread gives its core away at once.
-        """
-        ends = [
-            (
-                peer,
-                connection.socket.fileno(),
-                _or_none(connection.rings),
-                _or_none(connection.arena),
-            )
-            for peer, connection in connections.items()
-        ]
-        engine = _core.Engine(
-            len(connections) + 1, node_rank, ends, arena, heartbeat, workers, crowded
-        )
-        self._engine = engine
-        self._node_rank = node_rank
+    Peers on this host read segments that lie in `arena` in place. Only its address is kept, so it
+    costs nothing while no peer shares memory.
+    """
+
+    def __init__(self, listener: Listener, arena: mmap.mmap | None = None) -> None:
+        self._engine = engine = _core.Engine(arena)
         self._listener = listener
+        self._epoch = 0
         self._events: deque[tuple[int, int, int, int, int, bytes]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(engine.fileno(), self._tell)
         self.latch = engine.latch
         self.post = engine.post
-        self.abort = engine.abort
-        self.forget = engine.forget
         self.last_heard = engine.last_heard
-        self.hang_up = engine.hang_up
+        self.abort = partial(engine.command, _ABORT)
+        self.forget = partial(engine.command, _FORGET)
+        self.hang_up = partial(engine.command, _HANG_UP)
 
-    def plan(self, program: Program, agreement: Agreement) -> Plan:
-        return self._engine.plan(_encode(program, agreement, self._node_rank))
+    def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
+        self._engine.command(_BEGIN_EPOCH, 0, epoch, workers, crowded, heartbeat)
+        self._epoch = epoch
+
+    def connect(self, slot: int, connection: Connection, lower: bool) -> None:
+        rings, arena = (-1 if fd is None else fd for fd in (connection.rings, connection.arena))
+        self._engine.connect(slot, connection.socket.fileno(), rings, arena, lower)
+
+    def disconnect(self, slot: int) -> None:
+        self._engine.command(_DISCONNECT, 0, 0, slot)
+
+    def plan(self, program: Program, agreement: Agreement, slots: Sequence[int]) -> Plan:
+        return self._engine.plan(_encode(program, agreement, slots, self._epoch))
 
     def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
-        self._engine.resume(group, call, instruction, step)
-        if self._engine.fileno() < 0:  # a stopped engine has no bell
+        self._engine.command(_RESUME, group, call, instruction, step)
+        # A stopped engine has no descriptor with which to wake the loop.
+        if self._engine.fileno() < 0:
             self._loop.call_soon(self._tell)
 
     def stop(self) -> None:
@@ -71,7 +65,7 @@ class CompiledExecutor:
             self._tell()
 
     def _tell(self) -> None:
-        """The queue keeps the order, and the later events, if the listener stops us or raises."""
+        """Pass on the events. The queue keeps the rest in order if the listener stops or raises."""
         listener, events = self._listener, self._events
         events.extend(self._engine.events())
         try:
@@ -90,39 +84,23 @@ class CompiledExecutor:
                 self._loop.call_soon(self._tell)
 
 
-def _or_none(descriptor: int | None) -> int:
-    return -1 if descriptor is None else descriptor
-
-
-def _encode(program: Program, agreement: Agreement, node_rank: int) -> "array[int]":
-    """The words that `core/plan.c` reads."""
-    places = [
-        place
-        for instruction in program.instructions
-        for place in instruction.sources + instruction.targets
-    ]
+def _encode(program: Program, agreement: Agreement, slots: Sequence[int], epoch: int) -> bytes:
+    """Return the words that `core/plan.c` reads."""
+    places = [place for each in program.instructions for place in each.sources + each.targets]
     buffers = max([2] + [place.buffer + 1 for place in places])
     # With several clients, arithmetic rather than the connections bounds a large call.
     parallel = buffers > 2 and program.steps > 1 and not program.delegated
-    recipients = agreement.recipients(node_rank)
-    words = [agreement.group, agreement.digest or 0, agreement.digest is None]
+    group, _, digest = agreement
+    recipients = agreement.recipients(slots)
+    words = [plan_epoch(group, epoch), group, digest or 0, digest is None]
     words += [len(recipients), *recipients, program.delegated, parallel, program.steps]
     words += [program.window, program.scratch_offsets[-1], buffers, len(program.instructions)]
-    for instruction, scratch_offset in zip(
-        program.instructions, program.scratch_offsets, strict=False
-    ):
-        words += [
-            instruction.kind,
-            instruction.count,
-            instruction.segment,
-            instruction.gated,
-            instruction.peer,
-            instruction.tag,
-        ]
-        words += [instruction.op, instruction.accumulator, instruction.divisor, scratch_offset]
-        for side in (instruction.sources, instruction.targets):
+    for each, scratch_offset in zip(program.instructions, program.scratch_offsets, strict=False):
+        words += [each.kind, each.count, each.segment, each.gated, slot_of(each.peer, slots)]
+        words += [each.tag, each.op, each.accumulator, each.divisor, scratch_offset]
+        for side in (each.sources, each.targets):
             words.append(len(side))
             for place in side:
                 words += place
-        words += [len(instruction.after), *instruction.after]
-    return array("q", words)
+        words += [len(each.after), *each.after]
+    return array("q", words).tobytes()

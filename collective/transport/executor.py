@@ -1,38 +1,88 @@
-"""What an executor does: it runs programs over a node's connections, all active calls interleaved.
+"""The interface of an executor, which runs all of a node's active calls over its connections.
+
+An executor lives from a node's `connect` to its `close`, across epochs. It knows each peer by a
+*slot*, a small number that the node chooses. The node may give a slot to another connection once it
+has heard `lost` for it, but not in an epoch whose plans name that slot.
 
 Every call opens with an agreement among its nodes on a digest. Gated instructions wait for it, so a
 call on which the nodes differ changes no buffer. A call is known by its group and its id, each
-below 2**63; an id is used once in a group.
+below 2**63, and an id is used once in a group.
 
-The C core (`compiled.py`) and its twin (`twin/`) put the same bytes on a TCP connection.
+A group's id holds its epoch (see `group_id`). A group is *stale*, and counts as aborted, unless it
+is of the current epoch or the next. Frames of the next epoch are held until their calls start,
+because a peer may begin that epoch first on a connection that was kept.
+
+The C core (`compiled.py`) and the Python executor put the same bytes on a TCP connection.
 """
 
+from collections.abc import Sequence
 from typing import Any, Final, NamedTuple, Protocol
 
 from collective.latch import Latch
 from collective.program import Program
+from collective.transport.connection import Connection
 
-# A call's states. In all but the first, nothing touches its buffers any more.
+# These are a call's states. In all but the first, nothing touches its buffers any more.
 RUNNING: Final = 0
 DONE: Final = 1
-MISMATCHED: Final = 2  # some node's digest differed, or it mismatched outright
+MISMATCHED: Final = 2
 ABORTED: Final = 3
 NO_MEMORY: Final = 4
 
+# Slots are below MAX_SLOTS. In a table of them, SELF stands for this node.
+MAX_SLOTS: Final = 1 << 16
+SELF: Final = -1
+
+_HASH_BITS = 55
+
+
+def group_id(epoch: int, hash: int) -> int:
+    """Return the id of a group: the epoch's low 8 bits, above the hash's low 55."""
+    return (epoch % 256) << _HASH_BITS | hash % (1 << _HASH_BITS)
+
+
+def epochs_ahead(group: int, epoch: int) -> int:
+    """Return how far the group's epoch is past `epoch`, modulo 256. Above 1, it is stale."""
+    return ((group >> _HASH_BITS) - epoch) % 256
+
+
+def plan_epoch(group: int, epoch: int) -> int:
+    """Return the only epoch in which a plan made in `epoch` may run, or -1 if there is none.
+
+    The whole number keeps a plan stale when its group's 8 bits come round again.
+    """
+    return -1 if epochs_ahead(group, epoch) else epoch
+
+
+def slot_of(node: int, slots: Sequence[int]) -> int:
+    """Return a node's slot. An unknown node gets SELF, which no send or receive may name."""
+    return slots[node] if 0 <= node < len(slots) else SELF
+
 
 class Agreement(NamedTuple):
-    group: int
-    nodes: tuple[int, ...]  # in the same order on each of them
-    digest: int | None  # None: mismatch, whatever the others say
+    """What a call's nodes vote on.
 
-    def recipients(self, node: int) -> list[int]:
-        """Where `node` sends its vote in each round."""
-        place, count = self.nodes.index(node), len(self.nodes)
-        return [self.nodes[(place + (1 << k)) % count] for k in range((count - 1).bit_length())]
+    `nodes` holds node ranks, in the same order on each of them. A `digest` of None makes the call
+    end as MISMATCHED on every node, whatever the others say.
+    """
+
+    group: int
+    nodes: tuple[int, ...]
+    digest: int | None
+
+    def recipients(self, slots: Sequence[int]) -> list[int]:
+        """Return the slot to which this node sends its vote in each round."""
+        place, count = self.nodes.index(slots.index(SELF)), len(self.nodes)
+        rounds = range((count - 1).bit_length())
+        return [slots[self.nodes[(place + (1 << k)) % count]] for k in rounds]
 
 
 class Ticket(Protocol):
-    """A submitted call. Any thread may use it. It holds the call's buffers."""
+    """A submitted call, which any thread may use.
+
+    Dropping a ticket neither blocks nor cancels. The call runs on, the executor holds its buffers
+    until it has ended, and the listener hears of it as it would have.
+    """
 
     def state(self) -> int: ...
 
@@ -43,11 +93,11 @@ class Ticket(Protocol):
         """Return the state. If that is RUNNING, the listener will hear of the call's end."""
 
     def delay(self) -> tuple[float, int]:
-        """Of an ended call: how long it waited for other nodes, and the last rank to arrive."""
+        """Return how long an ended call waited for other nodes, and the last rank to arrive."""
 
 
 class Plan(Protocol):
-    """A program made ready to run any number of times. Any thread may submit it."""
+    """A program made ready to run any number of times in one epoch. Any thread may submit it."""
 
     def submit(
         self,
@@ -67,7 +117,7 @@ class Plan(Protocol):
     def submit_pair(
         self, call: int, source: Any, target: Any, divisor: float, latest: int, /
     ) -> Ticket | None:
-        """`submit` for two buffers of one array each, which it checks.
+        """Start a call that has two buffers of one array each, if they are suitable.
 
         It starts nothing and returns None unless both are dense and long enough, the target is
         writable, and they are either the same memory or apart.
@@ -75,36 +125,73 @@ class Plan(Protocol):
 
 
 class Listener(Protocol):
-    """Hears from an executor: on the runtime's loop, in order, and never inside a call to it."""
+    """Hears from an executor: on the runtime's loop, in order, and inside no call but `stop`."""
 
     def finished(self, group: int, call: int, state: int) -> None:
         """A call has ended that was watched, or that did not end as DONE."""
 
-    def message(self, peer: int, data: bytes) -> None: ...
+    def message(self, slot: int, data: bytes, /) -> None:
+        """The peer has posted a message."""
 
-    def lost(self, peer: int, error: int) -> None:
-        """A connection has ended, with this errno or 0. The calls that need it stall until
-        aborted."""
+    def lost(self, slot: int, error: int, /) -> None:
+        """A connection has ended, with this errno or 0. This comes once for each `connect`.
+
+        The executor has let go of the socket, the mappings and the slot. The calls that need the
+        connection stall until they are aborted.
+        """
 
     def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
-        """A delegated reduction can run. Its call does not end, even if aborted, before
-        `resume`."""
+        """A delegated reduction can run. Even an aborted call does not end before `resume`."""
 
 
 class Executor(Protocol):
-    """Made on the runtime's loop, and but for `plan` and `latch` used only there.
+    """Is made on the runtime's loop and, but for `plan` and `latch`, used only there.
 
-    It borrows the connections. What it is told takes effect in the order of telling, submissions
-    too.
+    Commands take effect in the order in which they are given, and so do submissions.
     """
 
-    def plan(self, program: Program, agreement: Agreement) -> Plan: ...
+    def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
+        """Make the earlier epochs' groups and plans stale. Connections stay as they are.
+
+        This comes before any `connect` or `plan` of the epoch. The first may have any number.
+
+        Args:
+            heartbeat: No connection stays silent for longer than this many seconds.
+            workers: Up to this many more threads share large local reductions.
+            crowded: The host has more nodes than cores, so a waiting thread yields at once.
+        """
+
+    def connect(self, slot: int, connection: Connection, lower: bool) -> None:
+        """Put a connection in a free slot. `lower` must be true at exactly one of its two ends.
+
+        The caller may close `connection.rings` and `connection.arena` on return. The socket is
+        borrowed until `lost` is heard for the slot, or until `stop`, after which this does nothing.
+
+        Raises:
+            OSError: The connection could not be opened. The slot stays free, and no `lost` follows.
+            ValueError: The slot is not free.
+        """
+
+    def disconnect(self, slot: int) -> None:
+        """End a connection, after writing as much of its queue as it takes without waiting.
+
+        Its zero-copy descriptors are revoked, and `lost` follows. A slot that is not open is left.
+        """
+
+    def plan(self, program: Program, agreement: Agreement, slots: Sequence[int]) -> Plan:
+        """Prepare a program. `slots[node_rank]` is that node's slot, or SELF for this node.
+
+        A slot need not be open: the calls that need it then stall until they are aborted.
+        """
 
     def latch(self) -> Latch:
-        """One whose waiter, like a ticket's, may do the executor's work meanwhile."""
+        """Return a latch whose waiter, like a ticket's, may do the executor's work meanwhile."""
 
-    def post(self, peer: int, message: bytes, /) -> None:
-        """Send a message. It follows the votes sent so far, and overtakes queued segments."""
+    def post(self, slot: int, message: bytes, /) -> None:
+        """Send a message, or drop it if the slot is not open.
+
+        It follows the votes sent so far, and overtakes queued segments.
+        """
 
     def abort(self, group: int, /) -> None:
         """End the group's calls, later ones too, and drop its frames from now on."""
@@ -112,14 +199,20 @@ class Executor(Protocol):
     def forget(self, group: int, call: int, /) -> None:
         """Drop the frames that came for a call after it had mismatched."""
 
-    def resume(self, group: int, call: int, instruction: int, step: int, /) -> None: ...
+    def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
+        """Report that a delegated reduction has run."""
 
-    def last_heard(self, peer: int, /) -> float:
-        """When a byte last came from the peer, by `time.monotonic`."""
+    def last_heard(self, slot: int, /) -> float:
+        """Return when a byte last came or, before any, when the slot was connected.
+
+        The clock is `time.monotonic`. The answer means nothing once `lost` has been heard.
+        """
 
     def hang_up(self) -> None:
-        """Abort every group, and end each connection after what is queued. `lost` follows for
-        each."""
+        """Abort every group for good, and end each connection after what is queued for it.
+
+        `lost` follows for each connection when its peer has ended it too.
+        """
 
     def stop(self) -> None:
         """Abort every group, tell the listener what is left to tell, and let go of everything.

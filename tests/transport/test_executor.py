@@ -12,7 +12,7 @@ import pytest
 
 from collective.formats import Format, Op
 from collective.program import CALL_DIVISOR, TEMPORARY, Instruction, Kind, Place, Program
-from collective.transport.executor import DONE, MISMATCHED, RUNNING
+from collective.transport.executor import DONE, MAX_SLOTS, MISMATCHED, RUNNING
 from tests.executor_kit import (
     BARRIER,
     DIGEST,
@@ -26,6 +26,7 @@ from tests.executor_kit import (
     exchange,
     only,
     receiving,
+    round_trip,
     sending,
     total,
     until,
@@ -33,14 +34,6 @@ from tests.executor_kit import (
 )
 
 # ruff: noqa: F811
-
-
-async def round_trip(a, b):
-    """Once this returns, each has acted on what it was told, and on the other's votes."""
-    for sender, receiver in ((a, b), (b, a)):
-        heard = len(receiver.messages)
-        sender.executor.post(receiver.rank, b"ping")
-        await until(lambda receiver=receiver, heard=heard: len(receiver.messages) > heard)
 
 
 @pytest.mark.parametrize("size", range(1, 10))
@@ -272,7 +265,7 @@ async def test_messages_arrive_whole_and_in_order_even_if_larger_than_a_ring(clu
     await until(lambda: len(a.messages) == len(b.messages) == len(messages))
     assert a.messages == [(1, message) for message in messages]
     assert b.messages == [(0, message) for message in messages]
-    for peer, message in ((1, b""), (2, b"x"), (-1, b"x")):
+    for peer, message in ((1, b""), (MAX_SLOTS, b"x"), (-1, b"x")):
         with pytest.raises(ValueError, match="cannot send"):
             a.executor.post(peer, message)
 

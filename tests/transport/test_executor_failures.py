@@ -17,7 +17,6 @@ import numpy as np
 import pytest
 import uvloop
 
-from collective.formats import Format
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.executor import ABORTED, DONE, MISMATCHED, RUNNING
 from collective.transport.python_executor.frames import AGREED, Frame, Header
@@ -35,6 +34,7 @@ from tests.executor_kit import (
     ended,
     exchange,
     message,
+    moving,
     only,
     receiving,
     segment,
@@ -161,12 +161,6 @@ async def test_only_a_bounded_number_of_calls_send_before_the_agreement(cluster)
     await puppet.send(*(vote(call) for call in range(100)))
     assert set(await ended(*tickets)) == {DONE}
     assert [(await puppet.frame())[0].flags for _ in range(36)] == [AGREED] * 36
-
-
-def moving(peer, nbytes):
-    """A send of plain bytes, which is lent whenever it can be."""
-    source = Place(0, 0, Format.UINT8)
-    return Program((Instruction(Kind.SEND, nbytes, nbytes, sources=(source,), peer=peer, tag=0),))
 
 
 @only("shm")

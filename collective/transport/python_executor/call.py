@@ -133,8 +133,8 @@ class Call:
     def stop(self, outcome: int) -> None:
         if self.outcome == RUNNING:
             self.outcome = outcome
-            for peer in self.plan.receives:
-                self._links[peer].withdraw()
+            for slot in self.plan.receives.keys() & self._links.keys():
+                self._links[slot].withdraw()
             self._complete()
 
     def holds_back(self, index: int) -> bool:
@@ -193,7 +193,7 @@ class Call:
                 return
             fields = (round, self.ticket.latest, 0, *self.key, self.digest)
             vote = Header(Frame.VOTE, MISMATCH if mismatch else 0, *fields)
-            self._links[self.plan.recipients[round]].send(vote)
+            self._send(self.plan.recipients[round], vote)
             self._votes_sent += 1
         if mismatch:
             self.stop(MISMATCHED)
@@ -233,12 +233,15 @@ class Call:
         task.started = True
         if instruction.kind == Kind.REDUCE or not task.elements:
             self._ready.append(task)
-        elif task.step < self._may_send[instruction.peer]:
-            self._links[instruction.peer].send_segment(
-                task, task.finish, onward=bool(instruction.after)
-            )
-        else:
+        elif task.step >= self._may_send[slot := self.plan.slots[task.index]]:
             self._uncredited.append(task)
+        elif link := self._links.get(slot):
+            link.send_segment(task, task.finish, onward=bool(instruction.after))
+
+    def _send(self, slot: int, header: Header) -> None:
+        """A frame for a slot that is not open is dropped, and the call stalls until its abort."""
+        if link := self._links.get(slot):
+            link.send(header)
 
     def _advance(self, task: Task) -> None:
         step = self.steps[task.step]
@@ -268,7 +271,7 @@ class Call:
             enough = min(steps, granted + max(self.plan.program.window // 4, 1))
             if granted < steps and self._opened >= enough:
                 self._granted[peer] = self._opened
-                self._links[peer].send(Header(Frame.CREDIT, 0, 0, self._opened, 0, *self.key))
+                self._send(peer, Header(Frame.CREDIT, 0, 0, self._opened, 0, *self.key))
 
     def _complete(self) -> None:
         if self.outcome == RUNNING:

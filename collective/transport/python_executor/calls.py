@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from collective.program import TEMPORARY
-from collective.transport.executor import ABORTED, NO_MEMORY, Listener
+from collective.transport.executor import ABORTED, NO_MEMORY, Listener, epochs_ahead
 from collective.transport.python_executor.buffers import Bytes
 from collective.transport.python_executor.call import Call, Task
 from collective.transport.python_executor.frames import AGREED, Frame, Header, ProtocolError
 from collective.transport.python_executor.link import Link, Transfer
-from collective.transport.python_executor.plan import Submission
+from collective.transport.python_executor.plan import PythonPlan, Submission
 
 # With more calls than this in flight, none sends early: it bounds what a slow peer must hold.
 _MAX_EARLY_CALLS = 64
@@ -42,32 +42,39 @@ class Calls:
         self._links, self._listener, self._tell = links, listener, tell
         self._active: dict[Key, Call] = {}
         self._early: dict[Key, list[_Early]] = {}
-        self._ready: deque[Task] = deque()
+        self.ready: deque[Task] = deque()
         self._aborted: set[int] = set()
-        self._all_aborted = False
+        self.all_aborted = False
+        self.epoch = 0
 
     def start(self, submission: Submission) -> None:
         key = (submission.plan.group, submission.call)
-        if self._is_aborted(key[0]) or key in self._active:
+        if self._cannot_run(submission.plan) or key in self._active:
             submission.ticket.end(ABORTED)
             self._tell(partial(self._listener.finished, *key, ABORTED))
             return
         early = len(self._active) < _MAX_EARLY_CALLS
-        call = self._active[key] = Call(submission, early, self._links, self._ready, self._ended)
+        call = self._active[key] = Call(submission, early, self._links, self.ready, self._ended)
         call.start()
         self._replay(call)
 
     def abort(self, group: int | None) -> None:
         """None: every group."""
         if group is None:
-            self._all_aborted = True
+            self.all_aborted = True
         else:
             self._aborted.add(group)
-        for call in [call for key, call in self._active.items() if self._is_aborted(key[0])]:
-            call.stop(ABORTED)
-        self._early = {
-            key: kept for key, kept in self._early.items() if not self._is_aborted(key[0])
-        }
+        self._sweep()
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._aborted = {group for group in self._aborted if epochs_ahead(group, epoch) <= 1}
+        self._sweep()
+
+    def forget_slot(self, slot: int) -> None:
+        """Drop the frames that a slot's earlier connection left, which are not its next peer's."""
+        for kept in self._early.values():
+            kept[:] = [frame for frame in kept if frame.peer != slot]
 
     def forget(self, key: Key) -> None:
         if key not in self._active:
@@ -80,14 +87,11 @@ class Calls:
     def run_reductions(self) -> None:
         """Run one turn's share of the ready tasks."""
         spent = 0
-        while self._ready and spent < _TURN_BYTES:
-            task = self._ready.popleft()
+        while self.ready and spent < _TURN_BYTES:
+            task = self.ready.popleft()
             if task.live():
                 spent += max(_TASK_BYTES, task.instruction.accumulator.nbytes(task.elements))
                 self._run(task)
-
-    def has_reductions(self) -> bool:
-        return bool(self._ready)
 
     def accept(self, peer: int, header: Header) -> Transfer | None:
         """Act on the header of a vote, a credit or a segment, and say where its payload goes."""
@@ -109,7 +113,17 @@ class Calls:
         return None if sink is None or sink.withdrawn() else sink
 
     def _is_aborted(self, group: int) -> bool:
-        return self._all_aborted or group in self._aborted
+        return self.all_aborted or group in self._aborted or epochs_ahead(group, self.epoch) > 1
+
+    def _cannot_run(self, plan: PythonPlan) -> bool:
+        return plan.epoch != self.epoch or self._is_aborted(plan.group)
+
+    def _sweep(self) -> None:
+        """End the calls, and drop the early frames, of the groups that are aborted or stale."""
+        for call in [call for call in self._active.values() if self._cannot_run(call.plan)]:
+            call.stop(ABORTED)
+        for key in [key for key in self._early if self._is_aborted(key[0])]:
+            del self._early[key]
 
     def _ended(self, call: Call) -> None:
         del self._active[call.key]
@@ -176,4 +190,5 @@ class Calls:
             try:
                 self._offer(frame)
             except ProtocolError:
-                self._links[frame.peer].lose(errno.EPROTO)
+                if link := self._links.get(frame.peer):
+                    link.lose(errno.EPROTO)

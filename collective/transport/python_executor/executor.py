@@ -1,10 +1,10 @@
-"""The twin's face: it takes commands from any thread, and works in short turns of the loop."""
+"""The Python executor's interface: it takes commands, and works in short turns of the loop."""
 
 import asyncio
-import threading
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,52 +12,63 @@ import numpy as np
 from collective.latch import Latch, SleepingLatch
 from collective.program import Program
 from collective.transport.connection import Connection
-from collective.transport.executor import ABORTED, Agreement, Listener, Plan
+from collective.transport.executor import ABORTED, MAX_SLOTS, Agreement, Listener, Plan
 from collective.transport.python_executor.calls import Calls
 from collective.transport.python_executor.frames import MAX_MESSAGE_BYTES, Frame, Header
 from collective.transport.python_executor.link import Link, Transfer
 from collective.transport.python_executor.plan import PythonPlan, Submission
 
 _TURN_COMMANDS = 128
+_MAX_SLEEP_SECONDS = 3600.0
 
 
 class PythonExecutor:
-    def __init__(
-        self,
-        node_rank: int,
-        connections: Mapping[int, Connection],
-        listener: Listener,
-        heartbeat: float,
-    ) -> None:
-        """No connection stays silent for longer than `heartbeat` seconds, as long as the loop
-        runs."""
-        if any(connection.rings is not None for connection in connections.values()):
-            raise ValueError("shared-memory connections need the C core")
-        self._node_rank = node_rank
+    """The `Executor` that runs on the runtime's loop. It has no workers and no shared memory.
+
+    It takes no lock, since a signal handler may interrupt a caller and then wait for the loop.
+    Other threads touch only the inbox, by atomic operations, and only the loop writes the flags.
+    """
+
+    def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._events: deque[Callable[[], None]] = deque()
-        self._lock = threading.Lock()  # guards the next three
         self._inbox: deque[Callable[[], None]] = deque()
-        self._turn_due = False
-        self._stopped = False
-        self._links = {
-            peer: Link(peer, connection.socket, self) for peer, connection in connections.items()
-        }
+        self._turn_due = self._stopped = False
+        # A slot is in this table from `connect` until the listener hears `lost`.
+        self._links: dict[int, Link] = {}
         self._calls = Calls(self._links, listener, self._tell)
-        self._pulse = min(heartbeat / 3, 3600)
-        self._timer = self._loop.call_later(self._pulse, self._beat)
+        self._timer = self._loop.call_later(_MAX_SLEEP_SECONDS, self._beat, _MAX_SLEEP_SECONDS)
 
-    def plan(self, program: Program, agreement: Agreement) -> Plan:
-        return PythonPlan(program, agreement, self._node_rank, len(self._links) + 1, self._launch)
+    def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
+        if self._catch_up():
+            self._calls.begin_epoch(epoch)
+            self._beat(min(heartbeat / 3, _MAX_SLEEP_SECONDS))
+
+    def connect(self, slot: int, connection: Connection, lower: bool) -> None:
+        if connection.rings is not None:
+            raise ValueError("shared-memory connections need the C core")
+        if not 0 <= slot < MAX_SLOTS or slot in self._links:
+            raise ValueError(f"slot {slot} is not free")
+        if self._catch_up():
+            self._calls.forget_slot(slot)
+            self._links[slot] = Link(slot, connection.socket, self)
+            self.turn()
+
+    def disconnect(self, slot: int) -> None:
+        if link := self._links.get(slot):
+            self._command(link.close)
+
+    def plan(self, program: Program, agreement: Agreement, slots: Sequence[int]) -> Plan:
+        return PythonPlan(program, agreement, slots, self._calls.epoch, self._launch)
 
     def latch(self) -> Latch:
         return SleepingLatch()
 
-    def post(self, peer: int, message: bytes, /) -> None:
-        if not 0 <= peer <= len(self._links) or not 0 < len(message) <= MAX_MESSAGE_BYTES:
-            raise ValueError(f"cannot send {len(message)} bytes to node {peer}")
-        if link := self._links.get(peer):
+    def post(self, slot: int, message: bytes, /) -> None:
+        if not 0 <= slot < MAX_SLOTS or not 0 < len(message) <= MAX_MESSAGE_BYTES:
+            raise ValueError(f"cannot send {len(message)} bytes to slot {slot}")
+        if link := self._links.get(slot):
             self._command(partial(link.send, Header(Frame.MESSAGE, length=len(message)), message))
 
     def abort(self, group: int, /) -> None:
@@ -69,27 +80,26 @@ class PythonExecutor:
     def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
         command = partial(self._calls.resume, (group, call), instruction, step)
         if not self._command(command):
-            command()  # the call has been waiting for its device since `stop`
+            # The call has been waiting for its device since `stop`.
+            command()
 
-    def last_heard(self, peer: int, /) -> float:
-        return self._links[peer].last_heard
+    def last_heard(self, slot: int, /) -> float:
+        return self._links[slot].last_heard if slot in self._links else 0.0
 
     def hang_up(self) -> None:
-        self._command(self._hang_up)
+        self._command(partial(self._calls.abort, None))
 
     def stop(self) -> None:
-        with self._lock:
-            if self._stopped:
-                return
-            self._stopped = True
+        if self._stopped:
+            return
+        self._stopped = True
         self._timer.cancel()
-        while self._inbox:
-            self._inbox.popleft()()
-        self._hang_up()
+        self._run_commands(len(self._inbox))
+        self._calls.abort(None)
         for link in self._links.values():
-            link.flush()
-            link.lose(0)
-        self._calls.run_reductions()  # none is live: this empties the queue
+            link.close()
+        # No task is live any more, so this only empties the queue.
+        self._calls.run_reductions()
         while self._events:
             self._tell_next()
 
@@ -105,60 +115,75 @@ class PythonExecutor:
             [data], lambda: self._tell(partial(self._listener.message, peer, data.tobytes()))
         )
 
-    def lost(self, peer: int, error: int) -> None:
-        self._tell(partial(self._listener.lost, peer, error))
+    def lost(self, slot: int, error: int) -> None:
+        def tell() -> None:
+            del self._links[slot]
+            self._listener.lost(slot, error)
+
+        self._tell(tell)
 
     def turn(self) -> None:
         """Do a bounded share of the work, and come back if there is more."""
-        more = True
         try:
-            for _ in range(min(len(self._inbox), _TURN_COMMANDS)):
-                self._inbox.popleft()()
+            self._run_commands(min(len(self._inbox), _TURN_COMMANDS))
             self._calls.run_reductions()
             for link in self._links.values():
-                link.flush()
-            more = self._has_work()
+                link.flush(last=self._calls.all_aborted)
         finally:
-            if more:
-                with self._lock:
-                    self._ask_for_turn()
+            if not self._turn_due and self._has_work():
+                self._turn_due = True
+                self._loop.call_soon(self._take_turn)
 
     def _has_work(self) -> bool:
         writable = any(link.can_write() for link in self._links.values())
-        return writable or bool(self._inbox) or self._calls.has_reductions()
+        return writable or bool(self._inbox or self._calls.ready)
 
     def _launch(self, submission: Submission) -> None:
         if not self._command(partial(self._calls.start, submission)):
             submission.ticket.end(ABORTED)
 
     def _command(self, command: Callable[[], None]) -> bool:
-        """Returns False, and drops the command, once the executor has stopped."""
-        with self._lock:
-            if not self._stopped:
-                self._ask_for_turn()
-                self._inbox.append(command)
-            return not self._stopped
+        """Queue a command from any thread, or return False if it comes too late for `stop`."""
+        self._inbox.append(command)
+        if self._stopped:
+            # If the command has left the inbox, `stop` has taken it.
+            with contextlib.suppress(ValueError):
+                self._inbox.remove(command)
+                return False
+        elif not self._turn_due:
+            # The loop closes only after `stop`, which has then taken the command.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._wake)
+        return True
 
-    def _ask_for_turn(self) -> None:
-        if not self._turn_due:
-            self._loop.call_soon_threadsafe(self._take_turn)
-            self._turn_due = True
+    def _run_commands(self, count: int) -> None:
+        for _ in range(count):
+            try:
+                command = self._inbox.popleft()
+            except IndexError:
+                return
+            command()
+
+    def _catch_up(self) -> bool:
+        """Run the commands given so far, unless the executor has stopped, and say if it runs."""
+        if not self._stopped:
+            self._run_commands(len(self._inbox))
+        return not self._stopped
+
+    def _wake(self) -> None:
+        if self._inbox and not self._turn_due:
+            self._take_turn()
 
     def _take_turn(self) -> None:
-        with self._lock:
-            self._turn_due = False
+        self._turn_due = False
         if not self._stopped:
             self.turn()
 
-    def _hang_up(self) -> None:
-        self._calls.abort(None)
+    def _beat(self, interval: float) -> None:
+        self._timer.cancel()
+        self._timer = self._loop.call_later(interval, self._beat, interval)
         for link in self._links.values():
-            link.closing = True
-
-    def _beat(self) -> None:
-        self._timer = self._loop.call_later(self._pulse, self._beat)
-        for link in self._links.values():
-            if time.monotonic() - link.last_sent >= self._pulse and not link.has_output():
+            if time.monotonic() - link.last_sent >= interval and not link.has_output():
                 link.send(Header(Frame.HEARTBEAT))
         self.turn()
 

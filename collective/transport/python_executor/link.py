@@ -77,7 +77,6 @@ class Owner(Protocol):
 class Link:
     def __init__(self, peer: int, sock: socket.socket, owner: Owner) -> None:
         self.last_heard = self.last_sent = time.monotonic()
-        self.closing = False  # end the connection once nothing is queued
         self._peer, self._socket, self._owner = peer, sock, owner
         self._fd = sock.fileno()
         self._open = True
@@ -110,15 +109,21 @@ class Link:
     def can_write(self) -> bool:
         return not self._blocked and self.has_output()
 
-    def flush(self) -> None:
-        """Write one batch, or as much of it as the socket takes."""
+    def flush(self, *, last: bool = False) -> None:
+        """Write what the socket takes of one batch. With `last`, an empty queue ends the output."""
         if self.can_write():
             if not self._sending:
                 self._fill_batch()
             if self._sending:
                 self._write()
-        if self.closing and not self._mute and not self.has_output():
+        if last and not self._mute and not self.has_output():
             self._shut(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Write what the socket takes without waiting, and end the connection."""
+        while self.can_write():
+            self.flush()
+        self.lose(0)
 
     def withdraw(self) -> None:
         """Let go of the memory of the calls that are stopping."""

@@ -1,11 +1,11 @@
 """A program made ready to run, and the binding of a call's arguments to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from collective.numpy_kernels import supports
 from collective.program import TEMPORARY, Instruction, Kind, Program
-from collective.transport.executor import Agreement
+from collective.transport.executor import MAX_SLOTS, Agreement, plan_epoch, slot_of
 from collective.transport.python_executor.buffers import Buffer, Bytes, apart_or_same, flat
 from collective.transport.python_executor.frames import MAX_EARLY_BYTES
 from collective.transport.python_executor.ticket import PythonTicket
@@ -26,14 +26,16 @@ class PythonPlan:
         self,
         program: Program,
         agreement: Agreement,
-        node_rank: int,
-        num_nodes: int,
+        slots: Sequence[int],
+        epoch: int,
         launch: Callable[[Submission], None],
     ) -> None:
         self.program = program
         self.group = agreement.group
         self.digest = agreement.digest
-        self.recipients = agreement.recipients(node_rank)
+        self.recipients = agreement.recipients(slots)
+        self.epoch = plan_epoch(agreement.group, epoch)
+        self.slots = [slot_of(each.peer, slots) for each in program.instructions]
         self._launch = launch
         instructions = program.instructions
         self.successors: list[list[int]] = [[] for _ in instructions]
@@ -44,7 +46,7 @@ class PythonPlan:
         self._written: set[int] = set()
         self._weights = 0
         for index, instruction in enumerate(instructions):
-            if not self._valid(index, instruction, num_nodes):
+            if not self._valid(index, instruction):
                 raise ValueError("the program is invalid")
             self._connect(index, instruction)
             self._measure(instruction)
@@ -53,7 +55,7 @@ class PythonPlan:
             for instruction in instructions
         ]
 
-    def _valid(self, index: int, instruction: Instruction, num_nodes: int) -> bool:
+    def _valid(self, index: int, instruction: Instruction) -> bool:
         if (
             instruction.count < 0
             or instruction.segment < 1
@@ -77,10 +79,10 @@ class PythonPlan:
                 for place in instruction.sources
             )
         if instruction.kind == Kind.RECV and (
-            instruction.after or instruction.tag != len(self.receives.get(instruction.peer, ()))
+            instruction.after or instruction.tag != len(self.receives.get(self.slots[index], ()))
         ):
             return False
-        return 0 <= instruction.peer < num_nodes and instruction.tag >= 0
+        return 0 <= self.slots[index] < MAX_SLOTS and instruction.tag >= 0
 
     def _connect(self, index: int, instruction: Instruction) -> None:
         for earlier in instruction.after:
@@ -89,12 +91,12 @@ class PythonPlan:
             if place.buffer == TEMPORARY:
                 self.readers[place.offset] += 1
         if instruction.kind != Kind.REDUCE:
-            receives = self.receives.setdefault(instruction.peer, [])
+            receives = self.receives.setdefault(self.slots[index], [])
             if instruction.kind == Kind.RECV:
                 receives.append(index)
                 steps = -(-instruction.count // instruction.segment)
-                self.steps_from[instruction.peer] = max(
-                    steps, self.steps_from.get(instruction.peer, 0)
+                self.steps_from[self.slots[index]] = max(
+                    steps, self.steps_from.get(self.slots[index], 0)
                 )
 
     def _measure(self, instruction: Instruction) -> None:
