@@ -12,7 +12,9 @@ _ZONE = re.compile(r"[A-Za-z0-9_.-]{1,15}")
 
 
 class Address(NamedTuple):
-    host: str  # a name or an IP address, without brackets
+    """`host` is a name or an IP address, without brackets."""
+
+    host: str
     port: int
 
     def __str__(self) -> str:
@@ -49,7 +51,7 @@ def parse_address(text: str) -> Address:
 
 
 def canonical_host(host: str) -> str | None:
-    """The one spelling of a host name or IP address, or None if it is neither."""
+    """Return the one spelling of a host name or IP address, or None if it is neither."""
     if (ip := as_ip(host)) is not None:
         _, scoped, zone = host.partition("%")
         return None if scoped and not _ZONE.fullmatch(zone) else str(ip)
@@ -61,7 +63,7 @@ def canonical_host(host: str) -> str | None:
 
 
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """`host` as an IP address, or None for a name. An IPv4-mapped address counts as IPv4."""
+    """Return `host` as an IP address, or None for a name. An IPv4-mapped one counts as IPv4."""
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
@@ -70,7 +72,7 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether `host` means loopback on every machine, whatever its resolver says."""
+    """Say whether `host` means loopback on every machine, whatever its resolver says."""
     if (ip := as_ip(host)) is not None:
         return ip.is_loopback
     return host.rstrip(".").rpartition(".")[2] in ("localhost", "ip6-localhost", "ip6-loopback")

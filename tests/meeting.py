@@ -38,7 +38,8 @@ def on_uvloop(test):
         asyncio.get_running_loop().set_exception_handler(lambda _, context: stray.append(context))
         _nodes.set(nodes)
         before, threads = descriptors(), set(threading.enumerate())
-        gc.disable()  # or it would close forgotten sockets
+        # The collector would close forgotten sockets, and so hide them.
+        gc.disable()
         try:
             async with asyncio.timeout(60):
                 await test(*args, **kwargs)
@@ -143,8 +144,7 @@ async def job_status(address, holds=lambda job: True, name="default", **options)
 
 
 async def check_mesh(*nodes):
-    """The nodes agree on the epoch, and each connection leads to the right node with no stray
-    byte."""
+    """The nodes agree on the epoch, and each connection reaches its node with no stray byte."""
     formations = [node.formation for node in nodes]
     assert [f.node_rank for f in formations] == list(range(len(formations[0].members)))
     assert len({(f.epoch, f.members, f.key) for f in formations}) == 1

@@ -1,7 +1,7 @@
 """Messages between a node and the orchestrator, after the handshake.
 
-A frame is two 32-bit lengths, a msgpack list, and an attachment of raw bytes. Stored values travel
-as attachments, so sending one to many nodes copies nothing.
+A frame is two 32-bit lengths, a message in a msgpack list, and an attachment of raw bytes. Stored
+values travel as attachments, so sending one to many nodes copies nothing.
 """
 
 import asyncio
@@ -10,40 +10,35 @@ import socket
 import struct
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
-import msgpack
+from msgspec import Struct
 
-from collective.errors import printable
+from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.sockets import explain
 
 MAX_MESSAGE = 16 << 20
-MAX_ATTACHMENT = (64 << 20) + (1 << 16)  # the largest plain value, with its msgpack headers
+# This holds the largest plain value, with its msgpack headers.
+MAX_ATTACHMENT = (64 << 20) + (1 << 16)
 _HEADER = struct.Struct("!II")
-_MAX_UNSENT = 4096  # pieces; with more, a throttled channel reads no further requests
+# A throttled channel with more unsent pieces than this reads no further requests.
+_MAX_UNSENT = 4096
+# An unprompted read waits this long, so that a run of messages pays for only one.
+_REREAD_SECONDS = 0.005
 
-Message = list[Any]
-
-
-class ProtocolError(Exception):
-    """A frame or message is malformed. It costs its sender the connection, and nothing else."""
-
-
-def pack(value: object) -> bytes:
-    return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
+T = TypeVar("T")
 
 
-def unpack(data: bytes) -> Any:
-    try:
-        return msgpack.unpackb(data, unicode_errors="surrogatepass", strict_map_key=False)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"bad msgpack ({printable(repr(error), 100)})") from None
+class _Body(Struct, Generic[T], array_like=True):
+    """msgspec analyses a union once if it is a struct's field, but anew for each bare message."""
+
+    message: T
 
 
 def frame(message: Message, attachment: bytes = b"") -> bytes:
-    """All of a frame but its attachment."""
-    body = pack(message)
+    """Return all of a frame but its attachment."""
+    body = encode(_Body(message))
     _check_sizes(len(body), len(attachment))
     return _HEADER.pack(len(body), len(attachment)) + body
 
@@ -58,10 +53,11 @@ def _check_sizes(message: int, attachment: int) -> None:
 class Parser:
     """Cuts a stream into frames. Its memory grows with the bytes received, never with a length."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected: Any) -> None:
+        self._body = _Body[expected]
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[tuple[Message, bytes]]:
+    def feed(self, data: bytes) -> Iterator[tuple[Any, bytes]]:
         self._buffer += data
         while len(self._buffer) >= _HEADER.size:
             body, attached = _HEADER.unpack_from(self._buffer)
@@ -70,13 +66,10 @@ class Parser:
             if len(self._buffer) < middle + attached:
                 return
             with memoryview(self._buffer) as view:
-                packed = bytes(view[_HEADER.size : middle])
+                encoded = bytes(view[_HEADER.size : middle])
                 attachment = bytes(view[middle : middle + attached])
             del self._buffer[: middle + attached]
-            message = unpack(packed)
-            if not isinstance(message, list):
-                raise ProtocolError("a message that is not a list")
-            yield message, attachment
+            yield decode(encoded, self._body).message, attachment
 
 
 class Channel(ABC):
@@ -84,15 +77,18 @@ class Channel(ABC):
 
     def __init__(self) -> None:
         self.closed = False
-        self.activity = 0  # grows whenever the other end shows that it is running
+        # This grows whenever the other end shows that it is running.
+        self.activity = 0
         self._loop = asyncio.get_running_loop()
-        self._parser = Parser()
 
     def start(
-        self, on_message: Callable[[Message, bytes], None], on_lost: Callable[[str], None]
+        self, expected: Any, receive: Callable[[Any, bytes], None], lost: Callable[[str], None]
     ) -> None:
-        """`on_message` may raise ProtocolError, which ends the channel through `on_lost`."""
-        self._on_message, self._on_lost = on_message, on_lost
+        """Pass each message, of the `expected` type, to `receive` with its attachment.
+
+        Any other message, or a ProtocolError from `receive`, ends the channel through `lost`.
+        """
+        self._on_message, self._on_lost = receive, lost
 
     @abstractmethod
     def send(self, message: Message, attachment: bytes = b"") -> None:
@@ -101,10 +97,10 @@ class Channel(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def _received(self, data: bytes) -> None:
+    def _received(self, frames: Iterable[tuple[Message, bytes]]) -> None:
         self.activity += 1
         try:
-            for message, attachment in self._parser.feed(data):
+            for message, attachment in frames:
                 if self.closed:
                     return
                 self._on_message(message, attachment)
@@ -128,9 +124,10 @@ class SocketChannel(Channel):
         self._reading = self._writing = self._rereading = False
 
     def start(
-        self, on_message: Callable[[Message, bytes], None], on_lost: Callable[[str], None]
+        self, expected: Any, receive: Callable[[Any, bytes], None], lost: Callable[[str], None]
     ) -> None:
-        super().start(on_message, on_lost)
+        super().start(expected, receive, lost)
+        self._parser = Parser(expected)
         self._watch()
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
@@ -171,14 +168,14 @@ class SocketChannel(Channel):
         if not data:
             return self._lose("the connection was closed")
         self._read_again_soon()
-        return self._received(data)
+        return self._received(self._parser.feed(data))
 
     def _read_again_soon(self) -> None:
         # After a reset uvloop calls a socket's reader once, and never again. So reading goes on
         # unprompted until it would block, or data ahead of the reset would hide it for ever.
         if not self._rereading:
             self._rereading = True
-            self._loop.call_soon(self._read_again)
+            self._loop.call_later(_REREAD_SECONDS, self._read_again)
 
     def _read_again(self) -> None:
         self._rereading = False
@@ -206,7 +203,7 @@ class SocketChannel(Channel):
 
 
 class LocalChannel(Channel):
-    """One end of a pair within one loop. It carries the same frames, without a socket."""
+    """One end of a pair within one loop. Messages cross as they are, under the same limits."""
 
     _other: "LocalChannel"
 
@@ -217,9 +214,9 @@ class LocalChannel(Channel):
         return near, far
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
-        data = frame(message, attachment) + attachment
+        _check_sizes(len(encode(message)), len(attachment))
         if not self.closed:
-            self._loop.call_soon(self._other._received, data)
+            self._loop.call_soon(self._other._received, [(message, attachment)])
 
     def close(self) -> None:
         if not self.closed:

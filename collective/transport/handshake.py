@@ -61,7 +61,7 @@ class _Opening(NamedTuple):
 async def introduce(
     sock: socket.socket, purpose: Purpose, token: str | None, context: bytes = b"", rank: int = 0
 ) -> None:
-    """The dialler's side. Both ends must hold the same `token` and `context`."""
+    """Play the dialler's side. Both ends must hold the same `token` and `context`."""
     hello = _opening(HELLO, purpose, token, rank)
     await sockets.send(sock, hello)
     await _expect(sock, GREETING)
@@ -79,7 +79,7 @@ async def challenge(
     token: str | None,
     context_for: Callable[[int], Awaitable[bytes]] | None = None,
 ) -> int:
-    """The listener's side. Returns the dialler's node rank, from which the context is made."""
+    """Play the listener's side. Return the dialler's node rank, from which the context is made."""
     await _expect(sock, HELLO)
     greeting = _opening(GREETING, purpose, token, 0)
     await sockets.send(sock, greeting)

@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 from collective.address import Address, as_ip, canonical_host, is_loopback, is_wildcard
@@ -18,7 +19,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def host_identity() -> str:
-    """Equal exactly for processes that share a kernel and a network namespace."""
+    """Return text that processes share exactly if they share a kernel and a network namespace."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/thread-self/ns/net').st_ino}"
@@ -32,7 +33,7 @@ def is_own_name(host: str) -> bool:
 
 
 async def look_up(host: str) -> list[str]:
-    """The IP addresses of `host`, best first, or an OSError.
+    """Return the IP addresses of `host`, best first, or raise OSError.
 
     A look-up cannot be interrupted, so it gets a thread of its own that ends with it.
     """
@@ -42,29 +43,27 @@ async def look_up(host: str) -> list[str]:
         return ["::1"] if host.startswith("ip6-") else ["127.0.0.1", "::1"]
     loop = asyncio.get_running_loop()
     done = asyncio.Event()
-    found: list[str] = []
-    failures: list[OSError] = []
+    found: Future[list[str]] = Future()
 
     def ask() -> None:
         try:
             answers = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
-            found.extend(dict.fromkeys(str(answer[4][0]) for answer in answers))
+            found.set_result(list(dict.fromkeys(str(answer[4][0]) for answer in answers)))
         except OSError as error:
-            failures.append(error)
-        with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
+            found.set_exception(error)
+        # The loop may have closed meanwhile.
+        with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(done.set)
 
     thread = threading.Thread(target=ask, name="collective-look-up", daemon=True)
     thread.start()
     await done.wait()
     thread.join()
-    if failures:
-        raise failures[0]
-    return found
+    return found.result()
 
 
 async def interface_hosts(interface: str) -> list[str]:
-    """The IP addresses that the option `interface` stands for."""
+    """Return the IP addresses that the option `interface` stands for."""
     names = [name for _, name in socket.if_nameindex()]
     spelled = [name for name in names if name.lower() == interface.lower()]
     if spelled:

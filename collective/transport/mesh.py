@@ -12,10 +12,13 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
-from collective.address import Address, is_loopback
+from msgspec import Meta, Struct
+
+from collective.address import Address, as_ip, is_loopback
 from collective.config import Config
 from collective.errors import ConfigError
 from collective.transport import handshake, sharing, sockets
@@ -26,29 +29,38 @@ from collective.transport.waiting import Tasks, patience
 
 log = logging.getLogger("collective.transport")
 
-_NEXT_ADDRESS_SECONDS = 1.0  # for an address that does not answer, where the node has another
-_GATHER_SECONDS = 0.25  # after one connection fails, to learn whether others do
-_DIALS = 3  # a listener hangs up on a dialler that stalls, which is no fault of the path
+# An address that does not answer gets only this long, where the node has another.
+_NEXT_ADDRESS_SECONDS = 1.0
+# After one connection fails, the others have this long to show whether they fail too.
+_GATHER_SECONDS = 0.25
+# A listener hangs up on a dialler that stalls. That is no fault of the path, so it dials again.
+_DIALS = 3
+
+
+class Endpoint(Struct, array_like=True, frozen=True):
+    """Where a node listens during one attempt. It has a `unix` name if it can share memory."""
+
+    host: Annotated[str, Meta(max_length=255)]
+    addresses: Annotated[tuple[Address, ...], Meta(max_length=64)]
+    unix: Annotated[str, Meta(pattern=r"\Acollective-[0-9a-f]{32}\Z")] | None
+
+    def __post_init__(self) -> None:
+        for host, port in self.addresses:
+            if as_ip(host) is None or not host.isprintable() or not 0 < port < 65536:
+                raise ValueError("an address is not an IP address with a port")
 
 
 @dataclass(frozen=True)
-class Endpoint:
-    """Where a node listens during one attempt."""
+class MeshSpec:
+    """The nodes to connect, by node rank. `key` is unique to this run, epoch and attempt."""
 
-    host: str
-    addresses: tuple[Address, ...]
-    unix: str | None  # set if the node can share memory
-
-
-@dataclass(frozen=True)
-class Plan:
-    key: str  # unique to this run, epoch and attempt
+    key: str
     node_rank: int
     endpoints: Sequence[Endpoint]
     ids: Sequence[int]
 
     def dials(self, a: int, b: int) -> bool:
-        """Whether `a` dials `b`: the lower rank, unless only the other can be reached."""
+        """Say whether `a` dials `b`. The lower rank dials, unless only it can be reached."""
         hidden_a, hidden_b = (
             all(is_loopback(address.host) for address in self.endpoints[n].addresses)
             for n in (a, b)
@@ -60,29 +72,33 @@ class Plan:
 
 
 class Mesh:
-    """Listens at `hosts` from the start. It owns its connections until `take`; `arena` is only
-    lent."""
+    """Listens at `hosts` from the start, and owns its new connections until `take`.
+
+    `arena` is shared with peers and never closed here. `probe` says whether the connection to the
+    node with an id can be kept. The mesh is `misconfigured` if transport="shm" was asked for and
+    could not be set up. Closing it cancels its `tasks`.
+    """
 
     def __init__(
         self,
         config: Config,
         host: str,
         hosts: Sequence[str],
+        tasks: Tasks,
         *,
         arena: int | None,
         compiled: bool,
         probe: Callable[[int], Awaitable[bool]],
-        tasks: Tasks,
     ) -> None:
-        self.misconfigured = False  # transport="shm" was asked for and could not be set up
+        self.misconfigured = self.closed = False
+        self.tasks = Tasks(tasks)
         self._config = config
         self._arena = arena
         self._probe = probe
-        self._tasks = Tasks(tasks)
         self._connected: set[int] = set()
         self._connections: dict[int, Connection] = {}
         self._failures: dict[int, str] = {}
-        self._planned = asyncio.Event()
+        self._specified = asyncio.Event()
         self._progress = asyncio.Event()
         with contextlib.ExitStack() as undo:
             try:
@@ -100,16 +116,15 @@ class Mesh:
                     self._do_without_shared_memory("its peers", error)
             undo.pop_all()
         self.endpoint = Endpoint(host, addresses, unix)
-        self._acceptor = sockets.Acceptor(listeners, self._admit, self._tasks)
+        self._acceptor = sockets.Acceptor(listeners, self._admit, self.tasks)
 
-    async def build(self, plan: Plan, seconds: float) -> dict[int, str]:
-        """Make the connections. Returns why each that is missing failed, by the peer's node
-        rank."""
-        self._plan = plan
-        self._planned.set()
-        peers = [n for n in range(len(plan.endpoints)) if n != plan.node_rank]
+    async def build(self, spec: MeshSpec, seconds: float) -> dict[int, str]:
+        """Keep or make a connection to each peer. Return why any failed, by the peer's id."""
+        self._spec = spec
+        self._specified.set()
+        peers = [n for n in range(len(spec.endpoints)) if n != spec.node_rank]
         for peer in peers:
-            self._tasks.spawn(self._connect(peer))
+            self.tasks.spawn(self._connect(peer))
         try:
             async with patience(seconds):
                 while len(self._connected) < len(peers) and not self._failures:
@@ -117,7 +132,7 @@ class Mesh:
                     self._progress.clear()
         except TimeoutError:
             silent = f"no connection was made within {seconds:g} s"
-            return {peer: silent for peer in peers if peer not in self._connected}
+            return {spec.ids[peer]: silent for peer in peers if peer not in self._connected}
         if self._failures:
             await asyncio.sleep(_GATHER_SECONDS)
         return dict(self._failures)
@@ -128,8 +143,9 @@ class Mesh:
         return dict(sorted(connections.items()))
 
     def close(self) -> None:
+        self.closed = True
         self._acceptor.close()
-        self._tasks.cancel()
+        self.tasks.cancel()
         for connection in self.take().values():
             discard(connection)
 
@@ -142,10 +158,10 @@ class Mesh:
         self._progress.set()
 
     async def _connect(self, peer: int) -> None:
-        if await self._probe(self._plan.ids[peer]):
+        if await self._probe(self._spec.ids[peer]):
             self._connected.add(peer)
             self._progress.set()
-        elif self._plan.dials(self._plan.node_rank, peer):
+        elif self._spec.dials(self._spec.node_rank, peer):
             await self._dial(peer)
 
     def _do_without_shared_memory(self, peer: str, error: OSError) -> None:
@@ -157,64 +173,53 @@ class Mesh:
         log.warning("using TCP, as memory cannot be shared with %s: %s", peer, explain(error))
 
     async def _dial(self, peer: int) -> None:
-        theirs = self._plan.endpoints[peer]
+        theirs = self._spec.endpoints[peer]
         reasons = []
         near = theirs.host == self.endpoint.host and self._config.transport != "tcp"
-        if near and not (self.endpoint.unix and theirs.unix):
-            log.info("using TCP to node %d: one side lacks the C core or a Unix socket", peer)
         try:
             if near and self.endpoint.unix and theirs.unix:
                 try:
-                    async with self._connection(peer, theirs.unix) as sock:
-                        return self._add(peer, await sharing.offer(sock, self._arena))
+                    return await self._dial_at(peer, theirs.unix)
                 except OSError as error:
                     self._do_without_shared_memory(f"node {peer}", error)
+            elif near:
+                log.info("using TCP to node %d: one side lacks the C core or a Unix socket", peer)
             for address in theirs.addresses:
                 try:
-                    last = address == theirs.addresses[-1]
-                    async with self._connection(peer, address, hurry=not last) as sock:
-                        return self._add(peer, _tcp_connection(sock))
+                    return await self._dial_at(peer, address, hurry=address != theirs.addresses[-1])
                 except OSError as error:
                     reasons.append(f"{address}: {explain(error)}")
         except ConfigError as error:
             reasons.append(str(error))
-        self._failures[peer] = "; ".join(reasons)
+        self._failures[self._spec.ids[peer]] = "; ".join(reasons)
         self._progress.set()
 
-    @contextlib.asynccontextmanager
-    async def _connection(
-        self, peer: int, where: Address | str, hurry: bool = False
-    ) -> AsyncIterator[socket.socket]:
-        """A connection that has proved to be `peer`'s. It is closed if the block fails."""
-        rank = self._plan.node_rank
-        context = self._plan.context(rank, peer)
+    async def _dial_at(self, peer: int, where: Address | str, hurry: bool = False) -> None:
+        rank, token = self._spec.node_rank, self._config.token
+        context = self._spec.context(rank, peer)
         for dials_left in reversed(range(_DIALS)):
             async with patience(_NEXT_ADDRESS_SECONDS if hurry else float("inf")):
                 sock = await sockets.dial(where)
-            with contextlib.ExitStack() as undo:
-                undo.enter_context(sock)
-                try:
-                    await handshake.introduce(
-                        sock, Purpose.CONNECTION, self._config.token, context, rank
-                    )
-                except ConnectionError:
-                    if dials_left:
-                        continue
+            try:
+                with sockets.closed_on_failure(sock):
+                    await handshake.introduce(sock, Purpose.CONNECTION, token, context, rank)
+                    if sock.family != socket.AF_UNIX:
+                        return self._add(peer, _tcp_connection(sock))
+                    return self._add(peer, await sharing.offer(sock, self._arena))
+            except ConnectionError:
+                if not dials_left:
                     raise
-                yield sock
-                undo.pop_all()
-                return
 
     async def _context_for(self, peer: int) -> bytes:
-        await self._planned.wait()
-        return self._plan.context(peer, self._plan.node_rank)
+        await self._specified.wait()
+        return self._spec.context(peer, self._spec.node_rank)
 
     async def _admit(self, sock: socket.socket) -> None:
         peer = await handshake.challenge(
             sock, Purpose.CONNECTION, self._config.token, self._context_for
         )
-        plan = self._plan
-        if peer >= len(plan.endpoints) or not plan.dials(peer, plan.node_rank):
+        spec = self._spec
+        if peer >= len(spec.endpoints) or not spec.dials(peer, spec.node_rank):
             raise handshake.HandshakeError(f"node {peer} is not one that dials this node")
         if sock.family != socket.AF_UNIX:
             return self._add(peer, _tcp_connection(sock))

@@ -21,7 +21,7 @@ _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
 async def offer(sock: socket.socket, arena: int | None) -> Connection:
-    """The dialler's side. A failure closes every descriptor but `sock` and `arena`."""
+    """Play the dialler's side. A failure closes every descriptor but `sock` and `arena`."""
     with _closed_on_failure() as held:
         rings = os.memfd_create("collective-rings", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         held.append(rings)
@@ -33,7 +33,7 @@ async def offer(sock: socket.socket, arena: int | None) -> Connection:
 
 
 async def accept(sock: socket.socket, arena: int | None) -> Connection:
-    """The listener's side. A failure closes every descriptor but `sock` and `arena`."""
+    """Play the listener's side. A failure closes every descriptor but `sock` and `arena`."""
     with _closed_on_failure() as held:
         await _receive(sock, held, most=2)
         sealed = held and fcntl.fcntl(held[0], fcntl.F_GET_SEALS) & _SEALS == _SEALS

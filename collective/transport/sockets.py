@@ -12,7 +12,7 @@ import os
 import socket
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 from collective.address import Address
@@ -20,16 +20,20 @@ from collective.transport.waiting import Tasks, patience
 
 log = logging.getLogger("collective.transport")
 
-STRANGER_SECONDS = 5.0  # how long a connection may take to show that it belongs
-MAX_STRANGERS = 128  # such connections at one time, for each acceptor
-_CROWDED_SECONDS = 0.5  # how long one is safe from being dropped to make room
+# A stranger is an accepted connection that has not yet shown that it belongs. It has this long.
+STRANGER_SECONDS = 5.0
+# An acceptor with this many strangers drops the oldest, once that has had `_CROWDED_SECONDS`.
+MAX_STRANGERS = 128
+_CROWDED_SECONDS = 0.5
 
 _tracked: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-_tracking = threading.RLock()  # no fork falls between making a socket and tracking it
+# This keeps a fork from falling between making a socket and tracking it.
+_tracking = threading.RLock()
 
 
 def _disarm_in_child() -> None:
-    # Replaced, not closed: objects in the child still hold the numbers, and may close them later.
+    # The descriptors are replaced rather than closed, because objects in the child still hold their
+    # numbers, and may close them later.
     _tracking.release()
     descriptors = [fd for sock in list(_tracked) if (fd := sock.fileno()) >= 0]
     _tracked.clear()
@@ -45,19 +49,25 @@ os.register_at_fork(
 )
 
 
+@contextlib.contextmanager
+def closed_on_failure(sock: socket.socket) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        sock.close()
+        raise
+
+
 def _track(make: Callable[[], socket.socket]) -> socket.socket:
     with _tracking:
         sock = make()
         _tracked.add(sock)
-    try:
+    with closed_on_failure(sock):
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # On dialled sockets too, or their TIME_WAIT would keep a listener off that port.
+            # Dialled sockets need it too, or their TIME_WAIT would keep a listener off that port.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    except OSError:
-        sock.close()
-        raise
     return sock
 
 
@@ -73,21 +83,18 @@ def _open(where: Address | str) -> tuple[socket.socket, Any]:
 def listen(where: Address | str) -> socket.socket:
     """Listen at an IP address, or at a name in the abstract Unix namespace."""
     sock, target = _open(where)
-    try:
+    with closed_on_failure(sock):
         if sock.family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         sock.bind(target)
         sock.listen(4096)
-    except BaseException:
-        sock.close()
-        raise
     return sock
 
 
 async def dial(where: Address | str) -> socket.socket:
     """Connect to an IP address, or to a name in the abstract Unix namespace."""
     sock, target = _open(where)
-    try:
+    with closed_on_failure(sock):
         code = sock.connect_ex(target)
         if code == errno.EINPROGRESS:
             await writable(sock)
@@ -97,9 +104,6 @@ async def dial(where: Address | str) -> socket.socket:
             code = errno.ECONNREFUSED
         if code:
             raise OSError(code, os.strerror(code))
-    except BaseException:
-        sock.close()
-        raise
     return sock
 
 
@@ -119,7 +123,7 @@ def keep_alive(sock: socket.socket, seconds: float) -> None:
 
 
 def explain(error: BaseException) -> str:
-    """A failure as a clause of a message."""
+    """Word a failure as a clause of a message."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror[0].lower() + error.strerror[1:]
     return str(error) or ("no answer" if isinstance(error, TimeoutError) else repr(error))
@@ -145,7 +149,7 @@ async def _ready(fd: int, watch: Callable[..., object], unwatch: Callable[[int],
 
 
 async def receive_some(sock: socket.socket, limit: int) -> bytes:
-    """Between 1 and `limit` bytes. The end of the stream is a ConnectionResetError."""
+    """Read between 1 and `limit` bytes. The end of the stream is a ConnectionResetError."""
     while True:
         try:
             data = sock.recv(limit)
@@ -158,7 +162,7 @@ async def receive_some(sock: socket.socket, limit: int) -> bytes:
 
 
 async def receive(sock: socket.socket, size: int) -> bytes:
-    """Exactly `size` bytes, and not one more is read."""
+    """Read exactly `size` bytes, and not one more."""
     data = b""
     while len(data) < size:
         data += await receive_some(sock, size - len(data))
@@ -190,7 +194,8 @@ class Acceptor:
         self._listeners = list(listeners)
         self._admit = admit
         self._tasks = tasks
-        self._strangers: dict[asyncio.Task[None], float] = {}  # oldest first: when it came
+        # Each stranger's task maps to the time at which it came, so the oldest is first.
+        self._strangers: dict[asyncio.Task[None], float] = {}
         self._admitted: set[socket.socket] = set()
         self._pause: asyncio.TimerHandle | None = None
         self._resume()

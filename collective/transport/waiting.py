@@ -68,5 +68,5 @@ async def patience(seconds: float) -> AsyncIterator[None]:
 
 
 def until(deadline: float) -> asyncio.Timeout:
-    """`asyncio.timeout_at` for a deadline that may be infinite."""
+    """Like `asyncio.timeout_at`, but the deadline may be infinite."""
     return asyncio.timeout_at(deadline if deadline < 1e9 else None)

@@ -7,9 +7,16 @@ import random
 import pytest
 
 from collective.cluster.orchestrator.conflicts import largest_peaceful_set
-from collective.cluster.orchestrator.effects import Commit, Dismiss, Propose, Recall
 from collective.cluster.orchestrator.membership import Membership
-from collective.cluster.orchestrator.messages import Ask, Profile
+from collective.cluster.orchestrator.messages import (
+    Ask,
+    Cause,
+    Commit,
+    Dismiss,
+    Profile,
+    Propose,
+    Recall,
+)
 from collective.cluster.orchestrator.store import Answers
 from collective.errors import UsageError
 from collective.transport.mesh import Endpoint
@@ -39,7 +46,7 @@ def commit(state, now):
     """Returns the new members, and the reasons given to the evicted."""
     for node, its_ask in state.proposal.asks.items():
         state.ready(node, its_ask.ticket)
-    evicted = {e.node: e.reason for e in state.advance(now) if isinstance(e, Dismiss)}
+    evicted = {node: m.reason for node, m in state.advance(now) if isinstance(m, Dismiss)}
     return list(state.members), evicted
 
 
@@ -47,7 +54,8 @@ def test_a_member_that_computes_is_waited_for_without_end():
     state = running(2)
     state.ask(0, ask(), 0)
     assert state.advance(1e6) == []
-    assert state.absent(0, 1e6) == ([1], "had not called reform()")
+    absent = state.absent(0, 1e6)
+    assert (absent.nodes, str(absent)) == ((1,), "had not called reform()")
 
 
 def test_a_suspect_has_a_second_to_ask_and_is_told_why_it_is_out():
@@ -90,7 +98,7 @@ def test_nodes_that_asked_and_then_stopped_do_not_outvote_the_one_that_lives():
         state.ask(node, ask(), 0)
         state.suspect(0, 0, node, True, 5)
     state.ask(0, ask(), 5)
-    assert state.advance(5) == [Recall(1, 0), Recall(2, 0)]
+    assert state.advance(5) == [(1, Recall(0)), (2, Recall(0))]
     state.advance(6)
     assert commit(state, 6)[0] == [0]
 
@@ -107,7 +115,7 @@ def test_a_joiner_that_has_stopped_is_left_waiting_and_no_longer_counted():
     state.arrive(9, profile(1, join=True))
     state.ask(9, ask(), 0)
     state.ask(0, ask(), 0)
-    assert Recall(9, 0) in state.advance(0)
+    assert (9, Recall(0)) in state.advance(0)
     state.advance(1)
     assert commit(state, 1) == ([0], {})
     assert (list(state.joiners), state.waiting_joiners) == ([9], 0)
@@ -148,6 +156,7 @@ class Simulation:
     """Model nodes around the real state machine. Each connection delays, and keeps its order.
 
     A crashed node's connection closes. A stopped node's stays open, and all it is sent is lost.
+    The nodes that are `alive` run and have not been dismissed, and those with `tickets` are asking.
     """
 
     def __init__(self, seed):
@@ -156,9 +165,9 @@ class Simulation:
         self.state = running(self.count)
         self.now, self.events, self.order = 0.0, [], itertools.count()
         self.last_delivery = {}
-        self.alive = set(range(self.count))  # running, and not dismissed
+        self.alive = set(range(self.count))
         self.crashed, self.cuts, self.evicted = set(), set(), {}
-        self.tickets = {}  # of the nodes that are asking
+        self.tickets = {}
         self.epochs = {node: 0 for node in self.alive}
         self.history = [list(range(self.count))]
         self.calling = set()
@@ -231,24 +240,23 @@ class Simulation:
     def give_up(self, node, ticket):
         """The orchestrator answers a withdrawal; if no commit came first, the node asks again."""
         self.state.withdraw(node, self.now)
-        self.carry((node, "down"), lambda: self.told(node, Recall(node, ticket)))
+        self.carry((node, "down"), lambda: self.told(node, Recall(ticket)))
 
-    def told(self, node, effect):
+    def told(self, node, message, proposal=None, epoch=None):
         if node not in self.alive:
             return
-        if isinstance(effect, Dismiss):
+        if isinstance(message, Dismiss):
             self.alive.remove(node)
             return
-        ticket = effect.ticket if isinstance(effect, Recall) else effect.proposal.asks[node].ticket
-        if ticket != self.tickets.get(node):
+        if message.ticket != self.tickets.get(node):
             return
-        if isinstance(effect, Recall):
+        if isinstance(message, Recall):
             self.ask(node)
-        elif isinstance(effect, Commit):
-            self.epochs[node] = effect.proposal.epoch
+        elif isinstance(message, Commit):
+            self.epochs[node] = epoch
             del self.tickets[node]
         else:
-            self.at(self.rng.uniform(0, 0.3), self.connect, node, ticket, effect.proposal)
+            self.at(self.rng.uniform(0, 0.3), self.connect, node, message.ticket, proposal)
 
     def connect(self, node, ticket, proposal):
         failed = {peer: "no route" for peer in proposal.asks if not self.reaches(node, peer)}
@@ -262,7 +270,7 @@ class Simulation:
     def record(self, proposal):
         before, after = self.history[-1], list(proposal.asks)
         survivors = [node for node in before if node in after]
-        assert proposal.epoch == len(self.history), "an epoch has exactly one successor"
+        assert self.state.epoch == len(self.history), "an epoch has exactly one successor"
         assert survivors and after[: len(survivors)] == survivors
         assert not set(after) & set(self.evicted)
         assert proposal.ready == set(after)
@@ -279,17 +287,18 @@ class Simulation:
         while self.now < 45:
             self.now, _, action, args = heapq.heappop(self.events)
             action(*args)
-            for effect in self.state.advance(self.now):
-                if isinstance(effect, Commit):
-                    self.record(effect.proposal)
-                elif isinstance(effect, Dismiss) and effect.error == "evicted":
-                    self.evicted[effect.node] = effect.reason
-                    cut_off = any(effect.node in cut for cut in self.cuts)
-                    assert effect.node not in self.alive or cut_off, "a sound node was evicted"
-                broadcast = isinstance(effect, Propose | Commit)
-                for node in effect.proposal.asks if broadcast else [effect.node]:
-                    if broadcast or isinstance(effect, Recall | Dismiss):
-                        self.carry((node, "down"), lambda n=node, e=effect: self.told(n, e))
+            proposal = self.state.proposal
+            outbox = self.state.advance(self.now)
+            if any(isinstance(message, Commit) for _, message in outbox):
+                self.record(proposal)
+            for node, message in outbox:
+                if isinstance(message, Dismiss) and message.cause is Cause.EVICTED:
+                    self.evicted[node] = message.reason
+                    cut_off = any(node in cut for cut in self.cuts)
+                    assert node not in self.alive or cut_off, "a sound node was evicted"
+                if isinstance(message, Propose | Commit | Recall | Dismiss):
+                    news = node, message, self.state.proposal, self.state.epoch
+                    self.carry((node, "down"), lambda news=news: self.told(*news))
 
 
 def simulate(seed):

@@ -7,7 +7,7 @@ import time
 import msgpack
 import pytest
 
-from collective.cluster.orchestrator import link, membership, query_status, server
+from collective.cluster.orchestrator import client, membership, query_status, server
 from collective.config import Config
 from collective.errors import ClosedError, CollectiveTimeoutError, PeerLostError, UsageError
 from collective.transport import mesh, sockets
@@ -42,11 +42,8 @@ async def test_survivors_keep_their_order_and_ids_and_joiners_follow():
         assert await b.joiners(0, 0) == 0
         async with background(joiner.enter(["cpu"] * 2)) as entry:
             await job_status(address, lambda job: job["joiners"] and job["joiners"][0]["waiting"])
-            assert [await c.joiners(0, 0), await c.joiners(0, 1), await c.joiners(9, 0)] == [
-                0,
-                1,
-                1,
-            ]
+            answers = [await c.joiners(0, 0), await c.joiners(0, 1), await c.joiners(9, 0)]
+            assert answers == [0, 1, 1]
             a.crash()
             await asyncio.gather(c.reform(), b.reform(), entry)
         await check_mesh(b, c, joiner)
@@ -95,6 +92,16 @@ async def test_reform_times_out_naming_the_absent_ranks_and_can_be_tried_again()
 
 
 @on_uvloop
+async def test_reform_times_out_naming_the_ranks_that_have_not_connected():
+    a, b = await start(2)
+    b.probes[a.id] = a.probes[b.id] = asyncio.Event().wait
+    async with background(b.reform()):
+        with pytest.raises(CollectiveTimeoutError, match="rank 1 had not connected") as caught:
+            await a.reform(timeout=0.3)
+    assert caught.value.ranks == (1,)
+
+
+@on_uvloop
 async def test_too_few_survivors_wait_for_joiners():
     a, b = await start(2)
     await b.close()
@@ -112,10 +119,10 @@ async def test_a_failure_during_reform_leads_to_an_epoch_without_the_culprit(mon
     nodes = await start(3, transport="tcp")
     original = mesh.Mesh.build
 
-    async def build(self, plan, seconds):
+    async def build(self, spec, seconds):
         if self is nodes[2]._mesh:
             nodes[2].crash() if fault == "crashes" else self._acceptor.close()
-        return await original(self, plan, seconds)
+        return await original(self, spec, seconds)
 
     monkeypatch.setattr(mesh.Mesh, "build", build)
     outcomes = await asyncio.gather(*(node.reform() for node in nodes), return_exceptions=True)
@@ -151,7 +158,7 @@ async def test_a_lost_orchestrator_is_named_with_the_ranks_that_hosted_it():
 
 @on_uvloop
 async def test_a_silent_orchestrator_is_lost_but_a_members_only_once_it_is_suspected(monkeypatch):
-    monkeypatch.setattr(link, "_DOUBTED_SECONDS", 0.1)
+    monkeypatch.setattr(client, "_DOUBTED_SECONDS", 0.1)
     a, b = await start(2, peer_timeout=0.2)
     (outsider,) = await start(1, a.address, job="other", peer_timeout=0.2)
     with pytest.raises(TimeoutError):
@@ -270,7 +277,7 @@ async def test_status_shows_members_and_their_reports_as_plain_text(monkeypatch,
         for rank, report in enumerate(reports)
     ]
     await asyncio.gather(*(node.enter(["cpu"] * 2) for node in nodes))
-    nodes[3]._link._channel._on_message = lambda *_: None
+    nodes[3]._client._channel._on_message = lambda *_: None
     job = await job_status(address)
     assert (job["phase"], job["epoch"], job["joiners"]) == ("running", 0, [])
     assert [member["report"] for member in job["members"]] == [{0: ["wait\\n"]}, None, None, None]

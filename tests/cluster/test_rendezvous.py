@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from collective.address import parse_address
-from collective.cluster.orchestrator import locate
+from collective.cluster.orchestrator import locate, messages
 from collective.errors import (
     AuthError,
     ClosedError,
@@ -271,8 +271,9 @@ async def test_a_crowd_of_strangers_is_bounded_and_keeps_no_node_out(monkeypatch
     [
         struct.pack("!II", 1 << 31, 0),
         struct.pack("!II", 1, 0) + b"\xc1",
-        channel.frame(["arrive", {"job": 1}]),
-        channel.frame(["call", 0, "get", "key"]),
+        channel.frame(["Profile", 1]),
+        channel.frame(messages.Call(0, messages.Get("key"))),
+        channel.frame(messages.Commit(0)),
         channel.frame([]),
     ],
 )
@@ -313,10 +314,10 @@ async def test_a_crash_while_the_first_connections_are_made_is_named(monkeypatch
     address, original = free_address(), mesh.Mesh.build
     nodes = [Node(address=address, num_nodes=3, node_rank=rank) for rank in range(3)]
 
-    async def build(self, plan, seconds):
-        if plan.node_rank == culprit:
+    async def build(self, spec, seconds):
+        if spec.node_rank == culprit:
             return nodes[culprit].crash() or await asyncio.Event().wait()
-        return await original(self, plan, seconds)
+        return await original(self, spec, seconds)
 
     monkeypatch.setattr(mesh.Mesh, "build", build)
     errors = await asyncio.gather(*(node.enter() for node in nodes), return_exceptions=True)
@@ -334,6 +335,17 @@ async def test_jobs_of_different_names_never_mix():
         await check_mesh(*theirs)
         await ours[0].store("set", "key", b"\1")
         assert not await theirs[0].store("check", ["key"])
+
+
+@on_uvloop
+async def test_a_host_name_may_hold_lone_surrogates_and_is_shown_escaped(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "host\udc80")
+    async with standalone() as address:
+        nodes = await start(2, address, job="größe")
+        await check_mesh(*nodes)
+        assert nodes[0].formation.members[1].hostname == "host\\udc80"
+        job = await job_status(address, name="größe")
+        assert [member["hostname"] for member in job["members"]] == ["host\\udc80"] * 2
 
 
 @pytest.mark.parametrize("runs", [25, pytest.param(1000, marks=pytest.mark.slow)])

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import tracemalloc
+from typing import Any
 
 import pytest
 from hypothesis import given, settings
@@ -13,8 +14,10 @@ from hypothesis import strategies as st
 
 from collective.cluster.orchestrator import messages
 from collective.transport import channel, handshake, sharing, sockets
+from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.connection import RINGS_FILE_BYTES
 from collective.transport.handshake import Purpose, challenge, introduce
+from collective.transport.mesh import Endpoint
 from tests.meeting import on_uvloop
 
 fuzz = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -122,16 +125,18 @@ def test_no_bytes_pass_for_a_handshake(opening, rest, padding):
 
 plain = st.recursive(
     st.none() | st.booleans() | st.integers(-9, 9) | st.text(max_size=4) | st.binary(max_size=4),
-    lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.text(max_size=4), inner),
+    lambda inner: (
+        st.lists(inner, max_size=5).map(tuple) | st.dictionaries(st.text(max_size=4), inner)
+    ),
     max_leaves=6,
 )
 
 
 @fuzz
-@given(st.lists(st.tuples(st.lists(plain, max_size=3), st.binary()), max_size=3), st.integers(1, 9))
+@given(st.lists(st.tuples(plain, st.binary()), max_size=3), st.integers(1, 9))
 def test_frames_survive_any_cutting(frames, size):
     stream = b"".join(channel.frame(*frame) + frame[1] for frame in frames)
-    parser = channel.Parser()
+    parser = channel.Parser(Any)
     pieces = [stream[i : i + size] for i in range(0, len(stream), size)]
     assert [frame for piece in pieces for frame in parser.feed(piece)] == frames
 
@@ -140,25 +145,58 @@ def test_frames_survive_any_cutting(frames, size):
 @given(st.binary(max_size=40), st.booleans())
 def test_any_bytes_are_frames_or_a_protocol_error(data, framed):
     stream = struct.pack("!II", len(data), 0) + data if framed else data
-    with contextlib.suppress(channel.ProtocolError):
-        assert all(isinstance(message, list) for message, _ in channel.Parser().feed(stream))
+    with contextlib.suppress(ProtocolError):
+        frames = channel.Parser(messages.ToOrchestrator).feed(stream)
+        assert all(isinstance(message, Message) for message, _ in frames)
 
 
 @fuzz
 @given(plain)
 def test_records_of_the_wrong_shape_are_protocol_errors(value):
-    for read in (messages.read_profile, messages.read_ask, lambda v: messages.read_roster([v])):
-        with pytest.raises(channel.ProtocolError):
-            read(value)
+    for kind in (messages.Profile, messages.Ask, messages.Roster, messages.Member):
+        for data in (value, (kind.__name__, value)):
+            with pytest.raises(ProtocolError):
+                decode(encode(data), kind)
+
+
+OPTIONS = dict.fromkeys(messages.AGREED_OPTIONS, "auto")
+PROFILE = messages.Profile("job", 2, 1, False, OPTIONS, "host", "name", 1, True)
+ASK = messages.Ask(0, ("cpu",), 1, 2.0, Endpoint("host", (sockets.Address("::1", 1),), None))
+
+
+@pytest.mark.parametrize(
+    ("message", "field", "value"),
+    [
+        (PROFILE, "num_nodes", 0),
+        (PROFILE, "num_nodes", 4097),
+        (PROFILE, "node_rank", -1),
+        (PROFILE, "node_rank", 2),
+        (PROFILE, "options", {"transport": "auto"}),
+        (PROFILE, "options", OPTIONS | {"transport": 1}),
+        (ASK, "devices", ["cpu"] * 1025),
+        (ASK, "devices", ["cpu\n"]),
+        (ASK, "patience", 0.0),
+        (ASK, "patience", float("nan")),
+        (ASK, "endpoint", ["host", [["name", 1]], None]),
+        (ASK, "endpoint", ["host", [["::1", 0]], None]),
+        (ASK, "endpoint", ["host", [["::1", 1]] * 65, None]),
+        (ASK, "endpoint", ["host", [], "another-service"]),
+    ],
+)
+def test_a_field_beyond_its_limits_is_a_protocol_error(message, field, value):
+    assert decode(encode(message), messages.ToOrchestrator) == message
+    fields = {name: getattr(message, name) for name in message.__struct_fields__} | {field: value}
+    with pytest.raises(ProtocolError):
+        decode(encode([type(message).__name__, *fields.values()]), messages.ToOrchestrator)
 
 
 def test_a_length_is_checked_and_allocates_nothing():
     for lengths in ((1 << 31, 0), (1, 1 << 31)):
-        with pytest.raises(channel.ProtocolError, match="limit"):
-            list(channel.Parser().feed(struct.pack("!II", *lengths)))
+        with pytest.raises(ProtocolError, match="limit"):
+            list(channel.Parser(Any).feed(struct.pack("!II", *lengths)))
     tracemalloc.start()
     try:
-        assert not list(channel.Parser().feed(struct.pack("!II", 1 << 24, 1 << 26)))
+        assert not list(channel.Parser(Any).feed(struct.pack("!II", 1 << 24, 1 << 26)))
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
@@ -182,10 +220,10 @@ async def test_a_channel_delivers_last_words_and_then_the_reset_behind_them(ques
         await sockets.readable(listener)
         with listener.accept()[0] as theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            theirs.send(channel.frame(["farewell"]))
+            theirs.send(channel.frame(messages.Waitlisted()))
     heard, lost = [], asyncio.Event()
-    ours.start(lambda message, _: heard.append(message), lambda _: lost.set())
+    ours.start(messages.ToNode, lambda message, _: heard.append(message), lambda _: lost.set())
     for _ in range(questions):
-        ours.send(["anyone there?"])
+        ours.send(messages.Ping())
     await lost.wait()
-    assert heard == [["farewell"]]
+    assert heard == [messages.Waitlisted()]

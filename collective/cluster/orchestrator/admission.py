@@ -1,4 +1,4 @@
-"""Whether a newcomer fits with the nodes that are already there. No I/O."""
+"""Whether a newcomer fits with the nodes that are already there. Nothing here does I/O."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,9 +6,9 @@ from collective.cluster.orchestrator.messages import Profile
 
 
 def disagreement(new: Profile, old: Profile) -> str | None:
-    """Why two nodes cannot be in one job, if they cannot."""
-    ours: dict[str, object] = dict(new.options)
-    theirs: dict[str, object] = dict(old.options)
+    """Return why two nodes cannot be in one job, if they cannot."""
+    ours: dict[str, object] = dict(new.options.items())
+    theirs: dict[str, object] = dict(old.options.items())
     if not new.join:
         ours["num_nodes"], theirs["num_nodes"] = new.num_nodes, old.num_nodes
     if differing := [name for name in ours if ours[name] != theirs[name]]:
@@ -28,7 +28,7 @@ def disagreement(new: Profile, old: Profile) -> str | None:
 def objection(
     new: Profile, starters: Sequence[Profile], founders: Mapping[int, Profile], intact: bool
 ) -> str | None:
-    """Why `new` can be in neither this run's start-up nor the next one's.
+    """Return why `new` can be in neither this run's start-up nor the next one's.
 
     `founders` are the nodes that started the current run and are still in it, by their node rank
     then. While it is `intact`, none has left, so there is no sign that a next run is coming.
@@ -52,8 +52,8 @@ def objection(
 
 
 def assign_ranks(claims: Mapping[int, int | None]) -> dict[int, int]:
-    """Node rank to node. Claims hold; the other nodes fill the gaps in their order of arrival."""
-    seats = {rank: node for node, rank in claims.items() if rank is not None}
-    gaps = [rank for rank in range(len(claims)) if rank not in seats]
-    seats |= zip(gaps, (node for node, rank in claims.items() if rank is None), strict=False)
-    return dict(sorted(seats.items()))
+    """Map node ranks to nodes. Claims hold, and the other nodes fill the gaps as they arrived."""
+    ranked = {rank: node for node, rank in claims.items() if rank is not None}
+    gaps = [rank for rank in range(len(claims)) if rank not in ranked]
+    ranked |= zip(gaps, (node for node, rank in claims.items() if rank is None), strict=False)
+    return dict(sorted(ranked.items()))

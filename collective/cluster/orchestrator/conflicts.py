@@ -1,13 +1,14 @@
-"""The largest set of nodes that can all reach one another. No I/O."""
+"""The largest set of nodes that can all reach one another. Nothing here does I/O."""
 
 import functools
 from collections.abc import Iterable, Sequence
 
-_EXACT = 24  # contested nodes up to which every choice is tried
+# With up to this many contested nodes, every choice is tried.
+_EXACT = 24
 
 
 def largest_peaceful_set(nodes: Sequence[int], conflicts: Iterable[tuple[int, int]]) -> set[int]:
-    """The most nodes with no conflict among them. Of equal sets, earlier nodes win.
+    """Return the most nodes with no conflict among them. Of equal sets, earlier nodes win.
 
     Beyond `_EXACT` contested nodes the least contested are taken first, which is still exact for
     a clean partition.

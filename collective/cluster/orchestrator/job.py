@@ -1,18 +1,17 @@
-"""One job at the orchestrator: its nodes' messages in, the membership's decisions out."""
+"""One job at the orchestrator: its nodes' messages come in, and the decisions about them go out."""
 
 import asyncio
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from collective.cluster.orchestrator import effects, messages
-from collective.cluster.orchestrator.effects import Proposal
-from collective.cluster.orchestrator.membership import Membership, Node
+from collective.cluster.orchestrator import messages
+from collective.cluster.orchestrator.membership import Membership, NodeRecord
 from collective.cluster.orchestrator.store import Answers, Store, Waiter
 from collective.errors import UsageError, printable
-from collective.transport.channel import Channel, Message, pack
+from collective.transport.channel import Channel
+from collective.transport.codec import ProtocolError, encode
 
 log = logging.getLogger("collective.cluster.orchestrator")
 
@@ -22,7 +21,7 @@ _MAX_WAITERS = 1 << 20
 
 @dataclass(eq=False)
 class Session:
-    """One authenticated connection."""
+    """One authenticated connection. It `hosts` if it is from the orchestrator's own process."""
 
     id: int
     channel: Channel
@@ -30,21 +29,26 @@ class Session:
     job: "Job | None" = None
     waiters: dict[int, Waiter] = field(default_factory=dict)
     introduced: asyncio.Event = field(default_factory=asyncio.Event)
+    reported: asyncio.Event = field(default_factory=asyncio.Event)
+    report: bytes | None = None
 
 
 class Job:
-    """`on_change` is called after nodes may have come or gone."""
+    """Drives a job's membership and serves its store.
+
+    `sessions` holds exactly the membership's nodes, and `on_change` is called after any may have
+    come or gone.
+    """
 
     def __init__(self, name: str, on_change: Callable[["Job"], None]) -> None:
         self.name = name
-        self.sessions: dict[int, Session] = {}  # exactly the membership's nodes
+        self.sessions: dict[int, Session] = {}
         self.state = Membership()
         self.store_used = False
         self._on_change = on_change
         self._store = Store()
         self._answers = Answers()
-        self._seated: dict[int, messages.Ask] = {}
-        # Counted in ticks: while this process is stalled, no node's time runs out.
+        # Time is counted in ticks, so that no node's time runs out while this process is stalled.
         self._now = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -65,121 +69,97 @@ class Job:
             self._timer.cancel()
         for node in self.state.starters.values():
             if node.ask and not self.state.members:
-                self.sessions[node.id].channel.send(["missing", *self._absent(node.id)])
+                self.sessions[node.id].channel.send(self.state.absent(node.id, self._now))
 
-    def handle(self, session: Session, message: Message, attachment: bytes) -> None:
+    def handle(self, session: Session, message: messages.ToOrchestrator, attachment: bytes) -> None:
         node, now = session.id, self._now
-        if node not in self.sessions:
-            return  # dismissed, and it will read that in time
         match message:
-            case ["call", int(call), *request] if node in self.state.members:
+            case messages.Call(number, messages.Leave()):
+                self.leave(session)
+                return session.channel.send(messages.Reply(number))
+            # A node that was dismissed may go on sending until it has read that.
+            case _ if node not in self.sessions:
+                return
+            case messages.Call(number, request) if node in self.state.members:
                 try:
-                    return self._call(session, call, request, attachment)
+                    return self._call(session, number, request, attachment)
                 except UsageError as error:
-                    return session.channel.send(["refuse", call, str(error)])
-            case ["cancel", int(call)]:
-                if waiter := session.waiters.pop(call, None):
+                    return session.channel.send(messages.Refusal(number, str(error)))
+            case messages.Cancel(number):
+                if waiter := session.waiters.pop(number, None):
                     self._store.withdraw(waiter)
                 return
-            case ["ask", *fields]:
-                self.state.ask(node, messages.read_ask(fields), now)
-            case ["ready", int(ticket)]:
+            case messages.Ask():
+                self.state.ask(node, message, now)
+            case messages.Ready(ticket):
                 self.state.ready(node, ticket)
-            case ["failed", int(ticket), dict(peers), bool(misconfigured)] if all(
-                isinstance(why, str) for why in peers.values()
-            ):
+            case messages.Failed(ticket, peers, misconfigured):
                 reasons = {peer: printable(why, 500) for peer, why in peers.items()}
                 self.state.failed(node, ticket, reasons, misconfigured, now)
-            case ["withdraw", int(ticket)]:
-                session.channel.send(["absent", ticket, *self._absent(node)])
+            case messages.Withdraw(ticket):
+                session.channel.send(messages.Withdrawn(ticket, self.state.absent(node, now)))
                 self.state.withdraw(node, now)
-            case ["suspect", int(epoch), int(accused), bool(unreachable)]:
+            case messages.Suspect(epoch, accused, unreachable):
                 self.state.suspect(node, epoch, accused, unreachable, now)
             case _:
-                raise messages.malformed(message)
+                raise ProtocolError(f"an unexpected {type(message).__name__}")
         self._advance()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> messages.JobStatus:
         state = self.state
-        phase = "starting" if not state.members else "reforming" if state.reforming else "running"
-        seats = state.starting_seats()
-        starting = [self._describe(state.starters[n], rank) for rank, n in seats.items()]
-        running = [
-            self._describe(state.members[n], rank)
-            for rank, n in enumerate(state.seats)
-            if n in state.members
-        ]
+        starting = [_describe(node, rank) for rank, node in state.starters_by_rank().items()]
+        running, first_rank = [], 0
+        for node_rank, (node, ask) in enumerate(state.committed.items()):
+            if member := state.members.get(node):
+                running.append(_describe(member, node_rank, ask, first_rank))
+            first_rank += len(ask.devices)
         first = next(iter(state.starters.values()), None)
-        expected = len(state.seats) or (first.profile.num_nodes if first else 0)
-        here = {member["node_rank"] for member in running or starting}
-        return {
-            "phase": phase,
-            "epoch": state.epoch if state.members else None,
-            "num_nodes": expected,
-            "members": running or starting,
-            "missing": [rank for rank in range(expected) if rank not in here],
-            "joiners": [self._describe(joiner, None) for joiner in state.joiners.values()],
-            "next_run": starting if running else [],
-        }
+        expected = len(state.committed) or (first.profile.num_nodes if first else 0)
+        here = {member.node_rank for member in running or starting}
+        return messages.JobStatus(
+            phase="starting" if not running else "reforming" if state.reforming else "running",
+            epoch=state.epoch if running else None,
+            num_nodes=expected,
+            members=running or starting,
+            missing=[rank for rank in range(expected) if rank not in here],
+            joiners=[_describe(joiner, None) for joiner in state.joiners.values()],
+            next_run=starting if running else [],
+        )
 
-    def _describe(self, node: Node, node_rank: int | None) -> dict[str, Any]:
-        seated = self._seated.get(node.id) if node.id in self.state.members else None
-        ask = seated or node.ask
-        ranks = None
-        if seated:
-            first = sum(len(a.devices) for a in list(self._seated.values())[:node_rank])
-            ranks = list(range(first, first + len(seated.devices)))
-        return {
-            "id": node.id,
-            "node_rank": node_rank,
-            "ranks": ranks,
-            "hostname": node.profile.hostname,
-            "pid": node.profile.pid,
-            "devices": list(ask.devices) if ask else [],
-            "compiled": node.profile.compiled,
-            "waiting": node.since is not None,
-            "report": None,
-        }
-
-    def _absent(self, node: int) -> tuple[list[int], str]:
-        return self.state.absent(node, self._now)
-
-    def _call(self, session: Session, call: int, request: Message, attachment: bytes) -> None:
+    def _call(self, session: Session, number: int, request: messages.Request, value: bytes) -> None:
         store = self._store
 
-        def reply(value: object = None, attached: bytes = b"") -> None:
-            session.waiters.pop(call, None)
-            session.channel.send(["reply", call, value], attached)
+        def reply(answer: int | None = None, attachment: bytes = b"") -> None:
+            session.waiters.pop(number, None)
+            session.channel.send(messages.Reply(number, answer), attachment)
 
-        def wait(keys: list[str], wake: Callable[[], None]) -> None:
+        def wait(keys: Sequence[str], wake: Callable[[], None]) -> None:
             if len(session.waiters) >= _MAX_WAITERS:
                 raise UsageError(f"store: a node may have {_MAX_WAITERS} calls waiting at most.")
             if waiter := store.wait(keys, wake):
-                session.waiters[call] = waiter
+                session.waiters[number] = waiter
 
-        if call in session.waiters:
-            raise messages.malformed(["call"])
-        self.store_used |= request[:1] != ["joiners"]
+        if number in session.waiters or isinstance(request, messages.Status):
+            raise ProtocolError("an unexpected Call")
+        self.store_used |= not isinstance(request, messages.Joiners)
         match request:
-            case ["joiners", int(epoch), int(group), int(count)]:
+            case messages.Joiners(epoch, group, count):
                 waiting = self.state.waiting_joiners
                 current = epoch == self.state.epoch
                 reply(self._answers.fix(group, count, waiting) if current else waiting)
-            case ["set", str(key)]:
-                store.set(key, attachment)
+            case messages.Set(key):
+                store.set(key, value)
                 reply()
-            case ["get", str(key)]:
+            case messages.Get(key):
                 wait([key], lambda: reply(None, store.values[key]))
-            case ["add", str(key), int(amount)]:
+            case messages.Add(key, amount):
                 reply(store.add(key, amount))
-            case ["check", list(keys)] if all(isinstance(key, str) for key in keys):
-                reply(all(key in store.values for key in keys))
-            case ["wait", list(keys)] if all(isinstance(key, str) for key in keys):
+            case messages.Wait(keys):
                 wait(keys, reply)
-            case ["delete", str(key)]:
+            case messages.Check(keys):
+                reply(all(key in store.values for key in keys))
+            case messages.Delete(key):
                 reply(store.values.pop(key, None) is not None)
-            case _:
-                raise messages.malformed(["call"])
 
     def _drop(self, session: Session) -> None:
         del self.sessions[session.id]
@@ -192,42 +172,36 @@ class Job:
         self._advance()
 
     def _advance(self) -> None:
-        for effect in self.state.advance(self._now):
-            match effect:
-                case effects.Propose(proposal):
-                    self._propose(proposal)
-                case effects.Commit(proposal):
-                    self._commit(proposal)
-                case effects.Recall(node, ticket):
-                    self._tell(node, ["recall", ticket])
-                case effects.Waitlist(node):
-                    self._tell(node, ["waitlisted"])
-                case effects.Dismiss(node, error, reason, node_ranks):
-                    log.info("job %r: dismissed a node: %s", self.name, reason)
-                    self._tell(node, ["dismiss", error, reason, node_ranks])
-                    if session := self.sessions.get(node):
-                        self._drop(session)
-        if not self.state.members and self._store.values:
+        state, epoch, roster = self.state, self.state.epoch, b""
+        for node, message in state.advance(self._now):
+            if (session := self.sessions.get(node)) is None:
+                continue
+            if isinstance(message, messages.Propose):
+                roster = roster or encode(state.roster(os.urandom(16).hex()))
+                session.channel.send(message, roster)
+            else:
+                session.channel.send(message)
+            if isinstance(message, messages.Dismiss):
+                log.info("job %r: dismissed a node: %s", self.name, message.reason)
+                self._drop(session)
+        if state.epoch != epoch:
+            log.info("job %r: epoch %d has %d nodes", self.name, state.epoch, len(state.members))
+            self._answers = Answers()
+        if not state.members and self._store.values:
             self._store = Store()
-        if self._timer is None and (self.state.proposal or self.state.reforming):
+        if self._timer is None and (state.proposal or state.reforming):
             self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
         self._on_change(self)
 
-    def _tell(self, node: int, message: Message, attachment: bytes = b"") -> None:
-        if session := self.sessions.get(node):
-            session.channel.send(message, attachment)
 
-    def _propose(self, proposal: Proposal) -> None:
-        nodes = [node for n in proposal.asks if (node := self.state.find(n))]
-        roster = pack([messages.write_seat(n.id, n.profile, proposal.asks[n.id]) for n in nodes])
-        host = next((node.id for node in nodes if node.hosts), None)
-        key = f"{os.urandom(16).hex()}-{proposal.epoch}"
-        for rank, (n, ask) in enumerate(proposal.asks.items()):
-            terms = [proposal.epoch, key, rank, proposal.patience, host]
-            self._tell(n, ["propose", ask.ticket, *terms], roster)
-
-    def _commit(self, proposal: Proposal) -> None:
-        log.info("job %r: epoch %d has %d nodes", self.name, proposal.epoch, len(proposal.asks))
-        self._answers, self._seated = Answers(), proposal.asks
-        for node, ask in proposal.asks.items():
-            self._tell(node, ["commit", ask.ticket])
+def _describe(
+    node: NodeRecord, node_rank: int | None, committed: messages.Ask | None = None, first: int = 0
+) -> messages.NodeStatus:
+    """A member has the ask that its epoch `committed`, and its ranks begin at `first`."""
+    ask, profile = committed or node.ask, node.profile
+    devices = ask.devices if ask else ()
+    ranks = list(range(first, first + len(devices))) if committed else None
+    waiting = node.since is not None
+    return messages.NodeStatus(
+        node.id, node_rank, ranks, profile.hostname, profile.pid, devices, profile.compiled, waiting
+    )

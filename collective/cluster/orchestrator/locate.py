@@ -11,12 +11,14 @@ from collective.address import Address, is_loopback, is_wildcard, parse_address
 from collective.config import Config
 from collective.errors import AuthError, ConfigError
 from collective.transport import handshake, hosts, sockets
+from collective.transport.handshake import Purpose
 from collective.transport.sockets import explain
 from collective.transport.waiting import patience
 
 log = logging.getLogger("collective.cluster.orchestrator")
 
-FOREIGN_SECONDS = 5.0  # how long a port may be held by something that does not greet
+# Something that holds the port for this long without a greeting is taken for another service.
+FOREIGN_SECONDS = 5.0
 _CONNECT_SECONDS = 3.0
 _NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
@@ -35,13 +37,17 @@ class UnreachableError(Exception):
 
 @dataclass(frozen=True)
 class Site:
-    """The coordinator address, looked up."""
+    """The coordinator address, with the `ips` that it stands for.
+
+    `interface` holds the addresses of the option of that name. At a `private` site, every listener
+    stays on loopback.
+    """
 
     config: Config
     address: Address
     ips: list[str]
-    interface: list[str]  # the addresses of the option `interface`
-    private: bool  # every listener stays on loopback
+    interface: list[str]
+    private: bool
 
     @classmethod
     async def find(cls, config: Config) -> "Site":
@@ -70,7 +76,7 @@ class Site:
         return cls(config, address, ips, interface, private)
 
     def listen(self, insist: bool) -> list[socket.socket]:
-        """Listeners at the address, or none if it is another host's.
+        """Return listeners at the address, or none if it is another host's.
 
         With `insist` the option `interface` may stand in for an address that is forwarded here. A
         port in use is an UnreachableError, or with `insist` a ConfigError.
@@ -107,7 +113,7 @@ class Site:
         return listeners
 
     def connection_hosts(self, local_ends: list[str]) -> list[str]:
-        """Where this node listens for connections, given its end of the orchestrator connection.
+        """Return where this node listens for peers, given its end of the orchestrator connection.
 
         A node that comes out on loopback is on the orchestrator's host. It dials remote nodes.
         """
@@ -115,7 +121,7 @@ class Site:
         return self.interface or [ip for ip in ips if not is_loopback(ip)] or ips or ["127.0.0.1"]
 
     async def dial(self, silence: float = 0) -> socket.socket:
-        """An authenticated connection to the orchestrator, at whichever address answers first."""
+        """Connect to the orchestrator and authenticate, at whichever address answers first."""
         ips, silence = self.ips, max(silence, FOREIGN_SECONDS)
         if is_wildcard(self.address.host):
             ips = self.interface or ["::1" if ":" in self.address.host else "127.0.0.1"]
@@ -142,13 +148,10 @@ class Site:
                 sock = await sockets.dial(Address(ip, self.address.port))
         except OSError as error:
             raise UnreachableError(explain(error)) from None
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(sock)
+        with sockets.closed_on_failure(sock):
             try:
                 async with patience(silence):
-                    await handshake.introduce(
-                        sock, handshake.Purpose.ORCHESTRATOR, self.config.token
-                    )
+                    await handshake.introduce(sock, Purpose.ORCHESTRATOR, self.config.token)
                 sockets.keep_alive(sock, self.config.peer_timeout)
             except handshake.ProofError as error:
                 raise AuthError(
@@ -171,7 +174,6 @@ class Site:
             except OSError:
                 reason = "it hangs up without a word"
                 raise UnreachableError(reason, _foreign(self.address, reason)) from None
-            undo.pop_all()
         return sock
 
 

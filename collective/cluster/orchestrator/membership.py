@@ -8,38 +8,50 @@ one proposal exists at a time, so each epoch has one successor.
 Each event is a method. `advance` then returns what the nodes must be told.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
-from collective.cluster.orchestrator import admission
+from collective.cluster.orchestrator import admission, messages
 from collective.cluster.orchestrator.conflicts import largest_peaceful_set
-from collective.cluster.orchestrator.effects import (
-    Commit,
-    Dismiss,
-    Effect,
-    Proposal,
-    Propose,
-    Recall,
-    Waitlist,
-)
-from collective.cluster.orchestrator.messages import Ask, Profile
+from collective.cluster.orchestrator.messages import Absent, Ask, Cause, Delay, Profile
 from collective.errors import name_all
 
-GRACE = 1.0  # seconds for a suspected member, or a recalled joiner, to ask
-SETTLE = 0.25  # seconds for the rest of a partition's suspicions to come in
+# A suspected member, or a recalled joiner, has this many seconds to ask.
+GRACE = 1.0
+# After one suspicion, the rest of a partition's have this many seconds to come in.
+SUSPICION_WINDOW = 0.25
 
 
 @dataclass
-class Node:
+class NodeRecord:
+    """What is known of a starter, a member or a joiner.
+
+    Attributes:
+        hosts: The orchestrator lives in its process.
+        since: When it began to want the next epoch. A recall keeps this.
+        recalled: When it was recalled, until it asks again.
+    """
+
     id: int
     profile: Profile
-    hosts: bool  # the orchestrator lives in its process
+    hosts: bool
     ask: Ask | None = None
-    since: float | None = None  # when it began to want the next epoch; a recall keeps this
-    recalled: float | None = None  # when, while it has not asked again
+    since: float | None = None
+    recalled: float | None = None
     patience: float = 0.0
+
+
+@dataclass
+class Proposal:
+    """The next epoch. `asks` is in the order of node ranks, and its commit evicts `left_out`."""
+
+    asks: dict[int, Ask]
+    patience: float
+    made: float
+    left_out: dict[int, str]
+    ready: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -50,23 +62,30 @@ class Suspicion:
 
 
 class Membership:
-    """The nodes of one job name: a run's members and joiners, and the next run's starters."""
+    """The nodes of one job name: a run's members and joiners, and the next run's starters.
+
+    Everything is keyed by the nodes' ids. `members` is in the order of node ranks, and `starters`
+    and `joiners` are in the order of arrival. `committed` holds the asks that made this epoch, in
+    the order of node ranks, and keeps those of members that have gone since.
+    """
 
     def __init__(self) -> None:
         self.epoch = -1
-        self.members: dict[int, Node] = {}  # in the order of their node ranks
-        self.starters: dict[int, Node] = {}  # in the order of their arrival, like the joiners
-        self.joiners: dict[int, Node] = {}
-        self.seats: list[int] = []  # the epoch's nodes by node rank, those gone too
+        self.members: dict[int, NodeRecord] = {}
+        self.starters: dict[int, NodeRecord] = {}
+        self.joiners: dict[int, NodeRecord] = {}
+        self.committed: dict[int, Ask] = {}
         self.proposal: Proposal | None = None
         self._founders: list[int] = []
-        self._suspicions: dict[tuple[int, int], Suspicion] = {}  # by (accuser, accused)
-        self._came: set[int] = set()  # node ranks at start-up, later nodes, that ever asked
-        self._roll_called = False
-        self._attempts = 0
-        self._effects: list[Effect] = []
+        # The key of a suspicion is its accuser and its accused.
+        self._suspicions: dict[tuple[int, int], Suspicion] = {}
+        # Those who asked in this round are not blamed for having given up. At start-up they are
+        # known by node rank.
+        self._came: set[int] = set()
+        self._joiners_recalled = False
+        self._outbox: list[tuple[int, messages.ToNode]] = []
 
-    def find(self, node: int) -> Node | None:
+    def find(self, node: int) -> NodeRecord | None:
         return self.members.get(node) or self.starters.get(node) or self.joiners.get(node)
 
     @property
@@ -75,30 +94,19 @@ class Membership:
 
     @property
     def waiting_joiners(self) -> int:
-        """Joiners that are known to be alive, or are just being asked whether they are."""
-        return sum(j.ask is not None or self._roll_called for j in self.joiners.values())
+        """Count the joiners that are known to be alive, or are being asked whether they are."""
+        return sum(j.ask is not None or self._joiners_recalled for j in self.joiners.values())
 
     def arrive(self, node: int, profile: Profile, hosts: bool = False) -> None:
         if profile.join:
-            reference = next(iter((self.members or self.starters).values()), None)
-            reason = reference and admission.disagreement(profile, reference.profile)
-        else:
-            founders = {
-                rank: self.members[n].profile
-                for rank, n in enumerate(self._founders)
-                if n in self.members
-            }
-            intact = 0 < len(founders) == len(self._founders)
-            starters = [starter.profile for starter in self.starters.values()]
-            reason = admission.objection(profile, starters, founders, intact)
-        if reason:
-            self._effects.append(Dismiss(node, "config", reason))
-        elif not profile.join:
-            self.starters[node] = Node(node, profile, hosts)
-        else:
-            self.joiners[node] = Node(node, profile, hosts)
-            if self.members:
-                self._effects.append(Waitlist(node))
+            return self._admit_joiner(NodeRecord(node, profile, hosts))
+        ranked = enumerate(self._founders)
+        founders = {rank: self.members[n].profile for rank, n in ranked if n in self.members}
+        intact = 0 < len(founders) == len(self._founders)
+        starters = [starter.profile for starter in self.starters.values()]
+        if reason := admission.objection(profile, starters, founders, intact):
+            return self._dismiss(node, Cause.CONFIG, reason)
+        self.starters[node] = NodeRecord(node, profile, hosts)
 
     def ask(self, node: int, ask: Ask, now: float) -> None:
         if (asker := self.find(node)) is None:
@@ -114,7 +122,7 @@ class Membership:
         if (asker := self.find(node)) is None:
             return
         if node in self.starters and not self.members:
-            self._came |= {rank for rank, n in self.starting_seats().items() if n == node}
+            self._came |= {rank for rank, s in self.starters_by_rank().items() if s is asker}
         asker.ask = asker.since = asker.recalled = None
         if self._proposed(node):
             self._abort(now)
@@ -122,7 +130,7 @@ class Membership:
     def leave(self, node: int, now: float) -> None:
         """The node has closed, or its connection has."""
         if self._proposed(node) and not self.members:
-            self._fail_start("lost", [node], "left before the nodes had connected to each other")
+            self._fail_start([node], "left before the nodes had connected to each other")
         elif self._proposed(node):
             self.withdraw(node, now)
         self._forget(node)
@@ -145,18 +153,20 @@ class Membership:
         peers = {p: why for p, why in peers.items() if p != node and p in self.proposal.asks}
         if not self.members:
             why = next(iter(peers.values()), "no reason was given")
-            error: Literal["config", "lost"] = "config" if misconfigured else "lost"
+            cause = Cause.CONFIG if misconfigured else Cause.LOST
             if 0 < len(peers) < max(2, len(self.proposal.asks) - 1):
-                self._fail_start(error, peers, f"could not be reached by {self._name(node)}: {why}")
-            else:
-                self._fail_start(error, [node], f"could reach no other node: {why}")
-            return
+                what = f"could not be reached by {self._name(node)}: {why}"
+                return self._fail_start(list(peers), what, cause)
+            return self._fail_start([node], f"could reach no other node: {why}", cause)
         self._abort(now)
         for peer, why in peers.items():
             self._accuse(node, peer, Suspicion(now, True, f"could not connect to it ({why})"))
 
-    def advance(self, now: float) -> list[Effect]:
-        """Make every decision that is due. Call it after each event, and as time passes."""
+    def advance(self, now: float) -> list[tuple[int, messages.ToNode]]:
+        """Make every decision that is due, and return each message with the node that it is for.
+
+        Call it after each event, and as time passes.
+        """
         if proposal := self.proposal:
             if len(proposal.ready) == len(proposal.asks):
                 self._commit(proposal)
@@ -167,53 +177,66 @@ class Membership:
                 self._consider_reform(now)
             elif self.starters:
                 self._consider_start(now)
-        effects, self._effects = self._effects, []
-        return effects
+        outbox, self._outbox = self._outbox, []
+        return outbox
 
-    def absent(self, node: int, now: float) -> tuple[list[int], str]:
-        """Whom `node` is waiting for (node ranks for a starter, else nodes), and for what."""
+    def roster(self, nonce: str) -> messages.Roster:
+        """Describe the proposal that `advance` has just made."""
+        assert self.proposal is not None
+        asks, epoch, patience = self.proposal.asks, self.epoch + 1, self.proposal.patience
+        nodes = self._records(asks)
+        members = tuple(_member(node.id, node.profile, asks[node.id]) for node in nodes)
+        endpoints = tuple(ask.endpoint for ask in asks.values())
+        host = next((rank for rank, node in enumerate(nodes) if node.hosts), None)
+        return messages.Roster(epoch, f"{nonce}-{epoch}", patience, members, endpoints, host)
+
+    def absent(self, node: int, now: float) -> Absent:
+        """Return whom `node` is waiting for, and for what."""
         if node in self.joiners:
-            return [], "the job did not call reform()" if self.members else "the job did not start"
+            return Absent((), Delay.JOB_NOT_REFORMING if self.members else Delay.JOB_NOT_STARTED)
         if node in self.starters:
-            seats = self.starting_seats()
-            here = {rank for rank, n in seats.items() if self.starters[n].ask}
+            here = {rank for rank, starter in self.starters_by_rank().items() if starter.ask}
             missing = set(range(self.starters[node].profile.num_nodes)) - here
             if self.members:
-                return sorted(missing), "still ran an earlier job of this name (see join=True)"
-            if self.proposal:
-                late = [r for r, n in seats.items() if n not in self.proposal.ready and n != node]
-                return late, "had not connected to the other nodes"
-            return sorted(missing - self._came or missing), "had not arrived"
+                return Absent(tuple(sorted(missing)), Delay.EARLIER_RUN)
+            if not self.proposal:
+                return Absent(tuple(sorted(missing - self._came or missing)), Delay.NOT_ARRIVED)
         if self.proposal:
-            late = [n for n in self.proposal.asks if n not in self.proposal.ready and n != node]
-            return late, "had not connected to the other nodes"
+            done = self.proposal.ready | {node}
+            late = {rank: n for rank, n in enumerate(self.proposal.asks) if n not in done}
+            return Absent(tuple(late.values() if self.members else late), Delay.NOT_CONNECTED)
         overdue = self._overdue(now)
-        awaited = [n for n, m in self.members.items() if m.ask is None and n not in overdue]
+        awaited = tuple(n for n, m in self.members.items() if m.ask is None and n not in overdue)
         if awaited:
-            return [n for n in awaited if n not in self._came] or awaited, "had not called reform()"
-        lost = [n for n in self.seats if n not in self.members or n in overdue]
+            never_came = tuple(n for n in awaited if n not in self._came)
+            return Absent(never_came or awaited, Delay.NOT_REFORMING)
+        lost = tuple(n for n in self.committed if n not in self.members or n in overdue)
         wanted = max((m.ask.min_nodes for m in self.members.values() if m.ask), default=1)
-        return lost, f"too few nodes were left or had joined for min_nodes={wanted}"
+        return Absent(lost, Delay.TOO_FEW, wanted)
 
-    def starting_seats(self) -> dict[int, int]:
-        return admission.assign_ranks({n: s.profile.node_rank for n, s in self.starters.items()})
+    def starters_by_rank(self) -> dict[int, NodeRecord]:
+        claims = {n: starter.profile.node_rank for n, starter in self.starters.items()}
+        return {rank: self.starters[n] for rank, n in admission.assign_ranks(claims).items()}
+
+    def _records(self, nodes: Iterable[int]) -> list[NodeRecord]:
+        return [record for node in nodes if (record := self.find(node))]
 
     def _consider_start(self, now: float) -> None:
         wanted = next(iter(self.starters.values())).profile.num_nodes
         if len(self.starters) == wanted and all(s.ask for s in self.starters.values()):
-            self._propose([self.starters[n] for n in self.starting_seats().values()], {}, now)
+            self._propose(self.starters_by_rank().values(), {}, now)
 
     def _consider_reform(self, now: float) -> None:
         askers = [member for member in self.members.values() if member.ask]
         if not askers:
-            self._roll_called &= self.reforming
+            self._joiners_recalled &= self.reforming
             return
         left_out = self._overdue(now)
         if len(askers) + len(left_out) < len(self.members):
             return
-        if not self._roll_called:
+        if not self._joiners_recalled:
             # A joiner may have waited for hours. One that has stopped must not stall the members.
-            self._roll_called = True
+            self._joiners_recalled = True
             self._recall(self.joiners.values(), now)
         if any(j.recalled is not None and now < j.recalled + GRACE for j in self.joiners.values()):
             return
@@ -224,7 +247,7 @@ class Membership:
             for pair, suspicion in self._suspicions.items()
             if suspicion.unreachable and present.issuperset(pair)
         }
-        if any(now < suspicion.when + SETTLE for suspicion in conflicts.values()):
+        if any(now < suspicion.when + SUSPICION_WINDOW for suspicion in conflicts.values()):
             return
         accusers = self._accusers()
         preferred = sorted(askers, key=lambda member: (not member.hosts, accusers[member.id]))
@@ -242,7 +265,7 @@ class Membership:
             self._propose(chosen, left_out, now)
 
     def _accusers(self) -> Counter[int]:
-        """For each member, how many others cannot reach it."""
+        """Count, for each member, the others that cannot reach it."""
         return Counter(
             accused
             for (accuser, accused), suspicion in self._suspicions.items()
@@ -250,7 +273,7 @@ class Membership:
         )
 
     def _overdue(self, now: float) -> dict[int, str]:
-        """The members that have not asked and are waited for no longer, with the reason."""
+        """Return the members that have not asked and are waited for no longer, with the reason."""
         overdue = {
             n: f"it went silent for {member.patience:g} s during reform()"
             for n, member in self.members.items()
@@ -277,93 +300,102 @@ class Membership:
             return
         if self._proposed(accuser) and self._proposed(accused):
             self._abort(suspicion.when)
-        elif not self._proposed(accused) and (node := self.find(accused)):
-            self._recall([node], suspicion.when)  # it may have stopped since it asked
+        elif not self._proposed(accused):
+            # The accused may have stopped since it asked, so it must ask again.
+            self._recall(self._records([accused]), suspicion.when)
 
-    def _propose(self, nodes: list[Node], left_out: dict[int, str], now: float) -> None:
-        self._attempts += 1
+    def _propose(self, nodes: Iterable[NodeRecord], left_out: dict[int, str], now: float) -> None:
         asks = {node.id: node.ask for node in nodes if node.ask}
-        patience = max(ask.patience for ask in asks.values())
-        self.proposal = Proposal(self.epoch + 1, self._attempts, asks, patience, now, left_out)
-        self._effects.append(Propose(self.proposal))
+        self.proposal = Proposal(asks, max(ask.patience for ask in asks.values()), now, left_out)
+        for rank, (node, ask) in enumerate(asks.items()):
+            self._outbox.append((node, messages.Propose(ask.ticket, rank)))
 
     def _proposed(self, node: int, ticket: int | None = None) -> bool:
         ask = self.proposal.asks.get(node) if self.proposal else None
         return ask is not None and ticket in (None, ask.ticket)
 
     def _commit(self, proposal: Proposal) -> None:
-        nodes = [node for n in proposal.asks if (node := self.find(n))]
+        nodes = self._records(proposal.asks)
         for node in nodes:
             node.ask = node.since = None
             self.starters.pop(node.id, None)
             self.joiners.pop(node.id, None)
+            self._outbox.append((node.id, messages.Commit(proposal.asks[node.id].ticket)))
         evicted = {n: why for n, why in proposal.left_out.items() if self.find(n)}
         self.members = {node.id: node for node in nodes}
-        self.epoch, self.seats = proposal.epoch, list(proposal.asks)
+        self.epoch, self.committed = self.epoch + 1, proposal.asks
         self._reset_round()
-        self._effects.append(Commit(proposal))
         for n, why in evicted.items():
-            self._dismiss(Dismiss(n, "evicted", f"epoch {self.epoch} went on without it: {why}"))
+            self._dismiss(n, Cause.EVICTED, f"epoch {self.epoch} went on without it: {why}")
         if self.epoch == 0:
             self._founders = list(proposal.asks)
-            for n, joiner in list(self.joiners.items()):
-                if reason := admission.disagreement(joiner.profile, nodes[0].profile):
-                    self._dismiss(Dismiss(n, "config", reason))
-                else:
-                    self._effects.append(Waitlist(n))
+            for joiner in list(self.joiners.values()):
+                self._admit_joiner(joiner)
+
+    def _admit_joiner(self, joiner: NodeRecord) -> None:
+        """A joiner is compared with the job when it arrives, and again if the job starts later."""
+        reference = next(iter((self.members or self.starters).values()), None)
+        if reference and (reason := admission.disagreement(joiner.profile, reference.profile)):
+            return self._dismiss(joiner.id, Cause.CONFIG, reason)
+        self.joiners[joiner.id] = joiner
+        if self.members:
+            self._outbox.append((joiner.id, messages.Waitlisted()))
 
     def _expire(self, proposal: Proposal, now: float) -> None:
         late = [n for n in proposal.asks if n not in proposal.ready]
         if not self.members:
-            return self._fail_start("lost", late, f"went silent for {proposal.patience:g} s")
+            return self._fail_start(late, f"went silent for {proposal.patience:g} s")
         self._abort(now)
-        for node in proposal.ready:
-            for silent in late:
-                self._accuse(
-                    node, silent, Suspicion(now, False, "waited in vain for its connections")
-                )
+        for node, silent in itertools.product(proposal.ready, late):
+            self._accuse(node, silent, Suspicion(now, False, "waited in vain for its connections"))
 
     def _abort(self, now: float) -> None:
         if proposal := self.proposal:
             self.proposal = None
-            self._recall([node for n in proposal.asks if (node := self.find(n))], now)
+            self._recall(self._records(proposal.asks), now)
 
-    def _recall(self, nodes: Iterable[Node], now: float) -> None:
+    def _recall(self, nodes: Iterable[NodeRecord], now: float) -> None:
         for node in nodes:
             if node.ask:
-                self._effects.append(Recall(node.id, node.ask.ticket))
+                self._outbox.append((node.id, messages.Recall(node.ask.ticket)))
                 node.ask, node.recalled = None, now
 
-    def _fail_start(
-        self, error: Literal["config", "lost"], culprits: Iterable[int], what: str
-    ) -> None:
-        seats = list(self.starting_seats().values())
-        culprits = list(culprits)
-        ranks = tuple(seats.index(n) for n in culprits)
+    def _fail_start(self, culprits: list[int], what: str, cause: Cause = Cause.LOST) -> None:
+        order = self._rank_order()
+        ranks = tuple(order.index(n) for n in culprits)
         who = self._name(culprits[0]) if len(ranks) == 1 else name_all(ranks, "node")
         self._reset_round()
-        for node in seats:
-            self._dismiss(Dismiss(node, error, f"start-up failed: {who} {what}.", ranks))
+        for node in order:
+            self._dismiss(node, cause, f"start-up failed: {who} {what}.", ranks)
 
-    def _dismiss(self, dismissal: Dismiss) -> None:
-        self._forget(dismissal.node)
-        self._effects.append(dismissal)
+    def _dismiss(self, node: int, cause: Cause, reason: str, ranks: tuple[int, ...] = ()) -> None:
+        self._forget(node)
+        self._outbox.append((node, messages.Dismiss(cause, reason, ranks)))
 
     def _forget(self, node: int) -> None:
         self.starters.pop(node, None)
         self.joiners.pop(node, None)
         self._suspicions = {pair: s for pair, s in self._suspicions.items() if node not in pair}
         if self.members.pop(node, None) and not self.members:
-            self.epoch, self.seats, self._founders = -1, [], []
+            self.epoch, self.committed, self._founders = -1, {}, []
             self._reset_round()
             for joiner in list(self.joiners):
-                self._dismiss(Dismiss(joiner, "lost", "the job ended before this node could join."))
+                self._dismiss(joiner, Cause.LOST, "the job ended before this node could join.")
 
     def _reset_round(self) -> None:
-        self.proposal, self._roll_called = None, False
+        self.proposal, self._joiners_recalled = None, False
         self._suspicions, self._came = {}, set()
 
+    def _rank_order(self) -> list[int]:
+        return list(self.committed) or [node.id for node in self.starters_by_rank().values()]
+
     def _name(self, node: int) -> str:
-        seats = self.seats or list(self.starting_seats().values())
-        role = f"node {seats.index(node)}" if node in seats else "a joiner"
+        order = self._rank_order()
+        role = f"node {order.index(node)}" if node in order else "a joiner"
         return f"{role} ({found.profile})" if (found := self.find(node)) else role
+
+
+def _member(node: int, profile: Profile, ask: Ask) -> messages.Member:
+    return messages.Member(
+        node, profile.host, profile.hostname, profile.pid, ask.devices, profile.compiled
+    )

@@ -1,171 +1,323 @@
-"""What nodes tell the orchestrator about themselves, and the checks on it.
+"""The messages between a node and the orchestrator. The channel validates each on arrival.
 
-From a node:
-
-    arrive profile                              once, first
-    ask ticket devices min_nodes patience endpoint    for a place in the next epoch
-    ready ticket | failed ticket {id: why} misconfigured    how its connections turned out
-    withdraw ticket                             it no longer asks
-    suspect epoch id unreachable
-    call n op args... (+ value) | cancel n      the store, joiners, leave, status
-    ping | report n (+ report)
-
-From the orchestrator:
-
-    welcome embedded | waitlisted
-    propose ticket epoch key node_rank patience host_id (+ roster)
-    commit ticket | recall ticket               recall: the ask is void, ask again
-    absent ticket numbers why                   answers withdraw: whom it still waited for
-    missing node_ranks why                      the same, from an orchestrator that is closing
-    dismiss error text node_ranks               refused or evicted, for good
-    reply n value (+ value) | refuse n text
-    pong | report n
-
-A ticket numbers a node's asks, so that it can tell an answer to an earlier one.
+Nodes are named by their ids, which the orchestrator gives out and never reuses. Stored values,
+reports and rosters travel as a message's attachment.
 """
 
-from dataclasses import dataclass
-from typing import Any
+import enum
+from collections.abc import Container
+from typing import Annotated, Literal, get_args
 
-from collective.address import Address, as_ip
+from msgspec import Meta, Struct, structs
+
 from collective.config import MAX_DEVICES, MAX_NODES
 from collective.errors import printable
-from collective.transport.channel import ProtocolError
+from collective.transport.codec import Message
 from collective.transport.mesh import Endpoint
 
-AGREED_OPTIONS = ("transport", "local_strategy", "global_strategy", "reproducible")
+AgreedOption = Literal["transport", "local_strategy", "global_strategy", "reproducible"]
+AGREED_OPTIONS = get_args(AgreedOption)
+_MAX_NAME = 255
 MAX_REPORT = 1 << 20
 
-
-@dataclass(frozen=True)
-class Member:
-    """A node of an epoch."""
-
-    id: int  # stable across epochs
-    host: str  # equal exactly for nodes that share a kernel and a network namespace
-    hostname: str
-    pid: int
-    devices: tuple[str, ...]
-    compiled: bool  # it has the C core
+Word = Annotated[str, Meta(max_length=_MAX_NAME, pattern=r"\A[ -~]*\Z")]
+Devices = Annotated[tuple[Word, ...], Meta(max_length=MAX_DEVICES)]
+NodeRank = Annotated[int, Meta(ge=0, lt=MAX_NODES)]
 
 
-@dataclass(frozen=True)
-class Profile:
-    """What a node says when it arrives."""
+# From a node.
+
+
+class Profile(Message, frozen=True):
+    """A node's first message. Its `job` and `hostname` are made safe to print."""
 
     job: str
-    num_nodes: int
-    node_rank: int | None
+    num_nodes: Annotated[int, Meta(ge=1, le=MAX_NODES)]
+    node_rank: NodeRank | None
     join: bool
-    options: dict[str, str | bool]  # the values of AGREED_OPTIONS
-    host: str
+    options: Annotated[dict[AgreedOption, Word | bool], Meta(min_length=len(AGREED_OPTIONS))]
+    host: Annotated[str, Meta(max_length=_MAX_NAME)]
     hostname: str
     pid: int
     compiled: bool
+
+    def __post_init__(self) -> None:
+        if not self.join and (self.node_rank or 0) >= self.num_nodes:
+            raise ValueError("node_rank is not below num_nodes")
+        for name in ("job", "hostname"):
+            structs.force_setattr(self, name, printable(getattr(self, name), _MAX_NAME))
 
     def __str__(self) -> str:
         return f"pid {self.pid} on {self.hostname}"
 
 
-@dataclass(frozen=True)
-class Ask:
-    """A node's request for a place in the next epoch."""
+class _Ticketed(Message, frozen=True):
+    """A ticket numbers a node's asks, so that both ends can ignore news of an earlier one."""
 
     ticket: int
-    devices: tuple[str, ...]
+
+
+class Ask(_Ticketed, frozen=True):
+    """The node wants a place in the next epoch, and allows `patience` seconds for connecting."""
+
+    devices: Devices
     min_nodes: int
-    patience: float  # seconds that it allows for making the connections
+    patience: Annotated[float, Meta(gt=0)]
     endpoint: Endpoint
 
 
-def malformed(message: object) -> ProtocolError:
-    kind = message[0] if isinstance(message, list) and message else None
-    return ProtocolError(
-        f"a malformed {_text(kind) if isinstance(kind, str) else 'kind of'} message"
-    )
+class Ready(_Ticketed, frozen=True):
+    """The node is connected to every other node of the proposal."""
 
 
-def read_profile(value: object) -> Profile:
-    match value:
-        case {
-            "job": str(job),
-            "num_nodes": int(num_nodes),
-            "node_rank": int() | None as node_rank,
-            "join": bool(join),
-            "options": dict(options),
-            "host": str(host),
-            "hostname": str(hostname),
-            "pid": int(pid),
-            "compiled": bool(compiled),
-        } if (
-            1 <= num_nodes <= MAX_NODES
-            and (join or node_rank is None or 0 <= node_rank < num_nodes)
-            and all(isinstance(options.get(name), str | bool) for name in AGREED_OPTIONS)
-        ):
-            agreed = {name: options[name] for name in AGREED_OPTIONS}
-            agreed |= {name: _text(v) for name, v in agreed.items() if isinstance(v, str)}
-            where = _text(host), _text(hostname)
-            return Profile(_text(job), num_nodes, node_rank, join, agreed, *where, pid, compiled)
-    raise ProtocolError("a malformed profile")
+class Failed(_Ticketed, frozen=True):
+    """The node could not connect to `peers`. It is `misconfigured` if transport="shm" is why."""
+
+    peers: dict[int, str]
+    misconfigured: bool
 
 
-def write_ask(ask: Ask) -> list[Any]:
-    return [ask.ticket, ask.devices, ask.min_nodes, ask.patience, _write_endpoint(ask.endpoint)]
+class Withdraw(_Ticketed, frozen=True):
+    """The node no longer asks."""
 
 
-def read_ask(fields: object) -> Ask:
-    match fields:
-        case [int(ticket), devices, int(min_nodes), float(patience), endpoint] if patience > 0:
-            return Ask(ticket, _devices(devices), min_nodes, patience, _read_endpoint(endpoint))
-    raise ProtocolError("a malformed ask")
+class Suspect(Message, frozen=True):
+    """The node has lost another one of its epoch."""
+
+    epoch: int
+    accused: int
+    unreachable: bool
 
 
-def write_seat(node: int, profile: Profile, ask: Ask) -> list[Any]:
-    """One entry of a proposal's roster."""
-    endpoint = _write_endpoint(ask.endpoint)
-    return [node, profile.hostname, profile.pid, ask.devices, profile.compiled, endpoint]
+class _Keyed(Message, frozen=True):
+    key: str
 
 
-def read_roster(value: object) -> list[tuple[Member, Endpoint]]:
-    if not isinstance(value, list):
-        raise ProtocolError("a malformed roster")
-    return [_read_seat(seat) for seat in value]
+class Set(_Keyed, frozen=True):
+    """Store the attachment under the key."""
 
 
-def _read_seat(value: object) -> tuple[Member, Endpoint]:
-    match value:
-        case [int(node), str(hostname), int(pid), devices, bool(compiled), where]:
-            endpoint = _read_endpoint(where)
-            member = Member(node, endpoint.host, _text(hostname), pid, _devices(devices), compiled)
-            return member, endpoint
-    raise ProtocolError("a malformed roster")
+class Get(_Keyed, frozen=True):
+    """Reply with the key's value attached, once it has one."""
 
 
-def _write_endpoint(endpoint: Endpoint) -> list[Any]:
-    return [endpoint.host, endpoint.addresses, endpoint.unix]
+class Delete(_Keyed, frozen=True):
+    """Remove the key, and reply whether it was set."""
 
 
-def _read_endpoint(value: object) -> Endpoint:
-    match value:
-        case [str(host), list(addresses), str() | None as unix] if len(addresses) <= 64:
-            found = tuple(_address(address) for address in addresses)
-            return Endpoint(_text(host), found, unix and _text(unix))
-    raise ProtocolError("a malformed endpoint")
+class Add(_Keyed, frozen=True):
+    """Add to the key's integer, and reply with the sum."""
+
+    amount: int
 
 
-def _address(value: object) -> Address:
-    match value:
-        case [str(host), int(port)] if as_ip(host) is not None and 0 < port < 65536:
-            return Address(_text(host), port)
-    raise ProtocolError("a malformed address")
+class Check(Message, frozen=True):
+    """Reply whether all of the keys are set."""
+
+    keys: tuple[str, ...]
 
 
-def _devices(value: object) -> tuple[str, ...]:
-    listed = isinstance(value, list) and len(value) <= MAX_DEVICES
-    if isinstance(value, list) and listed and all(isinstance(name, str) for name in value):
-        return tuple(_text(name) for name in value)
-    raise ProtocolError("a malformed list of devices")
+class Wait(Message, frozen=True):
+    """Reply once each of the keys has been set."""
+
+    keys: tuple[str, ...]
 
 
-def _text(text: str) -> str:
-    return printable(text, 255)
+class Joiners(Message, frozen=True):
+    """Reply how many joiners waited when the group first put its `count`-th such question."""
+
+    epoch: int
+    group: int
+    count: int
+
+
+class Leave(Message, frozen=True):
+    """Forget this node, and then reply."""
+
+
+class Status(Message, frozen=True):
+    """Reply with each job's `JobStatus` attached. It takes the place of a `Profile`."""
+
+
+StoreRequest = Set | Get | Delete | Add | Check | Wait
+Request = StoreRequest | Joiners | Leave | Status
+
+
+class _Numbered(Message, frozen=True):
+    """A node numbers its calls, since they may be answered in any order."""
+
+    number: int
+
+
+class Call(_Numbered, frozen=True):
+    """A request, which the orchestrator answers with a `Reply` or a `Refusal`."""
+
+    request: Request
+
+
+class Cancel(_Numbered, frozen=True):
+    """The node no longer waits for this call."""
+
+
+# In both directions.
+
+
+class Ping(Message, frozen=True):
+    """A node that waits sends it into silence, and the orchestrator sends it back."""
+
+
+class Report(Message, frozen=True):
+    """The orchestrator asks for a node's report, and the node sends it back with that attached."""
+
+
+# From the orchestrator.
+
+
+class Welcome(Message, frozen=True):
+    """The answer to a `Profile`. An `embedded` orchestrator lives in some node's process."""
+
+    embedded: bool
+
+
+class Waitlisted(Message, frozen=True):
+    """The joiner now waits for a job that is running."""
+
+
+class Member(Struct, array_like=True, frozen=True):
+    """A node of an epoch.
+
+    `id` is stable across epochs. `host` is equal exactly for nodes that share a kernel and a
+    network namespace. `compiled` says that the node has the C core.
+    """
+
+    id: int
+    host: str
+    hostname: str
+    pid: int
+    devices: Devices
+    compiled: bool
+
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "hostname", printable(self.hostname, _MAX_NAME))
+
+
+class Roster(Message, frozen=True):
+    """An epoch's nodes in the order of their node ranks. `key` is unique to this proposal."""
+
+    epoch: int
+    key: str
+    patience: float
+    members: tuple[Member, ...]
+    endpoints: tuple[Endpoint, ...]
+    # This is None unless the orchestrator lives in one of these nodes' processes.
+    orchestrator_rank: NodeRank | None
+
+    def ranks(self, ids: Container[int]) -> list[int]:
+        """Return the ranks of the members with these ids."""
+        owners = (member.id for member in self.members for _ in member.devices)
+        return [rank for rank, owner in enumerate(owners) if owner in ids]
+
+
+class Propose(_Ticketed, frozen=True):
+    """Connect to the other nodes of the attached `Roster`, which is encoded once for them all."""
+
+    node_rank: NodeRank
+
+
+class Commit(_Ticketed, frozen=True):
+    """The proposed epoch has begun."""
+
+
+class Recall(_Ticketed, frozen=True):
+    """The ask is void, and the node should ask again."""
+
+
+class Delay(enum.Enum):
+    """What keeps a node from its next epoch. Each value is the wording for a time-out's message."""
+
+    NOT_ARRIVED = "had not arrived"
+    NOT_CONNECTED = "had not connected to the other nodes"
+    NOT_REFORMING = "had not called reform()"
+    EARLIER_RUN = "still ran an earlier job of this name (see join=True)"
+    JOB_NOT_STARTED = "the job did not start"
+    JOB_NOT_REFORMING = "the job did not call reform()"
+    TOO_FEW = "too few nodes were left or had joined for min_nodes={min_nodes}"
+
+
+class Absent(Message, frozen=True):
+    """Whom a node waits for: node ranks at start-up, and later ids.
+
+    An orchestrator that closes sends it to the nodes that wait to start, since they outlive it.
+    """
+
+    nodes: tuple[int, ...]
+    delay: Delay
+    min_nodes: int = 1
+
+    def __str__(self) -> str:
+        return self.delay.value.format(min_nodes=self.min_nodes)
+
+
+class Withdrawn(_Ticketed, frozen=True):
+    """The answer to `Withdraw`. No commit of this ask can follow it."""
+
+    absent: Absent
+
+
+class Cause(enum.Enum):
+    """Why a node is dismissed."""
+
+    CONFIG = enum.auto()
+    LOST = enum.auto()
+    EVICTED = enum.auto()
+
+
+class Dismiss(Message, frozen=True):
+    """The node is refused or evicted, and already forgotten. `node_ranks` are those at fault."""
+
+    cause: Cause
+    reason: str
+    node_ranks: tuple[int, ...] = ()
+
+
+class Reply(_Numbered, frozen=True):
+    """The call has succeeded."""
+
+    value: int | bool | None = None
+
+
+class Refusal(_Numbered, frozen=True):
+    """The call was a misuse, and changed nothing."""
+
+    reason: str
+
+
+class NodeStatus(Struct):
+    """`query_status` describes the fields. `report` stays encoded, so a bad one spoils no other."""
+
+    id: int
+    node_rank: int | None
+    ranks: list[int] | None
+    hostname: str
+    pid: int
+    devices: Devices
+    compiled: bool
+    waiting: bool
+    report: bytes | None = None
+
+
+class JobStatus(Struct):
+    """`query_status` describes the fields."""
+
+    phase: Literal["starting", "running", "reforming"]
+    epoch: int | None
+    num_nodes: int
+    members: list[NodeStatus]
+    missing: list[int]
+    joiners: list[NodeStatus]
+    next_run: list[NodeStatus]
+
+
+Decision = Propose | Commit | Recall | Withdrawn
+ToNode = Decision | Welcome | Waitlisted | Absent | Dismiss | Reply | Refusal | Ping | Report
+ToOrchestrator = Profile | Ask | Ready | Failed | Withdraw | Suspect | Call | Cancel | Ping | Report

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from collective.address import Address
 from collective.cluster.orchestrator import locate
+from collective.cluster.orchestrator.client import OrchestratorClient
 from collective.cluster.orchestrator.locate import Site, UnreachableError
 from collective.cluster.orchestrator.server import Orchestrator
 from collective.config import Config
@@ -16,27 +18,37 @@ log = logging.getLogger("collective.cluster.orchestrator")
 
 
 class Seeker:
-    """Whoever makes one closes its `orchestrator`, if it has come to host one."""
+    """Whoever makes one closes its `orchestrator`, if it has come to host one.
 
-    def __init__(self, config: Config) -> None:
+    `connection_hosts` says where this node listens for the other nodes, and `obstacle` why the
+    latest try failed. A hosted orchestrator is `embedded` if it shares its process with a node.
+    """
+
+    def __init__(self, config: Config, *, embedded: bool = True) -> None:
         self.orchestrator: Orchestrator | None = None
         self.address = config.address
-        self.connection_hosts: list[str] = []  # where this node listens for the other nodes
-        self.obstacle = "no answer"  # why the latest try failed
+        self.connection_hosts: list[str] = []
+        self.obstacle = "no answer"
         self._config = config
+        self._embedded = embedded
         self._pause = 0.002
 
-    async def host(self) -> str:
-        """Host the orchestrator now, and return its address with the port that was bound."""
-        if self.orchestrator is None:
+    async def host(self) -> Orchestrator:
+        """Host the orchestrator now. Afterwards `address` has the port that was bound."""
+        while self.orchestrator is None:
             try:
                 self._host(await Site.find(self._config), insist=True)
             except UnreachableError as error:
                 raise ConfigError(f"cannot listen at {self.address}: {error}.") from None
-        return str(self.address)
+        return self.orchestrator
 
-    async def connect(self) -> Channel:
-        """Keeps trying, so the caller sets the deadline."""
+    async def connect(self, report: Callable[[], object]) -> OrchestratorClient:
+        """Keep trying until there is a connection, so the caller sets the deadline."""
+        channel = await self._find()
+        where = f"at {self.address}" if self.address else "in this process"
+        return OrchestratorClient(channel, where, self._config.peer_timeout, report)
+
+    async def _find(self) -> Channel:
         if self.address is None:
             self.orchestrator = Orchestrator(self._config, [], embedded=True)
         blocked = 0.0
@@ -87,6 +99,7 @@ class Seeker:
             bound = [sockets.local_address(listener) for listener in listeners]
             self.address = str(Address(site.address.host, bound[0].port))
             self.connection_hosts = site.connection_hosts([address.host for address in bound])
-            self.orchestrator = Orchestrator(self._config, listeners, embedded=True)
-            log.info("hosting the orchestrator at %s", ", ".join(map(str, bound)))
+            self.orchestrator = Orchestrator(self._config, listeners, embedded=self._embedded)
+            if self._embedded:
+                log.info("hosting the orchestrator at %s", ", ".join(map(str, bound)))
         return bool(listeners)

@@ -11,14 +11,8 @@ from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.job import Job, Session
 from collective.config import Config
 from collective.transport import handshake, sockets
-from collective.transport.channel import (
-    MAX_ATTACHMENT,
-    Channel,
-    LocalChannel,
-    Message,
-    SocketChannel,
-    pack,
-)
+from collective.transport.channel import MAX_ATTACHMENT, Channel, LocalChannel, SocketChannel
+from collective.transport.codec import ProtocolError, encode
 from collective.transport.waiting import Tasks, patience
 
 log = logging.getLogger("collective.cluster.orchestrator")
@@ -28,7 +22,7 @@ LINGER_SECONDS = 2.0
 
 
 class Orchestrator:
-    """Owns `listeners`, of which there may be none. `embedded`: it lives in a node's process."""
+    """Owns `listeners`, of which there may be none. An `embedded` one is in a node's process."""
 
     def __init__(
         self, config: Config, listeners: Sequence[socket.socket], *, embedded: bool
@@ -36,15 +30,15 @@ class Orchestrator:
         self._config = config
         self._embedded = embedded
         self._tasks = Tasks()
-        self._numbers = itertools.count()
+        # A session's id is its node's, so no id is ever used twice.
+        self._ids = itertools.count()
         self._sessions: set[Session] = set()
         self._jobs: dict[str, Job] = {}
-        self._reports: dict[tuple[int, int], asyncio.Future[bytes]] = {}
         self._changed = asyncio.Event()
         self._acceptor = sockets.Acceptor(listeners, self._admit, self._tasks)
 
     def attach(self) -> Channel:
-        """A channel for the node in whose process this orchestrator lives."""
+        """Return a channel for the node in whose process this orchestrator lives."""
         near, far = LocalChannel.pair()
         self._open(far, hosts=True)
         return near
@@ -59,7 +53,7 @@ class Orchestrator:
                     await self._changed.wait()
 
     def stop(self) -> None:
-        """Close every socket. The tasks end by themselves; `close` waits for that."""
+        """Close every socket. The tasks end by themselves; `aclose` waits for that."""
         self._acceptor.close()
         self._tasks.cancel()
         while self._jobs:
@@ -67,7 +61,7 @@ class Orchestrator:
         while self._sessions:
             self._sessions.pop().channel.close()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self.stop()
         await self._tasks.close()
 
@@ -87,9 +81,10 @@ class Orchestrator:
                 raise
 
     def _open(self, channel: Channel, hosts: bool = False) -> Session:
-        session = Session(next(self._numbers), channel, hosts)
+        session = Session(next(self._ids), channel, hosts)
         self._sessions.add(session)
         channel.start(
+            messages.ToOrchestrator,
             lambda message, attachment: self._handle(session, message, attachment),
             lambda reason: self._end(session, reason),
         )
@@ -104,34 +99,30 @@ class Orchestrator:
                 log.info("job %r: lost a node: %s", session.job.name, reason)
                 session.job.leave(session)
 
-    def _handle(self, session: Session, message: Message, attachment: bytes) -> None:
+    def _handle(self, session: Session, message: messages.ToOrchestrator, attached: bytes) -> None:
         match message:
-            case ["arrive", fields] if not session.introduced.is_set():
-                profile = messages.read_profile(fields)
-                session.introduced.set()
-                session.channel.send(["welcome", self._embedded])
-                if profile.job not in self._jobs:
-                    self._jobs[profile.job] = Job(profile.job, self._job_changed)
-                session.job = self._jobs[profile.job]
-                session.job.arrive(session, profile)
-            case ["call", int(call), "status"] if not session.introduced.is_set():
-                session.introduced.set()
-                self._tasks.spawn(self._send_status(session, call))
-            case ["ping"]:
-                session.channel.send(["pong"])
-            case ["cancel", int()] if session.job is None:
-                pass
-            case ["call", int(call), "leave"] if session.job is not None:
-                session.job.leave(session)
-                session.channel.send(["reply", call, None])
-            case ["report", int(number)]:
-                report = self._reports.get((session.id, number))
-                if report is not None and not report.done():
-                    report.set_result(attachment)
+            case messages.Ping():
+                session.channel.send(message)
+            case messages.Report():
+                # All of the reports together must fit in one attachment.
+                share = MAX_ATTACHMENT // 2 // len(self._sessions)
+                session.report = attached if len(attached) <= share else None
+                session.reported.set()
             case _ if session.job is not None:
-                session.job.handle(session, message, attachment)
-            case _:
-                raise messages.malformed(message)
+                session.job.handle(session, message, attached)
+            case messages.Profile() if not session.introduced.is_set():
+                self._arrive(session, message)
+            case messages.Call(number, messages.Status()) if not session.introduced.is_set():
+                session.introduced.set()
+                self._tasks.spawn(self._send_status(session, number))
+            case _ if not isinstance(message, messages.Cancel):
+                raise ProtocolError(f"an unexpected {type(message).__name__}")
+
+    def _arrive(self, session: Session, profile: messages.Profile) -> None:
+        session.introduced.set()
+        session.channel.send(messages.Welcome(self._embedded))
+        session.job = self._jobs.setdefault(profile.job, Job(profile.job, self._job_changed))
+        session.job.arrive(session, profile)
 
     def _job_changed(self, job: Job) -> None:
         if not job.sessions and self._jobs.get(job.name) is job:
@@ -139,24 +130,19 @@ class Orchestrator:
             job.close()
         self._changed.set()
 
-    async def _send_status(self, session: Session, call: int) -> None:
+    async def _send_status(self, session: Session, number: int) -> None:
         jobs = {name: job.describe() for name, job in self._jobs.items()}
         async with asyncio.TaskGroup() as group:
             for name, job in self._jobs.items():
-                for member in jobs[name]["members"] if job.state.members else ():
-                    group.create_task(self._fetch_report(job.sessions[member["id"]], member))
-        session.channel.send(["reply", call, None], pack({"jobs": jobs}))
+                for member in jobs[name].members if job.state.members else ():
+                    group.create_task(_fetch_report(job.sessions[member.id], member))
+        session.channel.send(messages.Reply(number), encode(jobs))
 
-    async def _fetch_report(self, session: Session, member: dict[str, object]) -> None:
-        """A report stays packed, so that a bad one can spoil nothing but itself."""
-        key = session.id, next(self._numbers)
-        self._reports[key] = asyncio.get_running_loop().create_future()
-        session.channel.send(["report", key[1]])
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with patience(REPORT_SECONDS):
-                    report = await self._reports[key]
-                    share = MAX_ATTACHMENT // 2 // max(len(self._sessions), 1)
-                    member["report"] = report if len(report) <= share else None
-        finally:
-            del self._reports[key]
+
+async def _fetch_report(session: Session, member: messages.NodeStatus) -> None:
+    session.reported.clear()
+    session.channel.send(messages.Report())
+    with contextlib.suppress(TimeoutError):
+        async with patience(REPORT_SECONDS):
+            await session.reported.wait()
+            member.report = session.report

@@ -1,36 +1,32 @@
 """The orchestrator from outside a job: running one alone, and asking one for its status."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from collective.address import Address
-from collective.cluster.orchestrator.link import Link
+from msgspec import Struct, structs
+
+from collective.cluster.orchestrator import messages
+from collective.cluster.orchestrator.client import OrchestratorClient
 from collective.cluster.orchestrator.locate import Site, UnreachableError
-from collective.cluster.orchestrator.server import Orchestrator
+from collective.cluster.orchestrator.seeker import Seeker
 from collective.config import Config
-from collective.errors import ClosedError, ConfigError, PeerLostError, printable
-from collective.transport import sockets
-from collective.transport.channel import ProtocolError, SocketChannel, unpack
+from collective.errors import ClosedError, PeerLostError, printable
+from collective.transport.channel import SocketChannel
+from collective.transport.codec import ProtocolError, decode
 
 
 async def serve(config: Config, ready: Callable[[str], None]) -> None:
     """Serve any number of jobs until cancelled. `ready` gets the address, with the port bound."""
-    try:
-        site = await Site.find(config)
-    except UnreachableError as error:
-        raise ConfigError(f"cannot listen at {config.address}: {error}.") from None
-    listeners = site.listen(insist=True)
-    orchestrator = Orchestrator(config, listeners, embedded=False)
-    try:
-        ready(str(Address(site.address.host, sockets.local_address(listeners[0]).port)))
+    seeker = Seeker(config, embedded=False)
+    async with contextlib.aclosing(await seeker.host()):
+        ready(str(seeker.address))
         await asyncio.Event().wait()
-    finally:
-        await orchestrator.close()
 
 
 async def query_status(config: Config) -> dict[str, Any]:
-    """`{"address": ..., "jobs": {name: job}}`, as plain data whose text is safe to print.
+    """Return `{"address": ..., "jobs": {name: job}}`, as plain data whose text is safe to print.
 
     A job has `phase` ("starting", "running" or "reforming"), `epoch`, `num_nodes`, the node ranks
     that are `missing`, and three lists of nodes: `members`, `joiners`, and those that wait for the
@@ -39,32 +35,37 @@ async def query_status(config: Config) -> dict[str, Any]:
     answered in time. With no orchestrator at the address, raises PeerLostError at once.
     """
     try:
-        sock = await (await Site.find(config)).dial()
+        channel = SocketChannel(await (await Site.find(config)).dial())
     except UnreachableError as error:
         raise PeerLostError(f"no orchestrator answers at {config.address}: {error}.") from None
-    link = Link(SocketChannel(sock), f"at {config.address}", config.peer_timeout, lambda: None)
+    client = OrchestratorClient(channel, f"at {config.address}", config.peer_timeout, lambda: None)
     try:
-        jobs = unpack((await link.call("status"))[1])["jobs"]
-        for job in jobs.values():
-            for member in job["members"]:
-                member["report"] = _read_report(member["report"])
-        return {"address": config.address, "jobs": _plain(jobs)}
-    except (ProtocolError, TypeError, KeyError, AttributeError, RecursionError):
+        _, encoded = await client.call(messages.Status())
+        jobs = decode(encoded, dict[str, messages.JobStatus])
+    except ProtocolError:
         raise PeerLostError(f"the orchestrator at {config.address} sent a bad status.") from None
     finally:
-        link.close(ClosedError("the status was received"))
-
-
-def _read_report(packed: bytes | None) -> Any:
-    try:
-        return None if packed is None else _plain(unpack(packed))
-    except (ProtocolError, RecursionError):
-        return None
+        client.close(ClosedError("the status was received"))
+    return {"address": config.address, "jobs": _plain(jobs)}
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
+    """Return `value` as dicts, lists, numbers and text that is safe to print."""
+    match value:
+        case messages.NodeStatus(report=bytes(report)):
+            return _plain(structs.replace(value, report=None)) | {"report": _read_report(report)}
+        case Struct():
+            return _plain(structs.asdict(value))
+        case dict():
+            return {_plain(key): _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
     return value if value is None or isinstance(value, int | float) else printable(value)
+
+
+def _read_report(encoded: bytes) -> Any:
+    """A report is any plain data. The TypeError is for a list that serves as a key."""
+    try:
+        return _plain(decode(encoded, Any))
+    except (ProtocolError, TypeError, RecursionError):
+        return None

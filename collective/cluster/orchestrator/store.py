@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from collective.errors import UsageError, printable
-from collective.transport.channel import ProtocolError, pack, unpack
+from collective.transport.codec import ProtocolError, decode, encode
 
 _MAX_GROUPS = 65536
 _MAX_CHANGES = 1024
@@ -19,7 +19,7 @@ class Waiter:
 
 
 class Store:
-    """Keys to packed values. Only `add` looks inside a value."""
+    """Maps keys to encoded values. Only `add` looks inside a value."""
 
     def __init__(self) -> None:
         self.values: dict[str, bytes] = {}
@@ -33,17 +33,17 @@ class Store:
                 waiter.wake()
 
     def add(self, key: str, amount: int) -> int:
-        """Returns the new value. A UsageError changes nothing."""
-        packed = self.values.get(key, b"\0")
+        """Return the new value. A UsageError changes nothing."""
+        encoded = self.values.get(key, b"\0")
         try:
-            value = unpack(packed) if len(packed) <= 9 else None
+            # An integer takes 9 bytes at most. Any longer value fails here without being read.
+            value: int = decode(encoded if len(encoded) <= 9 else b"", int)
         except ProtocolError:
-            value = None
-        if type(value) is not int:
-            raise UsageError(f"store.add: the value of '{printable(key, 200)}' is not an integer.")
+            text = f"store.add: the value of '{printable(key, 200)}' is not an integer."
+            raise UsageError(text) from None
         if not -(1 << 63) <= (total := value + amount) < 1 << 64:
             raise UsageError(f"store.add: {value} + {amount} does not fit in 64 bits.")
-        self.set(key, pack(total))
+        self.set(key, encode(total))
         return total
 
     def wait(self, keys: Iterable[str], wake: Callable[[], None]) -> Waiter | None:
@@ -66,9 +66,11 @@ class Store:
 
 @dataclass
 class _History:
+    """Each of the `changes` is the first question that got a new answer, and that answer."""
+
     latest: int = -1
     forgotten: bool = False
-    changes: list[tuple[int, int]] = field(default_factory=list)  # (from this question on, answer)
+    changes: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Answers:
@@ -78,7 +80,7 @@ class Answers:
         self._groups: OrderedDict[int, _History] = OrderedDict()
 
     def fix(self, group: int, count: int, current: int) -> int:
-        """The answer to a group's `count`-th question: `current`, unless it was asked before."""
+        """Answer a group's `count`-th question with `current`, unless it was answered before."""
         history = self._groups.setdefault(group, _History())
         self._groups.move_to_end(group)
         if len(self._groups) > _MAX_GROUPS:
