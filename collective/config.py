@@ -1,5 +1,6 @@
 """The options: what each accepts, and which source wins."""
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -7,13 +8,19 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar, get_args
 
 from collective.address import parse_address
 from collective.errors import ConfigError
 
+T = TypeVar("T")
+
 MAX_NODES = 4096
 MAX_DEVICES = 1024
+
+Transport = Literal["auto", "tcp", "shm"]
+# An editor offers these words. Other text is admitted for the sake of "tree:K".
+Strategy = Literal["auto", "centralized", "tree", "ring", "halving_doubling"] | str
 
 
 class _Default(float):
@@ -24,9 +31,36 @@ class _Default(float):
 class Config:
     """The options of `connect` and `run`, checked, each in its one normal form.
 
-    `devices` becomes a count, "cuda", or a tuple of "cpu" and "cuda:N". `address` becomes
-    `host:port` or `[v6]:port`. The strategy "tree" becomes "tree:2". A field that was not passed
-    holds its default here, and `connect` still fills it from the variables.
+        config = collective.Config(address="first-host:29400", num_nodes=2, token=secret)
+        with collective.connect(config, node_rank=0) as coordinator:
+            ...
+
+    A field that was not passed holds its default here, but `connect` still fills it from the
+    variable `COLLECTIVE_<NAME>`, and then from the launcher. To keep a default, pass it.
+
+    Args:
+        devices: A number of CPU clients, a list such as `["cuda:0", "cuda:1"]`, which becomes a
+            tuple, or "cuda" for this process's share of the GPUs.
+        address: Where the nodes meet. It becomes `host:port` or `[v6]:port`. One node needs none.
+        num_nodes: How many nodes the job starts with.
+        node_rank: This node's number. By default it gets one when it arrives.
+        serve: Whether this process hosts the orchestrator. By default node 0 does, if it can.
+        join: Whether to enter a running job at its next `reform()`.
+        job: A name that keeps apart the jobs which share an orchestrator.
+        token: The shared secret. It is required unless `address` is loopback.
+        insecure: Whether to waive that requirement.
+        interface: The interface or host to listen on. By default, the one towards `address`.
+        transport: "tcp", "shm", or "auto" for shared memory within a host and TCP between hosts.
+        local_strategy: The algorithm within a node: "auto", "centralized", "tree:K", "ring" or
+            "halving_doubling". "tree" becomes "tree:2".
+        global_strategy: The algorithm between nodes, from the same choices.
+        reproducible: Whether to reduce in rank order, so that the layout does not change the bits.
+        timeout: The seconds that a call may take, or `math.inf`.
+        connect_timeout: The seconds to wait for the other nodes at the start.
+        peer_timeout: The seconds that a node may be silent before it counts as lost.
+
+    Raises:
+        ConfigError: An option is unknown or invalid, or contradicts another.
     """
 
     devices: int | str | Sequence[str] = 1
@@ -39,9 +73,9 @@ class Config:
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
     interface: str | None = None
-    transport: str = "auto"
-    local_strategy: str = "auto"
-    global_strategy: str = "auto"
+    transport: Transport = "auto"
+    local_strategy: Strategy = "auto"
+    global_strategy: Strategy = "auto"
     reproducible: bool = False
     timeout: float = 600.0
     connect_timeout: float = _Default(300)
@@ -54,8 +88,8 @@ class Config:
         return config
 
     def __post_init__(self) -> None:
-        for name in _READERS:
-            object.__setattr__(self, name, _read(name, getattr(self, name), source=name))
+        for name, reader in _READERS.items():
+            object.__setattr__(self, name, read_value(reader, getattr(self, name), name))
         if self.node_rank is not None and self.node_rank >= self.num_nodes and not self.join:
             raise ConfigError(
                 f"node_rank={self.node_rank} needs num_nodes of at least {self.node_rank + 1}, "
@@ -66,15 +100,15 @@ class Config:
 
 
 def resolve(config: Config | None = None, /, *, environ: bool = True, **options: Any) -> Config:
-    """Settle each option: a keyword, else `config`'s, else its variable, else its default.
+    """Give each option its keyword, else `config`'s value, else its variable, else its default.
 
     Launchers play no part here. For a node, `launch.placement.place_node` adds what they say.
     """
-    return settle(choose(config, environ, options))
+    return with_defaults(choose(config, environ, options))
 
 
 def choose(config: Config | None, environ: bool, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that somebody gave, in their normal forms."""
+    """Return the options that somebody gave, in their normal forms. An empty variable is unset."""
     if config is not None and not isinstance(config, Config):
         raise ConfigError(
             f"expected a collective.Config, not a {type(config).__name__}. "
@@ -82,39 +116,34 @@ def choose(config: Config | None, environ: bool, options: Mapping[str, Any]) -> 
         )
     _refuse_unknown(options)
     chosen = {name: getattr(config, name) for name in vars(config)["_given"]} if config else {}
-    chosen |= {name: _read(name, value, source=name) for name, value in options.items()}
-    return _own_variables(os.environ, chosen) | chosen if reads_variables(environ) else chosen
+    chosen |= {name: read_value(_READERS[name], value, name) for name, value in options.items()}
+    for name in _READERS if reads_variables(environ) else ():
+        variable = f"COLLECTIVE_{name.upper()}"
+        if name not in chosen and unquote(text := os.environ.get(variable, "")):
+            chosen[name] = read_value(_READERS[name], text, variable)
+    return chosen
 
 
 def reads_variables(environ: object) -> bool:
-    return bool(_read("join", environ, source="environ"))
+    return read_value(_flag, environ, "environ")
 
 
-def settle(chosen: Mapping[str, Any]) -> Config:
-    settled = Config(**chosen)
-    if settled.address is None and (settled.num_nodes > 1 or settled.join):
-        asked = "join=True" if settled.join else f"num_nodes={settled.num_nodes}"
+def with_defaults(chosen: Mapping[str, Any]) -> Config:
+    """Return the final options of a node that has no way to meet others but its address."""
+    config = Config(**chosen)
+    if config.address is None and (config.num_nodes > 1 or config.join):
+        asked = "join=True" if config.join else f"num_nodes={config.num_nodes}"
         raise ConfigError(
             f"{asked} needs an address at which the nodes meet. "
             'Pass address="host:port" or set COLLECTIVE_ADDRESS.'
         )
-    return settled
+    return config
 
 
 def entry_timeout(config: Config) -> float:
-    """Seconds to wait for a place in a job. For a joiner, only a chosen limit counts."""
+    """Return the seconds to wait for a place in a job. For a joiner, only a chosen limit counts."""
     unlimited = config.join and isinstance(config.connect_timeout, _Default)
     return math.inf if unlimited else config.connect_timeout
-
-
-def _own_variables(variables: Mapping[str, str], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The `COLLECTIVE_<NAME>` variables. An empty one counts as unset."""
-    found = {}
-    for name in _READERS:
-        variable = f"COLLECTIVE_{name.upper()}"
-        if name not in chosen and unquote(text := variables.get(variable, "")):
-            found[name] = _read(name, text, source=variable)
-    return found
 
 
 def _refuse_unknown(names: Iterable[str]) -> None:
@@ -126,13 +155,14 @@ def _refuse_unknown(names: Iterable[str]) -> None:
             raise ConfigError(f"unknown option {name!r}. {hint}")
 
 
-def _read(name: str, value: object, source: str) -> Any:
+def read_value(reader: Callable[[object], T], value: object, source: str) -> T:
+    """Return the value's normal form, or raise a `ConfigError` that names its `source`."""
     try:
-        return _READERS[name](unquote(value) if isinstance(value, str) else value)
+        return reader(unquote(value) if isinstance(value, str) else value)
     except ConfigError as error:
-        raise ConfigError(str(error) if source == name else f"{source}: {error}") from None
+        raise ConfigError(str(error) if source in _READERS else f"{source}: {error}") from None
     except ValueError as expected:
-        shown = f"a {type(value).__name__}" if name == "token" else f"{value!r:.200}"
+        shown = f"a {type(value).__name__}" if source == "token" else f"{value!r:.200}"
         raise ConfigError(f"{source} must be {expected}, not {shown}.") from None
 
 
@@ -146,13 +176,15 @@ def unquote(text: str) -> str:
 # Each reader returns the normal form, or raises a ValueError that says what it expected.
 
 
-def _whole(value: object, low: int, high: int) -> int:
-    if isinstance(value, str) and re.fullmatch(r"[+-]?[0-9]{1,18}", value):
-        value = int(value)
-    integral = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if integral and low <= (number := int(value)) <= high:  # type: ignore[call-overload]
-        return int(number)
-    raise ValueError(f"a whole number from {low} to {high}")
+def whole_number(low: int, high: int) -> Callable[[object], int]:
+    def reader(value: Any) -> int:
+        digits = isinstance(value, str) and re.fullmatch(r"[+-]?[0-9]{1,18}", value)
+        integral = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if (digits or integral) and low <= int(value) <= high:
+            return int(value)
+        raise ValueError(f"a whole number from {low} to {high}")
+
+    return reader
 
 
 def _flag(value: object) -> bool:
@@ -169,10 +201,8 @@ def _seconds(value: object) -> float:
         return value
     seconds = math.nan
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        try:
+        with contextlib.suppress(ValueError, OverflowError):
             seconds = float(value.removeprefix("math.") if isinstance(value, str) else value)
-        except (ValueError, OverflowError):
-            seconds = math.nan
     elif hasattr(value, "total_seconds"):
         seconds = float(value.total_seconds())
     if not seconds > 0:
@@ -203,7 +233,7 @@ def _address(value: object) -> str:
 
 
 def _transport(value: object) -> str:
-    if isinstance(value, str) and value.lower() in ("auto", "tcp", "shm"):
+    if isinstance(value, str) and value.lower() in get_args(Transport):
         return value.lower()
     raise ValueError('"auto", "tcp" or "shm"')
 
@@ -226,10 +256,8 @@ def _devices(value: object) -> int | str | tuple[str, ...]:
         f'a count from 1 to {MAX_DEVICES}, "cuda", or a list such as ["cuda:0", "cuda:1"]'
     )
     if isinstance(value, numbers.Number) or (isinstance(value, str) and value.isdigit()):
-        try:
-            return _whole(value, 1, MAX_DEVICES)
-        except ValueError:
-            raise expected from None
+        with contextlib.suppress(ValueError):
+            return whole_number(1, MAX_DEVICES)(value)
     if isinstance(value, str):
         if value.lower() == "cuda":
             return "cuda"
@@ -247,7 +275,7 @@ def _devices(value: object) -> int | str | tuple[str, ...]:
 
 
 def _optional(read: Callable[[object], Any], *words: str) -> Callable[[object], Any]:
-    """`read`, but None and each of `words` mean that the option is not set."""
+    """Wrap `read`, so that None and each of `words` mean that the option is not set."""
 
     def reader(value: object) -> Any:
         unset = value is None or (isinstance(value, str) and value.lower() in words)
@@ -256,27 +284,34 @@ def _optional(read: Callable[[object], Any], *words: str) -> Callable[[object], 
     return reader
 
 
-_READERS: dict[str, Callable[[object], Any]] = {
-    "devices": _devices,
-    "address": _optional(_address, "none"),
-    "num_nodes": lambda value: _whole(value, 1, MAX_NODES),
-    "node_rank": _optional(lambda value: _whole(value, 0, MAX_NODES - 1), "none", "auto"),
-    "serve": _optional(_flag, "none", "auto", "automatic"),
-    "join": _flag,
-    "job": _text,
-    "token": _optional(_token),
-    "insecure": _flag,
-    "interface": _optional(_text, "none", "auto"),
-    "transport": _transport,
-    "local_strategy": _strategy,
-    "global_strategy": _strategy,
-    "reproducible": _flag,
-    "timeout": _seconds,
-    "connect_timeout": _seconds,
-    "peer_timeout": _seconds,
-}
+class Options(TypedDict, total=False):
+    """The fields of `Config` as keywords, for `**options: Unpack[Options]`.
 
-# What other libraries call the same thing.
+    Each is annotated with the reader that checks it.
+    """
+
+    devices: Annotated[int | str | Sequence[str], _devices]
+    address: Annotated[str | None, _optional(_address, "none")]
+    num_nodes: Annotated[int, whole_number(1, MAX_NODES)]
+    node_rank: Annotated[int | None, _optional(whole_number(0, MAX_NODES - 1), "none", "auto")]
+    serve: Annotated[bool | None, _optional(_flag, "none", "auto", "automatic")]
+    join: Annotated[bool, _flag]
+    job: Annotated[str, _text]
+    token: Annotated[str | None, _optional(_token)]
+    insecure: Annotated[bool, _flag]
+    interface: Annotated[str | None, _optional(_text, "none", "auto")]
+    transport: Annotated[Transport, _transport]
+    local_strategy: Annotated[Strategy, _strategy]
+    global_strategy: Annotated[Strategy, _strategy]
+    reproducible: Annotated[bool, _flag]
+    timeout: Annotated[float, _seconds]
+    connect_timeout: Annotated[float, _seconds]
+    peer_timeout: Annotated[float, _seconds]
+
+
+_READERS = {name: get_args(hint)[1] for name, hint in Options.__annotations__.items()}
+
+# Other libraries have these names for our options.
 _SYNONYMS = {
     "rank": "node_rank",
     "world_size": "num_nodes",

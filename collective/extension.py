@@ -14,9 +14,10 @@ Arrays:
     `dtype_of` and `compression_name` read their spellings, and `MAX_DEPTH` limits nesting.
 
 Starting a job:
-    A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address. `place_node`
-    reads the launcher's variables, and `share_of_gpus` divides a host's GPUs. `serve` runs an
-    orchestrator, and `query_status` asks one about its jobs.
+    A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
+    `host_of_store` says where a store of torch's is. `place_node` reads the launcher's variables,
+    and `share_of_gpus` divides a host's GPUs. `serve` runs an orchestrator, and `query_status` asks
+    one about its jobs.
 
 Diagnosis:
     `has_compiled_core`, `count_gpus`, `survey_gpus` and `CUPY_ADVICE` say what a machine offers.
@@ -35,6 +36,7 @@ from collective.client import Client
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.launch.placement import place_node
 from collective.cluster.launch.torch_bootstrap import TorchBootstrap
+from collective.cluster.launch.torch_stores import host_of_store
 from collective.cluster.orchestrator import query_status, serve
 from collective.devices.arrays import Arrays, Term, wide
 from collective.devices.base import Array, Device

@@ -2,13 +2,15 @@ import dataclasses
 import math
 import os
 import pickle
+import typing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import collective
 from collective.address import Address, is_loopback, parse_address
-from collective.config import Config, entry_timeout, resolve
+from collective.config import Config, Options, entry_timeout, resolve
 from collective.errors import ConfigError
 
 OPTIONS = [field.name for field in dataclasses.fields(Config)]
@@ -88,6 +90,21 @@ def test_keywords_beat_a_config_and_that_beats_variables(monkeypatch):
     assert resolve(Config(timeout=5), job="keyword") == Config(job="keyword", timeout=5, devices=3)
     assert resolve(Config(devices=1)).devices == 1
     assert resolve(environ=False) == Config()
+
+
+def test_variables_fill_the_fields_that_were_not_passed_to_a_config(monkeypatch):
+    monkeypatch.setenv("COLLECTIVE_DEVICES", "3")
+    unset, default = Config(timeout=5), Config(timeout=5, devices=1)
+    assert unset == default
+    for config, environ, count in (unset, True, 3), (default, True, 1), (unset, False, 1):
+        with collective.connect(config, environ=environ) as coordinator:
+            assert len(coordinator.clients) == count
+
+
+def test_the_typed_options_are_the_fields_of_a_config():
+    hints = typing.get_type_hints
+    assert list(hints(Options).items()) == list(hints(Config).items())
+    assert not Options.__required_keys__
 
 
 @pytest.mark.parametrize("make", [Config, resolve])

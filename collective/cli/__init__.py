@@ -104,7 +104,7 @@ def bench(
     from collective.cli.bench import Sweep, benchmark, read_sizes
 
     chosen = read_sizes(sizes, min_bytes, max_bytes, factor)
-    sweep = Sweep.checked(op, dtype, chosen, iters, shared, json, plot)
+    sweep = Sweep(op, dtype, chosen, iters, shared, json, str(plot) if plot else None)
     sys.exit(benchmark(sweep, _given(num_nodes=nodes, devices=devices)))
 
 

@@ -1,15 +1,14 @@
 """`collective bench`: a sweep over sizes. As a program, this module is one node of it."""
 
-import dataclasses
 import json
 import re
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from collective.cli.cases import OPERATIONS, Arrays, Case
+from collective.cli.cases import OPERATIONS, Case, Inputs, make_case
 from collective.cli.exits import plain_errors
 from collective.cli.launch import launch
 from collective.cli.plot import check_plot, draw
@@ -26,8 +25,10 @@ _COLUMNS = "{:>12} {:>12} {:>10} {:>6} {:>5}"
 _RESULTS = " {:>9} {:>7} {:>7} {:>6}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sweep:
+    """What to time, checked, with the operation and the dtype in their one spelling."""
+
     op: str
     dtype: str
     sizes: list[int]
@@ -36,28 +37,19 @@ class Sweep:
     as_json: bool
     plot: str | None
 
-    @classmethod
-    def checked(
-        cls,
-        op: str,
-        dtype: str,
-        sizes: list[int],
-        iters: int | None,
-        shared: bool,
-        as_json: bool,
-        plot: Path | None,
-    ) -> Self:
+    def __post_init__(self) -> None:
         names = {name.replace("_", ""): name for name in OPERATIONS}
         names |= {"send": "send_recv", "recv": "send_recv"}
-        if (name := names.get(re.sub(r"[-_/]", "", op.lower()))) is None:
-            raise ConfigError(f"unknown operation {op!r}. Choose from {', '.join(OPERATIONS)}.")
+        if (op := names.get(re.sub(r"[-_/]", "", self.op.lower()))) is None:
+            choices = ", ".join(OPERATIONS)
+            raise ConfigError(f"unknown operation {self.op!r}. Choose from {choices}.")
         dtypes = [each for each in NAMES if each != "bool"]
-        if dtype.lower() not in dtypes:
-            raise ConfigError(f"--dtype must be one of {', '.join(dtypes)}; not {dtype!r}.")
-        if plot is not None:
-            check_plot(plot, name)
-        sizes = [0] if name == "barrier" else sizes
-        return cls(name, dtype.lower(), sizes, iters, shared, as_json, str(plot) if plot else None)
+        if self.dtype.lower() not in dtypes:
+            raise ConfigError(f"--dtype must be one of {', '.join(dtypes)}; not {self.dtype!r}.")
+        if self.plot is not None:
+            check_plot(Path(self.plot), op)
+        self.op, self.dtype = op, self.dtype.lower()
+        self.sizes = [0] if op == "barrier" else self.sizes
 
 
 def read_sizes(listed: str | None, least: str, most: str, factor: int) -> list[int]:
@@ -86,7 +78,7 @@ def benchmark(sweep: Sweep, options: Data) -> int:
         if config.address or config.node_rank is not None or config.devices != 1:
             return _node(sweep, options)
         options = {**options, "num_nodes": 2}
-    command = [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(sweep))]
+    command = [sys.executable, "-m", __name__, json.dumps(vars(sweep))]
     return launch(command, options, label_stdout=False)
 
 
@@ -103,8 +95,8 @@ def _node(sweep: Sweep, options: Data) -> int:
 
 def _rank(client: Client, sweep: Sweep) -> Data | None:
     operation, dtype, ranks = OPERATIONS[sweep.op], dtype_of(sweep.dtype), client.world_size
-    arrays = Arrays(client, dtype, sweep.shared)
-    bus = operation.laps * (ranks - 1) / ranks if operation.laps else 1
+    inputs = Inputs(client, dtype, sweep.shared)
+    bus = operation.phases * (ranks - 1) / ranks if operation.phases else 1
     unit = ranks if operation.divided else 1
     counts = [size and max(size // dtype.itemsize // unit, 1) * unit for size in sweep.sizes]
     rows: list[Data] = []
@@ -113,7 +105,7 @@ def _rank(client: Client, sweep: Sweep) -> Data | None:
     for count in dict.fromkeys(counts):
         row: Data = {"bytes": count * dtype.itemsize, "count": count, "in_place": None}
         for mode in ("out_of_place", "in_place")[: 1 + operation.in_place]:
-            case = operation.make(client, arrays, count, mode == "in_place")
+            case = make_case(client, sweep.op, inputs, count, mode == "in_place")
             wrong, iters, seconds = _measure(client, case, sweep.iters)
             del case
             algbw = row["bytes"] / seconds / 1e9
@@ -131,7 +123,7 @@ def _rank(client: Client, sweep: Sweep) -> Data | None:
 
 
 def _measure(client: Client, case: Case, iters: int | None) -> tuple[int, int, float]:
-    """All ranks' wrong elements in an untimed call; and then the slowest rank's time per call."""
+    """Return all ranks' wrong elements, the calls timed, and the slowest rank's time per call."""
     case.call()
     wrong = client.all_reduce(case.wrong()).wait()
     estimate = _time(client, case, 2)

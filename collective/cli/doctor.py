@@ -1,4 +1,4 @@
-"""`collective doctor`. Each check returns a mark and a line, or raises what is wrong."""
+"""`collective doctor`. Each check returns a verdict and a line, or raises what is wrong."""
 
 import contextlib
 import importlib.metadata
@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.text import Text
 
 import collective.extension as extension
-from collective.cli.cases import Arrays
-from collective.config import Config
+from collective.cli.cases import Inputs, on_host
+from collective.config import Options
 from collective.errors import CollectiveError, ConfigError, printable
 from collective.startup import connect
 
@@ -30,24 +30,32 @@ _SELF_TEST_SECONDS = 20
 def examine() -> int:
     """Print every check. Returns 1 if any failed; what is merely absent is no failure."""
     console = Console(soft_wrap=True)
-    marks = []
+    verdicts = []
     for name, check in _checks():
         try:
-            mark, text = check()
-        except Exception as error:  # whatever it is, it is the finding
-            mark, text = FAILED, f"{type(error).__name__}: {error}"
-        marks.append(mark)
-        console.print(Text.assemble((f"{mark:<5}", _STYLES[mark]), f"{name:<15}", printable(text)))
-    return int(FAILED in marks)
+            verdict, text = check()
+        except Exception as error:
+            verdict, text = FAILED, f"{type(error).__name__}: {error}"
+        verdicts.append(verdict)
+        label = f"{verdict:<5}", _STYLES[verdict]
+        console.print(Text.assemble(label, f"{name:<15}", printable(text)))
+    return int(FAILED in verdicts)
 
 
 def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
-    for name, check in _CHECKS.items():
-        yield name, check
-        if check is _gpus:
-            with contextlib.suppress(ConfigError):  # `_gpus` has just said why there are none
-                for device, description, problem in extension.survey_gpus():
-                    yield device, partial(_gpu, description, problem)
+    yield "collective", _versions
+    yield "compiled core", _core
+    yield "shared memory", _shared_memory
+    yield "CuPy", _cupy
+    yield "GPUs", _gpus
+    # If there are none, `_gpus` has just said why.
+    with contextlib.suppress(ConfigError):
+        for device, description, problem in extension.survey_gpus():
+            yield device, partial(_gpu, description, problem)
+    yield "launcher", _launcher
+    yield "settings", _settings
+    for transport in "tcp", "shm":
+        yield f"self-test, {transport}", partial(_transport, transport)
 
 
 def _versions() -> Finding:
@@ -61,7 +69,10 @@ def _versions() -> Finding:
 
 def _core() -> Finding:
     if not extension.has_compiled_core():
-        return SLOW, "none, so the slower NumPy twin runs. Reinstall with a C compiler present."
+        return (
+            SLOW,
+            "none, so the slower Python executor runs. Reinstall with a C compiler present.",
+        )
     return OK, f"in use, with {extension.instruction_set()} kernels"
 
 
@@ -98,20 +109,20 @@ def _gpu(description: str, problem: str | None) -> Finding:
 
 
 def _launcher() -> Finding:
-    """What this process would join, given its variables."""
-    plan = extension.place_node()
-    config = plan.config
-    if config.address is None and plan.launch is None and plan.meeting is None:
+    """Say what this process would join, given its variables."""
+    place = extension.place_node()
+    config = place.config
+    if config.address is None and place.launcher is None and place.meeting is None:
         return ABSENT, "none; this process would be a job's only node"
     node = "a node" if config.node_rank is None else f"node {config.node_rank}"
     text = f"{node} of {config.num_nodes} in job {config.job!r}"
-    if config.address or plan.meeting:
-        text += f", meeting {plan.meeting.place}" if plan.meeting else f" at {config.address}"
-    return OK, f"{plan.launch.launcher}: {text}" if plan.launch else text
+    if config.address or place.meeting:
+        text += f", meeting {place.meeting.place}" if place.meeting else f" at {config.address}"
+    return OK, f"{place.launcher.name}: {text}" if place.launcher else text
 
 
 def _settings() -> Finding:
-    known = {f"COLLECTIVE_{name.upper()}" for name in [*Config.__dataclass_fields__, "trace"]}
+    known = {f"COLLECTIVE_{name.upper()}" for name in [*Options.__annotations__, "trace"]}
     given = sorted(name for name in os.environ if name.startswith("COLLECTIVE_"))
     if unknown := [name for name in given if name not in known]:
         return FAILED, f"no option is called {', '.join(unknown)}"
@@ -146,25 +157,10 @@ def self_test(layout: Sequence[Any], **options: Any) -> str:
             stack.callback(lambda node: node.close().wait(), nodes[-1])
         clients = [client for node in nodes for client in node.clients]
         for dtype, count in (("int64", 3), ("float32", 300_001), ("bfloat16", 70_001)):
-            makers = [Arrays(client, extension.dtype_of(dtype), shared=False) for client in clients]
+            makers = [Inputs(client, extension.dtype_of(dtype), shared=False) for client in clients]
             inputs = [maker.place(maker.of(rank, count)) for rank, maker in enumerate(makers)]
             works = [client.all_reduce(x) for client, x in zip(clients, inputs, strict=True)]
             for rank, work in enumerate(works):
-                result = work.wait()
-                result = result if isinstance(result, np.ndarray) else result.get()
-                if not np.array_equal(result, makers[0].total(count)):
+                if not np.array_equal(on_host(work.wait()), makers[0].total(count)):
                     raise CollectiveError(f"rank {rank} got a wrong {dtype} sum", [rank])
     return f"{len(clients)} ranks on {len(nodes)} nodes got the right sums"
-
-
-_CHECKS: dict[str, Callable[[], Finding]] = {
-    "collective": _versions,
-    "compiled core": _core,
-    "shared memory": _shared_memory,
-    "CuPy": _cupy,
-    "GPUs": _gpus,
-    "launcher": _launcher,
-    "settings": _settings,
-    "self-test, tcp": partial(_transport, "tcp"),
-    "self-test, shm": partial(_transport, "shm"),
-}

@@ -11,13 +11,14 @@ from collective.errors import CollectiveError, ConfigError, printable
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    """Exits with 2 for bad settings, as for bad arguments, and with 1 for any other failure."""
+    """Exit with 2 for bad settings, as for bad arguments, and with 1 for any other failure."""
     try:
         yield
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the interpreter's last flush complains
+        # Otherwise the interpreter's last flush would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(128 + signal.SIGPIPE)
     except (CollectiveError, OSError, MemoryError) as error:
         lines = (str(error) or type(error).__name__).split("\n")

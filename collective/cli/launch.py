@@ -5,10 +5,10 @@ import contextlib
 import os
 import secrets
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from collective.cli.output import Output
@@ -16,9 +16,9 @@ from collective.config import Config, resolve
 from collective.errors import ConfigError
 from collective.extension import serve, share_of_gpus
 
-# After a failure, for the other nodes to hear of it and say what they have to say.
+# After a failure, the other nodes get this long to hear of it and report it.
 _FAILURE_SECONDS = 2.0
-# After a signal, before they are killed.
+# After a signal, they get this long before they are killed.
 _SIGNAL_SECONDS = 0.5
 _POLL_SECONDS = 0.01
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -53,15 +53,17 @@ class _Job:
     def __init__(self, label_stdout: bool) -> None:
         self._label_stdout = label_stdout
         self._output = Output()
-        self._nodes: list[subprocess.Popen[bytes]] = []
-        self._ended: dict[int, int] = {}  # exit codes by node, in the order of ending
+        self._nodes: list[Popen[bytes]] = []
+        # This maps nodes to their exit codes, in the order in which they ended.
+        self._ended: dict[int, int] = {}
         self._signal = 0
         self._verdict: list[str] = []
 
     async def run(self, command: Sequence[str], config: Config, group: int, host: bool) -> int:
         loop = asyncio.get_running_loop()
         for number in _STOPPING:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            # Under nohup, a hang-up stays ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 loop.add_signal_handler(number, setattr, self, "_signal", number)
         loop.add_signal_handler(signal.SIGTSTP, _suspend, group)
         async with _orchestrator(config) if host else contextlib.nullcontext(config.address) as at:
@@ -84,9 +86,10 @@ class _Job:
         return next((code if code > 0 else 128 - code for _, code in ordered), 0)
 
     def conclude(self) -> None:
-        """Once the process group is dead: reap it, and pass on the rest of its output."""
+        """Reap the dead process group, and pass on the rest of its output."""
         for node in self._nodes:
-            node.kill()  # it may have left the group
+            # It may have left the group.
+            node.kill()
             node.wait()
         self._output.close(0.2 if self._signal else None)
         if self._verdict:
@@ -95,24 +98,15 @@ class _Job:
     def _start(
         self, command: Sequence[str], variables: dict[str, str], label: str, group: int
     ) -> None:
-        with contextlib.ExitStack() as writers:
-            ends = []
-            for text, target in ((label if self._label_stdout else "", 1), (label, 2)):
-                ends.append(self._output.open(text, target))
-                writers.callback(os.close, ends[-1])
-            self._nodes.append(
-                subprocess.Popen(
-                    command,
-                    env=variables,
-                    stdin=subprocess.DEVNULL,
-                    stdout=ends[0],
-                    stderr=ends[1],
-                    process_group=group,
-                )
+        out_label = label if self._label_stdout else ""
+        with self._output.open(out_label, 1) as out, self._output.open(label, 2) as err:
+            node = Popen(
+                command, env=variables, stdin=DEVNULL, stdout=out, stderr=err, process_group=group
             )
+            self._nodes.append(node)
 
     async def _until(self, condition: Callable[[], object], seconds: float = float("inf")) -> None:
-        """Or until every node has ended."""
+        """Wait until the condition holds, the time is up, or every node has ended."""
         deadline = time.monotonic() + seconds
         while True:
             for number, node in enumerate(self._nodes):
@@ -125,11 +119,8 @@ class _Job:
 
 @contextlib.contextmanager
 def _guarded_group() -> Iterator[int]:
-    """A process group that dies at the end of the block, or with this process, however it dies."""
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD], stdin=pipe, stdout=pipe, process_group=0
-    ) as sh:
+    """Make a process group that dies at the end of the block, or when this process does."""
+    with Popen(["/bin/sh", "-c", _GUARD], stdin=PIPE, stdout=PIPE, process_group=0) as sh:
         assert sh.stdout is not None
         sh.stdout.readline()
         yield sh.pid
@@ -152,7 +143,8 @@ async def _orchestrator(config: Config) -> AsyncIterator[str]:
 
 
 def _environments(config: Config, address: str) -> Iterator[dict[str, str]]:
-    shares = _share_devices(config)
+    nodes, devices = config.num_nodes, config.devices
+    shares = [share_of_gpus(node, nodes) if devices == "cuda" else devices for node in range(nodes)]
     ranks = sum(share if isinstance(share, int) else len(share) for share in shares)
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
@@ -164,21 +156,14 @@ def _environments(config: Config, address: str) -> Iterator[dict[str, str]]:
             **os.environ,
             "COLLECTIVE_ADDRESS": address,
             "COLLECTIVE_TOKEN": config.token or "",
-            "COLLECTIVE_NUM_NODES": str(config.num_nodes),
+            "COLLECTIVE_NUM_NODES": str(nodes),
             "COLLECTIVE_NODE_RANK": "" if config.join else str(node),
             "COLLECTIVE_DEVICES": str(share) if isinstance(share, int) else ",".join(share),
         }
 
 
-def _share_devices(config: Config) -> list[int | Sequence[str]]:
-    nodes = config.num_nodes
-    if config.devices != "cuda":
-        return [config.devices] * nodes
-    return [share_of_gpus(node, nodes) for node in range(nodes)]
-
-
 def _suspend(group: int) -> None:
-    """Ctrl-Z reaches only the launcher."""
+    """Pass on Ctrl-Z, which reaches only the launcher."""
     os.killpg(group, signal.SIGTSTP)
     os.kill(os.getpid(), signal.SIGSTOP)
     os.killpg(group, signal.SIGCONT)

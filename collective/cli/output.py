@@ -1,7 +1,6 @@
 """The nodes' output, merged a line at a time, each line behind its node's label."""
 
 import contextlib
-import errno
 import os
 import re
 import select
@@ -11,26 +10,35 @@ import time
 import tty
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import BinaryIO
 
 _LONGEST_LINE = 1 << 20
-_MOST_BUFFERED = 1 << 17  # twice what a pipe holds
+# This is twice what a pipe holds.
+_MOST_BUFFERED = 1 << 17
 _ERASE = b"\r\x1b[2K"
 _UP = b"\x1b[A"
-# What moves or hides the cursor, or erases. Colours are not among these.
+# These sequences move or hide the cursor, or erase. Colours are not among them.
 _CONTROL = re.compile(rb"(\n|\r|\x1b\[[0-9]{0,4}[AK]|\x1b\[\?25[hl])")
 _CUT_SHORT = re.compile(rb"\x1b(\[[0-9;?]{0,32})?\Z")
 
 
 @dataclass(eq=False)
 class Stream:
-    """One node's standard output or error."""
+    """One node's standard output or error.
+
+    Attributes:
+        target: It is copied to this descriptor.
+        line: This much of its current line has come.
+        overwrite: A carriage return came last, so new text replaces `line`.
+        held: This start of an escape sequence waits for its end.
+    """
 
     label: bytes
-    target: int  # the descriptor that it is copied to
+    target: int
     terminal: bool
-    line: bytes = b""  # so far
-    overwrite: bool = False  # a carriage return came last, so new text replaces `line`
-    held: bytes = b""  # the start of an escape sequence
+    line: bytes = b""
+    overwrite: bool = False
+    held: bytes = b""
 
 
 class Output:
@@ -41,15 +49,17 @@ class Output:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._unfinished: dict[Stream, None] = {}  # on the terminal, newest last
+        # These have an unfinished line on the terminal. The newest is last.
+        self._unfinished: dict[Stream, None] = {}
         self._copiers: list[threading.Thread] = []
         self._closing = threading.Event()
         self._shown = False
         self._last: Stream | None = None
-        self._rows = 0  # how many of the last finished rows are `_last`'s
+        # This many of the last finished rows are `_last`'s.
+        self._rows = 0
 
-    def open(self, label: str, target: int) -> int:
-        """A descriptor for a node to write to. The caller closes it."""
+    def open(self, label: str, target: int) -> BinaryIO:
+        """Return a file for a node to write to. The caller closes it."""
         stream = Stream(label.encode(), target, os.isatty(target))
         if stream.terminal:
             reader, writer = os.openpty()
@@ -61,7 +71,7 @@ class Output:
         thread = threading.Thread(target=self._copy, args=(reader, stream), daemon=True)
         thread.start()
         self._copiers.append(thread)
-        return writer
+        return open(writer, "wb")
 
     def close(self, seconds: float | None) -> None:
         """Wait for what has been written so far to be copied, even if a daemon may write more."""
@@ -71,7 +81,7 @@ class Output:
             copier.join(seconds and max(0, deadline - time.monotonic()))
 
     def say(self, text: str) -> None:
-        """A line of the launcher's own, on standard error."""
+        """Write a line of the launcher's own, on standard error."""
         with contextlib.suppress(OSError):
             self.feed(Stream(b"collective: ", 2, os.isatty(2)), text.encode() + b"\n")
 
@@ -85,7 +95,7 @@ class Output:
                     os.set_blocking(stream.target, True)
 
     def render(self, stream: Stream, data: bytes) -> bytes:
-        """What to write for these bytes of the stream."""
+        """Return what to write for these bytes of the stream."""
         data, stream.held = stream.held + data, b""
         if cut := _CUT_SHORT.search(data[-40:]):
             data, stream.held = data[: -len(cut[0])], cut[0]
@@ -114,7 +124,8 @@ class Output:
                 self._unfinished[stream] = None
             newest = next(reversed(self._unfinished), None)
             self._shown = newest is not None
-            if newest is not None:  # without wrapping, since only one row will be erased
+            if newest is not None:
+                # The line must not wrap, since only one row will be erased.
                 drawn.append(b"\x1b[?7l" + newest.label + newest.line + b"\x1b[?7h")
         return b"".join(drawn)
 
@@ -128,8 +139,10 @@ class Output:
     def _copy(self, reader: int, stream: Stream) -> None:
         # If the target closes, so does `reader`, and the node learns of it as it would have.
         with contextlib.suppress(OSError), open(reader, "rb", buffering=0):
-            for data in self._chunks(reader):
-                self.feed(stream, data)
+            # A terminal reports its end of file as an error.
+            with contextlib.suppress(OSError):
+                for data in self._chunks(reader):
+                    self.feed(stream, data)
             if stream.line:
                 stream.held = b""
                 self.feed(stream, b"\n")
@@ -140,18 +153,9 @@ class Output:
         while left > 0:
             closing = self._closing.is_set()
             if poller.poll(50 if closing else 200):
-                if not (data := _read(reader)):
+                if not (data := os.read(reader, 1 << 16)):
                     return
                 left -= max(len(data), 4096) if closing else 0
                 yield data
             elif closing:
                 return
-
-
-def _read(descriptor: int) -> bytes:
-    try:
-        return os.read(descriptor, 1 << 16)
-    except OSError as error:
-        if error.errno == errno.EIO:  # a terminal's end of file
-            return b""
-        raise

@@ -42,12 +42,13 @@ def show_status(options: Data, *, as_json: bool, watch: bool) -> None:
             time.sleep(_WATCH_SECONDS)
             try:
                 status = fetch(config)
-            except (PeerLostError, ConfigError) as error:  # it may come back, as after a restart
+            except (PeerLostError, ConfigError) as error:
+                # The orchestrator may come back, as after a restart.
                 status = {"address": config.address, "jobs": {}, "error": str(error)}
 
 
 def fetch(config: Config) -> Data:
-    """The orchestrator's account, with each job's `ranks` in place of its members' reports."""
+    """Return the orchestrator's account, with `ranks` in place of each job's reports."""
     status = asyncio.run(query_status(config))
     for job in status["jobs"].values():
         job["ranks"] = join_reports(job["members"])
@@ -80,7 +81,8 @@ def join_reports(members: list[Data]) -> list[Data]:
                 "calls": [],
             }
     for entry in entries:
-        if (own := ranks.get(entry["rank"])) is None:  # a new epoch began in between
+        # A rank is unknown if a new epoch began between the two accounts.
+        if (own := ranks.get(entry["rank"])) is None:
             continue
         if entry["world"] and (entry["left"] or entry["broken"]):
             own["state"] = entry["left"] or f"broken: {entry['broken']}"
@@ -123,8 +125,8 @@ def render(status: Data) -> RenderableType:
 
 def _node(node: Data) -> str:
     ranks = f", {name_all(node['ranks'])}" if node["ranks"] else ""
-    twin = "" if node["compiled"] else ", without the compiled core"
-    return f"pid {node['pid']} on {node['hostname']}{ranks}{twin}"
+    core = "" if node["compiled"] else ", without the compiled core"
+    return f"pid {node['pid']} on {node['hostname']}{ranks}{core}"
 
 
 def _calls(ranks: list[Data]) -> Table:

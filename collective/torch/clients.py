@@ -4,12 +4,10 @@ import sys
 import threading
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-
 from collective.client import Client
 from collective.config import Config, choose
 from collective.errors import CollectiveError
-from collective.extension import TorchBootstrap, set_default_timeout
+from collective.extension import TorchBootstrap, host_of_store, set_default_timeout
 from collective.startup import Coordinator
 from collective.torch.errors import for_torch
 
@@ -20,7 +18,7 @@ class Clients:
     Each is a job of its own, because only a new group's members take part in making it.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self.store: Any = store
         self._rank, self._size, self._timeout = rank, size, timeout
         self._coordinators: list[Coordinator] = []
@@ -32,7 +30,7 @@ class Clients:
             raise for_torch(error) from None
 
     def of(self, tensor: Any) -> Client:
-        """The client for a collective on this tensor. The first on a GPU waits for all ranks."""
+        """Return the client for a call on this tensor. The first on a GPU waits for all ranks."""
         if not getattr(tensor, "is_cuda", False):
             return self.cpu
         with self._opening:
@@ -49,7 +47,7 @@ class Clients:
             set_default_timeout(coordinator.client, seconds)
 
     def close(self) -> None:
-        """Called while an exception unwinds, it fails the others' calls with that one's text."""
+        """Leave. If an exception is unwinding, the other ranks' calls fail with its text."""
         error, self.store = sys.exception(), None
         for coordinator in reversed(self._coordinators):
             coordinator.__exit__(None, error, None)
@@ -66,15 +64,16 @@ class Clients:
         return self._open(device)
 
     def _open(self, device: str) -> Client:
+        # A store that names no host keeps the group on loopback.
         bootstrap = TorchBootstrap(
             lambda: self.store,
             f"collective/{device.partition(':')[0]}",
-            near=_host_of(self.store),
+            near=host_of_store(self.store) or "127.0.0.1",
             name="torch's store",
         )
         coordinator = Coordinator(self._config(device), bootstrap).__enter__()
         self._coordinators.append(coordinator)
-        # Until rank 0 has left the bootstrap, it could answer the next group of the same name.
+        # Until rank 0 has left the store, it could answer the next group of the same name.
         try:
             coordinator.client.barrier(name="init_process_group").wait()
         except BaseException as error:
@@ -83,21 +82,7 @@ class Clients:
         return coordinator.client
 
     def _config(self, device: str) -> Config:
-        torchs: dict[str, Any] = {
-            "devices": [device],
-            "num_nodes": self._size,
-            "node_rank": self._rank,
-            "timeout": self._timeout,
-            "address": None,
-            "serve": None,
-            "join": False,
-        }
-        usual: dict[str, Any] = {"connect_timeout": self._timeout}
-        return Config(**usual | choose(None, True, torchs))
-
-
-def _host_of(store: Any) -> str:
-    """A host that all ranks can reach. A store that names none keeps the group on loopback."""
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return str(store.host) if isinstance(store, TCPStore) else "127.0.0.1"
+        """Variables set what torch does not. Its time-out is only a default for connecting."""
+        place = {"devices": [device], "num_nodes": self._size, "node_rank": self._rank}
+        torchs = {**place, "timeout": self._timeout, "address": None, "serve": None, "join": False}
+        return Config(**{"connect_timeout": self._timeout, **choose(None, True, torchs)})

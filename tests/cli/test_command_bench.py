@@ -84,11 +84,11 @@ def test_doctor_tests_the_machine_and_keeps_the_token_to_itself(capsys, monkeypa
     assert re.search(r"ok +self-test, tcp +4 ranks on 2 nodes got the right sums", out)
 
 
-def test_doctor_reports_wrong_sums_bad_variables_and_the_twin(capsys, monkeypatch, off_by_one):
+def test_doctor_reports_wrong_sums_bad_variables_and_no_core(capsys, monkeypatch, off_by_one):
     monkeypatch.setenv("_COLLECTIVE_NO_CORE", "1")
     monkeypatch.setenv("COLLECTIVE_ADRESS", "localhost:1")
     monkeypatch.setenv("COLLECTIVE_TIMEOUT", "soon")
     code, out, _ = invoke(capsys, "doctor")
-    assert code == 1 and "slower NumPy twin" in out
+    assert code == 1 and "slower Python executor" in out
     for words in ("got a wrong int64 sum", "COLLECTIVE_ADRESS", "COLLECTIVE_TIMEOUT must be"):
         assert re.search(f"FAIL .*{words}", out)

@@ -28,6 +28,7 @@ SRUN = (
     f"{SBATCH} SLURM_PROCID=3 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=7 SLURM_NODEID=1 "
     "SLURM_LOCALID=1 SLURM_STEP_NODELIST=n[01-03,07] SLURM_STEP_TASKS_PER_NODE=2(x3),1"
 )
+PMI_PORT = "PMI_ID=0 PMI_PORT=h:1 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2"
 INDEX = "JOB_COMPLETION_INDEX=4"
 ADDRESS = "COLLECTIVE_ADDRESS=there:1"
 
@@ -36,14 +37,14 @@ def variables(text, **more):
     return mock.patch.dict(os.environ, dict(v.split("=") for v in text.split()) | more, clear=True)
 
 
-def plan(text, *config, **options):
+def placement(text, *config, **options):
     with variables(text):
         return place_node(*config, **options)
 
 
 def place(text, *config, **options):
-    settled = plan(text, *config, **options).config
-    return settled.node_rank, settled.num_nodes
+    resolved = placement(text, *config, **options).config
+    return resolved.node_rank, resolved.num_nodes
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,11 @@ def place(text, *config, **options):
         (f"{TORCH} COLLECTIVE_JOIN=1", (None, 1)),
         ("COLLECTIVE_NODE_RANK=0 COLLECTIVE_NUM_NODES=2 RANK=x", (0, 2)),
         (SBATCH, (None, 1)),
+        ("PMI_ID=0 PMI_PORT=h:1 MPI_LOCALNRANKS=1", (None, 1)),
+        ("PMIX_RANK=0 FLUX_JOB_SIZE=1", (None, 1)),
+        (f"{PMI_PORT} COLLECTIVE_NUM_NODES=2", (None, 2)),
+        (f"{SRUN} PMIX_RANK=3 PALS_RANKID=3", (3, 7)),
+        (f"{TORCH} RANK=0 WORLD_SIZE=1 {PMI_PORT}", (0, 1)),
         (f"{SRUN} SLURM_STEP_ID=4294967290", (None, 1)),
         ("LOCAL_RANK=-1 RANK= WORLD_SIZE=", (None, 1)),
     ],
@@ -73,11 +79,11 @@ def test_keywords_and_a_config_win_option_by_option():
     assert place(TORCH, node_rank=3) == (3, 4)
     assert place(TORCH, Config(devices=2)) == (1, 4)
     assert place(TORCH, num_nodes=1) == place(TORCH, Config(num_nodes=1)) == (None, 1)
-    assert plan(TORCH, environ=False).config == Config()
-    assert plan(TORCH).config.address == "head:29500"
-    assert plan(f"{TORCHRUN} {ADDRESS}").config.address == "there:1"
-    assert plan(f"{TORCHRUN} {ADDRESS}", address="here:2").config.address == "here:2"
-    assert plan("MASTER_ADDR=head MASTER_PORT=5", num_nodes=2).config.address == "head:5"
+    assert placement(TORCH, environ=False).config == Config()
+    assert placement(TORCH).config.address == "head:29500"
+    assert placement(f"{TORCHRUN} {ADDRESS}").config.address == "there:1"
+    assert placement(f"{TORCHRUN} {ADDRESS}", address="here:2").config.address == "here:2"
+    assert placement("MASTER_ADDR=head MASTER_PORT=5", num_nodes=2).config.address == "head:5"
 
 
 @pytest.mark.parametrize(
@@ -116,6 +122,34 @@ def test_what_is_missing_or_wrong_is_named(text, said):
 
 
 @pytest.mark.parametrize(
+    "outer",
+    ["", SBATCH, f"{SRUN} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"],
+    ids=["", "batch", "srun"],
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        PMI_PORT,
+        "PMI_PORT=h:1 MPI_LOCALNRANKS=1 PMI_ID=1",
+        "PMIX_RANK=1",
+        "PALS_RANKID=0 PALS_LOCAL_SIZE=2",
+        "PALS_LOCAL_SIZE=1 PALS_RANKID=1",
+        "ALPS_APP_PE=1",
+        "MP_CHILD=1",
+        "MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2",
+        "JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2",
+        "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2",
+        "HOROVOD_RANK=0 HOROVOD_SIZE=2",
+        "SLURM_STEP_ID= SLURM_STEP_NUM_TASKS= SLURM_PROCID=1",
+    ],
+)
+def test_one_of_several_processes_runs_alone_only_if_asked_to(outer, text):
+    with pytest.raises(ConfigError, match=f"^{text.split()[-1]} shows .* pass num_nodes=1"):
+        place(f"{outer} {text}")
+    assert place(f"{outer} {text}", num_nodes=1) == (None, 1)
+
+
+@pytest.mark.parametrize(
     ("typed", "meant"),
     [(" 'Head' ", "head"), ("TCP://head", "head"), ("fd09::1", "[fd09::1]"), ("[fd09::1]",) * 2],
 )
@@ -132,10 +166,10 @@ def test_slurms_lists_are_understood():
 
 def test_each_slurm_step_has_its_own_port_on_its_first_host():
     steps = [f"{SRUN} COLLECTIVE_TOKEN=t SLURM_STEP_ID={step}" for step in range(8)]
-    addresses = {plan(step).config.address for step in steps}
+    addresses = {placement(step).config.address for step in steps}
     assert len(addresses) == 8 and all(address.startswith("n01:2") for address in addresses)
     with pytest.raises(AuthError):
-        plan(SRUN)
+        placement(SRUN)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +193,7 @@ def test_each_slurm_step_has_its_own_port_on_its_first_host():
 def test_the_gpus_are_divided_among_the_hosts_processes(monkeypatch, text, gpus, expected):
     monkeypatch.setattr(cuda, "device_count", lambda: gpus)
     monkeypatch.setattr("collective.cluster.launch.torch_stores.torchrun_bootstrap", mock.Mock())
-    devices = plan(text, devices="cuda").begin()[0].devices
+    devices = placement(text, devices="cuda").begin()[0].devices
     assert (list(range(gpus)) if devices == "cuda" else [int(d[5:]) for d in devices]) == expected
 
 

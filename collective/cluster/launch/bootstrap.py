@@ -19,8 +19,7 @@ class BootstrapStore(ABC):
     `Coordinator(config, bootstrap)` meets through it. `config` has `num_nodes` and `node_rank`, and
     no address. Node 0 hosts the orchestrator on a free port and shows that address, with a fresh
     token unless `config` has its own, which is never shown. All of it happens on the runtime's
-    loop, within `connect_timeout`, and ends when the coordinator closes. One node alone never uses
-    it.
+    loop, within `connect_timeout`, and ends when the coordinator closes. A lone node needs none.
 
     `near` is a host that all nodes can reach: node 0 listens on the interface that leads there,
     so a loopback one keeps the job on loopback. With none, it listens at its own name. The option
@@ -40,7 +39,7 @@ class BootstrapStore(ABC):
 
 
 async def as_host(config: Config, bootstrap: BootstrapStore) -> Config:
-    """Node 0's options: port 0 at an address that the others can dial, and a token."""
+    """Return node 0's options: port 0 at an address that the others can dial, and a token."""
     token = config.token or (None if config.insecure else secrets.token_urlsafe(32))
     host = await _own_host(bootstrap.near, config.interface)
     return dataclasses.replace(config, address=str(Address(host, 0)), token=token, serve=True)
@@ -52,7 +51,7 @@ def write_notice(address: str, fresh_token: str | None) -> bytes:
 
 
 async def as_guest(config: Config, bootstrap: BootstrapStore) -> Config:
-    """Another node's options, once node 0 has arrived."""
+    """Return another node's options, once node 0 has arrived."""
     notice = await bootstrap.read()
     try:
         fields = json.loads(notice)
@@ -89,7 +88,7 @@ async def _own_host(near: str | None, interface: str | None) -> str:
 
 
 def _end_towards(ip: str) -> str | None:
-    """Asks the routing table: connecting a datagram socket sends nothing."""
+    """Return the local end of the route to `ip`. Connecting a datagram socket sends nothing."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((ip, 9))

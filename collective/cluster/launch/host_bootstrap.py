@@ -1,4 +1,4 @@
-"""A bootstrap for the processes of one user on one host."""
+"""A bootstrap store for the processes of one user on one host."""
 
 import asyncio
 import contextlib

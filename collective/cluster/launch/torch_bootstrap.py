@@ -1,15 +1,18 @@
-"""A bootstrap in somebody else's key-value store, such as torch's."""
+"""A bootstrap store in somebody else's key-value store, such as torch's."""
 
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar
 
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.errors import ConfigError, printable
 
-# How long a cancelled wait gives the store to answer the request in hand. A thread that is still
+T = TypeVar("T")
+
+# A cancelled wait gives the store this long to answer the request in hand. A thread that is still
 # inside a C++ store when the interpreter exits can abort the process.
 _PARTING_SECONDS = 0.2
 
@@ -47,56 +50,46 @@ class TorchBootstrap(BootstrapStore):
         )
 
     async def show(self, notice: bytes) -> None:
-        def call_numbers(store: KeyValueStore, pause: Callable[[], bool]) -> bytes:
+        def call_numbers(store: KeyValueStore, turns: Iterator[None]) -> None:
             store.set(self._notice, notice)
             called = store.add(self._called, 0)
-            while pause():
+            for _ in turns:
                 if (taken := store.add(self._taken, 0)) > called:
                     called = store.add(self._called, taken - called)
-            return b""
 
         await self._in_thread(call_numbers)
 
     async def read(self) -> bytes:
-        def await_turn(store: KeyValueStore, pause: Callable[[], bool]) -> bytes:
+        def await_number(store: KeyValueStore, turns: Iterator[None]) -> bytes:
             number = store.add(self._taken, 1)
-            while pause():
-                if store.add(self._called, 0) >= number:
-                    return bytes(store.get(self._notice))
-            return b""
+            called = any(store.add(self._called, 0) >= number for _ in turns)
+            return bytes(store.get(self._notice)) if called else b""
 
-        return await self._in_thread(await_turn)
+        return await self._in_thread(await_number)
 
-    async def _in_thread(self, poll: Callable[[KeyValueStore, Callable[[], bool]], bytes]) -> bytes:
-        loop = asyncio.get_running_loop()
-        stop, done = threading.Event(), asyncio.Event()
-        outcome: bytes | Exception = b""
-        seconds = 0.001
+    async def _in_thread(self, poll: Callable[[KeyValueStore, Iterator[None]], T]) -> T:
+        """Run `poll` on a daemon thread. Its turns end when this is cancelled."""
+        stop, outcome = threading.Event(), Future[T]()
 
-        def pause() -> bool:
-            nonlocal seconds
-            seconds = min(seconds * 1.2, 0.1)
-            return not stop.wait(seconds)
+        def turns(seconds: float = 0.001) -> Iterator[None]:
+            while not stop.wait(seconds := min(seconds * 1.2, 0.1)):
+                yield
 
         def attempt() -> None:
-            nonlocal outcome
             try:
-                outcome = poll(self._open_store(), pause)
+                outcome.set_result(poll(self._open_store(), turns()))
             except Exception as error:
-                outcome = error
-            with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
-                loop.call_soon_threadsafe(done.set)
+                outcome.set_exception(error)
 
+        outcome.set_running_or_notify_cancel()
         threading.Thread(target=attempt, name="collective-bootstrap", daemon=True).start()
         try:
-            await done.wait()
+            return await asyncio.wrap_future(outcome)
+        except Exception as error:
+            cause = printable(str(error).partition("\n")[0], 300).rstrip(".")
+            text = f"cannot meet the other nodes through {self.name}: {cause}."
+            raise ConfigError(text) from error
         finally:
             stop.set()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(done.wait(), _PARTING_SECONDS)
-        if isinstance(outcome, Exception):
-            cause = printable(str(outcome).partition("\n")[0], 300).rstrip(".")
-            raise ConfigError(
-                f"cannot meet the other nodes through {self.name}: {cause}."
-            ) from outcome
-        return outcome
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(asyncio.wrap_future(outcome), _PARTING_SECONDS)

@@ -18,7 +18,7 @@ _served: list[Any] = []
 
 
 def has_process_group(size: int) -> bool:
-    """Whether the script has already started torch.distributed, with this many ranks."""
+    """Return whether the script has already started torch.distributed, with this many ranks."""
     dist = sys.modules.get("torch.distributed")
     return bool(
         dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() == size
@@ -27,17 +27,23 @@ def has_process_group(size: int) -> bool:
 
 def process_group_bootstrap(key: str) -> BootstrapStore:
     dist = sys.modules["torch.distributed"]
-    store = base = dist.distributed_c10d._get_default_store()
-    while isinstance(base, dist.PrefixStore):
-        base = base.underlying_store
-    near = base.host if isinstance(base, dist.TCPStore) else None
+    store = dist.distributed_c10d._get_default_store()
+    near = host_of_store(store)
     return TorchBootstrap(lambda: store, key, near=near, name="torch.distributed's store")
 
 
-def torchrun_bootstrap(key: str, master: Address, *, serve: bool, seconds: float) -> BootstrapStore:
+def host_of_store(store: Any) -> str | None:
+    """Return the host of the `TCPStore` that lies under this store of torch's, if one does."""
+    dist = sys.modules["torch.distributed"]
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return str(store.host) if isinstance(store, dist.TCPStore) else None
+
+
+def torchrun_bootstrap(master: Address, serve: bool, seconds: float, key: str) -> BootstrapStore:
     """The agent serves the store, unless it has left that to rank 0."""
     try:
-        # Here, because an import on the bootstrap's thread could meet the script's own half-way.
+        # An import on the bootstrap store's thread could meet the script's own half-way.
         dist = importlib.import_module("torch.distributed")
     except ImportError as error:
         raise ConfigError(
