@@ -15,11 +15,23 @@ __all__ = ["connect"]
 
 
 async def connect(job: str, *, num_nodes: int, node_rank: int, **options: Any) -> Coordinator:
-    """Await it in each of `num_nodes` actors. Returns this actor's coordinator once all have.
+    """Join a job from each of `num_nodes` actors, and return this one's coordinator once all have.
 
-    The actors find one another, and a token, through Ray under the name `job`, so jobs that start
-    at the same time need different names. `options` are those of `collective.connect`. Launchers'
-    variables are ignored. The caller closes the coordinator; a failure or a cancellation has.
+        async with await collective.ray.connect("fit", num_nodes=4, node_rank=rank) as coordinator:
+            total = await coordinator.client.all_reduce(x)
+
+    The actors find one another, and a token, through Ray. Launchers' variables are ignored. The
+    caller closes the coordinator. A failure, or cancelling the await, has closed it already.
+
+    Args:
+        job: The name to meet under. Jobs that start at the same time need different ones.
+        num_nodes: The number of actors.
+        node_rank: This actor's number, from 0.
+        **options: Those of `collective.connect`, except `address`, `serve` and `join`.
+
+    Raises:
+        ConfigError: Ray is not running, an option is invalid, or the name is in use.
+        CollectiveTimeoutError: An actor has not arrived within `connect_timeout`.
     """
     if not ray.is_initialized():
         raise ConfigError("collective.ray.connect needs Ray. Call it in an actor.")
@@ -71,7 +83,8 @@ class _RayBootstrap(BootstrapStore):
     async def read(self) -> bytes:
         pause = 0.01
         while True:
-            with contextlib.suppress(ValueError, ray.exceptions.RayActorError):  # no node 0 yet
+            # These errors mean that node 0 has not arrived yet.
+            with contextlib.suppress(ValueError, ray.exceptions.RayActorError):
                 actor = await asyncio.to_thread(ray.get_actor, self._actor)
                 return bytes(await actor.read.remote())
             await asyncio.sleep(pause := min(pause * 1.3, 0.25))

@@ -1,4 +1,13 @@
-"""Importing this registers the backend for `torch.distributed.init_process_group("collective")`."""
+"""Importing this registers "collective" as a backend of `torch.distributed`.
+
+    import collective.torch
+
+    torch.distributed.init_process_group("collective")
+
+torch gives each group its ranks and its time-out, and `COLLECTIVE_<NAME>` variables give the other
+options. Calls raise the usual `CollectiveError`s, which are also torch's `DistBackendError`. A wait
+that Ctrl-C or its own time-out ends leaves the call running, and its tensors in use.
+"""
 
 try:
     import torch.distributed as _dist

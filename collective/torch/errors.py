@@ -2,56 +2,48 @@
 
 from torch.distributed import DistBackendError
 
-import collective.errors as errors
+import collective.errors as ours
 
 
-class AuthError(errors.AuthError, DistBackendError):
-    pass
+class _AlsoTorchs(DistBackendError):
+    """Each subclass stands for its first base. Of two that fit an error, the earlier one wins."""
 
 
-class ClosedError(errors.ClosedError, DistBackendError):
-    pass
+class ConfigError(ours.ConfigError, _AlsoTorchs):
+    """The options are bad, or conflict with another rank's."""
 
 
-class CollectiveTimeoutError(errors.CollectiveTimeoutError, DistBackendError):
-    pass
+class AuthError(ours.AuthError, _AlsoTorchs):
+    """The token is wrong or missing."""
 
 
-class ConfigError(errors.ConfigError, DistBackendError):
-    pass
+class ClosedError(ours.ClosedError, _AlsoTorchs):
+    """The process group was used after it was destroyed, or in a forked child."""
 
 
-class MismatchError(errors.MismatchError, DistBackendError):
-    pass
+class CollectiveTimeoutError(ours.CollectiveTimeoutError, _AlsoTorchs):
+    """The time-out of the call, or of its process group, has passed."""
 
 
-class PeerLostError(errors.PeerLostError, DistBackendError):
-    pass
+class MismatchError(ours.MismatchError, _AlsoTorchs):
+    """The ranks made different calls. No tensor was changed."""
 
 
-class UsageError(errors.UsageError, DistBackendError):
-    pass
+class PeerLostError(ours.PeerLostError, _AlsoTorchs):
+    """A rank that was needed has gone."""
+
+
+class UsageError(ours.UsageError, _AlsoTorchs):
+    """This rank's arguments are invalid."""
 
 
 class WaitTimeoutError(TimeoutError, DistBackendError):
     """`Work.wait(timeout)` gave up. The call goes on."""
 
 
-_KINDS = (
-    ConfigError,
-    AuthError,
-    ClosedError,
-    CollectiveTimeoutError,
-    MismatchError,
-    PeerLostError,
-    UsageError,
-)
-
-
 def for_torch(error: Exception) -> Exception:
-    """The same text, ranks and class, with torch's class added."""
-    if isinstance(error, errors.CollectiveError):
-        for kind in _KINDS:
-            if isinstance(error, kind.__bases__[0]):
-                return kind(str(error), error.ranks)
+    """Return an error of the same text, ranks and class, with torch's class added."""
+    for kind in _AlsoTorchs.__subclasses__():
+        if isinstance(error, ours.CollectiveError) and isinstance(error, kind.__bases__[0]):
+            return kind(str(error), error.ranks)
     return error

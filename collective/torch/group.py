@@ -17,7 +17,7 @@ from collective.torch import moves, reductions, turns
 from collective.torch.clients import Clients
 from collective.torch.errors import UsageError
 from collective.torch.moves import Started
-from collective.torch.options import Options, read_options
+from collective.torch.options import CallOptions, read_options
 from collective.torch.work import TorchWork
 
 NAME = "collective"
@@ -25,8 +25,54 @@ NAME = "collective"
 _MAX_CALLBACK_THREADS = 256
 
 
+def _in_place(start: Callable[..., Started], order: str) -> Callable[..., TorchWork]:
+    """Make a method of `(tensors, options)`, whose tensors may be one or a list."""
+
+    def method(self: "ProcessGroup", tensors: Any, *given: Any, **named: Any) -> TorchWork:
+        tensors = _listed(tensors)
+        return self._start(start, read_options(order, given, named), tensors, tensors, tensors)
+
+    return method
+
+
+def _out_of_place(start: Callable[..., Started], order: str = "") -> Callable[..., TorchWork]:
+    """Make a method of `(outputs, inputs, options)`.
+
+    Each side is a list of tensors, or of lists by rank. An overload with a bare tensor on either
+    side stands for lists of one.
+    """
+
+    def method(
+        self: "ProcessGroup", outputs: Any, inputs: Any, *given: Any, **named: Any
+    ) -> TorchWork:
+        if isinstance(inputs, torch.Tensor) or isinstance(outputs, torch.Tensor):
+            outputs, inputs = [outputs], [inputs]
+        options = read_options(order, given, named)
+        results = [x for row in outputs for x in row] if _is_nested(outputs) else outputs
+        # This rank's own tensor chooses the device. In a scatter, that is the output.
+        own = inputs if inputs and not _is_nested(inputs) else results
+        return self._start(start, options, own, results, outputs, inputs)
+
+    return method
+
+
 class ProcessGroup(dist.ProcessGroup):
-    """torch calls these methods from Python and from C++. Making one waits for all of its ranks."""
+    """The group that `init_process_group("collective")` and `new_group` make.
+
+        work = torch.distributed.all_reduce(tensor, async_op=True)
+
+    torch calls its methods, from Python and from C++. Making one waits for all of its ranks.
+
+    Args:
+        store: torch's store, through which the ranks meet.
+        rank: This process's rank in the group.
+        size: The number of ranks.
+        timeout: How long the ranks may take to meet, and then each call.
+
+    Raises:
+        ConfigError: A `COLLECTIVE_<NAME>` variable is invalid, or differs between the ranks.
+        CollectiveTimeoutError: A rank has not arrived in time.
+    """
 
     # It also answers for the C++ `Backend` that a group in Python cannot have.
     supports_splitting = supports_coalescing = supports_time_estimate = False
@@ -40,73 +86,18 @@ class ProcessGroup(dist.ProcessGroup):
         self._in_flight: dict[int, TorchWork] = {}
         self._coalescing: list[TorchWork] | None = None
 
-    def allreduce(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
-        tensors, options = _listed(tensors), read_options("op", given, named)
-        return self._start(reductions.all_reduce, options, tensors, tensors, tensors)
-
-    def allreduce_coalesced(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
-        options = read_options("op", given, named)
-        return self._start(reductions.all_reduce_coalesced, options, tensors, tensors, tensors)
-
-    def reduce(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
-        tensors, options = _listed(tensors), read_options("root op", given, named)
-        return self._start(reductions.reduce, options, tensors, tensors, tensors)
-
-    def reduce_scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
-        if isinstance(outputs, torch.Tensor):
-            outputs, inputs = [outputs], [inputs]
-        options = read_options("op", given, named)
-        return self._start(reductions.reduce_scatter, options, outputs, outputs, outputs, inputs)
-
-    def reduce_scatter_single(self, out: Any, x: Any, *given: Any, **named: Any) -> TorchWork:
-        return self.reduce_scatter_single_coalesced([out], [x], *given, **named)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Any, inputs: Any, *given: Any, **named: Any
-    ) -> TorchWork:
-        start, options = reductions.reduce_scatter_single, read_options("op", given, named)
-        return self._start(start, options, inputs, outputs, outputs, inputs)
-
-    def broadcast(self, tensors: Any, *given: Any, **named: Any) -> TorchWork:
-        tensors, options = _listed(tensors), read_options("root", given, named)
-        return self._start(moves.broadcast, options, tensors, tensors, tensors)
-
-    def allgather(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
-        if isinstance(inputs, torch.Tensor):
-            outputs, inputs = [outputs], [inputs]
-        options = read_options("", given, named)
-        return self._start(moves.all_gather, options, inputs, _flat(outputs), outputs, inputs)
-
-    def allgather_coalesced(
-        self, outputs: Any, inputs: Any, *given: Any, **named: Any
-    ) -> TorchWork:
-        start, options = moves.all_gather_coalesced, read_options("", given, named)
-        return self._start(start, options, inputs, _flat(outputs), outputs, inputs)
-
-    def all_gather_single(self, out: Any, x: Any, *given: Any, **named: Any) -> TorchWork:
-        return self.all_gather_single_coalesced([out], [x], *given, **named)
-
-    def all_gather_single_coalesced(
-        self, outputs: Any, inputs: Any, *given: Any, **named: Any
-    ) -> TorchWork:
-        options = read_options("", given, named)
-        return self._start(moves.all_gather_single, options, inputs, outputs, outputs, inputs)
-
-    def gather(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
-        if isinstance(inputs, torch.Tensor):
-            outputs, inputs = [outputs], [inputs]
-        options = read_options("root", given, named)
-        return self._start(moves.gather, options, inputs, _flat(outputs), outputs, inputs)
-
-    def scatter(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
-        if isinstance(outputs, torch.Tensor):
-            outputs, inputs = [outputs], [inputs]
-        options = read_options("root", given, named)
-        return self._start(moves.scatter, options, outputs, outputs, outputs, inputs)
-
-    def alltoall(self, outputs: Any, inputs: Any, *given: Any, **named: Any) -> TorchWork:
-        options = read_options("", given, named)
-        return self._start(moves.all_to_all, options, inputs, outputs, outputs, inputs)
+    allreduce = _in_place(reductions.all_reduce, "op")
+    allreduce_coalesced = _in_place(reductions.all_reduce_coalesced, "op")
+    reduce = _in_place(reductions.reduce, "root op")
+    broadcast = _in_place(moves.broadcast, "root")
+    reduce_scatter = _out_of_place(reductions.reduce_scatter, "op")
+    reduce_scatter_single = _out_of_place(reductions.reduce_scatter_single, "op")
+    allgather = _out_of_place(moves.all_gather)
+    allgather_coalesced = _out_of_place(moves.all_gather_coalesced)
+    all_gather_single = _out_of_place(moves.all_gather_single)
+    gather = _out_of_place(moves.gather, "root")
+    scatter = _out_of_place(moves.scatter, "root")
+    alltoall = _out_of_place(moves.all_to_all)
 
     def all_to_all_single(
         self, out: Any, x: Any, out_sizes: Any, sizes: Any, *given: Any, **named: Any
@@ -115,13 +106,13 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(moves.all_to_all_single, options, [x], [out], out, x, out_sizes, sizes)
 
     def barrier(self, *given: Any, **named: Any) -> TorchWork:
-        """As Gloo's, it also waits for this rank's earlier collectives."""
+        """Like Gloo's barrier, this also waits for this rank's earlier collectives."""
         earlier = list(self._in_flight.values())
         options = read_options("", given, named)
         return self._start(moves.barrier, options, [], [], earlier=earlier)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier names all the ranks that are late."""
+        """Wait in a plain barrier, since every barrier names all the ranks that are late."""
         self.barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout).wait()
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> TorchWork:
@@ -135,8 +126,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = all_gather_single
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = reduce_scatter_single
     alltoall_base = all_to_all_single
 
     def _start_coalescing(self, device: Any) -> None:
@@ -144,7 +135,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: Any) -> TorchWork:
         works, self._coalescing = self._coalescing or [], None
-        return TorchWork([], lambda: [work.wait() for work in works], [], self._threads, works)
+        return TorchWork(None, lambda: [work.wait() for work in works], [], self._threads, works)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._clients.set_timeout(timeout.total_seconds())
@@ -194,7 +185,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _start(
         self,
         start: Callable[..., Started],
-        options: Options,
+        options: CallOptions,
         inputs: Sequence[Any],
         results: list[Any],
         *args: Any,
@@ -204,43 +195,41 @@ class ProcessGroup(dist.ProcessGroup):
         turns.finish_earlier()
         client = self._clients.of(inputs[0] if inputs else None)
         try:
-            calls, finish = start(client, options, *args)
-        except Exception as error:  # whatever it is, the call must keep its place
-            calls, finish = [refuse(client, start.__name__, error)], None
-        work = TorchWork(calls, finish, results, self._threads, earlier)
+            call, finish = start(client, options, *args)
+        except Exception as error:
+            # Whatever went wrong, the call must keep its place in the order.
+            call, finish = refuse(client, start.__name__, error), None
+        work = TorchWork(call, finish, results, self._threads, earlier)
         self._count += 1
-        self._remember(work)
-        return work
+        work.enrol(self._in_flight)
+        return self._noted(work)
 
     def _message(
         self, start: Callable[..., Started], tensors: Any, peer: int | None, tag: int
     ) -> TorchWork:
         tensors, client = _listed(tensors), self._clients.cpu
         try:
-            calls, finish = start(client, tensors, peer, tag)
+            call, finish = start(client, tensors, peer, tag)
         except (TypeError, ValueError) as error:
             complaint = f"{start.__name__} on rank {client.rank}: {error}."
             raise UsageError(complaint, [client.rank]) from None
-        work = TorchWork(
-            calls, finish, tensors, self._threads, (), functools.partial(restart_clock, calls[0])
-        )
+        # As on Gloo, a message's time-out counts from its `wait`.
+        on_wait = functools.partial(restart_clock, call)
+        return self._noted(TorchWork(call, finish, tensors, self._threads, on_wait=on_wait))
+
+    def _noted(self, work: TorchWork) -> TorchWork:
         if self._coalescing is not None:
             self._coalescing.append(work)
         return work
 
-    def _remember(self, work: TorchWork) -> None:
-        if self._coalescing is not None:
-            self._coalescing.append(work)
-        work.enrol(self._in_flight)
-
     def _release(self) -> None:
         for work in list(self._in_flight.values()):
-            work.settle()
+            work.complete()
         self._threads.shutdown(wait=False)
 
 
 def admitting_ours(torchs: Callable[..., None]) -> Callable[..., None]:
-    """torch's `monitored_barrier` refuses, by its name, any backend but Gloo."""
+    """Wrap torch's `monitored_barrier`, which refuses by name any backend but Gloo."""
 
     @functools.wraps(torchs)
     def monitored_barrier(
@@ -258,5 +247,5 @@ def _listed(tensors: Any) -> Any:
     return [tensors] if isinstance(tensors, torch.Tensor) else tensors
 
 
-def _flat(lists: Sequence[Sequence[Any]]) -> list[Any]:
-    return [tensor for tensors in lists for tensor in tensors]
+def _is_nested(items: Sequence[Any]) -> bool:
+    return bool(items) and isinstance(items[0], list | tuple)

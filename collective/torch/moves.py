@@ -1,7 +1,7 @@
 """torch's calls that move tensors, as ours.
 
-Each function returns the calls that it has made, and what is left to do when they are done. It
-raises ValueError only before its first call.
+Each function returns the call that it has made, and what is left to do when that is done. It
+raises ValueError only before making it.
 """
 
 import contextlib
@@ -14,26 +14,29 @@ import numpy as np
 
 from collective.client import Client
 from collective.extension import CPU, Chain, Device, Steps, device_named, reserved
-from collective.torch.options import Options
-from collective.torch.tensors import Outputs, movable, one_for_each, only, reshaped, split_rows
+from collective.torch.options import CallOptions
+from collective.torch.tensors import Outputs, movable, one_for_each, only, split_rows
 from collective.torch.work import Finish
 from collective.work import Work
 
-Started = tuple[Sequence[Work[Any]], Finish | None]
+Started = tuple[Work[Any], Finish | None]
 
 
 def as_one(
-    client: Client, options: Options, what: str, parts: Sequence[Callable[..., Work[Any]]]
+    client: Client, options: CallOptions, what: str, parts: Sequence[Callable[..., Work[Any]]]
 ) -> Work[Any]:
-    """Several calls that take one place in the order, as a rank's refusal of them does."""
+    """Make several calls that take one place in the order, as a rank's refusal of them does."""
     if len(parts) == 1:
         return parts[0](timeout=options.timeout)
 
     def steps() -> Steps[None]:
-        heading = {f"{what} of {len(parts)} tensors": np.empty(0)}
+        # Only this call is made on the caller's thread, so it must wait for the caller's GPU stream
+        # on behalf of the parts. A call with no elements would wait for nothing.
+        heading = {f"{what} of {len(parts)} tensors": np.zeros(1)}
         yield client.all_reduce(heading, timeout=options.timeout)
         calls = [part(name=reserved("parts"), timeout=options.timeout) for part in parts]
-        for call in calls:  # until all have ended, the tensors are not the user's again
+        # Until all have ended, the tensors are not the user's again.
+        for call in calls:
             with contextlib.suppress(Exception):
                 yield call
         for call in calls:
@@ -42,32 +45,32 @@ def as_one(
     return Chain(client, "parts", steps())
 
 
-def barrier(client: Client, options: Options) -> Started:
-    return [client.barrier(timeout=options.timeout)], None
+def barrier(client: Client, options: CallOptions) -> Started:
+    return client.barrier(timeout=options.timeout), None
 
 
-def broadcast(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+def broadcast(client: Client, options: CallOptions, tensors: Sequence[Any]) -> Started:
     x = movable(only(tensors))
-    return [client.broadcast(x, root=options.root, out=x, timeout=options.timeout)], None
+    return client.broadcast(x, root=options.root, out=x, timeout=options.timeout), None
 
 
 def all_gather(
-    client: Client, options: Options, lists: Sequence[Any], tensors: Sequence[Any]
+    client: Client, options: CallOptions, lists: Sequence[Any], tensors: Sequence[Any]
 ) -> Started:
     x, outputs = movable(only(tensors)), Outputs()
     out = _slots(client, only(lists), x, outputs)
-    return [client.all_gather(x, ragged=True, out=out, timeout=options.timeout)], outputs.finish
+    return client.all_gather(x, ragged=True, out=out, timeout=options.timeout), outputs.finish
 
 
 def all_gather_coalesced(
-    client: Client, options: Options, lists: Sequence[Any], tensors: Sequence[Any]
+    client: Client, options: CallOptions, lists: Sequence[Any], tensors: Sequence[Any]
 ) -> Started:
     x, out = list(map(movable, tensors)), [list(map(movable, row)) for row in lists]
-    return [client.all_gather(x, ragged=True, out=out, timeout=options.timeout)], None
+    return client.all_gather(x, ragged=True, out=out, timeout=options.timeout), None
 
 
 def all_gather_single(
-    client: Client, options: Options, stacks: Sequence[Any], tensors: Sequence[Any]
+    client: Client, options: CallOptions, stacks: Sequence[Any], tensors: Sequence[Any]
 ) -> Started:
     outputs, size = Outputs(), client.world_size
     pairs = [
@@ -75,28 +78,28 @@ def all_gather_single(
         for stack, x in zip(stacks, tensors, strict=True)
     ]
     parts = [partial(client.all_gather, x, out=out) for x, out in pairs]
-    return [as_one(client, options, "all_gather", parts)], outputs.finish
+    return as_one(client, options, "all_gather", parts), outputs.finish
 
 
 def gather(
-    client: Client, options: Options, lists: Sequence[Any], tensors: Sequence[Any]
+    client: Client, options: CallOptions, lists: Sequence[Any], tensors: Sequence[Any]
 ) -> Started:
     x, outputs = movable(only(tensors)), Outputs()
     out = _slots(client, only(lists), x, outputs) if client.rank == options.root else None
     call = client.gather(x, root=options.root, ragged=True, out=out, timeout=options.timeout)
-    return [call], outputs.finish
+    return call, outputs.finish
 
 
 def scatter(
-    client: Client, options: Options, tensors: Sequence[Any], lists: Sequence[Any]
+    client: Client, options: CallOptions, tensors: Sequence[Any], lists: Sequence[Any]
 ) -> Started:
     parts = list(map(movable, only(lists))) if client.rank == options.root else None
     out = movable(only(tensors))
-    return [client.scatter(parts, root=options.root, out=out, timeout=options.timeout)], None
+    return client.scatter(parts, root=options.root, out=out, timeout=options.timeout), None
 
 
 def all_to_all(
-    client: Client, options: Options, targets: Sequence[Any], sources: Sequence[Any]
+    client: Client, options: CallOptions, targets: Sequence[Any], sources: Sequence[Any]
 ) -> Started:
     """As in torch, only the number of elements in each part must agree."""
     outputs, size = Outputs(), client.world_size
@@ -105,18 +108,18 @@ def all_to_all(
         outputs.shaped(movable(target), (target.numel(),), "the output")
         for target in one_for_each(targets, size, "the output")
     ]
-    return [client.all_to_all(parts, out=out, timeout=options.timeout)], outputs.finish
+    return client.all_to_all(parts, out=out, timeout=options.timeout), outputs.finish
 
 
 def all_to_all_single(
     client: Client,
-    options: Options,
+    options: CallOptions,
     target: Any,
     source: Any,
     target_sizes: Sequence[int] | None,
     source_sizes: Sequence[int] | None,
 ) -> Started:
-    """Always as lists, since one rank may give split sizes while another's parts are equal."""
+    """Always send lists, since one rank may give split sizes while another's parts are equal."""
     targets = split_rows(movable(target), target_sizes, client.world_size, "the output")
     sources = split_rows(movable(source), source_sizes, client.world_size, "the input")
     return all_to_all(client, options, targets, sources)
@@ -128,33 +131,31 @@ def all_to_all_single(
 
 def send(client: Client, tensors: Sequence[Any], dst: int, tag: int) -> Started:
     x = movable(only(tensors))
-    if not x.is_cuda:
-        return [
-            client.send(reshaped(x, (x.numel(),), "the tensor"), dst, tag=tag, timeout=math.inf)
-        ], None
-    device, array, host = _with_host_twin(x)
-    device.copy([(host, array)], device.record_event())
-    return [client.send(host.reshape(-1), dst, tag=tag, timeout=math.inf)], None
+    host = x.detach()
+    if x.is_cuda:
+        device, array, host = _with_host_buffer(x)
+        device.copy([(host, array)], device.record_event())
+    return client.send(host.reshape(-1), dst, tag=tag, timeout=math.inf), None
 
 
 def recv(client: Client, tensors: Sequence[Any], src: int | None, tag: int) -> Started:
     x = movable(only(tensors))
     if not x.is_cuda and x.is_contiguous():
-        return [client.recv(src, tag=tag, timeout=math.inf, out=x.detach().view(-1))], None
-    device, array, host = _with_host_twin(x)
-    mark = device.record_event()
+        return client.recv(src, tag=tag, timeout=math.inf, out=x.detach().view(-1)), None
+    device, array, host = _with_host_buffer(x)
+    event = device.record_event()
     call = client.recv(src, tag=tag, timeout=math.inf, out=host.reshape(-1))
-    return [call], lambda: device.copy([(array, host)], mark)
+    return call, lambda: device.copy([(array, host)], event)
 
 
-def _with_host_twin(tensor: Any) -> tuple[Device, Any, Any]:
+def _with_host_buffer(tensor: Any) -> tuple[Device, Any, Any]:
     device = device_named(str(tensor.device)) if tensor.is_cuda else CPU
     array = device.view(tensor)
     return device, array, np.empty(array.shape, array.dtype)
 
 
 def _slots(client: Client, tensors: Sequence[Any], x: Any, outputs: Outputs) -> list[Any]:
-    """A gather's outputs. Equal ones may have any shape that holds `x`, such as (1,) for ()."""
+    """Return a gather's outputs. Equal ones may have any shape of `x`'s size, as (1,) for ()."""
     slots = list(map(movable, one_for_each(tensors, client.world_size, "the output list")))
     shape = slots[0].shape
     if shape != x.shape and shape.numel() == x.numel() and all(s.shape == shape for s in slots):

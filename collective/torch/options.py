@@ -9,20 +9,22 @@ from torch.distributed import ReduceOp
 _UNSET = timedelta(0)
 
 
-class Options(NamedTuple):
+class CallOptions(NamedTuple):
+    """A `timeout` of None stands for the group's."""
+
     op: Any = ReduceOp.SUM
     root: int = 0
-    timeout: float | None = None  # none: the group's
+    timeout: float | None = None
 
 
-def read_options(order: str, given: Sequence[Any], named: Mapping[str, Any]) -> Options:
-    """From an options object, or else from the arguments named in `order` and then a timeout."""
+def read_options(order: str, given: Sequence[Any], named: Mapping[str, Any]) -> CallOptions:
+    """Read an options object, or else the arguments named in `order` and then a timeout."""
     opts: Any = given[0] if given else named.get("opts")
     if (timeout := getattr(opts, "timeout", None)) is not None:
         op = opts.reduceOp if "op" in order else None
         root = opts.rootRank if "root" in order else 0
-        return Options(op, root, timeout.total_seconds() if timeout > _UNSET else None)
+        return CallOptions(op, root, timeout.total_seconds() if timeout > _UNSET else None)
     loose = dict(zip([*order.split(), "timeout"], given, strict=False), **named)
     loose.pop("opts", None)
     timeout = loose.pop("timeout", None) or _UNSET
-    return Options(**loose, timeout=timeout.total_seconds() if timeout > _UNSET else None)
+    return CallOptions(**loose, timeout=timeout.total_seconds() if timeout > _UNSET else None)

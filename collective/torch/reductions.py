@@ -11,7 +11,7 @@ from collective.client import Client
 from collective.errors import MismatchError, name_all
 from collective.extension import CPU
 from collective.torch.moves import Started, as_one
-from collective.torch.options import Options
+from collective.torch.options import CallOptions
 from collective.torch.tensors import Outputs, one_for_each, only, plain, reshaped
 
 _OPS: dict[Any, str] = {
@@ -28,34 +28,35 @@ _OPS: dict[Any, str] = {
 _ON_BOOLS = {"sum": "or", "prod": "and"}
 
 
-def all_reduce(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+def all_reduce(client: Client, options: CallOptions, tensors: Sequence[Any]) -> Started:
     tensor = plain(only(tensors))
     if tensor.is_sparse:
         return _all_reduce_sparse(client, options, tensor)
     x, op = _operand(options, tensor)
     if x is tensor and tensor.is_cpu:
-        x = tensor = CPU.view(tensor)  # a NumPy array takes the client's shortcut
-    return [client.all_reduce(x, op, out=tensor, timeout=options.timeout)], None
+        # A NumPy array takes the client's fast path.
+        x = tensor = CPU.view(tensor)
+    return client.all_reduce(x, op, out=tensor, timeout=options.timeout), None
 
 
-def all_reduce_coalesced(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+def all_reduce_coalesced(client: Client, options: CallOptions, tensors: Sequence[Any]) -> Started:
     out = list(map(plain, tensors))
     operands = [_operand(options, tensor) for tensor in out]
     ops = {op for _, op in operands}
     if len(ops) != 1:
         raise ValueError("a coalesced call takes at least one tensor, and bools only with bools")
     xs = [x for x, _ in operands]
-    return [client.all_reduce(xs, ops.pop(), out=out, timeout=options.timeout)], None
+    return client.all_reduce(xs, ops.pop(), out=out, timeout=options.timeout), None
 
 
-def reduce(client: Client, options: Options, tensors: Sequence[Any]) -> Started:
+def reduce(client: Client, options: CallOptions, tensors: Sequence[Any]) -> Started:
     out = plain(only(tensors))
     x, op = _operand(options, out)
-    return [client.reduce(x, op, root=options.root, out=out, timeout=options.timeout)], None
+    return client.reduce(x, op, root=options.root, out=out, timeout=options.timeout), None
 
 
 def reduce_scatter(
-    client: Client, options: Options, tensors: Sequence[Any], lists: Sequence[Any]
+    client: Client, options: CallOptions, tensors: Sequence[Any], lists: Sequence[Any]
 ) -> Started:
     out = plain(only(tensors))
     parts = [plain(x).detach() for x in one_for_each(only(lists), client.world_size, "the input")]
@@ -67,11 +68,11 @@ def reduce_scatter(
         partial(client.reduce, x, op, root=root, out=out if root == client.rank else None)
         for root, (x, op) in enumerate(operands)
     ]
-    return [as_one(client, options, "an uneven reduce_scatter", calls)], outputs.finish
+    return as_one(client, options, "an uneven reduce_scatter", calls), outputs.finish
 
 
 def reduce_scatter_single(
-    client: Client, options: Options, pieces: Sequence[Any], tensors: Sequence[Any]
+    client: Client, options: CallOptions, pieces: Sequence[Any], tensors: Sequence[Any]
 ) -> Started:
     size = client.world_size
     operands = [
@@ -82,11 +83,11 @@ def reduce_scatter_single(
         partial(client.reduce_scatter, x, op, out=out.detach().unsqueeze(0))
         for x, op, out in operands
     ]
-    return [as_one(client, options, "reduce_scatter", calls)], None
+    return as_one(client, options, "reduce_scatter", calls), None
 
 
-def _operand(options: Options, tensor: Any) -> tuple[Any, str]:
-    """What this rank contributes, and our name for the op."""
+def _operand(options: CallOptions, tensor: Any) -> tuple[Any, str]:
+    """Return what this rank contributes, and our name for the op."""
     op = _OPS.get(getattr(options.op, "op", options.op))
     if op is None:
         raise ValueError(f"op must be a torch.distributed.ReduceOp, not {options.op!r:.60}")
@@ -99,7 +100,7 @@ def _operand(options: Options, tensor: Any) -> tuple[Any, str]:
     return tensor, _ON_BOOLS.get(op, op) if dtype is torch.bool else op
 
 
-def _all_reduce_sparse(client: Client, options: Options, tensor: Any) -> Started:
+def _all_reduce_sparse(client: Client, options: CallOptions, tensor: Any) -> Started:
     if _operand(options, tensor)[1] != "sum":
         raise ValueError("a sparse tensor can only be summed")
     own = tensor.detach().coalesce()
@@ -120,4 +121,4 @@ def _all_reduce_sparse(client: Client, options: Options, tensor: Any) -> Started
             torch.sparse_coo_tensor(*entries, tensor.shape, check_invariants=True).coalesce()
         )
 
-    return [call], add
+    return call, add

@@ -14,7 +14,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def plain(tensor: Any) -> Any:
-    """The tensor itself or, for a functional collective's result, what it stands for."""
+    """Return the tensor itself or, for a functional collective's result, what it stands for."""
     if type(tensor) is torch.Tensor:
         return tensor
     if not isinstance(tensor, torch.Tensor):
@@ -42,8 +42,8 @@ def one_for_each(tensors: Sequence[Any], size: int, name: str) -> Sequence[Any]:
     return tensors
 
 
-def split_rows(tensor: Any, sizes: Sequence[int] | None, parts: int, name: str) -> Sequence[Any]:
-    """Views of `sizes` rows each, or with no sizes of equally many."""
+def split_rows(tensor: Any, sizes: Sequence[int] | None, parts: int, name: str) -> Any:
+    """Return views of `sizes` rows each, or with no sizes of equally many."""
     if tensor.dim() == 0:
         raise ValueError(f"{name} has no dimension to split")
     rows = len(tensor)
@@ -51,11 +51,11 @@ def split_rows(tensor: Any, sizes: Sequence[int] | None, parts: int, name: str) 
         raise ValueError(f"{name} has {rows} rows, which do not divide among {parts} ranks")
     if sizes and (len(sizes) != parts or sum(sizes) != rows or min(sizes) < 0):
         raise ValueError(f"{name} has {rows} rows for {parts} ranks, but split sizes {sizes}")
-    return tensor.detach().split_with_sizes(sizes or [rows // parts] * parts)  # type: ignore[no-any-return]
+    return tensor.detach().split_with_sizes(sizes or [rows // parts] * parts)
 
 
 def reshaped(tensor: Any, shape: Sequence[int], name: str) -> Any:
-    """An input in another shape."""
+    """Return an input in another shape."""
     _check_size(tensor, shape, name)
     return tensor.detach().reshape(shape)
 

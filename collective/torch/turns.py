@@ -17,7 +17,8 @@ import torch
 
 class _Here(threading.local):
     def __init__(self) -> None:
-        self.turns: list[Turn] = []  # that the running hook or callback has yet to see end
+        # The running hook or callback has yet to see these end.
+        self.turns: list[Turn] = []
         self.in_turn = False
 
 
@@ -25,10 +26,10 @@ _here = _Here()
 
 
 class Turn:
-    """The callbacks of one future. `settle` waits for its call, and runs them if nobody has."""
+    """The callbacks of one future. `complete` waits for its call, and runs them if nobody has."""
 
-    def __init__(self, settle: Callable[[], None]) -> None:
-        self._settle: Callable[[], None] | None = settle
+    def __init__(self, complete: Callable[[], None]) -> None:
+        self._complete: Callable[[], None] | None = complete
         self._ran = threading.Event()
         self._later: list[Turn] = []
         _here.turns.append(self)
@@ -41,18 +42,18 @@ class Turn:
             yield
         finally:
             _here.turns, _here.in_turn = outer
-            self._settle = None
+            self._complete = None
             self._ran.set()
 
     def finish(self) -> None:
-        if settle := self._settle:
-            settle()
+        if complete := self._complete:
+            complete()
         self._ran.wait()
         _finish_all(self._later)
 
 
 def in_turn() -> bool:
-    """Whether this thread is running a turn's callbacks."""
+    """Return whether this thread is running a turn's callbacks."""
     return _here.in_turn
 
 
@@ -61,7 +62,7 @@ def in_backward() -> bool:
 
 
 def in_join() -> bool:
-    """Whether DDP is running the hook for a rank that has no more inputs, and so no backward."""
+    """Return whether DDP runs the hook for a rank that has no more inputs, and so no backward."""
     codes = callers(sys._getframe())
     return any(code.co_name == "_match_all_reduce_for_bwd_pass" for code in codes)
 
@@ -75,7 +76,8 @@ def callers(frame: FrameType | None) -> Iterator[CodeType]:
 def finish_earlier() -> None:
     if _here.turns and (_here.in_turn or in_backward() or in_join()):
         _finish_all(_here.turns)
-    _here.turns.clear()  # once backward is over, DDP has waited for them, or was interrupted
+    # Once backward is over, DDP has waited for them, or was interrupted.
+    _here.turns.clear()
 
 
 def _finish_all(turns: list[Turn]) -> None:

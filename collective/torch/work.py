@@ -23,22 +23,25 @@ Finish = Callable[[], object]
 
 
 class TorchWork(dist.Work):
-    """The tensors belong to the runtime until this is complete.
+    """What an asynchronous torch call returns. Its tensors are in use until it is complete.
 
-    No thread is woken unless a future is asked for: whoever first finds the calls done runs
-    `finish`, which writes what they could not write in place. It is complete only after `earlier`,
-    whose errors are not its own. `on_wait` is called when the first wait begins.
+        work = torch.distributed.all_reduce(tensor, async_op=True)
+        work.wait()
+
+    No thread is woken unless a future is asked for: whoever first finds the call done runs
+    `finish`, which writes what the call could not write in place. It is complete only after
+    `earlier`, whose errors are not its own. `on_wait` is called when the first wait begins.
     """
 
     _error: Exception | None = None
-    _settled = False
+    _is_complete = False
     _promise: "_Promise | None" = None
     _unkept: "_Promise | None" = None
-    _roll: dict[int, "TorchWork"] | None = None
+    _in_flight: dict[int, "TorchWork"] | None = None
 
     def __init__(
         self,
-        calls: Sequence[Work[Any]],
+        call: Work[Any] | None,
         finish: Finish | None,
         results: list[Any],
         threads: Executor,
@@ -47,24 +50,33 @@ class TorchWork(dist.Work):
     ) -> None:
         super().__init__()
         self._on_wait = on_wait
-        self.calls, self._finish, self._earlier = calls, finish, earlier
+        self._call, self._finish, self._earlier = call, finish, earlier
         self._results, self._threads = results, threads
         self._lock = threading.Lock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """Block until the call is complete. An interrupted wait leaves it running.
+
+        Args:
+            timeout: It limits this wait alone. None or zero means no limit.
+
+        Raises:
+            CollectiveError: The call has failed.
+            WaitTimeoutError: `timeout` has passed, and the call goes on.
+        """
         seconds = timeout.total_seconds() if timeout else 0
-        self.settle(time.monotonic() + seconds if seconds > 0 else None)
+        self.complete(time.monotonic() + seconds if seconds > 0 else None)
         if self._error is not None:
             raise self._error.with_traceback(None)
         return True
 
     def is_completed(self) -> bool:
-        if not self._settled:
-            if not all(call.done() for call in self.calls):
+        if not self._is_complete:
+            if self._call is not None and not self._call.done():
                 return False
             if not all(work.is_completed() for work in self._earlier):
                 return False
-            self.settle()
+            self.complete()
         return True
 
     def is_success(self) -> bool:
@@ -85,14 +97,14 @@ class TorchWork(dist.Work):
 
     def source_rank(self) -> int:
         self.wait()
-        if self.calls[0].source is None:
+        if self._call is None or self._call.source is None:
             raise RuntimeError("only the work of a recv has a source rank")
-        return self.calls[0].source
+        return self._call.source
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        """Its value is the list of results.
+        """Return a future of the list of results.
 
         Callbacks may block. They run on a thread that waits for this work, or else on a new one.
         """
@@ -103,13 +115,13 @@ class TorchWork(dist.Work):
         with self._lock:
             first = self._promise is None
             if self._promise is None:
-                turn = turns.Turn(self.settle) if takes_turn else None
+                turn = turns.Turn(self.complete) if takes_turn else None
                 self._promise = self._unkept = _Promise(self, self._results, turn)
             promise = self._promise
         if self.is_completed():
             self._keep_promise()
-        elif first and self.calls:
-            when_done(self.calls[-1], self._submit)
+        elif first and self._call is not None:
+            when_done(self._call, self._submit)
         elif first:
             self._submit()
         from_python = caller is not None and "get_future" in caller.f_code.co_names
@@ -118,41 +130,41 @@ class TorchWork(dist.Work):
             # any error into a RuntimeError. So wait first: the engine's callbacks run in order. A
             # hook may want to deal with the error itself.
             engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(self.settle if in_hook else self.wait)
+            engine.queue_callback(self.complete if in_hook else self.wait)
         if from_python and not in_backward:
             return promise
         # C++ would take a Python future's exception for its value, and crash on it. A chained
         # future fails properly, with our text in a RuntimeError.
         return promise.then(lambda done: done.value())
 
-    def enrol(self, roll: dict[int, "TorchWork"]) -> None:
-        """Stay on `roll` until complete. Works that nobody waits for leave it as others come."""
-        while roll and (oldest := _oldest(roll)) is not None:
+    def enrol(self, in_flight: dict[int, "TorchWork"]) -> None:
+        """Stay in `in_flight` until complete. Works that nobody waits for leave as others come."""
+        while in_flight and (oldest := _oldest(in_flight)) is not None:
             # One with a future leaves by itself, and its callbacks must not run in this call.
             if oldest._promise is not None or not oldest.is_completed():
                 break
-        roll[id(self)], self._roll = self, roll
+        in_flight[id(self)], self._in_flight = self, in_flight
 
-    def settle(self, deadline: float | None = None) -> None:
-        """Block until complete, driving the calls on this thread. Raises none of their errors."""
-        if not self._settled:
+    def complete(self, deadline: float | None = None) -> None:
+        """Block until complete, driving the call on this thread. Its error is not raised."""
+        if not self._is_complete:
             if on_wait := self._on_wait:
                 self._on_wait = None
                 on_wait()
             for work in self._earlier:
-                work.settle(deadline)
+                work.complete(deadline)
             error = None
-            for call in self.calls:
+            if (call := self._call) is not None:
                 try:
                     call.wait(None if deadline is None else max(0, deadline - time.monotonic()))
                 except Exception as raised:
                     if not isinstance(raised, TimeoutError) and raised is not error_of(call):
-                        raise  # a signal handler's
+                        raise  # It came from a signal handler.
                     if not call.done():
                         raise WaitTimeoutError(*raised.args) from None
-                    error = error or error_of(call)
+                    error = error_of(call)
             with self._lock:
-                if not self._settled:
+                if not self._is_complete:
                     self._conclude(error)
         if self._unkept is not None:
             self._keep_promise()
@@ -168,9 +180,9 @@ class TorchWork(dist.Work):
             except Exception as raised:
                 error = raised
         self._error = error and for_torch(error)
-        if self._roll is not None:
-            del self._roll[id(self)]
-        self._finish, self._earlier, self._settled = None, (), True
+        if self._in_flight is not None:
+            del self._in_flight[id(self)]
+        self._finish, self._earlier, self._is_complete = None, (), True
 
     def _keep_promise(self) -> None:
         promise = None
@@ -179,7 +191,8 @@ class TorchWork(dist.Work):
                 promise, self._unkept = self._unkept, None
             if promise is not None:
                 promise.keep(self._results, self._error)
-        except BaseException:  # Ctrl-C: nobody else would keep it now
+        except BaseException:
+            # After Ctrl-C, nobody else would keep it.
             if promise is not None and not promise.done():
                 promise.keep(self._results, self._error)
             raise
@@ -187,9 +200,10 @@ class TorchWork(dist.Work):
     def _submit(self) -> None:
         """Have a thread of the pool complete this. Ctrl-C in here would leave the pool locked."""
         try:
-            self._threads.submit(self.settle)
-        except RuntimeError:  # the group, or the interpreter, is shutting down
-            threading.Thread(target=self.settle, daemon=True).start()
+            self._threads.submit(self.complete)
+        except RuntimeError:
+            # The group, or the interpreter, is shutting down.
+            threading.Thread(target=self.complete, daemon=True).start()
 
 
 class _Promise(torch.futures.Future[Any]):
@@ -203,11 +217,12 @@ class _Promise(torch.futures.Future[Any]):
 
     def wait(self) -> Any:
         if (work := self._work) is not None:
-            work.settle()
+            work.complete()
         return super().wait()
 
     def keep(self, results: list[Any], error: Exception | None) -> None:
-        self._work = None  # a cycle would keep the tensors until the next collection
+        # A cycle would keep the tensors until the next collection.
+        self._work = None
         with self._turn.running() if self._turn else contextlib.nullcontext():
             if error is None:
                 self.set_result(results)
@@ -226,19 +241,20 @@ def _in_hook(frame: FrameType | None) -> bool:
 
 
 def _in_checkpoint(frame: FrameType | None) -> bool:
-    """Whether this is a checkpoint's own backward, which ends before DDP's does."""
+    """Return whether this is a checkpoint's own backward, which ends before DDP's does."""
     outer = itertools.dropwhile(_within_backward, turns.callers(frame))
     return any(code.co_qualname.startswith("BackwardCFunction.") for code in outer)
 
 
-def _oldest(roll: dict[int, TorchWork]) -> TorchWork | None:
+def _oldest(in_flight: dict[int, TorchWork]) -> TorchWork | None:
     try:
-        return next(iter(roll.values()), None)
-    except RuntimeError:  # another thread has changed it meanwhile
+        return next(iter(in_flight.values()), None)
+    except RuntimeError:
+        # Another thread has changed the dict meanwhile.
         return None
 
 
 def _gpu_of(tensors: list[Any]) -> Any:
-    """The GPU whose streams torch must order around these tensors, if any."""
+    """Return the GPU whose streams torch must order around these tensors, if any."""
     on_gpu = tensors and getattr(tensors[0], "is_cuda", False) and torch._C._has_cuda
     return tensors[0].device if on_gpu else None

@@ -3,6 +3,7 @@
 These use no kernel of torch's, which has none on the simulation.
 """
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -109,3 +110,51 @@ def test_a_cuda_tensor_is_read_after_torchs_current_stream(groups, torch_stream)
         release()
         assert all(work.wait() for work in works)
     assert all(np.array_equal(contents(x), values(7)) for x in xs)
+
+
+# The shape of each output, and its right value on rank 0 given all ranks' inputs.
+COALESCED = {
+    "all_gather_single_coalesced": ((SIZE, 6), lambda inputs: inputs),
+    "reduce_scatter_single_coalesced": ((2,), lambda inputs: inputs.sum(0)[:2]),
+}
+
+
+def held_on_rank_0(groups, torch_stream, sizes, call):  # noqa: F811
+    """Make `call(rank, inputs)` on all ranks while a side stream has yet to write rank 0's."""
+    on_all(lambda rank: groups[rank].broadcast(on_gpu(rank, values(rank)), 0).wait())
+    late = [put(values(0, n), 0) for n in sizes]
+    early = [put(np.zeros(n, np.float32), 0) for n in sizes]
+    inputs = [list(map(tensor, early))]
+    inputs += [[on_gpu(rank, values(rank, n)) for n in sizes] for rank in range(1, SIZE)]
+    with held_stream() as release:
+        for target, source in zip(early, late, strict=True):
+            assign(target, source)
+        with torch_stream(cupy.cuda.get_current_stream()), cupy.cuda.Stream(non_blocking=True):
+            works = [call(0, inputs[0])]
+        with cupy.cuda.Stream(non_blocking=True):
+            works += [call(rank, inputs[rank]) for rank in range(1, SIZE)]
+        with contextlib.suppress(TimeoutError):  # A call that does not wait gets time to read.
+            works[0].wait(timedelta(seconds=1))
+        release()
+        assert all(work.wait() for work in works)
+
+
+@pytest.mark.parametrize("method", COALESCED)
+def test_every_part_of_a_coalesced_call_waits_for_the_callers_stream(groups, torch_stream, method):  # noqa: F811
+    shape, expected = COALESCED[method]
+    outs = [[on_gpu(rank, np.zeros(shape, np.float32)) for _ in range(2)] for rank in range(SIZE)]
+    held_on_rank_0(
+        groups, torch_stream, [6, 6], lambda rank, xs: getattr(groups[rank], method)(outs[rank], xs)
+    )
+    for out in outs[0]:
+        assert np.array_equal(contents(out), expected(np.stack(list(map(values, range(SIZE))))))
+
+
+def test_every_part_of_an_uneven_reduce_scatter_waits_for_the_callers_stream(groups, torch_stream):  # noqa: F811
+    sizes = [rank + 1 for rank in range(SIZE)]
+    outs = [on_gpu(rank, np.zeros(n, np.float32)) for rank, n in enumerate(sizes)]
+    held_on_rank_0(
+        groups, torch_stream, sizes, lambda rank, xs: groups[rank].reduce_scatter(outs[rank], xs)
+    )
+    for out, n in zip(outs, sizes, strict=True):
+        assert np.array_equal(contents(out), sum(values(rank, n) for rank in range(SIZE)))

@@ -1,5 +1,7 @@
 """`collective.train` with gradients on GPUs, against the same steps on CPU clients."""
 
+import contextlib
+
 import cupy
 import ml_dtypes
 import numpy as np
@@ -108,6 +110,20 @@ def test_tensors_give_tensors_and_are_read_after_torchs_stream(group, torch_stre
         for client, work in zip(group, works, strict=True):
             mean = work.wait(PATIENCE)["w"]
             assert str(mean.device) == client.device and set(contents(mean)) == {6}
+
+
+def test_a_state_is_read_after_the_stream_that_was_current_when_it_was_synced(group):
+    late, x = (put(np.full(64, k), group[0].device) for k in (8.0, 0.0))
+    each(group, lambda client: train.sync_state(client, x, -client.rank))  # This compiles.
+    other = train.sync_state(group[1], None, -1)
+    with held_stream() as release:
+        assign(x, late)
+        work = train.sync_state(group[0], x, 3)
+        with contextlib.suppress(TimeoutError):  # A call that does not wait gets time to read.
+            work.wait(1)
+        release()
+        for state, version in work.wait(PATIENCE), other.wait(PATIENCE):
+            assert (set(get(state)), version) == ({8}, 3)
 
 
 def test_parameters_on_the_host_have_their_results_there(group):
