@@ -1,4 +1,4 @@
-"""What a training loop needs, built on the client's public calls."""
+"""What a training loop needs, built on the client's calls."""
 
 from collective.train.accumulator import GradientAccumulator
 from collective.train.assignment import assign_buckets

@@ -9,19 +9,41 @@ from collective.extension import Arrays, arrays_for, wide
 from collective.train.arguments import checking, integer, refusal
 from collective.train.arrays import describe, device_of, is_inexact, is_tensor, native, view
 from collective.train.nested import Path, map_leaves, subscripts
-from collective.train.sparse import SparseRows, coalesce, dressed, host_rows, merge
+from collective.train.sparse import SparseRows, as_result, coalesce, host_rows, merge
 
 
 class _Leaf(NamedTuple):
+    """One parameter's gradient, or the sum of its gradients.
+
+    Attributes:
+        data: It is an array, or coalesced rows.
+        dtype: The mean has this dtype.
+        summary: All gradients of one parameter have these words in common.
+        kind: The mean is a "tensor", a "scalar", or for None an array.
+    """
+
     arrays: Arrays
-    data: Any  # an array, or coalesced rows
-    dtype: np.dtype[Any]  # of the mean
-    look: str  # what all gradients of one parameter have in common
-    kind: Any  # "tensor", "scalar" or None
+    data: Any
+    dtype: np.dtype[Any]
+    summary: str
+    kind: str | None
 
 
 class GradientAccumulator:
-    """The mean of several steps' gradients. It communicates nothing."""
+    """Takes the mean of several steps' gradients on one rank. It communicates nothing.
+
+        accumulator = train.GradientAccumulator(4)
+        for batch in batches:
+            accumulator.add(gradients(batch))
+            if accumulator.ready:
+                apply(await client.all_reduce(accumulator.finish(), "mean"))
+
+    Args:
+        steps: How many additions make it `ready`.
+
+    Raises:
+        UsageError: `steps` is not an integer of 1 or more.
+    """
 
     def __init__(self, steps: int) -> None:
         with checking("GradientAccumulator"):
@@ -30,19 +52,33 @@ class GradientAccumulator:
 
     @property
     def ready(self) -> bool:
-        """Whether `steps` or more have been added."""
+        """Whether `steps` or more have been added, as in `if accumulator.ready: ...`."""
         return self._count >= self._steps
 
     def reset(self) -> None:
-        """Forget what has been added."""
+        """Forget what has been added.
+
+            if not math.isfinite(loss):
+                accumulator.reset()
+
+        The next gradients may have other shapes.
+        """
         self._count = 0
-        self._outline: Any = None  # the containers, around each leaf's look
+        # The outline is the gradients' containers around each leaf's summary.
+        self._outline: Any = None
         self._sums: dict[Path, _Leaf] = {}
 
-    def add(self, grads: Any) -> None:
-        """Add an array, `SparseRows` or a nested value of them. It is neither changed nor kept.
+    def add(self, grads: object) -> None:
+        """Add one step's gradients. They are neither changed nor kept.
 
-        None, or a dict's missing key, counts as zero. After a `UsageError` nothing has been added.
+            accumulator.add({"w": w_gradient, "table": train.SparseRows(indices, rows)})
+
+        Args:
+            grads: An array, `SparseRows`, or dicts, lists and tuples of them. None, or a dict's
+                missing key, counts as zero.
+
+        Raises:
+            UsageError: A gradient has no mean, or is unlike the earlier ones. Nothing was added.
         """
         leaves: dict[Path, _Leaf] = {}
 
@@ -52,10 +88,11 @@ class GradientAccumulator:
                     leaves[path] = _leaf(value)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"grads{subscripts(path)}: {error}") from None
-            return None if value is None else leaves[path].look
+            return None if value is None else leaves[path].summary
 
         with checking("GradientAccumulator.add"):
-            self._outline = _unite(self._outline, map_leaves(take, grads, SparseRows), ())
+            outline = map_leaves(take, grads, lambda _, value: isinstance(value, SparseRows))
+            self._outline = _unite(self._outline, outline, ())
         self._count += 1
         for path, leaf in leaves.items():
             held = self._sums.get(path)
@@ -68,7 +105,13 @@ class GradientAccumulator:
             self._sums[path] = (held or leaf)._replace(data=total)
 
     def finish(self) -> Any:
-        """The mean of what has been added, however much that is, in new arrays. Then it resets."""
+        """Return the mean of what has been added, however much that is, in new arrays, and reset.
+
+            means = accumulator.finish()
+
+        Raises:
+            UsageError: Nothing has been added.
+        """
         if not self._count:
             raise refusal("GradientAccumulator.finish", None, "nothing has been added")
         means = {path: _mean(leaf, self._count) for path, leaf in self._sums.items()}
@@ -98,14 +141,14 @@ def _leaf(value: Any) -> _Leaf:
 def _mean(leaf: _Leaf, count: int) -> Any:
     arrays, total, dtype, _, kind = leaf
     if isinstance(total, SparseRows):
-        return dressed(arrays, merge([(total, 1.0)], count), dtype, kind == "tensor")
+        return as_result(arrays, merge([(total, 1.0)], count), dtype, kind == "tensor")
     mean = total if total.dtype == dtype else arrays.empty(total.shape, dtype)
     arrays.blend(mean, [(total, 1.0)], count)
     return arrays.device.to_torch(mean) if kind == "tensor" else mean[()] if kind else mean
 
 
 def _unite(earlier: Any, new: Any, path: Path) -> Any:
-    """The outline that holds both. Raises ValueError."""
+    """Return the outline that holds both, or raise ValueError."""
     if earlier is None or new is None:
         return new if earlier is None else earlier
     if isinstance(earlier, Mapping) and isinstance(new, Mapping):

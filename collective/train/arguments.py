@@ -17,7 +17,7 @@ def refusal(what: str, client: Client | None, complaint: object) -> UsageError:
 
 @contextmanager
 def checking(what: str, client: Client | None = None) -> Iterator[None]:
-    """Turns a `TypeError` or `ValueError` into a `UsageError`."""
+    """Turn a `TypeError` or `ValueError` into a `UsageError`."""
     try:
         yield
     except (TypeError, ValueError) as error:

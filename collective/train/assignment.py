@@ -8,21 +8,31 @@ from collective.train.arguments import checking, integer
 
 
 def assign_buckets(
-    arrays: Iterable[Any],
+    arrays: Iterable[object],
     limits: int | Sequence[int],
     *,
     sparse: Iterable[int] = (),
     indices: Sequence[int] | None = None,
 ) -> list[list[int]]:
-    """Buckets of labels, where the i-th array's label is `indices[i]`, or i.
+    """Group arrays into buckets by the rule of PyTorch and Paddle, and return their labels.
 
-    A bucket holds one dtype, and closes once it has as many bytes as that dtype's next limit; the
-    last limit repeats. A label in `sparse` is a bucket alone. With `indices` the buckets are in the
-    order in which they closed, and without, in the order of their first labels.
+        train.assign_buckets([np.zeros(100, "float32")] * 3, [400, 800])  # [[0], [1, 2]]
+
+    A bucket holds one dtype, and closes once it has as many bytes as that dtype's next limit.
+
+    Args:
+        arrays: Anything with `dtype` and `nbytes`.
+        limits: Sizes in bytes, of which the last repeats. A limit of 0 closes a bucket at once.
+        sparse: The labels that each get a bucket alone.
+        indices: The arrays' labels, by default their positions. With them the buckets are in the
+            order in which they closed, and without, in the order of their first labels.
+
+    Raises:
+        UsageError: An item is no array, a limit is negative, or the labels do not fit the arrays.
     """
     with checking("assign_buckets"):
         sizes = [_dtype_and_bytes(array, i) for i, array in enumerate(arrays)]
-        limits, alone = checked_limits(limits, "limits"), set(sparse)
+        limits, alone = checked_limits(limits, "limits", 0), set(sparse)
         given = range(len(sizes)) if indices is None else indices
         labels = [integer(label, "an index") for label in given]
         if not len(labels) == len(set(labels)) == len(sizes):
@@ -47,9 +57,9 @@ def assign_buckets(
     return sorted(buckets) if indices is None else buckets
 
 
-def checked_limits(limits: Any, name: str) -> list[int]:
+def checked_limits(limits: Any, name: str, least: int) -> list[int]:
     several = limits if isinstance(limits, Iterable) else [limits]
-    if not (numbers := [integer(limit, f"each of {name}", 1) for limit in several]):
+    if not (numbers := [integer(limit, f"each of {name}", least) for limit in several]):
         raise ValueError(f"{name} must hold at least one size in bytes")
     return numbers
 

@@ -39,7 +39,8 @@ class DenseBucket:
         self._results = {
             p: arrays.device.to_torch(mean) if p.tensor else mean for p, mean in self.means.items()
         }
-        self._units: dict[Parameter, float] = {}  # of those in `_sums`: what its weights count in
+        # Each parameter that has a sum in `_sums` has its weights counted in this unit.
+        self._units: dict[Parameter, float] = {}
         self._sent: dict[Parameter, Term] = {}
 
     def flat(self, dtype: np.dtype[Any]) -> Flat:
@@ -48,16 +49,16 @@ class DenseBucket:
 
     @cached_property
     def _spare(self) -> Flat:
-        """For copies of the gradients that cannot be read where they lie."""
+        """This holds copies of the gradients that cannot be read where they lie."""
         return self.flat(self.dtype)
 
     @cached_property
     def _sums(self) -> Flat:
-        """Σ weight · gradient, over the steps that only accumulated."""
+        """This holds Σ weight · gradient over the steps that only accumulated."""
         return self.flat(wide(self.dtype))
 
     def take(self, parameter: Parameter, gradient: Any) -> Array:
-        """The gradient as the other methods want it. Raises ValueError or TypeError."""
+        """Return the gradient as the other methods want it, or raise ValueError or TypeError."""
         arrays = self._arrays
         if isinstance(gradient, SparseRows):
             raise ValueError("it is SparseRows, but the reducer's `sparse` does not name it")
@@ -104,7 +105,7 @@ class DenseBucket:
         )
 
     def sent(self) -> dict[Parameter, Term]:
-        """Once, after a compressed call: this rank's contributions, whose mean it was to give."""
+        """Hand over, once, what this rank contributed to the last compressed call."""
         sent, self._sent = self._sent, {}
         return sent
 

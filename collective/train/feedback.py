@@ -22,11 +22,12 @@ class Feedback:
         self._client, self._arrays = client, arrays
         self._residuals = {bucket: bucket.flat(wide(bucket.dtype)) for bucket in buckets}
         self._turn = 0
-        self.spoiled = False  # a result was not finite; all ranks must `forget`
+        # Once a result has not been finite, all ranks must `forget`.
+        self.spoiled = False
         self.forget()
 
     def forget(self) -> None:
-        """A step that overflowed is skipped by its user, and its finite errors may be huge."""
+        """Drop the residuals: a step that overflowed is skipped, and its errors may be huge."""
         for residuals in self._residuals.values():
             self._arrays.blend(residuals.whole, [])
         self.spoiled = False
@@ -38,7 +39,10 @@ class Feedback:
         return self._client.all_reduce(parts, "mean", out=parts, name=name)
 
     def correct(self, bucket: DenseBucket, used: Sequence[bool]) -> None:
-        """After that call and the bucket's. A parameter with no result keeps what it is owed."""
+        """Add the part that is due to the bucket's means, and note this step's error.
+
+        The call of `start` and the bucket's must be done. An unused parameter keeps its residual.
+        """
         blend, means, residuals = self._arrays.blend, bucket.means, self._residuals[bucket]
         first, last = self._part(bucket)
         for parameter, contribution in bucket.sent().items():

@@ -7,33 +7,66 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from collective.client import Client
 from collective.errors import CollectiveError, printable
 from collective.extension import Chain, Steps, complete, device_named, reserved
 from collective.train.arguments import refusal
-from collective.work import BREATH_SECONDS, Work
+from collective.work import Work
+
+T = TypeVar("T")
 
 _KIND = "on_main"
 
-# Within `fn`: its client, and the Work that ends when it does.
+# The thread of an async function checks this often whether the caller's loop has ended.
+_POLL_SECONDS = 0.1
+
+# Within `fn`, this holds its client and the Work that ends when it does.
 _within: contextvars.ContextVar[tuple[Client, Work[Any]]] = contextvars.ContextVar("within")
 
 
-def print_main(client: Client, *args: Any, **kwargs: Any) -> None:
-    """`print`, on rank 0 only."""
+def print_main(client: Client, *args: object, **kwargs: Any) -> None:
+    """Print on rank 0, and do nothing on the other ranks.
+
+        train.print_main(client, "loss", loss, flush=True)
+
+    Args:
+        client: It says whether this is rank 0.
+        *args: What `print` gets.
+        **kwargs: The keywords of `print`.
+    """
     if client.is_main:
         print(*args, **kwargs)
 
 
+@overload
+def on_main(
+    client: Client, fn: Callable[[], Awaitable[T]], *, timeout: float | None = None
+) -> Work[T | None]: ...
+@overload
+def on_main(
+    client: Client, fn: Callable[[], T], *, timeout: float | None = None
+) -> Work[T | None]: ...
 def on_main(client: Client, fn: Callable[[], Any], *, timeout: float | None = None) -> Work[Any]:
-    """Once every rank has called this, run `fn()` on rank 0. Done, on all ranks, when that ends.
+    """Run `fn()` on rank 0 once every rank has called this, and release all ranks when it ends.
 
-    Rank 0 gets what `fn` returns or raises. The others get None, or a `CollectiveError` with the
-    error's text, and the group goes on. `fn` runs on a thread of its own; an async one runs on the
-    caller's loop, if there is one, so await the Work there. `timeout` limits the wait for the other
-    ranks, and then the wait for `fn`. One client's functions run one after another.
+        await train.on_main(client, lambda: np.savez("checkpoint", **params))
+
+    Rank 0 gets what `fn` returns or raises, and the others get None. One client's functions run one
+    after another. Cancelling an await ends only that await: `fn` still runs, to its end.
+
+    Args:
+        client: Every rank of its group makes this call.
+        fn: It runs on a thread of its own. An async one runs on the caller's loop, if there is one,
+            so await the Work there.
+        timeout: The seconds to wait for the other ranks, and then again for `fn`.
+
+    Raises:
+        CollectiveError: On the other ranks, `fn` has raised this text. The group goes on.
+        UsageError: `fn` is not callable, or this is called within another `on_main`'s function.
+        CollectiveTimeoutError: A rank or `fn` took too long. The group is broken.
+        PeerLostError: A rank has gone. The group is broken.
     """
     if (outer := _within.get(None)) and outer[0] is client and not outer[1].done():
         raise refusal(_KIND, client, "it cannot be called from the function of another on_main")
@@ -56,9 +89,12 @@ def _on_main(client: Client, fn: Callable[[], Any], timeout: float | None) -> St
 
 
 def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
-    """Notes the caller's loop, context and GPU work. The Work gives (value, error)."""
+    """Note the caller's loop, context and GPU work, and return what starts `fn` with them.
+
+    The Work that it returns gives `(value, error)`.
+    """
     device, loop = device_named(client.device), asyncio._get_running_loop()
-    mark, context = device.record_event(), contextvars.copy_context()
+    event, context = device.record_event(), contextvars.copy_context()
     work: Work[Any] = Work()
 
     def run() -> None:
@@ -67,8 +103,8 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
                 raise refusal(_KIND, client, f"fn must be a function, not {fn!r:.60}")
             _within.set((client, work))
             device.activate()
-            if mark is not None:
-                mark.wait()
+            if event is not None:
+                event.wait()
             value = fn()
             if inspect.isawaitable(value):
                 if loop is None or loop.is_closed():
@@ -81,7 +117,7 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
             complete(work, (value, None))
 
     def start() -> Work[Any]:
-        # Not a daemon: a checkpoint that has been begun is not cut short by the program's end.
+        # It is no daemon, so that the program's end does not cut a checkpoint short.
         target = partial(context.run, run)
         threading.Thread(target=target, name="collective-on-main", daemon=False).start()
         return work
@@ -91,7 +127,7 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
 
 def _run_on(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[Any]) -> Any:
     future = asyncio.run_coroutine_threadsafe(_awaited(awaitable), loop)
-    while not concurrent.futures.wait([future], BREATH_SECONDS).done:
+    while not concurrent.futures.wait([future], _POLL_SECONDS).done:
         abandoned = not (loop.is_running() or threading.main_thread().is_alive())
         if (loop.is_closed() or abandoned) and not future.done():
             raise RuntimeError("the caller's event loop ended while fn ran on it")

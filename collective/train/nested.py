@@ -10,15 +10,18 @@ Path = tuple[Any, ...]
 
 
 def map_leaves(
-    change: Callable[[Path, Any], Any], value: Any, atom: Any = (), path: Path = ()
+    change: Callable[[Path, Any], Any],
+    value: Any,
+    is_leaf: Callable[[Path, Any], bool] = lambda path, value: False,
+    path: Path = (),
 ) -> Any:
-    """The same containers around `change(path, leaf)`. An instance of `atom` is a leaf."""
-    if isinstance(value, atom) or not isinstance(value, Mapping | list | tuple):
+    """Return the same containers around `change(path, leaf)`. `is_leaf` can make one a leaf."""
+    if not isinstance(value, Mapping | list | tuple) or is_leaf(path, value):
         return change(path, value)
     if len(path) >= MAX_DEPTH:
         raise ValueError(f"the value is nested more than {MAX_DEPTH} deep, which is the limit")
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    changed = {key: map_leaves(change, child, atom, (*path, key)) for key, child in items}
+    changed = {key: map_leaves(change, child, is_leaf, (*path, key)) for key, child in items}
     if isinstance(value, Mapping):
         return OrderedDict(changed) if isinstance(value, OrderedDict) else changed
     make = list if isinstance(value, list) else getattr(value, "_make", tuple)

@@ -16,12 +16,14 @@ from collective.train.arrays import describe
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Parameter:
+    """`index` counts in forward order. If `tensor`, it is torch's, and so is its result."""
+
     name: Hashable
-    index: int  # in forward order
+    index: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     sparse: bool
-    tensor: bool  # it is a torch tensor, and so is its result
+    tensor: bool
 
     @property
     def size(self) -> int:
@@ -33,7 +35,7 @@ class Parameter:
 
 
 def manifest(parameters: Sequence[Parameter], limits: list[int], compress: str | None) -> str:
-    """All that must be equal on the ranks."""
+    """Describe all that must be equal on the ranks."""
     rows = [
         (repr(str(p.name)), describe(p.dtype, p.shape) + " sparse" * p.sparse) for p in parameters
     ]

@@ -26,15 +26,31 @@ _numbers: WeakKeyDictionary[Client, Iterator[int]] = WeakKeyDictionary()
 class GradientReducer:
     """Averages gradients over the ranks and over steps, in buckets that start as they fill.
 
-    `params` maps names to arrays in forward order; only their shapes, dtypes and kinds are kept.
+        reducer = train.GradientReducer(client, params)
+        step = reducer.step(weight=len(batch))
+        for name, gradient in backward(params, batch):
+            step.add(name, gradient)
+        means = await step.finish()
+
     A client's k-th reducer works with the k-th on the other ranks. It lasts as long as its client:
     after `reform()`, make a new one.
+
+    Args:
+        client: Its group's ranks are averaged over.
+        params: The arrays by name, in forward order. Only their shapes, dtypes and kinds are kept.
+        bucket_bytes: The limits of the buckets, as in `assign_buckets`, of 1 byte or more.
+        sparse: The names whose gradients come as `SparseRows`.
+        compress: "float16", "bfloat16" or "int8" rounds what passes between nodes, and adds the
+            error to later steps.
+
+    Raises:
+        UsageError: An argument is invalid, or a parameter is not floating-point or complex.
     """
 
     def __init__(
         self,
         client: Client,
-        params: Mapping[Any, Any],
+        params: Mapping[Any, object],
         *,
         bucket_bytes: int | Sequence[int] = (1 << 20, 25 << 20),
         sparse: Iterable[Hashable] = (),
@@ -42,7 +58,7 @@ class GradientReducer:
     ) -> None:
         device = device_named(client.device)
         with checking("GradientReducer", client):
-            limits = checked_limits(bucket_bytes, "bucket_bytes")
+            limits = checked_limits(bucket_bytes, "bucket_bytes", 1)
             compress = compression_name(compress)
             parameters, views = _parameters(device, params, sparse)
         arrays = arrays_for(device, views)
@@ -72,20 +88,29 @@ class GradientReducer:
         )
 
     def step(self, weight: float = 1, sync: bool = True) -> Step:
-        """Begin a step, once the last one's `finish()` is done. Its results are void from now on.
+        """Begin a step, which voids the last one's results.
 
-        `weight` is what the gradients are the mean of: a count of samples or tokens. Without `sync`
-        the step only accumulates, so ranks may differ in how many such steps they take.
+            step = reducer.step(weight=len(batch), sync=batch is batches[-1])
+
+        Args:
+            weight: The count of samples or tokens that the gradients are the mean of.
+            sync: Whether the step ends by averaging over the ranks. Otherwise it only accumulates,
+                so ranks may differ in how many such steps they take.
+
+        Raises:
+            UsageError: The last step's `finish()` is not done, or `weight` is not a finite number
+                of 0 or more. With such a weight, the other ranks' step is a `MismatchError`.
         """
         model = self._model
         if model.failure is not None:
             raise model.failure
-        if self._step is not None and (complaint := self._step._unfinished()):
+        if self._step is not None and (complaint := self._step._why_unfinished()):
             raise refusal("GradientReducer.step", model.client, complaint)
         try:
             weight = checked_weight(weight, model.weight)
         except ValueError as error:
-            Step(model, math.nan, bool(sync))  # it keeps its place among the others' steps
+            # The refused step keeps its place among the other ranks' steps.
+            Step(model, math.nan, bool(sync))
             raise refusal("GradientReducer.step", model.client, error) from None
         self._step = Step(model, weight, bool(sync))
         return self._step

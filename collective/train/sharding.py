@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,19 @@ _END: Any = object()
 def shard_indices(
     client: Client, total: int, *, seed: int | None = None, epoch: int = 0
 ) -> NDArray[np.int64]:
-    """This rank's share of `range(total)`. Every index goes to exactly one rank.
+    """Return this rank's share of `range(total)`. Every index goes to exactly one rank.
 
-    With a `seed`, which must be the same on all ranks, each `epoch` has a shuffle of its own.
+        for index in train.shard_indices(client, len(dataset), seed=0, epoch=epoch):
+            ...
+
+    Args:
+        client: It gives the rank and the number of shares. The low ranks get the remainder.
+        total: The number of samples.
+        seed: It shuffles the indices, and must be the same on all ranks.
+        epoch: With a seed, each epoch has a shuffle of its own.
+
+    Raises:
+        UsageError: An argument is not an integer, or `total` is negative.
     """
     with checking("shard_indices", client):
         total, epoch = integer(total, "total", 0), integer(epoch, "epoch")
@@ -36,45 +46,99 @@ def shard_indices(
     return order[share].astype(np.int64)
 
 
-def shard_batch(client: Client, batch: Any, axis: int = 0) -> Any:
-    """Views of this rank's part of each array in `batch`, cut as `numpy.array_split` cuts.
+def shard_batch(client: Client, batch: T, axis: int = 0) -> T:
+    """Return this rank's part of a batch, cut as `numpy.array_split` cuts.
 
-    The arrays must be equally long on `axis`. Scalars and other leaves are passed on as they are.
+        mine = train.shard_batch(client, {"label": labels, "text": ["a", "b", "c", "d"]})
+
+    Arrays become views. A column is cut with them: that is a list, or a tuple of strings, which has
+    one item for each row and holds no array. All else is passed on whole, so write a constant as a
+    tuple of numbers, such as `(0.485, 0.456, 0.406)`.
+
+    Args:
+        client: It gives the rank and the number of parts.
+        batch: An array, or dicts, lists and tuples that hold at least one.
+        axis: The axis of the arrays that counts the rows.
+
+    Raises:
+        UsageError: There is no array, or the arrays lack `axis` or differ in length on it.
     """
     lengths: dict[int, Path] = {}
+    around_arrays: set[Path] = set()
 
-    def cut(path: Path, leaf: Any) -> Any:
+    def measure(path: Path, leaf: Any) -> None:
         if not (shape := getattr(leaf, "shape", ())):
-            return leaf
+            return
         if not -len(shape) <= axis < len(shape):
             raise ValueError(
                 f"batch{subscripts(path)}, of shape {tuple(shape)}, has no axis {axis}"
             )
+        around_arrays.update(path[:depth] for depth in range(len(path)))
         lengths.setdefault(shape[axis], path)
         if len(lengths) > 1:
             first, second = (f"batch{subscripts(at)} has {n}" for n, at in lengths.items())
             raise ValueError(f"along axis {axis}, {first} but {second}")
-        before, share = [slice(None)] * (axis % len(shape)), _share(client, shape[axis])
-        return leaf[(*before, share) if before else share]
+
+    def is_column(path: Path, value: Any) -> bool:
+        if not isinstance(value, list) or len(value) != rows or path in around_arrays:
+            return _is_text_column(value, rows)
+        # torch's loader turns a field of several strings into a list of columns.
+        return not all(_is_text_column(item, rows) for item in value)
+
+    def cut(path: Path, leaf: Any) -> Any:
+        if shape := getattr(leaf, "shape", ()):
+            before = [slice(None)] * (axis % len(shape))
+            return leaf[(*before, share) if before else share]
+        return leaf[share] if isinstance(leaf, list | tuple) else leaf
 
     with checking("shard_batch", client):
         axis = integer(axis, "axis")
-        part = map_leaves(cut, batch)
+        map_leaves(measure, batch)
         if not lengths:
             raise ValueError("the batch holds no array with an axis to cut")
-    return part
+        (rows,) = lengths
+        share = _share(client, rows)
+        return cast(T, map_leaves(cut, batch, is_column))
+
+
+def _is_text_column(value: Any, rows: int) -> bool:
+    fits = type(value) is tuple and len(value) == rows
+    return fits and all(isinstance(item, str | bytes) for item in value)
 
 
 def rank_seed(client: Client, base: int) -> int:
-    """A seed of 63 bits that depends only on the rank and on `base`."""
+    """Return a seed of 63 bits that depends only on the rank and on `base`.
+
+        rng = np.random.default_rng(train.rank_seed(client, 1234))
+
+    Args:
+        client: It gives the rank.
+        base: The job's seed.
+
+    Raises:
+        UsageError: `base` is not an integer.
+    """
     with checking("rank_seed", client):
         return int.from_bytes(_digest("rank", client.rank, integer(base, "base"))[:8]) >> 1
 
 
 def lockstep(client: Client, batches: Iterable[T] | AsyncIterable[T]) -> "Lockstep[T]":
-    """For `for` or `async for`: this rank's batches, and then None until every rank has run out.
+    """Iterate over this rank's batches, and then None until every rank has run out.
 
-    Each round is a collective, so ranks that leave the loop early must all do so in the same one.
+        async for batch in train.lockstep(client, loader):
+            step = reducer.step(weight=0 if batch is None else len(batch))
+
+    It serves `for` and `async for`. Each round is a collective, so ranks that leave the loop early
+    must all do so in the same one. Cancelling the await of a round loses no batch: the next await
+    resumes that round.
+
+    Args:
+        client: Every rank of its group runs the loop.
+        batches: An iterable, or for `async for` also an asynchronous one.
+
+    Raises:
+        UsageError: `batches` is not iterable, or is asynchronous in a plain `for`.
+        CollectiveError: A round has failed, as any collective may.
     """
     if not isinstance(batches, AsyncIterable | Iterable) and not hasattr(batches, "__getitem__"):
         raise refusal("lockstep", client, f"a {type(batches).__name__} is not iterable")
@@ -82,7 +146,7 @@ def lockstep(client: Client, batches: Iterable[T] | AsyncIterable[T]) -> "Lockst
 
 
 class Lockstep(Generic[T]):
-    """Like a generator, it can be run through once. A cancelled await loses no batch of its own."""
+    """The iterator of `lockstep`. Like a generator, it can be run through once."""
 
     def __init__(self, client: Client, batches: Any) -> None:
         self._client, self._batches = client, batches

@@ -16,7 +16,11 @@ from collective.work import Work
 class SparseRows(NamedTuple):
     """`values[i]` is a gradient of row `indices[i]`. Repeated indices add.
 
-    In a result the indices are int64, sorted and unique.
+        step.add("embedding", train.SparseRows([7, 2], np.ones((2, width), "float32")))
+
+    Args:
+        indices: Integers along one axis. In a result they are int64, sorted and unique.
+        values: An array with one row for each index.
     """
 
     indices: Any
@@ -24,7 +28,7 @@ class SparseRows(NamedTuple):
 
 
 def host_rows(arrays: Arrays, given: SparseRows) -> SparseRows:
-    """As NumPy arrays, checked against each other. Raises ValueError or TypeError."""
+    """Return the rows as NumPy arrays that fit each other, or raise ValueError or TypeError."""
     indices = given.indices
     if isinstance(indices, list | tuple | range):
         indices = np.array(indices, None if indices else np.int64)
@@ -42,7 +46,7 @@ def host_rows(arrays: Arrays, given: SparseRows) -> SparseRows:
 
 @np.errstate(all="ignore")
 def coalesce(rows: SparseRows) -> SparseRows:
-    """New arrays, with sorted and unique indices and wide values."""
+    """Return new arrays, with sorted and unique indices and wide values."""
     order = np.argsort(rows.indices, kind="stable")
     indices, starts = np.unique(rows.indices[order].astype(np.int64), return_index=True)
     values = rows.values[order].astype(wide(native(rows.values.dtype)), copy=False)
@@ -53,7 +57,7 @@ def coalesce(rows: SparseRows) -> SparseRows:
 
 @np.errstate(all="ignore")
 def merge(terms: Sequence[tuple[SparseRows, float]], divisor: float = 1.0) -> SparseRows:
-    """Σ factor · rows / divisor, added in order. There are one or more, all coalesced."""
+    """Return Σ factor · rows / divisor, added in order, of one or more coalesced terms."""
     indices = np.unique(np.concatenate([rows.indices for rows, _ in terms]))
     first = terms[0][0].values
     total = np.zeros((indices.size, *first.shape[1:]), first.dtype)
@@ -66,8 +70,8 @@ def merge(terms: Sequence[tuple[SparseRows, float]], divisor: float = 1.0) -> Sp
 
 
 @np.errstate(all="ignore")
-def dressed(arrays: Arrays, rows: SparseRows, dtype: np.dtype[Any], tensor: bool) -> SparseRows:
-    """As the user gets them."""
+def as_result(arrays: Arrays, rows: SparseRows, dtype: np.dtype[Any], tensor: bool) -> SparseRows:
+    """Return the rows in the dtype, memory and kind of array that the user gets."""
     parts = map(arrays.ready, (rows.indices, rows.values.astype(dtype, copy=False)))
     return SparseRows(*(map(arrays.device.to_torch, parts) if tensor else parts))
 
@@ -81,7 +85,8 @@ class SparseBucket:
         values = np.empty((0, *parameter.shape[1:]), wide(parameter.dtype))
         self._no_rows = self._sum = SparseRows(np.empty(0, np.int64), values)
         self._unit = 0.0
-        self.is_finite = True  # of the last result
+        # This says whether the last result was finite.
+        self.is_finite = True
 
     def take(self, parameter: Parameter, gradient: Any) -> SparseRows:
         if not isinstance(gradient, SparseRows):
@@ -113,7 +118,7 @@ class SparseBucket:
         by_rank = [(SparseRows(*map(self._arrays.on_host, rows)), 1.0) for rows in outcome]
         mean = merge(by_rank, self._divisor)
         self.is_finite = bool(np.isfinite(mean.values).all())
-        return {parameter: dressed(self._arrays, mean, parameter.dtype, parameter.tensor)}
+        return {parameter: as_result(self._arrays, mean, parameter.dtype, parameter.tensor)}
 
     def _terms(
         self, rows: SparseRows | None, weight: float, by: float

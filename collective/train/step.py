@@ -27,19 +27,28 @@ Gradients = dict[Any, Any]
 
 @dataclass(eq=False)
 class Model:
-    """What a reducer keeps from step to step."""
+    """What a reducer keeps from step to step.
+
+    Attributes:
+        kind: It tells this reducer's calls from those of the client's others.
+        places: Each name, in forward order, has its parameter and the number of its bucket.
+        buckets: They start in this order.
+        weight: The steps since the last sync weigh this much.
+        used: Those steps have added the parameters with these indices.
+        failure: Because of this error, this rank's calls no longer match the others'.
+    """
 
     client: Client
-    kind: str  # tells its calls from those of the client's other reducers
+    kind: str
     arrays: Arrays
-    places: dict[Hashable, tuple[Parameter, int]]  # by name, in forward order: with its bucket
-    buckets: list[Bucket]  # in the order in which they start
+    places: dict[Hashable, tuple[Parameter, int]]
+    buckets: list[Bucket]
     feedback: Feedback | None
     manifest: str
     site: str
-    weight: float = 0.0  # of the steps since the last sync
-    used: set[int] = field(default_factory=set)  # the parameters that those steps added
-    failure: Exception | None = None  # why this rank's calls no longer match the others'
+    weight: float = 0.0
+    used: set[int] = field(default_factory=set)
+    failure: Exception | None = None
 
     def __post_init__(self) -> None:
         # The digest travels as a float, which holds 48 bits exactly.
@@ -47,7 +56,11 @@ class Model:
 
 
 class Step:
-    """Made by `GradientReducer.step`. Any thread may call its methods, and none of them waits.
+    """One step of a `GradientReducer`. Any thread may call its methods, and none of them waits.
+
+        step = reducer.step()
+        step.add("w", gradient)
+        means = await step.finish()
 
     A step that syncs opens by gathering the ranks' weights, and a digest of their parameters. No
     bucket starts, and nothing of the model changes, until those are in and agree.
@@ -58,7 +71,8 @@ class Step:
         self._model, self._weight = model, weight
         self._lock = threading.RLock()
         self._given: dict[Parameter, Any] = {}
-        self._added: set[Parameter] = set()  # those, and the ones that were given None
+        # Unlike `_given`, this also holds the parameters that were given None.
+        self._added: set[Parameter] = set()
         self._missing = [len(bucket.parameters) for bucket in model.buckets]
         self._weights: Weights | None = None
         self._correction: Work[Any] | None = None
@@ -73,12 +87,21 @@ class Step:
             offers, name = np.empty((model.client.world_size, 3)), reserved(model.kind, first=True)
             self._opening = model.client.all_gather(offer, out=offers, name=name)
 
-    def add(self, name: Hashable, grad: Any) -> None:
-        """Give this step's gradient of a parameter, or None to say that there will be none.
+    def add(self, name: Hashable, grad: object) -> None:
+        """Give this step's gradient of one parameter. A bucket that it fills starts at once.
 
-        `grad` is never changed. Leave it alone until the Work of `finish` is done: it is read where
-        it lies. (On a GPU, a step without `sync` only queues that read on the current streams.) A
-        refused one is a `UsageError`, after which the step goes on without it.
+            step.add("w", x.T @ error / len(x))
+
+        Args:
+            name: A key of the reducer's `params`.
+            grad: An array like the parameter, `SparseRows`, or None to say that there will be none.
+                It is read where it lies and never changed, so leave it alone until the Work of
+                `finish` is done. On a GPU, a step without `sync` only queues that read on the
+                current streams.
+
+        Raises:
+            UsageError: The name is unknown or has been added, `grad` does not fit the parameter, or
+                the step has been finished. The step goes on without this gradient.
         """
         model = self._model
         with self._lock:
@@ -104,10 +127,22 @@ class Step:
                 model.buckets[number].accumulate(parameter, gradient, self._weight, total)
                 self._given[parameter] = None
 
-    def finish(self) -> Work[Any]:
+    # `| Any` admits the None of a step without `sync`, and asks no other caller to check for it.
+    def finish(self) -> Work[Gradients | Any]:
         """End the step. The Work gives each parameter's mean gradient, or None without `sync`.
 
-        The results are the reducer's, and the caller may read and change them until the next step.
+            for name, mean in (await step.finish()).items():
+                params[name] -= rate * mean
+
+        A gradient that was not added counts as zero, and its mean is None if no rank added it. The
+        arrays are the reducer's, and the caller may read and change them until the next step.
+        Cancelling an await ends only that await: the step goes on, still reads the gradients, and
+        must be done before the next begins. `finish()` returns the same Work again.
+
+        Raises:
+            MismatchError: The ranks' reducers differ, or a rank's weight was invalid.
+            CollectiveTimeoutError: A rank did not take this step in time. The group is broken.
+            PeerLostError: A rank has gone. The group is broken.
         """
         model = self._model
         with self._lock:
@@ -117,8 +152,8 @@ class Step:
                 self._finished = Chain(model.client, model.kind, self._finish())
             return self._finished
 
-    def _unfinished(self) -> str | None:
-        """Why no other step may begin."""
+    def _why_unfinished(self) -> str | None:
+        """Return why no other step may begin, or None if one may."""
         if self._finished is None:
             return "the last step is still open; call its finish()"
         return None if self._finished.done() else "the last step's finish() is not done; await it"
@@ -128,7 +163,8 @@ class Step:
         if len(self._calls) == len(self._missing) or self._missing[len(self._calls)]:
             return
         if self._weights is None and not (opening.done() if self._watching else hurry(opening)):
-            if not self._watching:  # the next gradient may be a long time coming
+            # The next gradient may be a long time coming, so the buckets cannot wait for it.
+            if not self._watching:
                 self._watching = True
                 Chain(self._model.client, self._model.kind, self._advance_later(opening))
             return
@@ -143,7 +179,7 @@ class Step:
                 self._advance(opening)
 
     def _open(self, offers: Any) -> bool:
-        """Returns whether the ranks can go on together."""
+        """Take the ranks' offers, and return whether the ranks can go on together."""
         model = self._model
         totals, digests, self._spoiled = zip(*offers.tolist(), strict=True)
         if len(set(digests)) == 1 and not any(map(math.isnan, totals)):
@@ -223,5 +259,5 @@ class Step:
 
 
 def _outcome(work: Work[Any]) -> Steps[Any]:
-    """As `yield work`, with no change of thread if it is done."""
+    """Do as `yield work` does, with no change of thread if it is done."""
     return work.wait() if work.done() else (yield work)

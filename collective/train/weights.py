@@ -10,10 +10,19 @@ from typing import Any, NamedTuple
 
 
 class Weights(NamedTuple):
-    step: float  # of this rank's last step
-    own: float  # of this rank's steps since the last sync, that one included
-    mean: float  # of the ranks' own
-    equal: bool  # whether all ranks' own are the same
+    """The weights that one rank knows once a synchronising step has opened.
+
+    Attributes:
+        step: This is the weight of this rank's last step.
+        own: This is the weight of its steps since the last sync, that one included.
+        mean: This is the mean of the ranks' `own`.
+        equal: It says whether all ranks' `own` are the same.
+    """
+
+    step: float
+    own: float
+    mean: float
+    equal: bool
 
     @classmethod
     def among(cls, totals: Sequence[float], step: float, own: float) -> "Weights":
@@ -23,7 +32,7 @@ class Weights(NamedTuple):
 
 
 def unit(weight: float) -> float:
-    """A power of two near it. Counted in these, weights round nothing and overflow nothing."""
+    """Return a power of two near it. Counted in these, weights neither round nor overflow."""
     return math.ldexp(0.5, math.frexp(weight)[1])
 
 

@@ -49,6 +49,9 @@ def trio():
         (floats(50, 200, 100, 50), [400], {"indices": [3, 0, 1, 2]}, [[3, 0], [1], [2]]),
         (floats(50, 200, 100), [400], {"indices": [2, 0, 1], "sparse": [0]}, [[0], [2, 1]]),
         ([], [400], {}, []),
+        (A, [0], {}, [[0], [1], [2], [3], [4], [5]]),
+        (floats(0, 0, 1), 0, {}, [[0], [1], [2]]),
+        (floats(1, 1, 1), [0, 400], {}, [[0], [1, 2]]),
     ],
 )
 def test_buckets_follow_the_rule(arrays, limits, options, buckets):
@@ -87,9 +90,55 @@ def test_a_batch_is_cut_into_views_and_keeps_its_form(axis):
 
 
 @pytest.mark.parametrize(
+    "column",
+    [
+        ["a", "b", "c", "d"],
+        ("a", "b", "c", "d"),
+        (b"a", b"b", b"c", b"d"),
+        [0.5, None, np.int8(2), "d"],
+        [[1], [2, 3, 4, 5], [], [6]],
+        [{"id": n, "box": [0, 1, 2, 3]} for n in range(4)],
+        [("question", str(n)) for n in range(4)],
+    ],
+)
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_a_column_is_cut_with_the_arrays(column, size):
+    for client in ranks(size):
+        shard = train.shard_batch(client, {"in": [{"column": column}], "label": np.arange(4)})
+        assert shard["in"] == [{"column": type(column)(column[row] for row in shard["label"])}]
+
+
+@pytest.mark.parametrize(
+    "constant", [(0.485, 0.456, 0.406), "abc", ["a", "b"], (3, "a", None), dict.fromkeys("abc")]
+)
+def test_a_constant_is_passed_on_whole_even_if_it_is_as_long_as_the_batch(constant):
+    for client in ranks(2):
+        assert train.shard_batch(client, {"x": np.arange(3), "c": constant})["c"] == constant
+
+
+def test_a_list_of_arrays_or_a_named_tuple_is_no_column():
+    x = np.arange(2)
+    shard = train.shard_batch(ranks(2)[1], [[x, {"y": -x}], Pair("a", "b")])
+    assert_equal(shard, [[[1], {"y": [-1]}], ("a", "b")])
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+def test_a_shard_of_torchs_batch_is_the_batch_of_its_samples(rows):
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+    collate = torch.utils.data.default_collate
+    samples = [(n, f"t{n}", {"name": f"n{n}", "pair": [f"q{n}", f"a{n}"]}) for n in range(rows)]
+    shard, expected = (
+        train.shard_batch(ranks(2)[1], collate(samples)),
+        collate(samples[rows // 2 :]),
+    )
+    assert shard[0].tolist() == expected[0].tolist() and shard[1:] == expected[1:]
+
+
+@pytest.mark.parametrize(
     ("call", "words"),
     [
         (lambda c: train.assign_buckets(A, []), "at least one"),
+        (lambda c: train.assign_buckets(A, [-1]), "0 or more"),
         (lambda c: train.assign_buckets([3], 1), r"arrays\[0\] is a int"),
         (lambda c: train.assign_buckets(A, 1, indices=[0] * 6), "6 different labels"),
         (lambda c: train.assign_buckets(A, 1, sparse=[6]), "no array's label"),
