@@ -1,5 +1,4 @@
-"""The element formats and operators that every kernel shares. `core/reduce.h` has the same
-codes."""
+"""The element formats and operators that all kernels share. `core/reduce.h` has the same codes."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -35,12 +34,12 @@ class Format(IntEnum):
     FLOAT64 = 12
     COMPLEX64 = 13
     COMPLEX128 = 14
-    # Compressed: for every BLOCK elements, or the fewer that are left, a float32 scale and then
-    # one int8 for each element.
+    # In this compressed format, every BLOCK elements, or the fewer that are left, take a float32
+    # scale and then one int8 each.
     SCALED_INT8 = 15
 
     def nbytes(self, count: int) -> int:
-        """The bytes that `count` elements take."""
+        """Return the bytes that `count` elements take."""
         if self is Format.SCALED_INT8:
             return count + 4 * -(-count // BLOCK)
         return count * _SIZES[self]
@@ -73,7 +72,7 @@ def _add_bfloat16() -> None:
 
 
 class _Table(Mapping[K, V]):
-    """Gains bfloat16 when that is asked for: importing ml_dtypes can take most of a second."""
+    """A table that gains bfloat16 on demand, as importing ml_dtypes can take most of a second."""
 
     def __init__(self, known: dict[K, V], is_late: Callable[[K], bool]) -> None:
         self._known, self._is_late = known, is_late
@@ -97,11 +96,12 @@ class _Table(Mapping[K, V]):
 
 DTYPES = _Table(_dtypes, lambda format: format == Format.BFLOAT16)
 FORMATS = _Table(_formats, is_bfloat16)
-NAMES = {format.name.lower(): format for format in sorted(_SIZES)}  # as NumPy and torch spell them
+# The names are spelt as NumPy and torch spell them.
+NAMES = {format.name.lower(): format for format in sorted(_SIZES)}
 
 
 def dtype_of(spelling: Any) -> np.dtype[Any]:
-    """`numpy.dtype`, which knows the name bfloat16 only once ml_dtypes has been imported."""
+    """Call `numpy.dtype`, which knows the name bfloat16 only once ml_dtypes has been imported."""
     if isinstance(spelling, str) and spelling == "bfloat16":
         return DTYPES[Format.BFLOAT16]
     dtype: np.dtype[Any] = np.dtype(spelling)

@@ -1,4 +1,4 @@
-"""The NumPy twin of `core/reduce.c`, and the definition of the bits that every kernel gives."""
+"""`core/reduce.c` in NumPy, and the definition of the bits that every kernel must give."""
 
 import ctypes
 import math
@@ -15,10 +15,10 @@ from collective.formats import BLOCK, DTYPES, NAMES, Format, Op
 Array = NDArray[Any]
 Pieces = Sequence[NDArray[np.uint8]]
 
-# The largest float32 that is still finite when multiplied by 127.
+# This is the largest float32 that is still finite when multiplied by 127.
 LARGEST_SCALE = np.float32(float.fromhex("0x1.020406p+121"))
 
-# The elements reduced at a time, which bounds the temporaries.
+# This many elements are reduced at a time, which bounds the temporaries.
 _STRIDE = 256 * BLOCK
 _SCALED = np.dtype([("scale", np.float32), ("steps", np.int8, BLOCK)])
 
@@ -45,10 +45,9 @@ _UFUNCS: dict[Op, np.ufunc] = {
 
 
 def supports(op: Op, accumulator: Format, format: Format) -> bool:
-    """Whether `accumulator` does `op`, and can be loaded from `format`."""
-    return op in _OPS.get(accumulator, ()) and (
-        format == accumulator or format in _LOADS.get(accumulator, ())
-    )
+    """Return whether `accumulator` does `op`, and can be loaded from `format`."""
+    loads = format == accumulator or format in _LOADS.get(accumulator, ())
+    return loads and op in _OPS.get(accumulator, ())
 
 
 def reduce(
@@ -156,9 +155,11 @@ def _default_float_mode() -> Iterator[None]:
         yield
         return
     libm = ctypes.PyDLL(math.__spec__.origin if math.__spec__.has_location else None)
-    saved = (ctypes.c_uint64 * 16)()  # larger than any platform's fenv_t
+    # This is larger than any platform's fenv_t.
+    saved = (ctypes.c_uint64 * 16)()
     libm.fegetenv(saved)
-    libm.fesetenv(ctypes.c_void_p(-1))  # FE_DFL_ENV on Linux
+    # On Linux, FE_DFL_ENV is -1.
+    libm.fesetenv(ctypes.c_void_p(-1))
     try:
         yield
     finally:

@@ -1,5 +1,4 @@
-"""Seeded reductions that every kernel (C, NumPy, CUDA) must agree on, and the means to compare
-them."""
+"""Seeded reductions that the C, NumPy and CUDA kernels must agree on, and ways to compare them."""
 
 from dataclasses import dataclass
 from itertools import pairwise, product
@@ -12,7 +11,7 @@ from collective.numpy_kernels import supports
 INTEGERS = [format for format, dtype in DTYPES.items() if dtype.kind in "iu"]
 PAIRS = [(op, format) for format in Format for op in Op if supports(op, format, format)]
 
-# Around a vector, a scale's block and the C core's block.
+# These counts lie around a vector, a scale's block and the C core's block.
 COUNTS = [0, 1, 2, 7, 16, 33, 255, 256, 257, 513, 1025, 2048, 2051, 4400]
 WEIGHTS = [1.0, 1.0, 0.0, 0.1, 3.0, -2.5, 1e-60]
 DIVISORS = [1.0, 3.0, 0.7]
@@ -22,7 +21,7 @@ GUARD, GUARD_BYTE = 16, 0xA5
 
 @dataclass
 class Case:
-    """One reduce. Each source is `(format, its bytes, weight)`."""
+    """One reduction. Each source is `(format, its bytes, weight)`."""
 
     op: Op
     accumulator: Format
@@ -99,8 +98,7 @@ def random_operand(rng, format, count):
 
 
 def cases(op, accumulator):
-    """Reductions of one to five sources, covering every pair of a source format and a target
-    format."""
+    """Yield reductions of one to five sources, for every pair of a source and a target format."""
     rng = np.random.default_rng([op, accumulator])
     loads = [format for format in Format if supports(op, accumulator, format)]
     stores = [format for format in loads if format is accumulator or format not in INTEGERS]

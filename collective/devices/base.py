@@ -7,8 +7,9 @@ import numpy as np
 
 from collective.program import Program
 
-# A NumPy array or a CuPy array.
+# An array is NumPy's or CuPy's.
 Array = Any
+Done = Callable[[BaseException | None], None]
 
 
 class DeviceError(RuntimeError):
@@ -30,7 +31,7 @@ class StreamEvent(Protocol):
     """A point in a device's work, from `Device.record_event`. Any thread may call its methods."""
 
     def reached(self) -> bool:
-        """Whether the work before it is over. Does not block."""
+        """Return whether the work before it is over, without blocking."""
 
     def wait(self) -> None:
         """Block until it is reached. Raises `DeviceError` if it never will be, or is abandoned."""
@@ -40,28 +41,28 @@ class StreamEvent(Protocol):
 
 
 class Device(Protocol):
-    """One client's device. Any thread may call its methods."""
+    """One client's device, named "cpu" or "cuda:N". Any thread may call its methods."""
 
-    name: str  # "cpu" or "cuda:N"
+    name: str
 
     def activate(self) -> None:
         """Make this the calling thread's current device."""
 
     def view(self, value: Any) -> Array:
-        """An array that shares the memory of a user's array, tensor or buffer.
+        """Return an array that shares the memory of a user's array, tensor or buffer.
 
-        Called on the caller's thread. Raises `ValueError` or `TypeError`, with words for the user,
-        if `value` is no array, lies on another device, or would lose meaning as a plain array.
+        It runs on the user's thread, and raises `ValueError` or `TypeError`, in words for the
+        user, if `value` is no array, is on another device, or would lose meaning as a plain one.
         """
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """A new dense array that is safe to write from the runtime's streams at once."""
+        """Return a new dense array that is safe to write from the runtime's streams at once."""
 
     def address(self, array: Array) -> int:
-        """The address of the array's first element."""
+        """Return the address of the array's first element."""
 
     def record_event(self) -> StreamEvent | None:
-        """The work that the calling thread has queued so far, for others to wait on."""
+        """Record the end of the work that this thread has queued. The CPU has none to wait for."""
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], after: StreamEvent | None) -> None:
         """Copy each (target, source) pair, once `after` is reached, and block until that is done.
@@ -71,7 +72,7 @@ class Device(Protocol):
         """
 
     def to_torch(self, array: Array) -> Any:
-        """A torch tensor that shares the array's memory."""
+        """Return a torch tensor that shares the array's memory."""
 
     def make_delegate(
         self,
@@ -93,18 +94,16 @@ class Device(Protocol):
 class Delegate(Protocol):
     """Runs the reductions of one call's delegated program. The runtime's loop calls its methods.
 
-    None of them blocks.
+    None of them blocks. `scratch` is `program.scratch_bytes` of pinned host memory.
     """
 
-    scratch: np.ndarray[Any, np.dtype[np.uint8]]  # `program.scratch_bytes` of pinned host memory
+    scratch: np.ndarray[Any, np.dtype[np.uint8]]
 
-    def reduce(
-        self, instruction: int, step: int, done: Callable[[BaseException | None], None]
-    ) -> None:
-        """Start an instruction's segment. Any thread calls `done`, once, when nothing touches its
-        places.
+    def reduce(self, instruction: int, step: int, done: Done) -> None:
+        """Start an instruction's segment.
 
-        A failure, which names the device, is passed to `done` and never raised.
+        Some thread calls `done`, once, when nothing touches the segment's places any more. A
+        failure, which names the device, is passed to `done` and never raised.
         """
 
     def close(self) -> None:

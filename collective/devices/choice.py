@@ -19,7 +19,7 @@ def open_devices(option: int | str | Sequence[str]) -> list[Device]:
 
 
 def share_of_gpus(local_rank: int | None, local_size: int | None) -> list[str]:
-    """What "cuda" means for one of a host's processes. Where GPUs are too few, they are shared.
+    """Return what "cuda" means for one of a host's processes. Too few GPUs are shared.
 
     A process that does not know its place takes all, and one that knows only its rank takes one.
     """

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,7 +20,8 @@ except ImportError:
         return int(array.ctypes.data)
 
 
-_DLPACK_HOST = (1, 3)  # ordinary and pinned host memory
+# These are DLPack's codes for ordinary and for pinned host memory.
+_DLPACK_HOST = (1, 3)
 
 
 class Cpu:
@@ -91,7 +93,8 @@ def _view_tensor(torch: Any, tensor: Any) -> Array:
     if dtype is None:
         raise TypeError(f"this {tensor.dtype} tensor cannot be seen as an array")
     array = _share(tensor, dtype) if tensor.numel() else np.empty(tensor.shape, dtype)
-    if lazy:  # this is a copy, so writing to it would not reach the caller
+    if lazy:
+        # This is a copy, so writing to it would not reach the caller.
         array.flags.writeable = False
     return array
 
@@ -100,12 +103,6 @@ def _view_tensor(torch: Any, tensor: Any) -> Array:
 def _dtype_of(torch_dtype: Any) -> np.dtype[Any] | None:
     format = NAMES.get(str(torch_dtype).removeprefix("torch."))
     return None if format is None else DTYPES[format]
-
-
-class _TensorMemory:
-    __slots__ = ("__array_interface__", "tensor")
-    __array_interface__: dict[str, Any]
-    tensor: Any
 
 
 def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:
@@ -117,16 +114,15 @@ def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:
         address = 0
     if address <= tensor.storage_offset() * width:
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
-    memory = _TensorMemory()
-    memory.tensor = tensor
-    memory.__array_interface__ = {
+    interface = {
         "version": 3,
         "data": (address, False),
         "typestr": dtype.str,
         "shape": tensor.shape,
         "strides": None if tensor.is_contiguous() else tuple(n * width for n in tensor.stride()),
     }
-    array = np.asarray(memory)
+    # The array's base keeps the tensor alive.
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, tensor=tensor))
     return array if array.dtype is dtype else array.view(dtype)
 
 

@@ -8,16 +8,13 @@ import numpy as np
 from collective.devices.base import Array
 from collective.formats import DTYPES, Format
 
-# From dlpack.h: where the type code lies in each kind of capsule, and two of the codes.
+# These come from dlpack.h: where the type code lies in each kind of capsule, and two of the codes.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 _UINT, _BFLOAT = 1, 4
 
-_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_api, _object, _text = ctypes.pythonapi, ctypes.py_object, ctypes.c_char_p
+_name = ctypes.PYFUNCTYPE(_text, _object)(("PyCapsule_GetName", _api))
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, _object, _text)(("PyCapsule_GetPointer", _api))
 
 
 class _Relabelling:
@@ -38,7 +35,7 @@ class _Relabelling:
 
 
 def from_dlpack(producer: Any) -> Array:
-    """An array that shares the producer's memory."""
+    """Return an array that shares the producer's memory."""
     relabelling: Any = _Relabelling(producer)
     array = np.from_dlpack(relabelling)
     return array.view(DTYPES[Format.BFLOAT16]) if relabelling.relabelled else array

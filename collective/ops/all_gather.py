@@ -14,12 +14,12 @@ class AllGather(Gathering):
 
     def __init__(self, context: RankContext, x: Any, ragged: object, out: Any) -> None:
         super().__init__(context)
-        self.take(x, ragged, out, receives=True)
+        self.take(x, ragged, out)
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         topology, ranks = setting.topology, range(setting.topology.size)
         chunks = gathered(signature[0], topology.size, ranks)
         shapes = setting.shapes(sum(chunk.elements for chunk in chunks), one_root=False)
-        spreads = (schedules.broadcast(topology, shapes, rank, rank) for rank in ranks)
-        return [Flow(chunks, schedules.together(spreads))]
+        trees = (schedules.broadcast(topology, shapes, rank, rank) for rank in ranks)
+        return [Flow(chunks, schedules.together(trees))]

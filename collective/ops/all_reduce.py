@@ -8,7 +8,7 @@ from collective.planning import schedules
 from collective.planning.arithmetic import compression_name
 from collective.planning.flow import Flow, split
 from collective.planning.tuning import Setting
-from collective.requests.reduction import Reduction, Stream, streams
+from collective.requests.reduction import Bucket, Reduction, buckets
 from collective.requests.request import Description, RankContext, Signature
 
 
@@ -52,7 +52,7 @@ class AllReduce(Reduction):
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
-        return [_flow(stream, setting) for stream in streams(*signature)]
+        return [_flow(bucket, setting) for bucket in buckets(*signature)]
 
 
 def _weight(weight: Any) -> float:
@@ -65,19 +65,13 @@ def _weight(weight: Any) -> float:
     return number
 
 
-def _flow(stream: Stream, setting: Setting) -> Flow:
-    topology, size, nbytes = setting.topology, setting.topology.size, stream.nbytes
-    owners = [size - 1] if setting.reproducible else setting.owners(nbytes)
-    shapes = setting.shapes(nbytes, one_root=len(owners) == 1)
-    if setting.reproducible:
-        schedule = schedules.reduce_in_order(size, size - 1) + schedules.broadcast(
-            topology, shapes, size - 1
-        )
-    elif setting.exchanges(nbytes) and stream.arithmetic.compressed is None:
+def _flow(bucket: Bucket, setting: Setting) -> Flow:
+    topology, size = setting.topology, setting.topology.size
+    owners = setting.owners(bucket.nbytes)
+    shapes = setting.shapes(bucket.nbytes, one_root=len(owners) == 1)
+    if setting.exchanges(bucket.nbytes) and bucket.arithmetic.compressed is None:
         owners, schedule = [0], schedules.exchange(topology, shapes)
     else:
         schedule = schedules.all_reduce(topology, shapes, owners)
-    bounds = split(stream.elements, len(owners))
-    return Flow(
-        [stream.chunk(*each, size, range(size)) for each in bounds], schedule, stream.arithmetic
-    )
+    chunks = [bucket.chunk(*cut, size, range(size)) for cut in split(bucket.elements, len(owners))]
+    return Flow(chunks, schedule, bucket.arithmetic)

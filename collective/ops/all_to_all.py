@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from collective.formats import DTYPES, Format
-from collective.planning import schedules
-from collective.planning.flow import Chunk, Flow
+from collective.planning.flow import Chunk, Flow, direct
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
-from collective.requests.parts import alone, part_specs, take_parts
+from collective.requests.parts import part_specs, take_parts
 from collective.requests.request import Description, RankContext, Request, Signature
-from collective.values.tree import ARRAY, TreeSpec, Value, allocate, rebuild, spec_bytes
+from collective.values.tree import ARRAY, TreeSpec, Value, alone, spec_bytes
 
 
 class AllToAll(Request):
@@ -21,16 +20,16 @@ class AllToAll(Request):
 
     def __init__(self, context: RankContext, parts: Any, out: Any) -> None:
         super().__init__(context)
-        self.value, self.list = take_parts(parts, context), out
-        self.listed = self.value.layout.structure != ARRAY
-        if self.listed:
+        self.value = take_parts(parts, context)
+        if self.value.layout.structure != ARRAY:
             self.take_outs(out)
         else:
             self.take_out(out, self.value.layout)
 
     def assume(self) -> Signature | None:
         specs = part_specs(self.value.layout)
-        if self.listed:  # the others' shapes are free, but an out of equal parts tells them
+        if self.listed:
+            # The other ranks' shapes are free, but an `out` of equal parts gives them away.
             layouts = {alone(spec) for spec in specs} | {out.layout for out in self.outs or ()}
             if self.outs is None or len(layouts) > 1:
                 return None
@@ -45,29 +44,20 @@ class AllToAll(Request):
             return False, rows[:1]
         dtypes = [sorted({str(DTYPES[Format(format)]) for format, _ in row}) for row in rows]
         agree_on(descriptions, "dtype", [" and ".join(names) for names in dtypes])
-        fit_outs(
-            descriptions, [[alone(spec) for spec in column] for column in zip(*rows, strict=True)]
-        )
+        columns = zip(*rows, strict=True)
+        fit_outs(descriptions, [[alone(spec) for spec in column] for column in columns])
         return True, rows
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        rank, size, device = self.context[:3]
+        rank, size, own = self.context.rank, self.context.size, self.value.tree_spec
         if not self.listed:
-            return [allocate(self.value.layout, self.value.tree_spec, device, self.out())]
+            return [self.allocate(self.value.layout, own)]
         rows = signature[1] * (size // len(signature[1]))
-        tree_specs = [each.tree_spec for each in descriptions if each.tree_spec] or [
-            self.value.tree_spec
-        ] * size
+        tree_specs = [each.tree_spec for each in descriptions if each.tree_spec] or [own] * size
         return [
-            allocate(alone(row[rank]), TreeSpec((tree_spec.kinds[rank],)), device, self.out(source))
+            self.allocate(alone(row[rank]), TreeSpec((tree_spec.kinds[rank],)), source)
             for source, (row, tree_spec) in enumerate(zip(rows, tree_specs, strict=True))
         ]
-
-    def result(self) -> Any:
-        if not self.listed:
-            return super().result()
-        parts = [rebuild(value, self.context.device) for value in self.results]
-        return parts if self.list is None else self.list
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
@@ -82,4 +72,4 @@ class AllToAll(Request):
                 sent, received[target] = sent + nbytes, received[target] + nbytes
         # Each rank starts with its successor, so that no rank is everybody's first target.
         routes = sorted(chunks, key=lambda route: (route[1] - route[0]) % size)
-        return [Flow([chunks[route] for route in routes], schedules.direct(routes))]
+        return [direct([chunks[route] for route in routes])]

@@ -9,7 +9,7 @@ from collective.planning.flow import Chunk, Flow
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import Mismatch, agree
 from collective.requests.request import Description, RankContext, Request, Signature
-from collective.values.tree import TreeSpec, Value, allocate, flatten
+from collective.values.tree import TreeSpec, Value, flatten
 
 
 class Broadcast(Request):
@@ -52,15 +52,14 @@ class Broadcast(Request):
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
         root, layout, containers = signature
-        looks = self.model.tree_spec if self.model else descriptions[root].tree_spec
-        assert looks is not None
-        result = allocate(
-            layout, TreeSpec(looks.kinds, containers), self.context.device, self.out()
-        )
+        tree_spec = self.model.tree_spec if self.model else descriptions[root].tree_spec
+        assert tree_spec is not None
+        result = self.allocate(layout, TreeSpec(tree_spec.kinds, containers))
         result.types = self.model.types if self.model else ()
         return [result]
 
     def buffer(self, values: Sequence[Value]) -> list[Any]:
+        """Only the root's `x` is read. Another rank's is merely checked against it."""
         unused = not self.own and bool(values) and values[0] is self.value
         return [] if unused else super().buffer(values)
 
@@ -72,8 +71,5 @@ class Broadcast(Request):
         root, layout, _ = signature
         nbytes, topology = layout.nbytes, setting.topology
         chunk = Chunk(nbytes, {root: 0}, dict.fromkeys(range(topology.size), 0))
-        return [
-            Flow(
-                [chunk], schedules.broadcast(topology, setting.shapes(nbytes, one_root=True), root)
-            )
-        ]
+        shapes = setting.shapes(nbytes, one_root=True)
+        return [Flow([chunk], schedules.broadcast(topology, shapes, root))]

@@ -1,14 +1,12 @@
 """reduce: the root gets the reduction."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from collective.planning import schedules
 from collective.planning.flow import Flow
 from collective.planning.tuning import Setting
-from collective.requests.reduction import Reduction, streams
-from collective.requests.request import Description, RankContext, Signature
-from collective.values.tree import Value
+from collective.requests.reduction import Reduction, buckets
+from collective.requests.request import RankContext, Signature
 
 
 class Reduce(Reduction):
@@ -17,25 +15,14 @@ class Reduce(Reduction):
     def __init__(self, context: RankContext, x: Any, op: object, root: object, out: Any) -> None:
         super().__init__(context, x, op, out)
         self.terms["root"] = self.take_rank(root, "root")
-
-    def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        return (
-            super().expect(signature, descriptions)
-            if self.context.rank == self.terms["root"]
-            else []
-        )
+        self.receives = self.terms["root"] == context.rank
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         layout, op, root = signature
         topology, flows = setting.topology, []
-        for stream in streams(layout, op):
-            if setting.reproducible:
-                schedule = schedules.reduce_in_order(topology.size, root)
-            else:
-                schedule = schedules.reduce(
-                    topology, setting.shapes(stream.nbytes, one_root=True), root
-                )
-            chunk = stream.chunk(0, stream.elements, topology.size, [root])
-            flows.append(Flow([chunk], schedule, stream.arithmetic))
+        for bucket in buckets(layout, op):
+            chunk = bucket.chunk(0, bucket.elements, topology.size, [root])
+            shapes = setting.shapes(bucket.nbytes, one_root=True)
+            flows.append(Flow([chunk], schedules.reduce(topology, shapes, root), bucket.arithmetic))
         return flows

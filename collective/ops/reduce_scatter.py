@@ -1,71 +1,41 @@
 """reduce_scatter: each rank gets its piece of the reduction."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from collective.formats import Format
 from collective.planning import schedules
-from collective.planning.arithmetic import arithmetic, op_name
-from collective.planning.flow import Chunk, Flow, split
+from collective.planning.flow import Flow, split
 from collective.planning.tuning import Setting
-from collective.requests.mismatch import agree, givens
-from collective.requests.request import Description, RankContext, Request, Signature
-from collective.values.tree import ARRAY, Layout, Value, allocate, spec_bytes
+from collective.requests.reduction import Reduction, buckets
+from collective.requests.request import RankContext, Signature, only_array
+from collective.values.tree import alone
 
 
-class ReduceScatter(Request):
-    """Its signature is (the array's spec, op)."""
-
+class ReduceScatter(Reduction):
     call = "reduce_scatter"
-    value: Value
 
     def __init__(self, context: RankContext, x: Any, op: object, out: Any) -> None:
-        super().__init__(context)
-        self.terms["op"] = op_name(op)
-        self.value = self.take_array(x, "x")
-        format, shape = self.value.layout.arrays[0]
+        super().__init__(context, x, op, None)
+        _, shape = only_array(self.value)
         if not shape:
             raise ValueError("x has no axis to cut")
-        result = arithmetic(self.terms["op"], Format(format)).result.value
         start, stop = split(shape[0], context.size)[context.rank]
-        self.piece = Layout(ARRAY, ((result, (stop - start, *shape[1:])),))
-        self.piece_start = spec_bytes((format, (start, *shape[1:])))
-        self.take_out(out, self.piece)
-
-    def assume(self) -> Signature | None:
-        return self.value.layout.arrays[0], self.terms["op"]
-
-    @classmethod
-    def resolve(cls, descriptions: Sequence[Description]) -> Signature:
-        layouts = givens(descriptions)
-        agree(descriptions, layouts)
-        return layouts[0].arrays[0], dict(descriptions[0].terms)["op"]
-
-    def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        return [allocate(self.piece, self.value.tree_spec, self.context.device, self.out())]
+        self.produced = alone((self.produced.arrays[0][0], (stop - start, *shape[1:])))
+        self.piece_start = start * math.prod(shape[1:]) * self.value.arrays[0].itemsize
+        self.take_out(out, self.produced)
 
     def shift(self) -> int | None:
         return self.piece_start
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
-        (format, shape), op = signature
-        rules, row = arithmetic(op, Format(format)), math.prod(shape[1:])
-        topology, ranks = setting.topology, range(setting.topology.size)
+        layout, op = signature
+        (bucket,), (_, shape) = buckets(layout, op), layout.arrays[0]
+        topology, row = setting.topology, math.prod(shape[1:])
         chunks = [
-            Chunk(
-                (stop - start) * row,
-                dict.fromkeys(ranks, rules.given.nbytes(start * row)),
-                {rank: 0},
-            )
+            bucket.chunk(start * row, stop * row, topology.size, ())._replace(sinks={rank: 0})
             for rank, (start, stop) in enumerate(split(shape[0], topology.size))
         ]
-        shapes = setting.shapes(spec_bytes((format, shape)), one_root=False)
-        schedule = schedules.together(
-            schedules.reduce_in_order(topology.size, rank, rank)
-            if setting.reproducible
-            else schedules.reduce(topology, shapes, rank, rank)
-            for rank in ranks
-        )
-        return [Flow(chunks, schedule, rules)]
+        shapes = setting.shapes(bucket.nbytes, one_root=False)
+        trees = (schedules.reduce(topology, shapes, rank, rank) for rank in range(topology.size))
+        return [Flow(chunks, schedules.together(trees), bucket.arithmetic)]

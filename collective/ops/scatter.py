@@ -4,21 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from collective.planning import schedules
-from collective.planning.flow import Chunk, Flow
+from collective.planning.flow import Chunk, Flow, direct
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, fit_outs
-from collective.requests.parts import alone, part_specs, take_parts
+from collective.requests.parts import part_specs, take_parts
 from collective.requests.request import Description, RankContext, Request, Signature
-from collective.values.tree import (
-    ARRAY,
-    NATIVE,
-    NUMPY_SCALAR,
-    TreeSpec,
-    Value,
-    allocate,
-    spec_bytes,
-)
+from collective.values.tree import ARRAY, NATIVE, NUMPY_SCALAR, TreeSpec, Value, alone, spec_bytes
 
 
 class Scatter(Request):
@@ -33,14 +24,14 @@ class Scatter(Request):
             if parts is None:
                 raise ValueError("the root must pass parts")
             self.value = take_parts(parts, context)
-        self.take_out(
-            out, alone(part_specs(self.value.layout)[context.rank]) if self.value else None
-        )
+        part = alone(part_specs(self.value.layout)[context.rank]) if self.value else None
+        self.take_out(out, part)
 
     def assume(self) -> Signature | None:
         if self.value:
             return self.terms["root"], part_specs(self.value.layout)
-        if self.outs and self.outs[0].layout.structure == ARRAY:  # most often all parts are alike
+        if self.outs and self.outs[0].layout.structure == ARRAY:
+            # Most often all parts are alike.
             return self.terms["root"], self.outs[0].layout.arrays * self.context.size
         return None
 
@@ -61,13 +52,13 @@ class Scatter(Request):
             listed = sent.given.structure != ARRAY
             kind = sent.tree_spec.kinds[self.context.rank if listed else 0]
             if not listed and kind == NATIVE and not spec[1] and self.context.device.name == "cpu":
-                kind = NUMPY_SCALAR  # as indexing a NumPy array gives
-        return [allocate(alone(spec), TreeSpec((kind,)), self.context.device, self.out())]
+                # Indexing a NumPy array gives a scalar too.
+                kind = NUMPY_SCALAR
+        return [self.allocate(alone(spec), TreeSpec((kind,)))]
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         root, specs = signature
         sizes = [spec_bytes(spec) for spec in specs]
         starts = accumulate(sizes, initial=0)
-        chunks = [Chunk(n, {root: next(starts)}, {rank: 0}) for rank, n in enumerate(sizes)]
-        return [Flow(chunks, schedules.direct((root, rank) for rank in range(len(sizes))))]
+        return [direct([Chunk(n, {root: next(starts)}, {rank: 0}) for rank, n in enumerate(sizes)])]

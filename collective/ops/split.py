@@ -28,7 +28,7 @@ class Split(Request):
 
     @classmethod
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
-        """(color, its ranks in their new order) for every color."""
+        """Return every color, with its ranks in their new order."""
         colors: dict[Any, list[int]] = {}
         for rank in sorted(range(len(descriptions)), key=lambda rank: descriptions[rank].own[1]):
             colors.setdefault(descriptions[rank].own[0], []).append(rank)

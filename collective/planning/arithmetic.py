@@ -13,27 +13,31 @@ _COMPLEX = (Format.COMPLEX64, Format.COMPLEX128)
 
 
 class Arithmetic(NamedTuple):
-    """The defaults describe moving bytes."""
+    """How a flow's elements are combined. The defaults describe moving bytes.
+
+    Partial results keep the `accumulator`'s format, on the wire too, unless there is a `compressed`
+    format, which everything then takes between nodes.
+    """
 
     given: Format = Format.UINT8
-    accumulator: Format = Format.UINT8  # partial results keep this format, on the wire too
+    accumulator: Format = Format.UINT8
     result: Format = Format.UINT8
     op: Op | None = None
     mean: bool = False
     weighted: bool = False
-    compressed: Format | None = None  # what everything becomes between nodes
+    compressed: Format | None = None
 
 
 def op_name(op: object) -> str:
-    """The op's one spelling. Raises ValueError."""
-    name = _ALIASES.get(op.lower(), op.lower()) if isinstance(op, str) else None
+    """Return the op's one spelling, or raise ValueError."""
+    name = _ALIASES.get(op.lower(), op.lower()) if isinstance(op, str) else ""
     if name not in _OPS:
         raise ValueError(f"op must be one of {', '.join(sorted(_OPS))}, not {op!r:.100}")
-    return str(name)
+    return name
 
 
 def compression_name(compress: object) -> str | None:
-    """The compression's one spelling. Raises ValueError."""
+    """Return the compression's one spelling, or raise ValueError."""
     if compress is None:
         return None
     if not isinstance(compress, str) or compress.lower() not in _COMPRESSIONS:
@@ -44,7 +48,7 @@ def compression_name(compress: object) -> str | None:
 def arithmetic(
     op: str, given: Format, weighted: bool = False, compress: str | None = None
 ) -> Arithmetic:
-    """Raises ValueError for an op that the dtype does not have."""
+    """Return the op's arithmetic, or raise ValueError if the dtype does not have that op."""
     inexact = given in _FLOATS or given in _COMPLEX
     if given is Format.BOOL and op in ("sum", "mean", "prod"):
         raise ValueError(f'{op} is not defined on bool; use "or" or "and", or convert to integers')

@@ -1,4 +1,4 @@
-"""Schedules: who sends which chunk to whom, and when. Pure functions of the layout.
+"""Schedules: who sends which chunk to whom, and when. They depend on the topology alone.
 
 Nearly every collective is made of two moves. `reduce` brings a chunk from all ranks to one,
 reducing on the way; `broadcast` takes it from one to all. Both go through three levels (a node's
@@ -10,34 +10,40 @@ from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
 from collective.planning.topology import Topology
-from collective.planning.trees import Shape, star
+from collective.planning.trees import Shape
 
 
 class Transfer(NamedTuple):
-    """`target` gets what `source` held of `chunk` when the round began."""
+    """`target` gets what `source` held of `chunk` when the round began.
+
+    With `reduce` it combines that with what it holds, and otherwise replaces what it holds.
+    """
 
     source: int
     target: int
     chunk: int
-    reduce: bool  # it reductions that into what it holds, rather than replacing it
+    reduce: bool
 
 
 Schedule = list[list[Transfer]]
 
 
 class Shapes(NamedTuple):
-    hosts: Shape = star
-    nodes: Shape = star
-    ranks: Shape = star
+    """The tree at each level. With `in_order`, reductions follow the ranks instead of the trees."""
+
+    hosts: Shape
+    nodes: Shape
+    ranks: Shape
+    in_order: bool
 
 
 def together(schedules: Iterable[Schedule]) -> Schedule:
-    """Schedules that touch different chunks or ranks, run side by side."""
+    """Run schedules that touch different chunks or ranks side by side."""
     return [list(chain(*rounds)) for rounds in zip_longest(*schedules, fillvalue=())]
 
 
 def _fan(shape: Shape, ranks: Sequence[int], root: int, chunk: int, direction: int) -> Schedule:
-    """Spread from `ranks[root]`, to its successors or, with direction -1, its predecessors."""
+    """Broadcast from `ranks[root]` to its successors or, with direction -1, its predecessors."""
     n = len(ranks)
     turned = [ranks[(root + direction * i) % n] for i in range(n)]
     return [[Transfer(turned[a], turned[b], chunk, False) for a, b in step] for step in shape(n)]
@@ -46,7 +52,7 @@ def _fan(shape: Shape, ranks: Sequence[int], root: int, chunk: int, direction: i
 def _levels(
     topology: Topology, shapes: Shapes, root: int, chunk: int, direction: int
 ) -> tuple[Schedule, Schedule, Schedule]:
-    """A spread's three levels. Elsewhere, whoever stands in the root's position stands for it."""
+    """Return a broadcast's three levels. Each host and node is led from the root's position."""
     h, n, r = topology.positions[root]
     leaders = [[node[r % len(node)] for node in host] for host in topology.hosts]
     heads = [host[n % len(host)] for host in leaders]
@@ -70,6 +76,8 @@ def broadcast(topology: Topology, shapes: Shapes, root: int, chunk: int = 0) -> 
 
 def reduce(topology: Topology, shapes: Shapes, root: int, chunk: int = 0) -> Schedule:
     """The root gets the reduction of every rank's chunk. It travels the same way round a ring."""
+    if shapes.in_order:
+        return reduce_in_order(topology.size, root, chunk)
     return _backwards(list(chain(*_levels(topology, shapes, root, chunk, -1))))
 
 
@@ -80,7 +88,7 @@ def reduce_in_order(size: int, root: int, chunk: int = 0) -> Schedule:
 
 
 def all_reduce(topology: Topology, shapes: Shapes, owners: Sequence[int]) -> Schedule:
-    """Each chunk is collected by its owner, and spread from there."""
+    """Each chunk is reduced to its owner, and broadcast from there."""
     return together(
         reduce(topology, shapes, owner, chunk) + broadcast(topology, shapes, owner, chunk)
         for chunk, owner in enumerate(owners)
@@ -88,17 +96,11 @@ def all_reduce(topology: Topology, shapes: Shapes, owners: Sequence[int]) -> Sch
 
 
 def exchange(topology: Topology, shapes: Shapes) -> Schedule:
-    """An all-reduce in one hop: at the top level each sends to all, and reduces for itself."""
+    """All-reduce in one hop: at the top level each sends to all, and reduces for itself."""
     inward, outward = (_levels(topology, shapes, 0, 0, direction) for direction in (-1, +1))
-    several_hosts = len(topology.hosts) > 1
-    heads = (
-        [host[0][0] for host in topology.hosts] if several_hosts else [n[0] for n in topology.nodes]
-    )
-    below = 1 if several_hosts else 2
+    if len(topology.hosts) > 1:
+        heads, below = [host[0][0] for host in topology.hosts], 1
+    else:
+        heads, below = [node[0] for node in topology.nodes], 2
     swap = [Transfer(a, b, 0, True) for a in heads for b in heads if a != b]
     return [*_backwards(list(chain(*inward[below:]))), swap, *chain(*outward[below:])]
-
-
-def direct(routes: Iterable[tuple[int, int]]) -> Schedule:
-    """Chunk k goes straight along the k-th (source, target)."""
-    return [[Transfer(a, b, chunk, False) for chunk, (a, b) in enumerate(routes) if a != b]]

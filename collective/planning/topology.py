@@ -4,47 +4,47 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-Node = tuple[int, ...]
-Host = tuple[Node, ...]
+Ranks = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Topology:
-    node_of: tuple[int, ...]  # by rank: the node rank
-    host_of: tuple[int, ...]  # by rank: a number that the ranks of one host share
+    """For each rank, the rank of its node, and a number that the ranks of one host share."""
+
+    node_of: tuple[int, ...]
+    host_of: tuple[int, ...]
 
     @classmethod
     def of(cls, hosts: Sequence[Sequence[int]]) -> "Topology":
-        """From each host's list of each node's number of ranks."""
+        """Make a topology from a list, for each host, of its nodes' numbers of ranks."""
         nodes = [(host, size) for host, sizes in enumerate(hosts) for size in sizes]
         places = [(node, host) for node, (host, size) in enumerate(nodes) for _ in range(size)]
         return cls(tuple(node for node, _ in places), tuple(host for _, host in places))
 
     def subset(self, ranks: Sequence[int]) -> "Topology":
-        """These ranks, numbered anew in this order."""
-        return Topology(
-            tuple(self.node_of[r] for r in ranks), tuple(self.host_of[r] for r in ranks)
-        )
+        """Return the topology of these ranks, numbered anew in this order."""
+        nodes, hosts = self.node_of, self.host_of
+        return Topology(tuple(nodes[r] for r in ranks), tuple(hosts[r] for r in ranks))
 
     @property
     def size(self) -> int:
         return len(self.node_of)
 
     @cached_property
-    def hosts(self) -> tuple[Host, ...]:
-        """The ranks by host and then by node, in order of first appearance."""
+    def hosts(self) -> tuple[tuple[Ranks, ...], ...]:
+        """The ranks are grouped by host and then by node, in order of first appearance."""
         hosts: dict[int, dict[int, list[int]]] = {}
         for rank, (node, host) in enumerate(zip(self.node_of, self.host_of, strict=True)):
             hosts.setdefault(host, {}).setdefault(node, []).append(rank)
         return tuple(tuple(map(tuple, nodes.values())) for nodes in hosts.values())
 
     @cached_property
-    def nodes(self) -> tuple[Node, ...]:
+    def nodes(self) -> tuple[Ranks, ...]:
         return tuple(node for host in self.hosts for node in host)
 
     @cached_property
     def positions(self) -> dict[int, tuple[int, int, int]]:
-        """Each rank's indices into `hosts`."""
+        """Each rank maps to its three indices into `hosts`."""
         return {
             rank: (h, n, r)
             for h, host in enumerate(self.hosts)

@@ -17,25 +17,28 @@ _FEW = 8
 _SMALL_BYTES = 128 * KIB
 # From here on a chain's depth is hidden by its segments.
 _LARGE_BYTES = 1 * MIB
-# The chunk size from which a ring is the fastest way round the nodes of a host.
+# From this size of chunk on, a ring is the fastest way round the nodes of a host.
 _RING_BYTES = 64 * KIB
-# What a node may send before it knows that the others agree.
+# A node may send this much before it knows that the others agree.
 EARLY_BYTES = 512 * KIB
 
 
 class Setting(NamedTuple):
-    """All that a group's plans depend on, apart from the call."""
+    """All that a group's plans depend on, apart from the call.
+
+    `shared_memory` says that the nodes of each host share memory, and `gpus` that any rank has one.
+    """
 
     topology: Topology
     local_strategy: str = "auto"
     global_strategy: str = "auto"
     reproducible: bool = False
-    shared_memory: bool = False  # between the nodes of each host
-    gpus: bool = False  # at any of its ranks
+    shared_memory: bool = False
+    gpus: bool = False
 
     @property
     def width(self) -> int:
-        """The participants at the top level: the hosts, or the nodes of the only one."""
+        """The top level has this many participants: the hosts, or the nodes of the only one."""
         hosts = self.topology.hosts
         return len(hosts) if len(hosts) > 1 else len(hosts[0])
 
@@ -43,34 +46,38 @@ class Setting(NamedTuple):
         return nbytes * (min(self.width, _FEW) - 1) <= _SMALL_BYTES
 
     def exchanges(self, nbytes: int) -> bool:
-        """Whether an all-reduce takes the one-hop schedule."""
-        return self.global_strategy == "auto" and 1 < self.width <= _FEW and self.is_small(nbytes)
+        """Return whether an all-reduce takes the one-hop schedule."""
+        automatic = self.global_strategy == "auto" and not self.reproducible
+        return automatic and 1 < self.width <= _FEW and self.is_small(nbytes)
 
     def shapes(self, nbytes: int, *, one_root: bool) -> Shapes:
         """With `one_root` all the bytes follow one tree; otherwise each chunk has its own."""
         ranks = star if self.local_strategy == "auto" else shape_of(self.local_strategy)
         if self.global_strategy != "auto":
-            return Shapes(shape_of(self.global_strategy), shape_of(self.global_strategy), ranks)
+            shape = shape_of(self.global_strategy)
+            return Shapes(shape, shape, ranks, self.reproducible)
         hosts = self.topology.hosts
         widths = len(hosts), max(map(len, hosts))
         across, within = (_automatic_shape(width, nbytes, one_root) for width in widths)
         if self.shared_memory and not one_root and nbytes >= _RING_BYTES * widths[1]:
-            within = chain  # a reduction with a single arrival reads it from the ring, with no copy
-        return Shapes(across, within, ranks)
+            # A reduction with a single arrival reads it from shared memory, with no copy.
+            within = chain
+        return Shapes(across, within, ranks, self.reproducible)
 
     def owners(self, nbytes: int) -> list[int]:
-        """The ranks among which an all-reduce divides its chunks."""
+        """Return the ranks among which an all-reduce divides its chunks."""
+        if self.reproducible:
+            return [self.topology.size - 1]
         dividing = ("ring", "halving_doubling")
-        if self.global_strategy == "auto":
-            across = not self.is_small(nbytes)
-        else:
-            across = self.global_strategy in dividing
+        across = self.global_strategy in dividing
+        across |= self.global_strategy == "auto" and not self.is_small(nbytes)
         nodes = self.topology.nodes if across else self.topology.nodes[:1]
         within = self.local_strategy in dividing
         return [rank for node in nodes for rank in (node if within else node[:1])]
 
     def segment_bytes(self, *, reduced: bool) -> int:
-        if self.gpus:  # a launch and its wake-up cost as much as several MiB of copying
+        if self.gpus:
+            # A launch and its wake-up cost as much as several MiB of copying.
             return 8 * MIB if len(self.topology.nodes) > 1 else 32 * MIB
         if len(self.topology.hosts) > 1:
             return 256 * KIB
@@ -80,23 +87,24 @@ class Setting(NamedTuple):
         return 512 * KIB
 
     def window(self, step_bytes: int) -> int:
-        """The steps in flight. Between hosts they must cover a long round trip at full rate."""
+        """Return how many steps are in flight. Between hosts they must cover a long round trip."""
         if self.gpus:
             return 3
         if len(self.topology.hosts) > 1:
             return max(2, min(128, 32 * MIB // max(step_bytes, 1)))
-        if (
-            len(self.topology.nodes) > 1
-        ):  # any more, and a segment leaves the cache between instructions
+        if len(self.topology.nodes) > 1:
+            # With any more, a segment would leave the cache between instructions.
             return max(4, min(8, 2 * MIB // max(step_bytes, 1)))
-        return 32  # enough to keep every worker thread busy
+        # This is enough to keep every worker thread busy.
+        return 32
 
 
 def _automatic_shape(width: int, nbytes: int, one_root: bool) -> Shape:
     if one_root and nbytes >= _LARGE_BYTES * max(1, width // _FEW):
         return chain
     if not one_root and nbytes >= _LARGE_BYTES * width:
-        return chain  # one flow fills a link better than several that compete for it
+        # One TCP stream fills a link better than several that compete for it.
+        return chain
     if width <= _FEW and (not one_root or nbytes * (width - 1) <= _SMALL_BYTES):
         return star
     return binomial

@@ -7,41 +7,28 @@ from typing import Any
 from collective.formats import DTYPES, Format
 from collective.planning.flow import Chunk
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
-from collective.requests.request import Description, Request, Signature
-from collective.values.tree import (
-    ARRAY,
-    NATIVE,
-    NUMPY_SCALAR,
-    TENSOR,
-    Layout,
-    TreeSpec,
-    Value,
-    allocate,
-    flatten,
-    rebuild,
-)
+from collective.requests.request import Description, Request, Signature, only_array
+from collective.values.tree import ARRAY, NATIVE, TENSOR, Layout, TreeSpec, Value, alone, flatten
 
 
 class Gathering(Request):
-    """Its signature is (each rank's layout, or the one that all have, *terms)."""
+    """A call that gathers. Its signature is (each rank's layout or the one of all, *terms)."""
 
     value: Value
 
-    def take(self, x: Any, ragged: object, out: Any, *, receives: bool) -> None:
-        context, self.receives, self.list = self.context, receives, out if receives else None
+    def take(self, x: Any, ragged: object, out: Any) -> None:
+        """Take the arguments. A rank that does not receive ignores `out`."""
         self.terms["ragged"] = bool(ragged)
-        if ragged:
-            self.value = flatten(x, context.device, "x", carries=True)
-            self.take_outs(self.list, carries=True)
-            return
-        if isinstance(x, dict | list | tuple | str | bytes) or x is None:
-            raise ValueError(
-                f"x must be one array; to gather a {type(x).__name__}, pass ragged=True"
-            )
-        self.value = self.take_array(x, "x")
-        format, shape = self.value.layout.arrays[0]
-        self.stacked = Layout(ARRAY, ((format, (context.size, *shape)),))
-        self.take_out(out if receives else None, self.stacked)
+        if not ragged and (isinstance(x, dict | list | tuple | str | bytes) or x is None):
+            what = type(x).__name__
+            raise ValueError(f"x must be one array; to gather a {what}, pass ragged=True")
+        self.value = flatten(x, self.context.device, "x", carries=bool(ragged))
+        if self.receives and ragged:
+            self.take_outs(out, carries=True)
+        elif self.receives:
+            format, shape = only_array(self.value)
+            self.stacked = alone((format, (self.context.size, *shape)))
+            self.take_out(out, self.stacked)
 
     def assume(self) -> Signature | None:
         return None if self.terms["ragged"] else ((self.value.layout,), *self.terms.values())
@@ -59,14 +46,11 @@ class Gathering(Request):
         return tuple(layouts), *terms.values()
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        device = self.context.device
-        if not self.receives:
-            return []
         if not self.terms["ragged"]:
-            tree_spec = TreeSpec((TENSOR if self.value.tree_spec.kinds[0] == TENSOR else NATIVE,))
-            return [allocate(self.stacked, tree_spec, device, self.out())]
+            kind = TENSOR if self.value.tree_spec.kinds[0] == TENSOR else NATIVE
+            return [self.allocate(self.stacked, TreeSpec((kind,)))]
         return [
-            allocate(each.given, each.tree_spec, device, self.out(rank))
+            self.allocate(each.given, each.tree_spec, rank)
             for rank, each in enumerate(descriptions)
             if each.given and each.tree_spec
         ]
@@ -74,22 +58,14 @@ class Gathering(Request):
     def shift(self) -> int | None:
         return None if self.terms["ragged"] else -self.context.rank * self.value.layout.nbytes
 
-    def result(self) -> Any:
-        if not (self.receives and self.terms["ragged"]):
-            return super().result()
-        parts = [rebuild(value, self.context.device) for value in self.results]
-        return parts if self.list is None else self.list
-
 
 def _is_bare_array(description: Description) -> bool:
-    given, tree_spec = description.given, description.tree_spec
-    return bool(
-        given and tree_spec and given.structure == ARRAY and tree_spec.kinds[0] < NUMPY_SCALAR
-    )
+    given, spec = description.given, description.tree_spec
+    return bool(given and spec and given.structure == ARRAY and spec.kinds[0] in (NATIVE, TENSOR))
 
 
 def gathered(layouts: Sequence[Layout], size: int, sinks: Sequence[int]) -> list[Chunk]:
-    """One chunk for each rank."""
+    """Return one chunk for each rank, end to end in every sink's output."""
     sizes = [layout.nbytes for layout in layouts] * (size // len(layouts))
     starts = accumulate(sizes, initial=0)
     return [Chunk(n, {rank: 0}, dict.fromkeys(sinks, next(starts))) for rank, n in enumerate(sizes)]

@@ -1,7 +1,8 @@
 """Compares the ranks' descriptions of a call, and says how they differ."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from itertools import zip_longest
 
 from collective.errors import MismatchError, name_all, printable
 from collective.requests.request import Description, Request, Signature
@@ -11,12 +12,14 @@ from collective.values.wording import contrast, layout_text
 _MAX_LINES = 16
 
 
+@dataclass(eq=False)
 class Mismatch(Exception):
-    def __init__(
-        self, problem: str, lines: Sequence[str], ranks: Sequence[int], advice: str
-    ) -> None:
-        """`lines` go by rank, and `ranks` are those at fault."""
-        self.problem, self.lines, self.ranks, self.advice = problem, lines, ranks, advice
+    """The ranks' calls do not fit together. There is a line for each rank; `ranks` are at fault."""
+
+    problem: str
+    lines: Sequence[str]
+    ranks: Sequence[int]
+    advice: str
 
     def error(self, label: str, descriptions: Sequence[Description]) -> MismatchError:
         sides: dict[tuple[str, str], list[int]] = {}
@@ -32,7 +35,7 @@ class Mismatch(Exception):
 
 
 def resolve(kind: type[Request] | None, descriptions: Sequence[Description]) -> Signature:
-    """`kind` is this node's; it is None if its arguments were refused. Raises Mismatch."""
+    """Return the signature, or raise Mismatch. `kind` is None if this node's call was refused."""
     refused = [rank for rank, each in enumerate(descriptions) if each.error is not None]
     lines = [_line(each) for each in descriptions]
     if refused or kind is None:
@@ -48,19 +51,12 @@ def resolve(kind: type[Request] | None, descriptions: Sequence[Description]) -> 
 
 def agree(descriptions: Sequence[Description], layouts: Sequence[Layout] | None = None) -> None:
     """Raise unless the terms are equal, and the `layouts` too, plain data apart."""
-    shapes: Sequence[Any] = (
-        [layout[:2] for layout in layouts] if layouts else [0] * len(descriptions)
-    )
-    outsiders = _outsiders(
-        [(d.terms, shape) for d, shape in zip(descriptions, shapes, strict=True)]
-    )
+    terms = [each.terms for each in descriptions]
+    shapes = [layout[:2] for layout in layouts or ()]
+    outsiders = _outsiders(list(zip_longest(terms, shapes)))
     if not outsiders:
         return
-    differing = [
-        side[0][0]
-        for side in zip(*(d.terms for d in descriptions), strict=True)
-        if len(set(side)) > 1
-    ]
+    differing = [side[0][0] for side in zip(*terms, strict=True) if len(set(side)) > 1]
     lines, where = [_line(each) for each in descriptions], ""
     if layouts and len(set(shapes)) > 1:
         distinct = list(dict.fromkeys(layouts))
@@ -70,28 +66,26 @@ def agree(descriptions: Sequence[Description], layouts: Sequence[Layout] | None 
         texts = dict(zip(distinct, found, strict=True))
         lines = [_line(d, texts[layout]) for d, layout in zip(descriptions, layouts, strict=True)]
     what = " and ".join(differing)
-    raise Mismatch(
-        f"the ranks disagree on {what}{where}",
-        lines,
-        outsiders,
-        f"Pass the same {what} on every rank.",
-    )
+    raise _disagreement(what, where, lines, outsiders)
 
 
 def agree_on(descriptions: Sequence[Description], what: str, claims: Sequence[str]) -> None:
     """Raise unless the ranks' `claims` about `what` are equal."""
     if outsiders := _outsiders(claims):
-        advice = f"Pass the same {what} on every rank."
-        raise Mismatch(f"the ranks disagree on {what}", claims, outsiders, advice)
+        raise _disagreement(what, "", claims, outsiders)
+
+
+def _disagreement(what: str, where: str, lines: Sequence[str], ranks: Sequence[int]) -> Mismatch:
+    advice = f"Pass the same {what} on every rank."
+    return Mismatch(f"the ranks disagree on {what}{where}", lines, ranks, advice)
 
 
 def fit_outs(descriptions: Sequence[Description], results: Sequence[Sequence[Layout]]) -> None:
     """Raise unless each rank's `out`, if it passed one, fits the values that it is to receive."""
     lines, ranks = [_line(each) for each in descriptions], []
     for rank, (description, needed) in enumerate(zip(descriptions, results, strict=True)):
-        for index, (out, result) in enumerate(
-            zip(description.expected or (), needed, strict=False)
-        ):
+        outs = description.expected or ()
+        for index, (out, result) in enumerate(zip(outs, needed, strict=False)):
             if out[:2] != result[:2]:
                 _, path, (found, wanted) = contrast([out, result])
                 part = f"[{index}]" if len(needed) > 1 else ""
@@ -104,7 +98,7 @@ def fit_outs(descriptions: Sequence[Description], results: Sequence[Sequence[Lay
 
 
 def _outsiders(claims: Sequence[Hashable]) -> list[int]:
-    """All outside the largest side; on a tie, outside the lowest rank's."""
+    """Return the ranks outside the largest side or, on a tie, outside the lowest rank's."""
     sides: dict[Hashable, list[int]] = {}
     for rank, claim in enumerate(claims):
         sides.setdefault(claim, []).append(rank)
@@ -125,5 +119,5 @@ def _line(description: Description, value: str | None = None) -> str:
 
 
 def givens(descriptions: Sequence[Description]) -> list[Layout]:
-    """The layouts of a call to which every rank gives a value."""
+    """Return the layouts of a call to which every rank gives a value."""
     return [each.given for each in descriptions if each.given is not None]

@@ -8,17 +8,14 @@ from collective.values.tree import ARRAY, SEQUENCE, ArraySpec, Layout, Value, fl
 
 def take_parts(parts: Any, context: RankContext) -> Value:
     value = flatten(parts, context.device, "parts")
-    structure = value.layout.structure
+    structure, wrong_length = value.layout.structure, f"parts must have length {context.size}"
     if structure == ARRAY:
-        shape = value.layout.arrays[0][1]
-        if shape[:1] != (context.size,):
-            raise ValueError(
-                f"parts must have length {context.size}, the world size, not shape {shape}"
-            )
+        if (shape := value.layout.arrays[0][1])[:1] != (context.size,):
+            raise ValueError(f"{wrong_length}, the world size, not shape {shape}")
     elif structure[0] != SEQUENCE or any(child != ARRAY for child in structure[1]):
         raise ValueError("parts must be an array, or a list of arrays")
     elif len(parts) != context.size:
-        raise ValueError(f"parts must have length {context.size}, the world size, not {len(parts)}")
+        raise ValueError(f"{wrong_length}, the world size, not {len(parts)}")
     return value
 
 
@@ -27,7 +24,3 @@ def part_specs(layout: Layout) -> tuple[ArraySpec, ...]:
         return layout.arrays
     format, shape = layout.arrays[0]
     return ((format, shape[1:]),) * shape[0]
-
-
-def alone(spec: ArraySpec) -> Layout:
-    return Layout(ARRAY, (spec,))

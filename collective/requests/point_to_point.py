@@ -4,12 +4,11 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from collective.planning import schedules
-from collective.planning.flow import Chunk, Flow
+from collective.planning.flow import Chunk, Flow, direct
 from collective.planning.tuning import Setting
 from collective.requests.request import Description, RankContext, Request, Signature
 from collective.values.plain import plain_text
-from collective.values.tree import Layout, TreeSpec, Value, allocate, flatten
+from collective.values.tree import Layout, TreeSpec, Value, flatten
 
 Tag = int | str
 
@@ -26,9 +25,7 @@ class _Delivery(Request):
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         source, target, nbytes = signature
-        return [
-            Flow([Chunk(nbytes, {source: 0}, {target: 0})], schedules.direct([(source, target)]))
-        ]
+        return [direct([Chunk(nbytes, {source: 0}, {target: 0})])]
 
 
 class Send(_Delivery):
@@ -42,7 +39,8 @@ class Send(_Delivery):
 
 
 class Recv(_Delivery):
-    call = "send"  # the two ends must arrive at the same digest
+    # The two ends must arrive at the same digest, so they share the name.
+    call = "send"
     offered: tuple[Layout, TreeSpec]
 
     def __init__(self, context: RankContext, src: object, tag: object, out: Any) -> None:
@@ -51,4 +49,4 @@ class Recv(_Delivery):
         self.take_out(out, carries=True)
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        return [allocate(*self.offered, self.context.device, self.out())]
+        return [self.allocate(*self.offered)]

@@ -1,8 +1,9 @@
-"""What `all_reduce` and `reduce` share: nested values, fused into one stream for each dtype."""
+"""What the reducing calls share: nested values, fused into one bucket for each dtype."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from collective.devices.base import Array
@@ -11,11 +12,11 @@ from collective.planning.arithmetic import Arithmetic, arithmetic, op_name
 from collective.planning.flow import Chunk
 from collective.requests.mismatch import agree, givens
 from collective.requests.request import Description, RankContext, Request, Signature
-from collective.values.tree import Layout, Value, allocate, flatten
+from collective.values.tree import Layout, Value, flatten
 
 
-class Stream(NamedTuple):
-    """A value's arrays of one dtype, end to end."""
+class Bucket(NamedTuple):
+    """A value's arrays of one dtype, end to end, which are reduced as if they were one."""
 
     arithmetic: Arithmetic
     elements: int
@@ -26,28 +27,34 @@ class Stream(NamedTuple):
     def nbytes(self) -> int:
         return self.arithmetic.given.nbytes(self.elements)
 
-    def chunk(self, start: int, stop: int, size: int, sinks: Sequence[int]) -> Chunk:
+    def chunk(self, start: int, stop: int, size: int, sinks: Iterable[int]) -> Chunk:
+        """Return these elements as a chunk to which the first `size` ranks contribute."""
         source = self.input_start + self.arithmetic.given.nbytes(start)
         sink = self.output_start + self.arithmetic.result.nbytes(start)
         return Chunk(stop - start, dict.fromkeys(range(size), source), dict.fromkeys(sinks, sink))
 
 
-def streams(
+def buckets(
     layout: Layout, op: str, weighted: bool = False, compress: str | None = None
-) -> Iterator[Stream]:
+) -> Iterator[Bucket]:
     elements: Counter[int] = Counter()
     for format, shape in layout.arrays:
         elements[format] += math.prod(shape)
     input_start = output_start = 0
     for format, count in sorted(elements.items()):
         rules = arithmetic(op, Format(format), weighted, compress)
-        yield Stream(rules, count, input_start, output_start)
+        yield Bucket(rules, count, input_start, output_start)
         input_start += rules.given.nbytes(count)
         output_start += rules.result.nbytes(count)
 
 
+@cache
+def _result_format(op: str, format: int) -> int:
+    return arithmetic(op, Format(format)).result.value
+
+
 class Reduction(Request):
-    """Its signature is (layout, *terms)."""
+    """A call that reduces. Its signature is (layout, *terms)."""
 
     value: Value
 
@@ -57,14 +64,12 @@ class Reduction(Request):
         in_place = out is x and out is not None
         self.value = flatten(x, context.device, "out" if in_place else "x", writable=in_place)
         layout = self.value.layout
-        formats = {format for format, _ in layout.arrays}
-        results = {format: arithmetic(name, Format(format)).result.value for format in formats}
-        self.mixed = len(formats) > 1
+        results = {format: _result_format(name, format) for format, _ in layout.arrays}
+        self.mixed = len(results) > 1
         self.produced = layout
-        if any(format != result for format, result in results.items()):
-            self.produced = Layout(
-                layout.structure, tuple((results[f], s) for f, s in layout.arrays)
-            )
+        if list(results) != list(results.values()):
+            specs = tuple((results[format], shape) for format, shape in layout.arrays)
+            self.produced = Layout(layout.structure, specs)
         if in_place and self.produced is layout:
             self.outs = [self.value]
         else:
@@ -79,7 +84,7 @@ class Reduction(Request):
         return descriptions[0].given, *dict(descriptions[0].terms).values()
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        result = allocate(self.produced, self.value.tree_spec, self.context.device, self.out())
+        result = self.allocate(self.produced, self.value.tree_spec)
         result.types = self.value.types
         return [result]
 

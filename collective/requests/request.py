@@ -13,16 +13,17 @@ from typing import Any, ClassVar, NamedTuple
 from collective.devices.base import Array, Device, StreamEvent
 from collective.planning.flow import Flow
 from collective.planning.tuning import Setting
+from collective.values import tree
 from collective.values.staging import Staging, stage
-from collective.values.tree import ARRAY, Layout, TreeSpec, Value, flatten, rebuild
+from collective.values.tree import ARRAY, ArraySpec, Layout, TreeSpec, Value, flatten, rebuild
 from collective.values.wording import contrast
 
-# Nested tuples of plain data.
+# A signature is made of nested tuples of plain data.
 Signature = tuple[Any, ...]
 
 
 class RankContext(NamedTuple):
-    """Who makes a call."""
+    """The rank that makes a call, and what it knows of its group."""
 
     rank: int
     size: int
@@ -31,22 +32,42 @@ class RankContext(NamedTuple):
 
 
 class Description(NamedTuple):
-    """One rank's call, as the other ranks get to see it."""
+    """One rank's call, as the other ranks get to see it.
+
+    Attributes:
+        terms: The arguments that must be equal on all ranks, with their names.
+        given: The layout of the value that it passed, if it passed one.
+        expected: The layouts of its `out`, for the cases in which only others can check that.
+        own: The arguments that may differ between ranks.
+        site: The file and line of the call.
+        error: Why its arguments were refused, if they were.
+    """
 
     call: str
-    terms: tuple[tuple[str, Any], ...] = ()  # the arguments that must be equal on all ranks
+    terms: tuple[tuple[str, Any], ...] = ()
     given: Layout | None = None
     tree_spec: TreeSpec | None = None
-    expected: tuple[Layout, ...] | None = None  # its `out`, where only others can check that
-    own: Any = None  # the arguments that may differ
+    expected: tuple[Layout, ...] | None = None
+    own: Any = None
     site: str = ""
-    error: str | None = None  # why its arguments were refused
+    error: str | None = None
 
 
 class Request:
-    """A constructor raises ValueError for arguments that are wrong whatever the others pass."""
+    """One rank's part in a call.
+
+    A constructor raises ValueError for arguments that are wrong whatever the others pass.
+
+    Attributes:
+        receives: Whether this rank gets a result.
+        listed: Whether the result is a list by rank. If so, `out_list` is the user's own list.
+        event: The point in the device's work after which the request's arrays are ready.
+    """
 
     call: ClassVar[str]
+    receives = True
+    listed = False
+    out_list: Any = None
 
     def __init__(self, context: RankContext) -> None:
         self.context = context
@@ -55,15 +76,15 @@ class Request:
         self.outs: list[Value] | None = None
         self.own: Any = None
         self.results: list[Value] = []
-        self.event: StreamEvent | None = None  # the device's work that its arrays are ready after
+        self.event: StreamEvent | None = None
 
     def assume(self) -> Signature | None:
-        """The signature, if this rank's arguments are enough to guess it."""
+        """Return the signature, if this rank's arguments are enough to guess it."""
         return None
 
     @classmethod
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
-        """The signature of calls that are all of this kind. Raises Mismatch."""
+        """Return the signature of calls that are all of this kind, or raise Mismatch."""
         raise NotImplementedError
 
     @classmethod
@@ -71,60 +92,54 @@ class Request:
         return []
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        """The values that this rank receives into. There are no descriptions if it assumed."""
+        """Return the values to receive into. A rank that assumed has no descriptions."""
         return []
 
     def shift(self) -> int | None:
-        """How many bytes after its input an output may start, for the call to work in place."""
+        """Return how many bytes after its input an output starts if the call works in place."""
         return None
 
     def buffer(self, values: Sequence[Value]) -> list[Array]:
-        """The values' arrays, in the order that the flows count their bytes in."""
+        """Return the values' arrays, in the order that the flows count their bytes in."""
         return [array for value in values for array in value.arrays + value.blob]
 
     def factors(self, descriptions: Sequence[Description]) -> tuple[tuple[float, ...], float]:
-        """The weights by rank, and the divisor."""
+        """Return the call's weights, by rank, and its divisor."""
         return (), float(self.context.size)
 
     def result(self) -> Any:
+        if self.listed:
+            parts = [rebuild(value, self.context.device) for value in self.results]
+            return parts if self.out_list is None else self.out_list
         return rebuild(self.results[0], self.context.device) if self.results else None
 
     def describe(self, site: str) -> Description:
-        value = self.value
+        value, terms = self.value, tuple(self.terms.items())
         expected = None if self.outs is None else tuple(out.layout for out in self.outs)
         given, tree_spec = (None, None) if value is None else (value.layout, value.tree_spec)
-        return Description(
-            self.call, tuple(self.terms.items()), given, tree_spec, expected, self.own, site
-        )
+        return Description(self.call, terms, given, tree_spec, expected, self.own, site)
 
     def stage(self, signature: Signature, descriptions: Sequence[Description] = ()) -> Staging:
-        self.results = self.expect(signature, descriptions)
+        self.results = self.expect(signature, descriptions) if self.receives else []
         inputs = self.buffer([self.value] if self.value else [])
         own = self.outs is None
         return stage(inputs, self.buffer(self.results), self.context.device, self.shift(), own)
 
     @property
     def nbytes(self) -> int:
-        """The size of what this rank gives or, if it gives nothing, gets."""
+        """This is the size of what this rank gives or, if it gives nothing, gets."""
         values = [self.value] if self.value else self.results
         return sum([array.nbytes for value in values for array in value.arrays + value.blob])
 
-    def take_rank(self, rank: object, name: str) -> int:
+    def take_rank(self, rank: Any, name: str) -> int:
+        size = self.context.size
         try:
-            number = -1 if isinstance(rank, bool) else operator.index(rank)  # type: ignore[arg-type]
+            number = -1 if isinstance(rank, bool) else operator.index(rank)
         except TypeError:
             number = -1
-        if not 0 <= number < self.context.size:
-            raise ValueError(
-                f"{name} must be a rank from 0 to {self.context.size - 1}, not {rank!r:.60}"
-            )
+        if not 0 <= number < size:
+            raise ValueError(f"{name} must be a rank from 0 to {size - 1}, not {rank!r:.60}")
         return number
-
-    def take_array(self, given: Any, name: str) -> Value:
-        value = flatten(given, self.context.device, name)
-        if value.layout.structure != ARRAY:
-            raise ValueError(f"{name} must be one array, not a {type(given).__name__}")
-        return value
 
     def take_out(self, out: Any, needed: Layout | None = None, *, carries: bool = False) -> None:
         """Take `out`, and check it now if the result's layout is known."""
@@ -136,7 +151,8 @@ class Request:
         self.outs = [value]
 
     def take_outs(self, out: Any, *, carries: bool = False) -> None:
-        """Take an `out` that is a list by rank."""
+        """Take an `out` that is a list by rank, as the result will be."""
+        self.listed, self.out_list = True, out
         if out is None:
             return
         if not isinstance(out, list | tuple) or len(out) != self.context.size:
@@ -149,6 +165,17 @@ class Request:
 
     def out(self, index: int = 0) -> Value | None:
         return None if self.outs is None else self.outs[index]
+
+    def allocate(self, layout: Layout, tree_spec: TreeSpec, index: int = 0) -> Value:
+        """Return the value that the result with this index is received into."""
+        return tree.allocate(layout, tree_spec, self.context.device, self.out(index))
+
+
+def only_array(x: Value) -> ArraySpec:
+    """Return the spec of an argument `x` that must be a single array."""
+    if x.layout.structure != ARRAY:
+        raise ValueError(f"x must be one array, not a {type(x.given).__name__}")
+    return x.layout.arrays[0]
 
 
 def check_out(out: Value, needed: Layout) -> None:

@@ -12,18 +12,20 @@ MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
 
 _TUPLE, _HUGE, _COMPLEX = range(3)
-_TEXT_ERRORS = "surrogatepass"  # file names can hold lone surrogates
+# File names can hold lone surrogates.
+_TEXT_ERRORS = "surrogatepass"
 
 
 def pack(data: Any) -> bytes:
-    """Raises TypeError or ValueError, in words for the user."""
+    """Return the packed data, or raise TypeError or ValueError in words for the user."""
     packed = _pack(_simplify(data, MAX_DEPTH))
     check_size(len(packed))
     return packed
 
 
 def check_size(nbytes: int) -> None:
-    if nbytes > MAX_BYTES + 1024:  # the limit is on the data, not on its framing
+    # The limit is on the data, so its framing gets some room.
+    if nbytes > MAX_BYTES + 1024:
         raise ValueError(f"{nbytes:,} bytes of plain data are over the limit of 64 MiB")
 
 
@@ -33,7 +35,7 @@ def plain_text(text: str) -> str:
 
 
 def pack_key(key: Any) -> bytes:
-    """A dict's key. Keys match across ranks when these bytes do."""
+    """Pack a dict's key. Keys match across ranks when these bytes do."""
     if type(key) is str and len(key) < 32 and key.isascii():
         return bytes((0xA0 | len(key),)) + key.encode()
     return pack(key)

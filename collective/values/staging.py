@@ -10,16 +10,21 @@ from collective.devices.cpu import CPU
 
 
 class Staging(NamedTuple):
+    """A rank's two dense buffers, and the (target, source) copies that they call for.
+
+    Those `before` are made before the call runs, and those `after` once it has succeeded.
+    """
+
     inputs: list[Array]
     outputs: list[Array]
-    before: list[tuple[Array, Array]]  # (target, source) copies, to make before the call runs
-    after: list[tuple[Array, Array]]  # and once it has succeeded
+    before: list[tuple[Array, Array]]
+    after: list[tuple[Array, Array]]
 
 
 def stage(
     inputs: Sequence[Array], outputs: Sequence[Array], device: Device, shift: int | None, own: bool
 ) -> Staging:
-    """`own` outputs were allocated for this call, and overlap nothing.
+    """Choose the buffers. `own` outputs were allocated for this call, and overlap nothing.
 
     The call works in place where the i-th output starts `shift` bytes after the i-th input. With
     any other overlap the results go to new arrays first, so the inputs last until all are read.
@@ -31,7 +36,7 @@ def stage(
     if own:
         return staging
     indirect: Sequence[int] = _not_dense(outputs)
-    if _tangled(staging.inputs, outputs, set(indirect), device, shift):
+    if _overlap(staging, set(indirect), device, shift):
         indirect = range(len(outputs))
     for index in indirect:
         staging.outputs[index] = _dense_like(outputs[index], device)
@@ -53,17 +58,11 @@ def _spans(arrays: Sequence[Array], device: Device) -> list[tuple[int, int]]:
     return [(start := device.address(array), start + array.nbytes) for array in arrays]
 
 
-def _tangled(
-    inputs: Sequence[Array],
-    outputs: Sequence[Array],
-    copied: Container[int],
-    device: Device,
-    shift: int | None,
-) -> bool:
-    """Whether an output, other than the `copied`, overlaps another, or an input that it may not."""
-    if len(outputs) == 1 and (
-        not inputs or (shift == 0 and len(inputs) == 1 and inputs[0] is outputs[0])
-    ):
+def _overlap(staging: Staging, copied: Container[int], device: Device, shift: int | None) -> bool:
+    """Return whether an output, unless `copied`, overlaps another, or an input that it may not."""
+    inputs, outputs = staging.inputs, staging.outputs
+    in_place = shift == 0 and len(inputs) == len(outputs) == 1 and inputs[0] is outputs[0]
+    if in_place or (len(outputs) == 1 and not inputs):
         return False
     read = _spans(inputs, device)
     spans: list[tuple[int, int, bool]] = []

@@ -21,7 +21,8 @@ MAX_ARRAYS = 65_536
 # items in the order of those keys.
 ARRAY, PLAIN, SEQUENCE, MAPPING = range(4)
 Structure = Any
-# What an array was given as, and so comes back as.
+_Items = Iterator[Any]
+# An array's kind says what it was given as, and so what it comes back as.
 NATIVE, TENSOR, NUMPY_SCALAR, PYTHON_SCALAR = range(4)
 _PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -48,22 +49,43 @@ class Layout(NamedTuple):
         return sum(map(spec_bytes, self.arrays)) + self.plain_bytes
 
 
-class TreeSpec(NamedTuple):
-    """How a value looked to its maker, which need not be the same on all ranks."""
+def alone(spec: ArraySpec) -> Layout:
+    """Return the layout of a value that is one array."""
+    return Layout(ARRAY, (spec,))
 
-    kinds: tuple[_Kind, ...]  # by array
-    containers: tuple[Any, ...] = ()  # outermost first: is it a tuple, or a dict's order of keys
+
+class TreeSpec(NamedTuple):
+    """How a value looked to its maker, which need not be the same on all ranks.
+
+    Attributes:
+        kinds: The kind of each array.
+        containers: For each container, outermost first, a dict's order of keys, or whether a
+            sequence is a tuple.
+    """
+
+    kinds: tuple[_Kind, ...]
+    containers: tuple[Any, ...] = ()
 
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """A user's value, taken apart.
+
+    Attributes:
+        blob: One array with the packed plain data, if there is any.
+        given: The user's own object.
+        types: The type of each container, where those are known.
+        homes: For each scalar and plain leaf of an `out`, the container and the key at which it
+            is replaced, and a scalar's index among the arrays.
+    """
+
     layout: Layout
     tree_spec: TreeSpec
     arrays: list[Array]
-    blob: list[Array] = field(default_factory=list)  # the packed plain data, if there is any
-    given: Any = None  # the user's object
-    types: Sequence[type] = ()  # by container, where they are known
-    homes: Sequence[tuple[Any, Any, int | None]] = ()  # of an `out`'s scalars and plain leaves
+    blob: list[Array] = field(default_factory=list)
+    given: Any = None
+    types: Sequence[type] = ()
+    homes: Sequence[tuple[Any, Any, int | None]] = ()
 
 
 class _Flattener:
@@ -77,7 +99,8 @@ class _Flattener:
         self.types: list[type] = []
         self.homes: list[tuple[Any, Any, int | None]] = []
         self.path: list[Any] = []
-        self.plain_bytes = 0  # so far, keys included: too much is refused before it is packed
+        # Plain data and keys are counted on the way, to refuse too much before it is packed.
+        self.plain_bytes = 0
 
     def walk(self, value: Any, parent: Any) -> Structure:
         if not isinstance(value, dict | list | tuple):
@@ -165,12 +188,8 @@ def _format_of(dtype: np.dtype[Any]) -> int:
 def _check_writable(array: Array) -> None:
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError("it is read-only")
-    strides = array.strides
-    if (
-        0 in strides
-        and array.size
-        and any(n > 1 and not s for n, s in zip(array.shape, strides, strict=True))
-    ):
+    strides, shape = array.strides, array.shape
+    if 0 in strides and array.size and any(shape[i] > 1 and not s for i, s in enumerate(strides)):
         raise ValueError("its elements share memory with one another")
 
 
@@ -196,7 +215,7 @@ def flatten(
 def allocate(
     layout: Layout, tree_spec: TreeSpec, device: Device, out: Value | None = None
 ) -> Value:
-    """A value to receive into: `out`'s arrays if there is one, or else new ones."""
+    """Return a value to receive into: `out`'s arrays if there is one, or else new ones."""
     blob = [np.empty(layout.plain_bytes, np.uint8)] if layout.plain_bytes else []
     if out is not None:
         return Value(layout, out.tree_spec, out.arrays, blob, out.given, homes=out.homes)
@@ -208,53 +227,43 @@ def allocate(
 
 
 def rebuild(value: Value, device: Device) -> Any:
-    """What the user gets for a value that has been received into."""
+    """Return what the user gets for a value that has been received into."""
     leaves = iter(plain.unpack(value.blob[0].data) if value.blob else ())
-    kinds = value.tree_spec.kinds
+    arrays, (kinds, containers) = value.arrays, value.tree_spec
     if value.given is not None:
-        for home, key, index in value.homes:
-            home[key] = (
-                next(leaves) if index is None else _wear(value.arrays[index], kinds[index], device)
-            )
+        for home, key, i in value.homes:
+            home[key] = next(leaves) if i is None else _as_kind(arrays[i], kinds[i], device)
         return value.given
-    arrays = (_wear(array, kind, device) for array, kind in zip(value.arrays, kinds, strict=True))
-    return _build(
-        value.layout.structure,
-        (arrays, leaves),
-        iter(value.tree_spec.containers),
-        iter(value.types),
-    )
+    results = (_as_kind(array, kind, device) for array, kind in zip(arrays, kinds, strict=True))
+    return _build(value.layout.structure, [results, leaves], iter(containers), iter(value.types))
 
 
-def _wear(array: Array, kind: int, device: Device) -> Any:
+def _as_kind(array: Array, kind: int, device: Device) -> Any:
     if kind == TENSOR:
         try:
             return device.to_torch(array)
-        except ImportError:  # the sender has torch, and this process has not
+        except ImportError:
+            # The sender has torch, and this process has not.
             return array
     return array if kind == NATIVE else array[()] if kind == NUMPY_SCALAR else array.item()
 
 
-def _build(
-    structure: Structure,
-    leaves: tuple[Iterator[Any], Iterator[Any]],
-    containers: Iterator[Any],
-    types: Iterator[type],
-) -> Any:
+def _build(structure: Structure, leaves: list[_Items], containers: _Items, types: _Items) -> Any:
+    """Build a structure from the next items. `leaves` has the arrays, and then the plain data."""
     if structure in (ARRAY, PLAIN):
         return next(leaves[structure])
-    look, own_type = next(containers), next(types, None)
+    container, own_type = next(containers), next(types, None)
     children = [_build(child, leaves, containers, types) for child in structure[1]]
     if structure[0] == SEQUENCE:
         make = getattr(own_type, "_make", tuple)
-        return make(children) if look else children
-    items = sorted(zip(look, structure[2], children, strict=True), key=lambda item: item[0])
+        return make(children) if container else children
+    items = sorted(zip(container, structure[2], children, strict=True), key=lambda item: item[0])
     built = {plain.unpack(key): child for _, key, child in items}
     return OrderedDict(built) if own_type is OrderedDict else built
 
 
 def paths(structure: Structure, prefix: str = "") -> Iterator[tuple[str, Structure]]:
-    """Every leaf and empty container, with the subscripts that reach it."""
+    """Yield every leaf and empty container, with the subscripts that reach it."""
     if structure in (ARRAY, PLAIN) or not structure[1]:
         yield prefix, structure
         return

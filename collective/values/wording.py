@@ -28,7 +28,7 @@ def _leaves(layout: Layout) -> dict[str, str]:
 
 
 def contrast(layouts: Sequence[Layout]) -> tuple[str, str, list[str]]:
-    """Of layouts that differ: in what, at which subscripts first, and what each has there."""
+    """Return what the layouts differ in, at which subscripts first, and what each has there."""
     leaves = [_leaves(layout) for layout in layouts]
     for path in dict.fromkeys(path for each in leaves for path in each):
         found = [each.get(path, "missing") for each in leaves]

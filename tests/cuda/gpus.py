@@ -1,4 +1,4 @@
-"""Arrays and streams for tests, on real or simulated GPUs. Only copies: no kernel of CuPy's."""
+"""Arrays and streams for tests, on real or simulated GPUs. They use no kernel of CuPy's."""
 
 import threading
 import time

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from collective.devices.cuda import kernels
-from collective.devices.cuda.kernels import KERNELS, THREADS, Layout, Operand, StridedCopy
+from collective.devices.cuda.kernels import KERNELS, THREADS, Operand, StridedCopy, View
 from collective.formats import BLOCK, Format
 
 HERE = Path(__file__).parent
@@ -55,12 +55,12 @@ class HostKernels:
 
     def _run(self, launch):
         assert len(launch.argument) == argument_size(self._library, launch.kernel.name)
-        # At most two blocks, so that they have to stride over the tiles.
+        # There are at most two blocks, so that they have to stride over the tiles.
         self._library[f"run_{launch.kernel.name}"](min(2, launch.tiles), THREADS, launch.argument)
         self._tables.clear()
 
     def reduce(self, op, accumulator, count, sources, format, targets, divisor):
-        """Has the arguments of `numpy_kernels.reduce`."""
+        """This has the arguments of `numpy_kernels.reduce`."""
         real = np.float32 if accumulator in (Format.FLOAT32, Format.COMPLEX64) else np.float64
         live = [Operand(extent(pieces), kind, w) for kind, pieces, w in sources if real(w) != 0]
 
@@ -99,4 +99,4 @@ def extent(pieces):
 
 
 def layout(array):
-    return Layout(array.ctypes.data, array.strides)
+    return View(array.ctypes.data, array.strides)

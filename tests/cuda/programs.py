@@ -73,7 +73,7 @@ def sum_program(dtype, count, clients, segment=None):
     return Program((instruction,), 2, delegated=True)
 
 
-class Spread:
+class Pieces:
     """`data` in guarded pieces on a device; with `mixed`, every other one is on the host."""
 
     def __init__(self, rng, data, device, cuts, mixed):
@@ -94,7 +94,7 @@ class Spread:
 
 
 def run_case(rng, case, homes, segment):
-    """The case's result in each of its targets, its operands spread at random over `homes`.
+    """The case's result in each of its targets, its operands placed at random over `homes`.
 
     A home is a device's name, or "wire". A result goes directly to two buffers, or by way of a
     temporary, which is either sent or stays on a GPU.
@@ -102,10 +102,10 @@ def run_case(rng, case, homes, segment):
     names, buffers, instructions, arriving, sources = [], [], [], {}, []
 
     def add_buffer(data, home, role):
-        spread = Spread(rng, data, home, rng.choice([0, 0, 1, 4]), rng.random() < 0.3)
+        pieces = Pieces(rng, data, home, rng.choice([0, 0, 1, 4]), rng.random() < 0.3)
         names.append(home)
-        buffers.extend([spread.pieces, []] if role == 0 else [[], spread.pieces])
-        return spread, len(buffers) - 2 + role
+        buffers.extend([pieces.pieces, []] if role == 0 else [[], pieces.pieces])
+        return pieces, len(buffers) - 2 + role
 
     def add_instruction(kind, sources=(), targets=(), **more):
         instructions.append(
@@ -122,7 +122,7 @@ def run_case(rng, case, homes, segment):
             sources.append(Place(add_buffer(data, home, 0)[1], 0, format, k))
     blank = np.zeros(case.format.nbytes(case.count), np.uint8)
     devices = [home for home in homes if home != "wire"]
-    spreads, indices = zip(
+    outputs, indices = zip(
         *(add_buffer(blank, str(h), 1) for h in rng.choice(devices, 2)), strict=True
     )
     arithmetic = {"op": case.op, "accumulator": case.accumulator, "divisor": CALL_DIVISOR}
@@ -145,4 +145,4 @@ def run_case(rng, case, homes, segment):
     weights = [weight for _, _, weight in case.sources]
     program = Program(tuple(instructions), 2, delegated=True)
     sent = run(program, names, [*buffers, [], []], weights, case.divisor, arriving)
-    return [*(spread.read() for spread in spreads), *sent.values()]
+    return [*(pieces.read() for pieces in outputs), *sent.values()]

@@ -1,4 +1,4 @@
-"""The CPU kernels, on each instruction set of this machine, and their NumPy numpy_kernels."""
+"""The CPU kernels, on each instruction set of this machine, and the NumPy kernels."""
 
 import ctypes
 import functools
@@ -82,7 +82,7 @@ def solved(op, accumulator):
 
 
 @each("accumulator", sorted({format for _, format in PAIRS}))
-def test_split_misaligned_and_in_place_reductions_give_the_twins_bits(reduce, accumulator):
+def test_split_misaligned_and_in_place_reductions_give_numpys_bits(reduce, accumulator):
     rng = np.random.default_rng(accumulator)
     for op in (op for op in Op if (op, accumulator) in PAIRS):
         for case, expected in solved(op, accumulator):
@@ -283,7 +283,7 @@ def test_a_non_finite_element_turns_only_its_int8_block_to_nan(reduce, bad):
     assert_identical(decode(reduce, run(reduce, Op.SUM, x, to=SCALED), x.size), expected)
 
 
-# The word of fenv_t that holds the mode, and its bits for flush-to-zero and for rounding to zero.
+# Each has the word of fenv_t with the mode, and its bits for flush-to-zero and rounding to zero.
 MODE_BITS = {"x86_64": (7, 0x8040, 0x6000), "aarch64": (0, 1 << 24, 3 << 22)}
 
 
@@ -347,7 +347,7 @@ def test_exactly_the_supported_reductions_are_accepted(reduce):
         ({"sources": [(Format.INT32, np.ones(16, np.uint8), 1.0)]}, "cannot load"),
     ],
 )
-def test_a_bad_reduce_is_refused_before_anything_is_written(reduce, change, message):
+def test_a_bad_reduction_is_refused_before_anything_is_written(reduce, change, message):
     case = replace(Case(Op.SUM, F32, 4, [(F32, np.ones(16, np.uint8), 1.0)], F32), **change)
     sources, out = [(f, [data], w) for f, data, w in case.sources], np.full(16, 7, np.uint8)
     with pytest.raises(ValueError, match=message):

@@ -34,7 +34,7 @@ def trio():
 
 
 def bound(inputs, compress, nodes):
-    """Of a sum's error, as docs/training.md states it."""
+    """Return the bound on a sum's error, as docs/training.md states it."""
     magnitude = np.abs(np.array(inputs, np.float64)).sum(0)
     if compress == "int8":
         windows = np.lib.stride_tricks.sliding_window_view(np.pad(magnitude, 255), 511)

@@ -103,7 +103,7 @@ def test_the_same_inputs_give_the_same_bits_in_any_order_of_arrival(clients):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_reproducible_reductions_in_rank_order_whatever_the_layout_size_or_fusion(name):
+def test_reproducible_reduces_in_rank_order_whatever_the_layout_size_or_fusion(name):
     layout, options = LAYOUTS[name]
     with cluster(layout, reproducible=True, **options) as clients:
         for dtype, size in [("f4", 256), ("f4", 200_001), ("f2", 999), (BFLOAT16, 9), ("f8", 9)]:

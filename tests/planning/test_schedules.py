@@ -14,13 +14,14 @@ from collective.ops.gather import Gather
 from collective.ops.reduce import Reduce
 from collective.ops.reduce_scatter import ReduceScatter
 from collective.ops.scatter import Scatter
-from collective.planning.checker import ScheduleError, prove
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
-from collective.requests.parts import alone
+from collective.values.tree import alone
 from tests.model import STRATEGIES
+from tests.planning.schedule_checker import ScheduleError, prove
 
-SMALL, LARGE = 1, 1 << 22  # elements for each rank
+# Each rank has this many elements.
+SMALL, LARGE = 1, 1 << 22
 SLOW = pytest.mark.slow
 
 
@@ -34,7 +35,7 @@ def flows(setting, each, root):
         AllGather: ((alone(part),), False),
         Gather: ((alone(part),), root, False),
         Scatter: (root, (part,) * size),
-        ReduceScatter: (whole, "sum"),
+        ReduceScatter: (alone(whole), "sum"),
         AllToAll: (False, ((part,) * size,)),
     }
     return {kind.call: kind.flows(signature, setting)[0] for kind, signature in signatures.items()}

@@ -71,7 +71,8 @@ def test_a_strided_view_on_one_rank_works_in_place_and_spares_its_neighbours(cli
     expected = whole.copy()
     view(expected)[...] *= 3
     xs = [view(whole).copy(), view(whole), view(whole).copy()]
-    for x in (xs[0].copy(), xs[0].copy()):  # so that the repeated call's short way is open
+    # Repeating the call opens the fast path.
+    for x in (xs[0].copy(), xs[0].copy()):
         each(clients, lambda c, x=x: c.all_reduce(x))
     each(clients, lambda c: c.all_reduce(xs[c.rank], out=xs[c.rank]))
     assert_same([whole, xs[0]], [expected, view(expected)])
@@ -180,7 +181,8 @@ def test_empty_gives_arrays_that_work_in_calls_and_outlive_the_job():
 @pytest.mark.slow
 def test_a_reduction_of_more_than_2_gib():
     with cluster([1, 1], transport="tcp", timeout=100) as clients:
-        x = np.zeros(2**31 + 1, np.uint8)  # pages that are only read take no memory
+        # Pages that are only read take no memory.
+        x = np.zeros(2**31 + 1, np.uint8)
         x[[0, 2**31 - 1, 2**31]] = 1, 2, 3
         got = each(clients, lambda c: c.reduce(x))[0]
         assert got[[0, 2**31 - 1, 2**31]].tolist() == [2, 4, 6] and np.count_nonzero(got) == 3
@@ -189,8 +191,8 @@ def test_a_reduction_of_more_than_2_gib():
 @pytest.mark.slow
 def test_a_transfer_of_more_than_4_gib():
     with cluster([1, 1], timeout=100) as (a, b):
-        x, marks = np.zeros(2**32 + 9, np.uint8), [0, 2**31, 2**32 - 1, 2**32 + 8]
-        x[marks] = 1, 2, 3, 4
+        x, probes = np.zeros(2**32 + 9, np.uint8), [0, 2**31, 2**32 - 1, 2**32 + 8]
+        x[probes] = 1, 2, 3, 4
         a.send(x, 1)
         got = b.recv(0).wait(100)
-        assert got[marks].tolist() == [1, 2, 3, 4] and np.count_nonzero(got) == 4
+        assert got[probes].tolist() == [1, 2, 3, 4] and np.count_nonzero(got) == 4

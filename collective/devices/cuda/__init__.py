@@ -16,7 +16,7 @@ INSUFFICIENT_DRIVER = 35
 
 
 def device_count() -> int:
-    """How many GPUs this process sees. Never 0: that is a `ConfigError` which says what to do."""
+    """Return how many GPUs this process sees, or raise a `ConfigError` that says why none."""
     try:
         from cupy.cuda import runtime
     except ImportError as error:
@@ -39,7 +39,7 @@ def device_count() -> int:
 
 
 def open_device(index: int) -> Device:
-    """The GPU `cuda:index`, ready for use, or a `ConfigError`. Blocks while CUDA starts."""
+    """Return `cuda:index`, ready for use, or raise `ConfigError`. It blocks while CUDA starts."""
     count = device_count()
     if not 0 <= index < count:
         present = "only cuda:0" if count == 1 else f"cuda:0 to cuda:{count - 1}"
@@ -53,7 +53,7 @@ def open_device(index: int) -> Device:
     except (ImportError, OSError, RuntimeError) as error:
         raise ConfigError(f"CUDA devices need NVRTC ({error}). {INSTALL}") from error
     try:
-        # On a thread of its own, so that the caller's current GPU stays what it was.
+        # A thread of its own leaves the caller's current GPU as it was.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(shared_device, index).result()
     except (RuntimeError, ValueError) as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -29,8 +28,9 @@ class Stage(NamedTuple):
 class Batch:
     """A context that leaves only once nothing it queued is running, after a failure too.
 
-    Entering it waits for `events`. Memory that it hands out is valid until it leaves. It
-    changes the thread's current GPU, and turns any error into a `DeviceError`.
+    Entering it waits for `events`. Memory that it hands out is valid until it leaves, and if all
+    went well it runs the `afterwards` actions on the host just before. It changes the thread's
+    current GPU, and turns any error into a `DeviceError`.
     """
 
     def __init__(self, gpu: Gpu, events: Iterable[StreamEvent | None]) -> None:
@@ -39,7 +39,7 @@ class Batch:
         self._queues: dict[Gpu, Queue] = {}
         self._pinned: list[Block] = []
         self._held: list[Any] = []
-        self.afterwards: list[Callable[[], None]] = []  # run on the host if all went well
+        self.afterwards: list[Callable[[], None]] = []
 
     def use(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -89,18 +89,13 @@ class Batch:
             event.wait()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         failure = self._gpu.failure(error) if isinstance(error, Exception) else None
         for gpu, queue in self._queues.items():
             try:
                 self.use(gpu)
                 queue.stream.record(queue.event).synchronize()
-                gpu.give_queue(queue)
+                gpu.idle_queues.append(queue)
             except Exception as late:
                 failure, error = failure or gpu.failure(late), error or late
                 # If this fails too, the context is dead and runs nothing more.

@@ -13,7 +13,7 @@ _lock = threading.Lock()
 
 
 def build(kernel: Kernel, target: str, *options: str) -> tuple[bytes, str]:
-    """The image for `target`, machine code for `sm_N` or PTX for `compute_N`, and the log."""
+    """Return the image, which is machine code for `sm_N` or PTX for `compute_N`, and the log."""
     program = nvrtc.createProgram(source([kernel]), f"{kernel.name}.cu", [], [])
     try:
         try:
@@ -29,7 +29,7 @@ def build(kernel: Kernel, target: str, *options: str) -> tuple[bytes, str]:
 
 
 def target_for(capability: int) -> str:
-    """For a GPU that NVRTC does not know, PTX, which the driver compiles."""
+    """Choose the target. A GPU that NVRTC does not know gets PTX, which the driver compiles."""
     known = nvrtc.getSupportedArchs()
     if capability in known:
         return f"sm_{capability}"
@@ -40,7 +40,7 @@ def target_for(capability: int) -> str:
 
 
 def image(kernel: Kernel, target: str) -> bytes:
-    """Compiled once in a process, however many threads and GPUs ask. Blocks."""
+    """Compile once in a process, however many threads and GPUs ask. This blocks."""
     with _lock:
         return _image(kernel, target)
 

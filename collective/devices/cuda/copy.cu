@@ -22,7 +22,7 @@ template <int DEPTH> INLINE void move(const Reduction &job) {
                     if (i < quads) store(to + i * 16, held[d]);
             }
         } else {
-            // Still 16 bytes a thread, so that an aligned side, as host memory is, moves whole.
+            // A thread still takes 16 bytes, so that an aligned side, like the host's, moves whole.
             for (u64 i = threadIdx.x; i < quads; i += THREADS) {
                 const Quad held = read<Quad>(source, tile + i * 16);
                 for (int k = 1; k <= job.targets; ++k) write(job.operand(k), tile + i * 16, held);
@@ -43,14 +43,17 @@ struct Axis {
 
 // One array's copy, in words whose size divides both addresses and all strides.
 struct StridedCopy {
-    u64 end;  // the tiles of this copy and of all before it
+    // This counts the tiles of this copy and of all before it.
+    u64 end;
     u64 target, source, words, word_bytes;
-    u64 first_axis, axes;  // innermost first
+    // The innermost axis comes first.
+    u64 first_axis, axes;
 };
 
 struct Strided {
     u64 tiles, count;
-    u64 table;  // `count` copies, then their axes
+    // The table holds `count` copies, and then their axes.
+    u64 table;
 };
 
 template <int DEPTH> INLINE void strided(const Strided &job) {

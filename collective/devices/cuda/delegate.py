@@ -1,18 +1,19 @@
 """Runs the reductions of a call in which a GPU takes part."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from collective.devices.base import Array, StreamEvent
+from collective.devices.base import Array, Done, StreamEvent
 from collective.devices.cuda import reductions
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.pinned import POOL, Bytes
-from collective.devices.cuda.reductions import Reduction, Source
+from collective.devices.cuda.reductions import Segment, Source
 from collective.devices.cuda.spans import Buffer, Piece, Span
 from collective.devices.cuda.threads import Helpers
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
@@ -20,46 +21,35 @@ from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 HELPERS = Helpers(when_idle=POOL.trim)
 
 
+@dataclass(eq=False)
 class CudaDelegate:
     """A `Delegate`. Each reduction is one helper thread's job, from staging to `done`.
 
-    `owners` has each local client's GPU, or None for a client on the CPU. The delegate holds the
+    `_owners` has each local client's GPU, or None for a client on the CPU. The delegate holds the
     call's arrays and stream events until `close`.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        owners: Sequence[Gpu | None],
-        events: Sequence[StreamEvent | None],
-        buffers: Sequence[Sequence[Array]],
-        weights: Sequence[float],
-        divisor: float,
-    ) -> None:
-        self._program = program
-        self._owners = owners
+    _program: Program
+    _owners: Sequence[Gpu | None]
+    _events: Sequence[StreamEvent | None]
+    _arrays: Sequence[Sequence[Array]]
+    _weights: Sequence[float]
+    _divisor: float
+
+    def __post_init__(self) -> None:
+        program = self._program
         self._gpus = list(dict.fromkeys(gpu for gpu in self._owners if gpu is not None))
-        self._events = events
-        self._arrays = buffers
-        self._weights = weights
-        self._divisor = divisor
         self._lock = threading.Lock()
         self._buffers: dict[int, Buffer] = {}
-        # By writer and open step: the temporaries that stay on a GPU, each with its allocation.
+        # The temporaries that stay on a GPU are kept with their memory, by writer and open step.
         self._temporaries: dict[tuple[int, int], tuple[Buffer, Any]] = {}
-        self._on_wire = {
-            place.offset
-            for instruction in program.instructions
-            if instruction.kind is not Kind.REDUCE
-            for place in (*instruction.sources, *instruction.targets)
-        }
+        transfers = (each for each in program.instructions if each.kind is not Kind.REDUCE)
+        self._on_wire = {p.offset for each in transfers for p in each.sources + each.targets}
         self._block = POOL.take(program.scratch_bytes)
         self._closed = False
         self.scratch: Bytes = self._block.bytes[: program.scratch_bytes]
 
-    def reduce(
-        self, instruction: int, step: int, done: Callable[[BaseException | None], None]
-    ) -> None:
+    def reduce(self, instruction: int, step: int, done: Done) -> None:
         try:
             HELPERS.submit(partial(self._job, instruction, step, done))
         except RuntimeError as error:
@@ -73,7 +63,7 @@ class CudaDelegate:
         self._buffers.clear()
         self._temporaries.clear()
 
-    def _job(self, index: int, step: int, done: Callable[[BaseException | None], None]) -> None:
+    def _job(self, index: int, step: int, done: Done) -> None:
         try:
             if self._program.instructions[index].elements(step):
                 self._run(index, step)
@@ -86,17 +76,14 @@ class CudaDelegate:
         instruction = self._program.instructions[index]
         places = (*instruction.sources, *instruction.targets)
         clients = {place.buffer // 2 for place in places if place.buffer != TEMPORARY}
-        involved = {self._owners[client] for client in clients}
-        involved.update(
-            self._kept(p, step).gpu for p in instruction.sources if self._stays_on_gpu(p)
-        )
+        kept = [self._kept(p, step) for p in instruction.sources if self._stays_on_gpu(p)]
+        involved = {self._owners[client] for client in clients} | {buffer.gpu for buffer in kept}
         gpus = [gpu for gpu in self._gpus if gpu in involved]
         keeps = self._stays_on_gpu(instruction.targets[0])
         if not gpus and not keeps:
-            reduce = self._describe(instruction, step, self.scratch)
-            if reduce.copies:
-                reductions.copy_on_host(reduce)
-                return
+            segment = self._describe(instruction, step, self.scratch)
+            if segment.copies:
+                return reductions.copy_on_host(segment)
         # The GPUs take turns at going first, and so at the reductions that are too small to share.
         gpus = gpus or self._gpus
         turn = (index + step) % len(gpus)
@@ -106,12 +93,11 @@ class CudaDelegate:
             if keeps:
                 self._keep(instruction.targets[0], step, gpus[0], instruction.elements(step))
             on_wire = any(p.buffer == TEMPORARY and not self._stays_on_gpu(p) for p in places)
-            reductions.queue(
-                batch, self._describe(instruction, step, self._block.pin() if on_wire else 0), gpus
-            )
+            scratch = self._block.pin() if on_wire else 0
+            reductions.queue(batch, self._describe(instruction, step, scratch), gpus)
 
-    def _describe(self, instruction: Instruction, step: int, scratch: Bytes | int) -> Reduction:
-        """`scratch` is the scratch as the host sees it, or as the GPUs do."""
+    def _describe(self, instruction: Instruction, step: int, scratch: Bytes | int) -> Segment:
+        """Describe a segment. `scratch` is the scratch as the host sees it, or as the GPUs do."""
         count = instruction.elements(step)
         wire = Buffer(None, [(scratch, self.scratch.size)])
 
@@ -123,11 +109,11 @@ class CudaDelegate:
                 return self._kept(place, step).span(0, nbytes)
             return wire.span(self._program.scratch_start(place.offset, step), nbytes)
 
-        weights = [1.0 if p.weight < 0 else self._weights[p.weight] for p in instruction.sources]
         sources = [
-            Source(span(p), p.format, w) for p, w in zip(instruction.sources, weights, strict=True)
+            Source(span(p), p.format, self._weights[p.weight] if p.weight >= 0 else 1.0)
+            for p in instruction.sources
         ]
-        return Reduction(
+        return Segment(
             instruction.op,
             instruction.accumulator,
             count,

@@ -19,7 +19,8 @@ from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.results import Results
 from collective.program import Program
 
-DLPACK_GPU_MEMORY = (2, 13)  # plain and managed
+# These are DLPack's codes for plain and for managed GPU memory.
+DLPACK_GPU_MEMORY = (2, 13)
 
 
 class CudaDevice:
@@ -46,9 +47,7 @@ class CudaDevice:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             return self._view_tensor(torch, value) if value.is_cuda else CPU.view(value)
-        if not hasattr(value, "__dlpack_device__"):
-            return CPU.view(value)
-        kind, index = value.__dlpack_device__()
+        kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
         if kind not in DLPACK_GPU_MEMORY:
             return CPU.view(value)
         self._require(index)
@@ -86,7 +85,7 @@ class CudaDevice:
         return CPU.address(array) if isinstance(array, np.ndarray) else int(array.data.ptr)
 
     def record_event(self) -> StreamEvent:
-        """Raises `ValueError` while the caller's stream records a CUDA graph.
+        """Raise `ValueError` if the caller's stream records a CUDA graph.
 
         A failure of the GPU is no fault of the call's arguments, so it travels in the event.
         """

@@ -15,7 +15,7 @@ from collective.devices.cuda.gpu import Gpu
 
 NOT_READY = 600
 
-# Stream handle to the object that keeps it alive; None where a handle may be destroyed under us.
+# A stream's handle maps to the object that keeps it alive, or to None if we cannot keep it alive.
 Streams = dict[int, Any]
 
 
@@ -36,7 +36,8 @@ class Events:
     def reached(self) -> bool:
         with suppress(DeviceError), self._gpu.current():
             return all(runtime.eventQuery(event.ptr) != NOT_READY for event in self._events)
-        return True  # a dead GPU runs nothing more
+        # A dead GPU runs nothing more.
+        return True
 
     def wait(self) -> None:
         if not self._outcome.done() and self._watched.acquire(blocking=False):
@@ -68,7 +69,7 @@ class Events:
 
 
 def current_streams(index: int) -> Streams:
-    """The calling thread's streams on a GPU: CuPy's, and torch's if that has begun to use CUDA."""
+    """Return this thread's streams on a GPU: CuPy's, and torch's if that has begun to use CUDA."""
     stream = cupy.cuda.get_current_stream(index)
     streams = {stream.ptr: None if isinstance(stream, cupy.cuda.ExternalStream) else stream}
     # Another thread may be half-way through importing torch.
@@ -82,12 +83,12 @@ def current_streams(index: int) -> Streams:
 
 
 def capturing(handle: int) -> bool:
-    """Whether the stream records a CUDA graph, which the default stream never does."""
+    """Return whether the stream records a CUDA graph, which the default stream never does."""
     return handle not in (0, runtime.streamLegacy) and bool(runtime.streamIsCapturing(handle))
 
 
 def record(handle: int) -> Any:
-    """A new event at the present end of a stream of the current GPU."""
+    """Record a new event at the present end of a stream of the current GPU."""
     event = cupy.cuda.Event(block=True, disable_timing=True)
     runtime.eventRecord(event.ptr, handle)
     return event

@@ -1,4 +1,4 @@
-// Element formats, the conversions between them, and the operators: `numpy_kernels.py`, bit for bit.
+// The element formats, their conversions and the operators match `numpy_kernels.py` bit for bit.
 // The codes of `Format` and `Op` are defined ahead of this file, by `kernels.py`.
 
 template <class Real> struct Complex { Real real, imag; };
@@ -109,6 +109,6 @@ template <class Real> INLINE Complex<Real> over(Complex<Real> a, double by) {
     return {over(a.real, by), over(a.imag, by)};
 }
 
-// In SCALED_INT8: where the scale of element `i`'s block lies, and where the element does.
+// In SCALED_INT8, these give where the scale of element `i`'s block lies, and where it lies itself.
 INLINE u64 scale_offset(u64 i) { return i / BLOCK * (BLOCK + 4); }
 INLINE u64 step_offset(u64 i) { return scale_offset(i) + 4 + i % BLOCK; }

@@ -1,9 +1,8 @@
 """What a process keeps for one GPU, whichever clients use it: streams, kernels and peers."""
 
 import ctypes
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -31,8 +30,8 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.name = f"cuda:{index}"
-        self._lock = threading.Lock()
-        self._queues: list[Queue] = []
+        # Threads share this list through `append` and `pop` alone, each of which is atomic.
+        self.idle_queues: list[Queue] = []
         self._functions: dict[Kernel, Any] = {}
         self._peers: dict[int, bool] = {index: True}
         with self.current():
@@ -41,7 +40,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Makes this GPU current for a while, and names it in any error of CUDA's."""
+        """Make this GPU current for a while, and name it in any error of CUDA's."""
         try:
             previous = runtime.getDevice()
             if previous != self.index:
@@ -62,7 +61,7 @@ class Gpu:
         return DeviceError(self.name, f"{type(error).__name__}: {error}")
 
     def allocate(self, nbytes: int) -> Any:
-        """A `MemoryPointer` that no stream is using. Drop it only when that is true again.
+        """Return a `MemoryPointer` that no stream is using. Drop it only when that is true again.
 
         CuPy's pool reuses memory only for the stream that was current when it was allocated. Ours
         is a stream on which nothing runs and nobody else allocates.
@@ -76,19 +75,14 @@ class Gpu:
             previous.use()
 
     def take_queue(self) -> Queue:
-        """An idle stream, so that the copies and kernels of different reductions overlap."""
-        with self._lock:
-            if self._queues:
-                return self._queues.pop()
+        """Take an idle stream, so that the copies and kernels of different reductions overlap."""
+        with suppress(IndexError):
+            return self.idle_queues.pop()
         stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
         return Queue(stream, cupy.cuda.Event(block=True, disable_timing=True))
 
-    def give_queue(self, queue: Queue) -> None:
-        with self._lock:
-            self._queues.append(queue)
-
     def function(self, kernel: Kernel) -> Any:
-        """Blocks while the kernel compiles, on its first use."""
+        """Return the loaded kernel. Its first use blocks while it compiles."""
         if kernel not in self._functions:
             module = cupy.cuda.Module()
             module.load(compiler.image(kernel, self._target))
@@ -96,7 +90,7 @@ class Gpu:
         return self._functions[kernel]
 
     def reaches(self, other: "Gpu") -> bool:
-        """Whether kernels here can address the other's memory; enables that where it is offered."""
+        """Return whether kernels here can address the other's memory, enabling that if it can."""
         if other.index not in self._peers:
             offered = bool(runtime.deviceCanAccessPeer(self.index, other.index))
             try:

@@ -1,4 +1,4 @@
-"""The kernels, their source, and the packing of their arguments. Needs neither CuPy nor a GPU."""
+"""The kernels, their source, and the packing of their arguments. None needs CuPy or a GPU."""
 
 import math
 import struct
@@ -11,20 +11,24 @@ import numpy as np
 from collective.formats import BLOCK, DTYPES, Format, Op
 from collective.numpy_kernels import LARGEST_SCALE
 
-THREADS = 256  # in a block
-FEW_OPERANDS = 16  # this many travel in the launch itself; more need a table
+# A block has this many threads.
+THREADS = 256
+# This many operands travel in the launch itself, and more need a table.
+FEW_OPERANDS = 16
 
-# A run of bytes, as the (address, size) of each of its pieces. None is empty.
+# An extent is a run of bytes, given as the (address, size) of each piece. No piece is empty.
 Extent = list[tuple[int, int]]
-# Puts a table where the kernel can read it until it ends, and gives the address.
+# An upload puts a table where the kernel can read it until it ends, and gives the address.
 Upload = Callable[[bytes], int]
 
 
 class Kernel(NamedTuple):
+    """A kernel takes one value of the type `argument`. A block does `tile` elements at a time."""
+
     name: str
     function: str
-    argument: str  # the type of its one argument
-    tile: int  # the elements that a block handles at a time
+    argument: str
+    tile: int
 
 
 class Launch(NamedTuple):
@@ -41,17 +45,19 @@ class Operand(NamedTuple):
     weight: float = 1.0
 
 
-class Layout(NamedTuple):
+class View(NamedTuple):
     address: int
     strides: tuple[int, ...]
 
 
 class StridedCopy(NamedTuple):
-    target: Layout
-    source: Layout
+    """With `swap`, the copy reverses the bytes of each number."""
+
+    target: View
+    source: View
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    swap: bool = False  # reverse the bytes of each number
+    swap: bool = False
 
 
 def _reduce_kernel(accumulator: Format, width: int) -> Kernel:
@@ -65,7 +71,8 @@ _HALVES = (Format.FLOAT16, Format.BFLOAT16)
 _REDUCTIONS = {
     f: _reduce_kernel(f, 16 // dtype.itemsize) for f, dtype in DTYPES.items() if f not in _HALVES
 }
-_REDUCE_HALVES = _reduce_kernel(Format.FLOAT32, 8)  # 16-byte accesses to 2-byte elements too
+# Twice the width keeps the accesses to 2-byte elements at 16 bytes.
+_REDUCE_HALVES = _reduce_kernel(Format.FLOAT32, 8)
 MOVE = Kernel("move_bytes", "move<4>", "Reduction", THREADS * 4 * 16)
 STRIDED = Kernel("copy_strided", "strided<4>", "Strided", THREADS * 4)
 QUANTIZE = Kernel("quantize_blocks", "quantize", "Quantize", THREADS * BLOCK)
@@ -73,7 +80,7 @@ KERNELS = (*_REDUCTIONS.values(), _REDUCE_HALVES, MOVE, STRIDED, QUANTIZE)
 
 
 def source(kernels: Iterable[Kernel]) -> str:
-    """One translation unit that defines the given kernels."""
+    """Return one translation unit that defines the given kernels."""
     sizes = sum((dtype.itemsize.bit_length() - 1) << 4 * f for f, dtype in DTYPES.items())
     codes = {code.name: int(code) for code in (*Format, *Op)}
     codes |= {"FORMATS": len(Format), "OPS": len(Op), "BLOCK": BLOCK}
@@ -138,14 +145,13 @@ _OPERAND = struct.Struct("Qdii")
 
 
 def _operands(operands: Sequence[Operand], upload: Upload) -> bytes:
-    """The `table` and `few` of a `Reduction`."""
+    """Pack the `table` and `few` of a `Reduction`."""
     tables = [_pieces(operand.extent) for operand in operands if len(operand.extent) > 1]
     table = upload(b"".join(tables)) if tables else 0
     packed = bytearray()
     for extent, format, weight in operands:
-        packed += _OPERAND.pack(
-            table if len(extent) > 1 else extent[0][0], weight, len(extent), format
-        )
+        address = table if len(extent) > 1 else extent[0][0]
+        packed += _OPERAND.pack(address, weight, len(extent), format)
         table += 16 * len(extent) if len(extent) > 1 else 0
     address, few = (upload(bytes(packed)), b"") if len(operands) > FEW_OPERANDS else (0, packed)
     return struct.pack("Q", address) + few.ljust(FEW_OPERANDS * _OPERAND.size, b"\0")
@@ -158,7 +164,7 @@ def _pieces(extent: Extent) -> bytes:
 
 
 def _in_words(copy: StridedCopy) -> tuple[int, int, int, list[tuple[int, int, int]]]:
-    """The two addresses, the widest word that fits, and as few axes as will do, innermost first."""
+    """Return both addresses, the widest word that fits, and the fewest axes, innermost first."""
     target, origin = copy.target.address, copy.source.address
     itemsize = copy.dtype.itemsize
     given = list(zip(copy.shape, copy.target.strides, copy.source.strides, strict=True))

@@ -20,7 +20,7 @@ template <class To, class From> INLINE To bits_as(const From &from) {
     return to;
 }
 
-// What one instruction can move.
+// This is the most that one instruction can move.
 struct alignas(16) Quad { u32 x, y, z, w; };
 template <int BYTES> struct Sized;
 template <> struct Sized<1> { using Type = u8; };
@@ -74,13 +74,14 @@ struct Piece { u64 base, end; };
 
 // A run of bytes, in one piece of memory or in many. No piece is empty.
 struct Operand {
-    u64 address;  // of the bytes if there is one piece, else of the table of pieces
+    // This is the address of the bytes if there is one piece, and else of the table of pieces.
+    u64 address;
     double weight;
     int pieces;
     int format;
 };
 
-// The first of `count` entries whose `end` lies past `offset`.
+// Finds the first of `count` entries whose `end` lies past `offset`.
 template <class Entry> INLINE const Entry *search(u64 table, u32 count, u64 offset) {
     const Entry *entries = pointer<const Entry>(table);
     u32 low = 0, high = count - 1;
@@ -139,7 +140,8 @@ struct Reduction {
     u64 count;
     double divisor;
     int op, sources, targets, unused;
-    u64 table;  // the operands, sources first; 0 if they fit into `few`
+    // The table holds the operands, sources first. It is 0 if they fit into `few`.
+    u64 table;
     Operand few[FEW_OPERANDS];
 
     INLINE Operand operand(int i) const {

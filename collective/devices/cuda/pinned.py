@@ -11,8 +11,10 @@ from cupy.cuda import runtime
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-REGION_BYTES = 2 << 20  # smaller blocks share a region
-KEEP_BYTES = 512 << 20  # what an idle process holds on to
+# Blocks below this size share a region.
+REGION_BYTES = 2 << 20
+# An idle process holds on to this much.
+KEEP_BYTES = 512 << 20
 PORTABLE_AND_MAPPED = 3
 
 
@@ -51,7 +53,7 @@ class Block(NamedTuple):
     bytes: Bytes
 
     def pin(self) -> int:
-        """The address at which GPUs see the block. May block; one of our GPUs must be current."""
+        """Return the address at which GPUs see it. This may block, and a GPU must be current."""
         return self.region.pin() + self.offset
 
 
@@ -61,12 +63,12 @@ class PinnedPool:
         self._lock = threading.Lock()
 
     def take(self, nbytes: int) -> Block:
-        """At least `nbytes`, aligned to 256, the caller's until `give`. Calls nothing of CUDA's."""
+        """Take at least `nbytes`, aligned to 256, until `give`. This calls nothing of CUDA's."""
         size = _size_class(nbytes)
         with self._lock:
             free = self._free[size]
             if not free:
-                region = Region(size if size >= REGION_BYTES else REGION_BYTES)
+                region = Region(max(size, REGION_BYTES))
                 starts = range(0, region.bytes.size - size + 1, size)
                 free.extend(Block(region, at, region.bytes[at : at + size]) for at in starts)
             return free.pop()
@@ -77,7 +79,7 @@ class PinnedPool:
             self._free[block.bytes.size].append(block)
 
     def trim(self) -> None:
-        """Free what exceeds `KEEP_BYTES`, largest first. May block."""
+        """Free what exceeds `KEEP_BYTES`, largest first. This may block."""
         surplus: list[Block] = []
         with self._lock:
             excess = sum(size * len(free) for size, free in self._free.items()) - KEEP_BYTES
@@ -90,7 +92,7 @@ class PinnedPool:
 
 
 def _size_class(nbytes: int) -> int:
-    """`nbytes`, rounded up by at most a quarter, or to a multiple of 1 KiB."""
+    """Round `nbytes` up by at most a quarter, or to a multiple of 1 KiB."""
     step = 1 << max(10, nbytes.bit_length() - 3)
     return max(1, -(-nbytes // step)) * step
 

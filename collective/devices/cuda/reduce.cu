@@ -78,7 +78,8 @@ struct Single {
 };
 
 // A thread reads its share of every source before it writes any, so a target may be a source.
-template <int ACCUMULATOR, class Share> INLINE void reduce_share(const Reduction &job, const Share share) {
+template <int ACCUMULATOR, class Share>
+INLINE void reduce_share(const Reduction &job, const Share share) {
     using T = Element<ACCUMULATOR>;
     constexpr int SIZE = Share::SIZE;
     constexpr bool SCALES = ACCUMULATOR >= FLOAT32;
@@ -128,7 +129,7 @@ template <int ACCUMULATOR, class Share> INLINE void reduce_share(const Reduction
     });
 }
 
-// Whether `count` elements from `first` on lie in one piece, aligned for groups of `width`.
+// Tells whether `count` elements from `first` on lie in one piece, aligned for groups of `width`.
 INLINE bool dense(const Operand &operand, u64 first, u64 count, u64 width) {
     if (operand.format == SCALED_INT8)
         return holds(locate(operand, scale_offset(first)), step_offset(count - 1) + 1, 4);
@@ -144,15 +145,16 @@ template <int ACCUMULATOR, int WIDTH, int DEPTH> INLINE void reduce(const Reduct
 #pragma unroll 1
         for (int k = 0; groups && k < job.sources + job.targets; ++k)
             if (!dense(job.operand(k), tile, count, WIDTH)) groups = 0;
-        if (threadIdx.x < groups) reduce_share<ACCUMULATOR>(job, Groups<WIDTH, DEPTH>{tile, groups});
+        if (threadIdx.x < groups)
+            reduce_share<ACCUMULATOR>(job, Groups<WIDTH, DEPTH>{tile, groups});
 #pragma unroll 1
         for (u32 i = groups * WIDTH + threadIdx.x; i < count; i += THREADS)
             reduce_share<ACCUMULATOR>(job, Single{tile + i});
     }
 }
 
-// FLOAT32 to SCALED_INT8, one block a thread. Both are aligned, in one piece, and padded to whole
-// blocks; what the source's padding holds does not matter.
+// Each thread turns one block of FLOAT32 into SCALED_INT8. Both are aligned, in one piece, and
+// padded to whole blocks; what the source's padding holds does not matter.
 struct Quantize { u64 count, target, source; };
 
 INLINE void quantize(const Quantize &job) {
@@ -161,7 +163,8 @@ INLINE void quantize(const Quantize &job) {
          first += stride) {
         const u32 count = least(BLOCK, job.count - first);
         const u64 from = job.source + first * 4, to = job.target + scale_offset(first);
-        u32 top = 0;  // magnitudes order as their bits do, with infinity and then NaN last
+        // Magnitudes order as their bits do, with infinity and then NaN last.
+        u32 top = 0;
         for (u32 i = 0; i < count; i += 4) {
             const auto words = load<Several<u32, 4>>(from + i * 4);
 #pragma unroll

@@ -17,7 +17,8 @@ from collective.devices.cuda.kernels import Extent, Operand
 from collective.devices.cuda.spans import Span
 from collective.formats import BLOCK, Format, Op
 
-SHARE_BYTES = 1 << 20  # a smaller share is not worth a launch of its own
+# A smaller share is not worth a launch of its own.
+SHARE_BYTES = 1 << 20
 
 
 class Source(NamedTuple):
@@ -26,8 +27,11 @@ class Source(NamedTuple):
     weight: float = 1.0
 
 
-class Reduction(NamedTuple):
-    """The arguments of `devices.reduction.reduce`, with no source of weight 0. `count` is not 0."""
+class Segment(NamedTuple):
+    """One segment of a reduction, as the arguments of `numpy_kernels.reduce`.
+
+    No source has the weight 0, and `count` is not 0.
+    """
 
     op: Op
     accumulator: Format
@@ -47,8 +51,8 @@ class Reduction(NamedTuple):
             return False
         return self.sources[0].format is self.format and self.sources[0].weight == self.divisor == 1
 
-    def part(self, first: int, count: int) -> "Reduction":
-        """`first` is a multiple of BLOCK."""
+    def part(self, first: int, count: int) -> "Segment":
+        """Return `count` elements from `first` on, which is a multiple of BLOCK."""
 
         def cut(span: Span, format: Format) -> Span:
             return span.part(format.nbytes(first), format.nbytes(count))
@@ -59,70 +63,67 @@ class Reduction(NamedTuple):
 
 
 def live(sources: Sequence[Source], accumulator: Format) -> list[Source]:
-    """The sources whose weight is not 0 in the accumulator's precision."""
+    """Return the sources whose weight is not 0 in the accumulator's precision."""
     if accumulator in (Format.FLOAT32, Format.COMPLEX64):
         return [s for s in sources if not abs(s.weight) < 1 or np.float32(s.weight) != 0]
     return [source for source in sources if source.weight != 0]
 
 
-def copy_on_host(reduction: Reduction) -> None:
-    """For a reduction that `copies`, between spans that are all pageable."""
-    source = reduction.sources[0].span
+def copy_on_host(segment: Segment) -> None:
+    """Run a segment that `copies`, between spans that are all pageable."""
+    source = segment.sources[0].span
     data = source.pieces[0][0]
     if isinstance(data, int) or len(source.pieces) > 1:
         data = np.empty(source.nbytes, np.uint8)
         source.gather(data)
-    for target in reduction.targets:
+    for target in segment.targets:
         target.scatter(data)
 
 
-def queue(batch: Batch, reduction: Reduction, gpus: Sequence[Gpu]) -> None:
-    """Share the reduction among `gpus` if they are peers and it is large; else the first runs
-    it."""
-    shares = min(len(gpus), max(span.nbytes for span in reduction.spans) // SHARE_BYTES)
-    if shares < 2 or not all(
-        _near(batch, gpu, s) for gpu in gpus[:shares] for s in reduction.spans
-    ):
-        _queue_share(batch, reduction, gpus[0])
+def queue(batch: Batch, segment: Segment, gpus: Sequence[Gpu]) -> None:
+    """Share a large segment among `gpus` if they are peers. Otherwise the first runs it."""
+    spans = segment.spans
+    shares = min(len(gpus), max(span.nbytes for span in spans) // SHARE_BYTES)
+    if shares < 2 or not all(_near(batch, gpu, span) for gpu in gpus[:shares] for span in spans):
+        _queue_share(batch, segment, gpus[0])
         return
-    size = -(-reduction.count // (shares * BLOCK)) * BLOCK
-    for gpu, first in zip(gpus, range(0, reduction.count, size), strict=False):
-        _queue_share(batch, reduction.part(first, min(size, reduction.count - first)), gpu)
+    size = -(-segment.count // (shares * BLOCK)) * BLOCK
+    for gpu, first in zip(gpus, range(0, segment.count, size), strict=False):
+        _queue_share(batch, segment.part(first, min(size, segment.count - first)), gpu)
 
 
-def _queue_share(batch: Batch, reduction: Reduction, gpu: Gpu) -> None:
-    nbytes = reduction.format.nbytes(reduction.count)
-    on_host = any(s.gpu is None or s.pageable or not _near(batch, gpu, s) for s in reduction.spans)
-    sources = [Operand(_fetch(batch, gpu, span), kind, w) for span, kind, w in reduction.sources]
-    targets, outbox, far = _outlets(batch, gpu, reduction.targets)
+def _queue_share(batch: Batch, segment: Segment, gpu: Gpu) -> None:
+    op, accumulator, count = segment.op, segment.accumulator, segment.count
+    nbytes = segment.format.nbytes(count)
+    on_host = any(s.gpu is None or s.pageable or not _near(batch, gpu, s) for s in segment.spans)
+    sources = [Operand(_fetch(batch, gpu, span), kind, w) for span, kind, w in segment.sources]
+    targets, outbox, far = _outlets(batch, gpu, segment.targets)
     upload = partial(batch.upload, gpu)
 
     def launch_into(into: Sequence[Extent], format: Format) -> None:
         outputs = [Operand(extent, format) for extent in into]
-        divisor = reduction.divisor if sources else 1.0
-        launch = kernels.reduce(
-            reduction.op, reduction.accumulator, reduction.count, sources, outputs, divisor, upload
-        )
+        divisor = segment.divisor if sources else 1.0
+        launch = kernels.reduce(op, accumulator, count, sources, outputs, divisor, upload)
         batch.launch(gpu, launch, on_host)
 
-    if reduction.copies:
+    if segment.copies:
         _move(batch, gpu, nbytes, sources[0].extent, targets, on_host)
-    elif reduction.format is Format.SCALED_INT8:
-        padded = -(-reduction.count // BLOCK) * BLOCK
+    elif segment.format is Format.SCALED_INT8:
+        padded = -(-count // BLOCK) * BLOCK
         wide = batch.allocate(gpu, Format.FLOAT32.nbytes(padded))
-        packed = batch.allocate(gpu, reduction.format.nbytes(padded))
-        launch_into([[(wide, Format.FLOAT32.nbytes(reduction.count))]], Format.FLOAT32)
-        batch.launch(gpu, kernels.quantize(reduction.count, packed, wide), on_host_memory=False)
+        packed = batch.allocate(gpu, segment.format.nbytes(padded))
+        launch_into([[(wide, Format.FLOAT32.nbytes(count))]], Format.FLOAT32)
+        batch.launch(gpu, kernels.quantize(count, packed, wide), on_host_memory=False)
         _move(batch, gpu, nbytes, [(packed, nbytes)], targets, on_host)
     else:
-        launch_into(targets, reduction.format)
+        launch_into(targets, segment.format)
     for owner, extents in far.items():
         batch.order(gpu, owner)
         _move(batch, owner, nbytes, [(outbox, nbytes)], extents, on_host=True)
 
 
 def _near(batch: Batch, gpu: Gpu, span: Span) -> bool:
-    """Whether `gpu` can address all of the span that lies on a GPU."""
+    """Return whether `gpu` can address all of the span that lies on a GPU."""
     if span.gpu is None or span.gpu is gpu:
         return True
     batch.use(gpu)
@@ -130,7 +131,7 @@ def _near(batch: Batch, gpu: Gpu, span: Span) -> bool:
 
 
 def _fetch(batch: Batch, gpu: Gpu, span: Span) -> Extent:
-    """Where `gpu` finds the span's bytes."""
+    """Return where `gpu` finds the span's bytes."""
     address = 0
     if span.pageable:
         stage = batch.stage(span.nbytes)
@@ -147,7 +148,7 @@ def _fetch(batch: Batch, gpu: Gpu, span: Span) -> Extent:
 def _outlets(
     batch: Batch, gpu: Gpu, spans: Sequence[Span]
 ) -> tuple[list[Extent], int, dict[Gpu, list[Extent]]]:
-    """What `gpu` writes, the one stage among that, and what other GPUs then fill from the stage."""
+    """Return what `gpu` writes, the one stage among that, and what other GPUs fill from it."""
     near = [_near(batch, gpu, span) for span in spans]
     if all(near) and not any(span.pageable for span in spans):
         return [span.extent() for span in spans], 0, {}
@@ -173,6 +174,5 @@ def _move(
         if targets[0] != source:
             batch.copy(gpu, targets[0][0][0], source[0][0], nbytes)
     else:
-        batch.launch(
-            gpu, kernels.move(nbytes, source, targets, partial(batch.upload, gpu)), on_host
-        )
+        launch = kernels.move(nbytes, source, targets, partial(batch.upload, gpu))
+        batch.launch(gpu, launch, on_host)

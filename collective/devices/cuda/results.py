@@ -26,7 +26,7 @@ class Results:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.dropped: deque[tuple[Any, Streams]] = deque()
-        # Oldest first: memory, and the events that it awaits.
+        # Each entry is some memory and the events that it awaits, and the oldest comes first.
         self._cooling: deque[tuple[list[Any], list[Any]]] = deque()
         self._callers: Streams = {}
         self._lock = threading.Lock()
@@ -41,7 +41,7 @@ class Results:
                 del self._callers[next(iter(self._callers))]
 
     def allocate(self, nbytes: int) -> Any:
-        """A `MemoryPointer`. Blocks only where the alternative is to run out of memory."""
+        """Return a `MemoryPointer`, blocking only if memory would otherwise run out."""
         self.reclaim()
         try:
             pointer = self.gpu.allocate(nbytes)
@@ -71,11 +71,8 @@ class Results:
         # The legacy default stream waits for every blocking stream, the per-thread ones included.
         handles = {runtime.streamLegacy}
         for streams in (self._callers, *(streams for _, streams in dropped)):
-            handles.update(
-                handle
-                for handle, owner in streams.items()
-                if owner is not None and handle not in (0, runtime.streamPerThread)
-            )
+            handles.update(handle for handle, owner in streams.items() if owner is not None)
+        handles -= {0, runtime.streamPerThread}
         if any(map(capturing, handles)):
             self.dropped.extend(dropped)
             return
@@ -84,7 +81,7 @@ class Results:
 
 
 class _Lease:
-    """Lives as long as a result and its views. It may end anywhere, so it takes no lock."""
+    """A lease lives as long as a result and its views. It may end anywhere, so it takes no lock."""
 
     def __init__(self, results: Results, pointer: Any) -> None:
         self._results = results

@@ -12,10 +12,11 @@ from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.kernels import Extent
 from collective.devices.cuda.pinned import Bytes
 
-# Pageable host bytes, or an address that a GPU can use; and the size.
+# A piece is pageable host bytes or an address that a GPU can use, with its size.
 Piece = tuple[Bytes | int, int]
 
-PAGE_BITS = 21  # GPU memory is mapped in pages of 2 MiB
+# GPU memory is mapped in pages of 2 MiB.
+PAGE_BITS = 21
 
 
 class Buffer:
@@ -31,7 +32,7 @@ class Buffer:
         self._reachable: dict[Gpu | None, bool] = {None: True, gpu: True}
 
     def reachable_from(self, gpu: Gpu) -> bool:
-        """`gpu` must be current.
+        """Return whether `gpu`, which must be current, can address every piece.
 
         Peer access does not cover memory from a stream-ordered pool or from torch's expandable
         segments, so CUDA is asked about each page too.
@@ -63,13 +64,13 @@ def _cut(piece: Piece, front: int, back: int) -> Piece:
 
 
 class Span(NamedTuple):
-    """A range of a buffer. Never empty."""
+    """A range of a buffer, which is never empty. `pageable` counts the pieces that are."""
 
     buffer: Buffer
     start: int
     nbytes: int
     pieces: list[Piece]
-    pageable: int  # how many of the pieces are
+    pageable: int
 
     @property
     def all_pageable(self) -> bool:
@@ -77,14 +78,14 @@ class Span(NamedTuple):
 
     @property
     def gpu(self) -> Gpu | None:
-        """None if all of it lies on the host."""
+        """This is None if all of it lies on the host."""
         return None if self.all_pageable else self.buffer.gpu
 
     def part(self, start: int, nbytes: int) -> "Span":
         return self if nbytes == self.nbytes else self.buffer.span(self.start + start, nbytes)
 
     def extent(self, stage: int = 0) -> Extent:
-        """Its addresses. A stage of its size stands in for the pageable pieces."""
+        """Return its addresses. A stage of its size stands in for the pageable pieces."""
         if self.all_pageable:
             return [(stage, self.nbytes)]
         return [

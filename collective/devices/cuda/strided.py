@@ -10,15 +10,16 @@ from collective.devices.base import Array, StreamEvent
 from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.gpu import Gpu
-from collective.devices.cuda.kernels import Layout, StridedCopy
+from collective.devices.cuda.kernels import StridedCopy, View
 
-STAGE_BYTES = 16 << 20  # the most pinned memory that one launch uses
+# One launch uses at most this much pinned memory.
+STAGE_BYTES = 16 << 20
 
 Pair = tuple[Array, Array]
 
 
 def copy(gpu: Gpu, pairs: Sequence[Pair], after: StreamEvent | None) -> None:
-    """`Device.copy`: one launch for all pairs, and one more for each stage full of host arrays."""
+    """Copy all pairs in one launch, and one more for each stage that host arrays fill."""
     waiting: list[Pair] = []
     staged = 0
     for target, source in pairs:
@@ -41,7 +42,7 @@ def _staged_bytes(pair: Pair) -> int:
 
 
 def _cut(target: Array, source: Array) -> Iterator[Pair]:
-    """Parts of the pair that each fit a stage."""
+    """Yield parts of the pair that each fit a stage."""
     if _staged_bytes((target, source)) <= STAGE_BYTES:
         yield target, source
     elif rows := STAGE_BYTES // (source.nbytes // len(source)):
@@ -57,29 +58,29 @@ def _launch(gpu: Gpu, pairs: list[Pair], staged: int, after: StreamEvent | None)
         stage = batch.stage(staged)
         used = 0
 
-        def stand_in(like: Array) -> tuple[np.ndarray[Any, Any], Layout]:
+        def stand_in(like: Array) -> tuple[np.ndarray[Any, Any], View]:
             array: Any = np.ndarray(like.shape, like.dtype, stage.bytes, used)
-            return array, Layout(stage.address + used, array.strides)
+            return array, View(stage.address + used, array.strides)
 
         copies = []
         for target, source in pairs:
             if isinstance(source, np.ndarray):
                 dense, origin = stand_in(target)
                 np.copyto(dense, source)
-                layouts = _layout(gpu, target), origin
+                views = _view(gpu, target), origin
             elif isinstance(target, np.ndarray):
                 dense, goal = stand_in(source)
                 batch.afterwards.append(partial(np.copyto, target, dense))
-                layouts = goal, _layout(gpu, source)
+                views = goal, _view(gpu, source)
             else:
-                layouts = _layout(gpu, target), _layout(gpu, source)
+                views = _view(gpu, target), _view(gpu, source)
             swap = target.dtype != source.dtype and not _staged_bytes((target, source))
-            copies.append(StridedCopy(*layouts, source.shape, source.dtype, swap))
+            copies.append(StridedCopy(*views, source.shape, source.dtype, swap))
             used += _staged_bytes((target, source))
         batch.launch(gpu, kernels.strided(copies, partial(batch.upload, gpu)), staged > 0)
 
 
-def _layout(gpu: Gpu, array: Array) -> Layout:
+def _view(gpu: Gpu, array: Array) -> View:
     if array.data.device_id != gpu.index:
         raise ValueError(f"an array on cuda:{array.data.device_id} cannot be copied here")
-    return Layout(array.data.ptr, array.strides)
+    return View(array.data.ptr, array.strides)

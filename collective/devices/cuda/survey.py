@@ -15,13 +15,15 @@ SELF_TEST_SECONDS = 60
 
 
 class Finding(NamedTuple):
-    device: str  # "cuda:N"
+    """What was found of the GPU "cuda:N". There is no `problem` if its self-test passed."""
+
+    device: str
     description: str
-    problem: str | None  # None if the self-test passed
+    problem: str | None
 
 
 def survey() -> list[Finding]:
-    """A finding for each GPU. Raises the `ConfigError` that says why there are none. Blocks."""
+    """Examine each GPU, or raise the `ConfigError` that says why there are none. This blocks."""
     return [_examine(index) for index in range(cuda.device_count())]
 
 
@@ -29,7 +31,7 @@ def _examine(index: int) -> Finding:
     description, problem = "", None
     try:
         description = _describe(index)
-        # With the GPU before it, so that the path between GPUs is tried too.
+        # The GPU before it takes part, so that the path between GPUs is tried too.
         if not _computes_right([cuda.open_device(index), cuda.open_device(max(index - 1, 0))]):
             problem = "its mean of two arrays differs from the CPU's"
     except TimeoutError:
@@ -53,7 +55,7 @@ def _describe(index: int) -> str:
 
 
 def _computes_right(devices: list[Device]) -> bool:
-    """A mean in place, of numbers from the subnormal to the large, against NumPy's."""
+    """Compare a mean in place, of numbers from the subnormal to the large, with NumPy's."""
     count = 100_003
     bits = np.random.default_rng(0).integers(0, 0x7E00_0000, (2, count), np.uint32)
     bits[:, ::2] >>= 8
@@ -61,17 +63,13 @@ def _computes_right(devices: list[Device]) -> bool:
     arrays = [device.empty((count,), inputs.dtype) for device in devices]
     for device, array, values in zip(devices, arrays, inputs, strict=True):
         device.copy([(array, values)], None)
-    sources, targets = (
-        (Place(k, 0, Format.FLOAT32), Place(k + 2, 0, Format.FLOAT32)) for k in (0, 1)
-    )
-    instruction = Instruction(
-        Kind.REDUCE, count, count, sources, targets, accumulator=Format.FLOAT32, divisor=2
-    )
+    sources = tuple(Place(buffer, 0, Format.FLOAT32) for buffer in (0, 2))
+    targets = tuple(Place(buffer, 0, Format.FLOAT32) for buffer in (1, 3))
+    mean = Instruction(Kind.REDUCE, count, count, sources, targets)
+    program = Program((mean._replace(accumulator=Format.FLOAT32, divisor=2),), delegated=True)
     buffers = [[array] for array in arrays for _ in range(2)]
     events = [device.record_event() for device in devices]
-    delegate = devices[0].make_delegate(
-        Program((instruction,), 1, True), devices, events, buffers, (), 1.0
-    )
+    delegate = devices[0].make_delegate(program, devices, events, buffers, (), 1.0)
     ended: Future[BaseException | None] = Future()
     delegate.reduce(0, 0, ended.set_result)
     error = ended.result(SELF_TEST_SECONDS)

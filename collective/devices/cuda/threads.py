@@ -1,8 +1,8 @@
 """The helper threads that talk to CUDA and wait for it, so that the runtime's loop never does."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
+from threading import Condition, Thread
 
 MAX_THREADS = 32
 LINGER_SECONDS = 0.2
@@ -14,7 +14,7 @@ class Helpers:
     def __init__(self, when_idle: Callable[[], None]) -> None:
         self._when_idle = when_idle
         self._jobs: deque[Callable[[], None]] = deque()
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._threads = 0
         self._waiting = 0
 
@@ -23,9 +23,7 @@ class Helpers:
         with self._changed:
             if len(self._jobs) >= self._waiting and self._threads < MAX_THREADS:
                 try:
-                    threading.Thread(
-                        target=self._serve, name="collective-cuda", daemon=True
-                    ).start()
+                    Thread(target=self._serve, name="collective-cuda", daemon=True).start()
                     self._threads += 1
                 except RuntimeError:
                     if not self._threads:
@@ -45,6 +43,7 @@ class Helpers:
                     break
                 job = self._jobs.popleft()
             job()
-            del job  # it holds the call's arrays
+            # The job holds the call's arrays, which must not live on while this thread idles.
+            del job
         if last:
             self._when_idle()

@@ -1,4 +1,4 @@
-"""The `Delegate` contract, on real or simulated GPUs."""
+"""The `Delegate` interface, on real or simulated GPUs."""
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def test_reductions_give_the_cpus_bits_wherever_the_operands_lie(op, accumulator
     check_cases(op, accumulator, [*names(4), "cpu", "wire"], instruction)
 
 
-def test_a_reduce_takes_any_number_of_sources():
+def test_a_reduction_takes_any_number_of_sources():
     rng = np.random.default_rng(8)
     sources = [(Format.FLOAT32, rng.random(3000, np.float32).view("u1"), 1.0) for _ in range(70)]
     case = Case(Op.SUM, Format.FLOAT32, 3000, sources, Format.FLOAT32, 70.0)
@@ -50,7 +50,7 @@ def test_with_every_weight_zero_the_result_is_zero():
         assert not np.concatenate(programs.run_case(rng, case, names(2), 1 << 20)).any()
 
 
-def test_a_large_reduce_works_in_place_in_steps():
+def test_a_large_reduction_works_in_place_in_steps():
     count, devices = 3_000_001, names(4)
     inputs = [np.arange(count, dtype=np.int32) * (k + 1) for k in range(4)]
     arrays = [put(array, name) for array, name in zip(inputs, devices, strict=True)]
@@ -60,7 +60,7 @@ def test_a_large_reduce_works_in_place_in_steps():
         assert np.array_equal(get(array), inputs[0] * 10)
 
 
-def test_a_reduce_runs_after_the_mark_and_holds_up_no_other():
+def test_a_reduction_runs_after_the_stream_event_and_holds_up_no_other():
     program = programs.sum_program(np.int32, 64, 1)
     late, source, target, other = (put(np.full(64, k, np.int32), 0) for k in (7, 0, 0, 0))
     unheld = programs.delegate_for(program, ["cuda:0"], [[late], [other]])
@@ -77,7 +77,7 @@ def test_a_reduce_runs_after_the_mark_and_holds_up_no_other():
     unheld.close()
 
 
-def test_a_reduce_does_not_overwrite_an_out_that_the_user_is_still_reading():
+def test_a_reduction_does_not_overwrite_an_out_that_the_user_is_still_reading():
     program = programs.sum_program(np.int32, 64, 1)
     source, out, seen = (put(np.full(64, k, np.int32), 0) for k in (7, 3, 0))
     with held_stream() as release:

@@ -1,4 +1,4 @@
-"""The `Device` contract, on real or simulated GPUs."""
+"""The `Device` interface, on real or simulated GPUs."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -106,7 +106,7 @@ def test_copy_converts_the_hosts_byte_order(device):
     assert np.array_equal(get(there), values) and np.array_equal(back, values)
 
 
-def test_copy_runs_after_the_mark(device):
+def test_copy_runs_after_the_stream_event(device):
     late, source, target = (put(np.full(64, k, INT32), 0) for k in (7, 0, 0))
     device.copy([(target, source)], None)
     with held_stream() as release, ThreadPoolExecutor(1) as thread:

@@ -21,7 +21,8 @@ from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
 from tests.jobs import cluster, each
 
 
-@functools.cache  # the library must stay alive
+# The cache keeps the library alive.
+@functools.cache
 def lend_views_to_cuda():
     library, cpu = (
         torch.library.Library("aten", "IMPL"),

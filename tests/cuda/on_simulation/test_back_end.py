@@ -50,7 +50,7 @@ def unlinked(machine):
     forget()
 
 
-def test_peers_share_a_large_reduce_equally(machine):
+def test_peers_share_a_large_reduction_equally(machine):
     machine.launches.clear()
     sum_in_place(names(4), 1 << 20)
     assert machine.launches == {("reduce_int32_x4", gpu): 1 for gpu in range(4)}
@@ -74,7 +74,8 @@ def test_the_most_arrays_in_a_value_cost_one_launch(machine):
     machine.calls.clear()
     sum_in_place(["cuda:0"] * 2, 3 << 16, pieces=1 << 16)
     assert total(machine.launches, "") == 1
-    assert total(machine.calls, "cudaMemcpy") == 1 + 4  # the table, and the test's own copies
+    # One copy is the table's, and four are the test's own.
+    assert total(machine.calls, "cudaMemcpy") == 1 + 4
 
 
 def test_many_strided_arrays_cost_one_launch(machine):
@@ -156,7 +157,7 @@ def test_a_gpu_that_dies_is_named(machine, gpu):
 
 
 @pytest.mark.parametrize("function", ["cuLaunchKernel", "cudaMemcpyAsync", "cudaEventRecord"])
-def test_after_a_refused_call_nothing_runs_and_the_next_reduce_works(machine, function):
+def test_after_a_refused_call_nothing_runs_and_the_next_reduction_works(machine, function):
     arrays = [put(np.zeros(1 << 20, INT32), name) for name in names(4)]
     buffers = [[array[: 3 << 18 | 4], array[3 << 18 | 4 :]] for array in arrays for _ in range(2)]
     delegate = programs.delegate_for(programs.sum_program(np.int32, 1 << 20, 4), names(4), buffers)
@@ -169,7 +170,7 @@ def test_after_a_refused_call_nothing_runs_and_the_next_reduce_works(machine, fu
     sum_in_place(names(4))
 
 
-def test_memory_that_cannot_be_pinned_fails_the_reduce(machine, monkeypatch):
+def test_memory_that_cannot_be_pinned_fails_the_reduction(machine, monkeypatch):
     monkeypatch.setattr(pinned.POOL, "_free", type(pinned.POOL._free)(list))
     machine.refuse("cudaHostRegister", 1, OUT_OF_MEMORY)
     with pytest.raises(DeviceError, match=r"cuda:1 failed: .*out of memory"):

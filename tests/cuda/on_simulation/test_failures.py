@@ -53,7 +53,8 @@ def test_a_gpu_that_died_in_the_users_work(machine, group):
 
 
 def test_no_memory_for_the_result_and_then_reform(machine, group):
-    arrays = inputs(group, SIZE + 100_000)  # too large for what the other tests have dropped
+    # These are too large for what the other tests have dropped.
+    arrays = inputs(group, SIZE + 100_000)
     gc.collect()
     with cupy.cuda.Device(2):
         collective.devices.cuda.open_device(2)._results.reclaim(wait=True)

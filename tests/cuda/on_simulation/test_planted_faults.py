@@ -17,12 +17,12 @@ def caught(machine):
     return "\n".join(violations)
 
 
-def test_a_removed_wait_for_the_mark_is_caught(monkeypatch):
+def test_a_removed_wait_for_the_stream_event_is_caught(monkeypatch):
     monkeypatch.setattr(events.Events, "wait", lambda self: None)
     with pytest.raises(AssertionError):
-        test_delegate.test_a_reduce_runs_after_the_mark_and_holds_up_no_other()
+        test_delegate.test_a_reduction_runs_after_the_stream_event_and_holds_up_no_other()
     with pytest.raises(AssertionError):
-        test_device.test_copy_runs_after_the_mark(cuda.open_device(0))
+        test_device.test_copy_runs_after_the_stream_event(cuda.open_device(0))
 
 
 @pytest.mark.usefixtures("unlinked")

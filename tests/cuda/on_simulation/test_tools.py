@@ -31,7 +31,7 @@ def test_doctor_describes_and_tests_each_gpu():
 
 
 def test_the_example_trains_on_two_processes_of_two_gpus(tmp_path):
-    """For two epochs: a simulated step is slow."""
+    """It trains for only two epochs, because a simulated step is slow."""
     source = (HERE.parents[1] / "examples" / "train_digits.py").read_text()
     shortened, changes = re.subn(r"(?m)^(EPOCHS.* = )\d+", r"\g<1>2", source)
     assert changes == 1

@@ -15,7 +15,8 @@ IntOut, SizeOut = POINTER(c_int), POINTER(c_size_t)
 
 INVALID_DEVICE, NO_PEER_ACCESS, INVALID_HANDLE, NOT_FOUND = 101, 217, 400, 500
 NOT_READY, ALREADY_ENABLED, UNKNOWN = 600, 704, 999
-ATTRIBUTES = {16: 132, 75: 9, 76: 0, 115: 1}  # multiprocessors, compute capability, memory pools
+# These are the multiprocessors, the compute capability and the support for memory pools.
+ATTRIBUTES = {16: 132, 75: 9, 76: 0, 115: 1}
 MEMORY_BYTES = 16 << 30
 DEFAULT_STREAMS = (0, 1, 2)
 MAY_MOVE = 1
@@ -47,7 +48,8 @@ class Api:
         self.thread = Thread()
         self.objects = {}
         self.handles = itertools.count(16)
-        self.aliases = {}  # registered host memory, to the address at which GPUs see it
+        # Registered host memory maps to the address at which GPUs see it.
+        self.aliases = {}
         self.captured = set()
 
     def dispatch(self, name, args):

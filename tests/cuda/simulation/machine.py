@@ -34,9 +34,11 @@ class CudaError(Exception):
 class Allocation:
     start: int
     size: int
-    gpu: int | None  # None: pinned host memory
+    # Pinned host memory is on no GPU.
+    gpu: int | None
     memory: object
-    private: bool = False  # peer access does not cover it
+    # Peer access does not cover private memory.
+    private: bool = False
 
 
 @dataclass
@@ -44,9 +46,11 @@ class Gpu:
     index: int
     default_stream: Stream
     streams: list = field(default_factory=list)
-    peers: set = field(default_factory=set)  # the GPUs whose memory it was allowed to address
+    # These are the GPUs whose memory it was allowed to address.
+    peers: set = field(default_factory=set)
     active: bool = False
-    error: int = 0  # once set, nothing more runs, and its streams and events report it
+    # Once this is set, nothing more runs, and its streams and events report it.
+    error: int = 0
 
 
 class Machine:
@@ -54,10 +58,14 @@ class Machine:
         self.gpus = [Gpu(i, Stream(i, blocking=False)) for i in range(gpus)]
         self.lock = threading.RLock()
         self.allocations = {}
-        self.violations = []  # what a correct program never does
-        self.calls = Counter()  # by (function, current GPU)
-        self.launches = Counter()  # by (kernel, GPU)
-        self.callers = set()  # (function, thread)
+        # A violation is something that a correct program never does.
+        self.violations = []
+        # Calls are counted by (function, current GPU).
+        self.calls = Counter()
+        # Launches are counted by (kernel, GPU).
+        self.launches = Counter()
+        # Each caller is a (function, thread) pair.
+        self.callers = set()
         self.repair()
 
     def repair(self):
@@ -186,5 +194,6 @@ class Machine:
 
     @cached_property
     def kernels(self):
-        assert self.checker  # it defines what the kernels call
+        # The checker defines what the kernels call, so it must be loaded first.
+        assert self.checker
         return ctypes.CDLL(str(host.build(*CHECKED)))

@@ -16,8 +16,10 @@ from cupy_backends.cuda.api import runtime
 
 from tests.cuda.host import compile_once
 
-JUMP = b"\x48\xb8%b\xff\xe0"  # movabs rax, address; jmp rax
-RETURN_SUCCESS = b"\x31\xc0\xc3"  # xor eax, eax; ret
+# This is `movabs rax, address; jmp rax`.
+JUMP = b"\x48\xb8%b\xff\xe0"
+# This is `xor eax, eax; ret`.
+RETURN_SUCCESS = b"\x31\xc0\xc3"
 
 libc = ctypes.CDLL(None)
 callbacks = []

@@ -10,7 +10,8 @@ changed = threading.Condition()
 class Stream:
     def __init__(self, gpu, blocking):
         self.gpu = gpu
-        self.blocking = blocking  # it keeps in order with its GPU's default stream
+        # A blocking stream keeps in order with its GPU's default stream.
+        self.blocking = blocking
         self._work = deque()
         self._finished = 0
         self._running = False

@@ -11,7 +11,7 @@ class ScheduleError(Exception):
 
 def prove(flow: Flow) -> None:
     """Raise unless every sink ends with each source's contribution exactly once."""
-    # A bit for each contributor. One that is counted twice is an error there and then.
+    # Each contributor is a bit. One that is counted twice is an error there and then.
     held = {
         (rank, index): 1 << rank
         for index, chunk in enumerate(flow.chunks)
