@@ -24,6 +24,7 @@ from collective.ops.broadcast import Broadcast
 from collective.ops.gather import Gather
 from collective.ops.reduce import Reduce
 from collective.ops.reduce_scatter import ReduceScatter
+from collective.ops.scan import Scan
 from collective.ops.scatter import Scatter
 from collective.ops.split import Split
 from collective.requests.point_to_point import Recv, Send
@@ -101,6 +102,31 @@ class Client:
     ) -> Work[Any]:
         """The reduction on `root`. Elsewhere None, and `out` is left as it is."""
         return self._member.repeatable(Reduce, name, timeout, x, (op, root), out)
+
+    def scan(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Work[Any]:
+        """Reduce `x` over the ranks from 0 to this one, from left to right.
+
+            offset = await client.scan(len(batch), exclusive=True) or 0
+
+        Args:
+            x: An array, a scalar, or dicts and lists of them, to leave alone until the call ends.
+            op: As for `all_reduce`. A "mean" divides by the number of ranks that were reduced.
+            exclusive: Leave this rank out. Rank 0 then gets None, and its `out` is left as it is.
+            out: Where the result goes. It may be `x`.
+
+        Raises:
+            MismatchError: The ranks differ in shape, dtype, op or `exclusive`. Nothing was changed.
+        """
+        return self._member.repeatable(Scan, name, timeout, x, (op, exclusive), out)
 
     def broadcast(
         self,

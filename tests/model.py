@@ -53,6 +53,12 @@ def reduced(xs, op):
         return total.astype(result)
 
 
+def scanned(xs, op, exclusive=False):
+    """Return each rank's result of a scan."""
+    prefixes = [reduced(xs[: rank + 1], op) for rank in range(len(xs))]
+    return [None, *prefixes[:-1]] if exclusive else prefixes
+
+
 def assert_same(got, expected):
     """Equal in types, structure, order of keys and values."""
     assert type(got) is type(expected)

@@ -5,11 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.jobs import cluster, each
-from tests.model import DTYPES, STRATEGIES, assert_same, exact, ops_of, reduced
+from tests.model import DTYPES, STRATEGIES, assert_same, exact, ops_of, reduced, scanned
 
-METHODS = "all_reduce reduce reduce_scatter broadcast all_gather gather scatter all_to_all send"
+REDUCING = ["all_reduce", "reduce", "reduce_scatter", "scan"]
+METHODS = [*REDUCING, "broadcast", "all_gather", "gather", "scatter", "all_to_all", "send"]
 SHAPES = [(0,), (1,), (5,), (3, 0, 2), (13, 7), (40_001,), (3, 50_000)]
-STEPS = st.tuples(st.sampled_from(METHODS.split()), st.integers(0, 2**32))
+STEPS = st.tuples(st.sampled_from(METHODS), st.integers(0, 2**32))
 
 
 def pick(rng, choices):
@@ -63,6 +64,8 @@ def step(rng, method, n):
     xs = arrays(other and method in ("all_gather", "gather", "scatter", "send"))
     if method == "reduce_scatter":
         return xs, {"op": op}, np.array_split(reduced(xs, op), n)
+    if method == "scan":
+        return xs, {"op": op, "exclusive": other}, scanned(xs, op, other)
     if method in ("all_reduce", "reduce"):
         total = reduced(xs, op)
         if other:
@@ -88,7 +91,8 @@ def step(rng, method, n):
 
 def start(rng, client, method, x, options, expected):
     x, out = relaid(rng, x), relaid(rng, expected, blank=True) if rng.random() < 0.5 else None
-    if method == "all_reduce" and options["op"] != "mean" and rng.random() < 0.5:
+    fits = method in ("all_reduce", "scan") and options["op"] != "mean" and expected is not None
+    if fits and rng.random() < 0.5:
         out = x
     if method == "send":
         client.send(x, (client.rank + options["shift"]) % client.world_size)

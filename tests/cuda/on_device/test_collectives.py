@@ -34,7 +34,7 @@ OPS = {
 }
 OPS |= {"u": OPS["i"], "V": OPS["f"]}
 
-# The devices of each node.
+# A layout lists the devices of each node.
 LAYOUTS = {
     "four GPUs": [names(4)],
     "a shared GPU and a CPU": [["cuda:0", "cpu", "cuda:0"]],
@@ -98,6 +98,21 @@ def check(groups, call):
 def test_all_reduce_with_every_op(groups, dtype):
     for op in OPS[dtype.kind]:
         check(groups, lambda c, op=op: c.all_reduce(values(c, (3, 43), dtype), op))
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_scan(groups, exclusive):
+    def in_place(client, op):
+        x = values(client, (5000,))
+        return client.scan(x, op, exclusive=exclusive, out=x), x
+
+    def nested(client, op):
+        x = {str(d): values(client, (3, 43), d) for d in DTYPES.values() if op in OPS[d.kind]}
+        return client.scan([x, client.rank], op, exclusive=exclusive)
+
+    for op in "sum", "mean", "max":
+        check(groups, lambda c, op=op: in_place(c, op))
+        check(groups, lambda c, op=op: nested(c, op))
 
 
 CALLS = {
@@ -309,7 +324,8 @@ def test_a_stream_that_never_ends_is_named_at_the_deadline(layout, step):
 
 def test_finished_calls_hold_no_gpu_memory():
     def in_use():
-        cuda.open_device(0).record_event()  # as the next call would, this returns dropped results
+        # As the next call would, this returns the dropped results to the pool.
+        cuda.open_device(0).record_event()
         return cupy.get_default_memory_pool().used_bytes()
 
     cupy.cuda.Stream.null.synchronize()
