@@ -34,7 +34,7 @@ def check(case, setting, delegated=()):
 
 
 @pytest.mark.parametrize(
-    "n", [n if n in (1, 2, 3, 4, 5, 9) else pytest.param(n, marks=SLOW) for n in range(1, 34)]
+    "n", [n if n in (1, 2, 3, 4, 9) else pytest.param(n, marks=SLOW) for n in range(1, 34)]
 )
 def test_every_call_with_every_strategy_on_nodes_of_one_rank(n):
     topology = Topology.of([[1]] * n if n % 2 else [[1] * n])
@@ -45,7 +45,7 @@ def test_every_call_with_every_strategy_on_nodes_of_one_rank(n):
                 check(Case(name, elements, root=n // 3), setting)
 
 
-@pytest.mark.parametrize("n", [17, *(pytest.param(n, marks=SLOW) for n in (33, 64))])
+@pytest.mark.parametrize("n", [12, *(pytest.param(n, marks=SLOW) for n in (33, 64))])
 def test_every_call_on_many_hosts(n):
     for name in CALLS:
         for elements in (1, 1 << 28):
