@@ -21,7 +21,7 @@ class ReduceScatter(Reduction):
             raise ValueError("x has no axis to cut")
         start, stop = split(shape[0], context.size)[context.rank]
         self.produced = alone((self.produced.arrays[0][0], (stop - start, *shape[1:])))
-        self.piece_start = start * math.prod(shape[1:]) * self.value.arrays[0].itemsize
+        self.piece_start: int = start * math.prod(shape[1:]) * self.value.arrays[0].itemsize
         self.take_out(out, self.produced)
 
     def shift(self) -> int | None:
