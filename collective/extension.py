@@ -53,8 +53,6 @@ from collective.transport.arena import Arena
 from collective.values.plain import MAX_DEPTH
 from collective.work import Work
 
-T = TypeVar("T")
-
 
 def break_group(client: Client, error: BaseException) -> None:
     """Break the client's group and blame this rank, whose calls no longer match the others'."""
@@ -96,7 +94,7 @@ def error_of(work: Work[Any]) -> BaseException | None:
     return work._error
 
 
-def complete(work: Work[T], value: T) -> None:
+def complete(work: Work[Any], value: object) -> None:
     """End a plain `Work()` of the caller's own making."""
     work._complete(value)
 

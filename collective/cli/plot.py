@@ -25,8 +25,7 @@ def draw(report: dict[str, Any], path: str) -> None:
     from matplotlib.ticker import FuncFormatter
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    title = "{op}, {dtype}; ranks: {ranks}, nodes: {nodes}"
-    figure.suptitle(title.format_map(report))
+    figure.suptitle("{op}, {dtype}; ranks: {ranks}, nodes: {nodes}".format_map(report))
     panels = {"time_us": "time of the slowest rank (µs)", "busbw": "bus bandwidth (GB/s)"}
     for index, (key, label) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, 2, index, xlabel="size", ylabel=label)

@@ -36,7 +36,11 @@ class Clients:
         with self._opening:
             if self._gpu is None:
                 try:
-                    self._gpu = self._open_gpu(str(tensor.device))
+                    # This has a place among the CPU's calls, so a rank that passed a CPU tensor
+                    # instead, or has died, is named at once.
+                    device = str(tensor.device)
+                    self.cpu.all_gather({"the first CUDA tensor": device}, ragged=True).wait()
+                    self._gpu = self._open(device)
                 except CollectiveError as error:
                     raise for_torch(error) from None
             return self._gpu
@@ -56,12 +60,6 @@ class Clients:
         self.store = None
         for closing in [coordinator.close(timeout=0) for coordinator in self._coordinators]:
             closing.wait()
-
-    def _open_gpu(self, device: str) -> Client:
-        # This has a place among the CPU's calls, so a rank that passed a CPU tensor instead, or has
-        # died, is named at once.
-        self.cpu.all_gather({"the first CUDA tensor": device}, ragged=True).wait()
-        return self._open(device)
 
     def _open(self, device: str) -> Client:
         # A store that names no host keeps the group on loopback.

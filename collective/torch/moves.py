@@ -104,10 +104,8 @@ def all_to_all(
     """As in torch, only the number of elements in each part must agree."""
     outputs, size = Outputs(), client.world_size
     parts = [movable(x).detach().reshape(-1) for x in one_for_each(sources, size, "the input")]
-    out = [
-        outputs.shaped(movable(target), (target.numel(),), "the output")
-        for target in one_for_each(targets, size, "the output")
-    ]
+    targets = one_for_each(targets, size, "the output")
+    out = [outputs.shaped(movable(target), (target.numel(),), "the output") for target in targets]
     return client.all_to_all(parts, out=out, timeout=options.timeout), outputs.finish
 
 

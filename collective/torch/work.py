@@ -158,8 +158,9 @@ class TorchWork(dist.Work):
                 try:
                     call.wait(None if deadline is None else max(0, deadline - time.monotonic()))
                 except Exception as raised:
+                    # Any other exception comes from a signal handler.
                     if not isinstance(raised, TimeoutError) and raised is not error_of(call):
-                        raise  # It came from a signal handler.
+                        raise
                     if not call.done():
                         raise WaitTimeoutError(*raised.args) from None
                     error = error_of(call)

@@ -16,7 +16,7 @@ def assign_buckets(
 ) -> list[list[int]]:
     """Group arrays into buckets by the rule of PyTorch and Paddle, and return their labels.
 
-        train.assign_buckets([np.zeros(100, "float32")] * 3, [400, 800])  # [[0], [1, 2]]
+        assert train.assign_buckets([np.zeros(100, "float32")] * 3, [400, 800]) == [[0], [1, 2]]
 
     A bucket holds one dtype, and closes once it has as many bytes as that dtype's next limit.
 

@@ -14,16 +14,17 @@ from collective.extension import Arrays, wide
 from collective.train.dense import DenseBucket
 from collective.work import Work
 
-PERIOD = 32  # the steps after which every element has had its turn
+# After this many steps, every element has had its turn.
+PERIOD = 32
 
 
 class Feedback:
+    """The residuals of a reducer. If any rank's are `spoiled` by an overflow, all must `forget`."""
+
     def __init__(self, client: Client, arrays: Arrays, buckets: Sequence[DenseBucket]) -> None:
         self._client, self._arrays = client, arrays
         self._residuals = {bucket: bucket.flat(wide(bucket.dtype)) for bucket in buckets}
         self._turn = 0
-        # Once a result has not been finite, all ranks must `forget`.
-        self.spoiled = False
         self.forget()
 
     def forget(self) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -145,7 +145,7 @@ def lockstep(client: Client, batches: Iterable[T] | AsyncIterable[T]) -> "Lockst
     return Lockstep(client, batches)
 
 
-class Lockstep(Generic[T]):
+class Lockstep(Iterator[T | None], AsyncIterator[T | None]):
     """The iterator of `lockstep`. Like a generator, it can be run through once."""
 
     def __init__(self, client: Client, batches: Any) -> None:
@@ -153,12 +153,6 @@ class Lockstep(Generic[T]):
         self._iterator: Iterator[T] | AsyncIterator[T] | None = None
         self._batch: Any = None
         self._round: Work[Any] | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __aiter__(self) -> Self:
-        return self
 
     def __next__(self) -> T | None:
         if not (self._round or self._vote(self._next())).wait():

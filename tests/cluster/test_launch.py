@@ -277,7 +277,8 @@ import json, os, sys, collective
 from collective.cluster.launch.torch_bootstrap import TorchBootstrap
 folder, rank, near = map(json.loads, sys.argv[1:])
 
-class Store:  # each key has one writer
+# Each key has one writer.
+class Store:
     def set(self, key, value):
         with open(f"{folder}/new{rank}", "wb") as file:
             file.write(value)

@@ -15,7 +15,8 @@ import collective.ray
 @ray.remote
 class Node:
     async def add_ranks(self, job, rank, **options):
-        os.environ["RANK"] = "7"  # some launcher's, and none of this job's business
+        # This is some launcher's variable, which the job must ignore.
+        os.environ["RANK"] = "7"
         try:
             node = await collective.ray.connect(job, num_nodes=2, node_rank=rank, **options)
             async with node:

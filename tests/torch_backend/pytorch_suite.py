@@ -83,7 +83,7 @@ for _name in dir(_THEIRS):
     if _name.startswith("test_"):
         _test = getattr(_THEIRS, _name)
         if _name in EXCLUDED or _NEEDS_GPUS & set(_decorators(_test)):
-            # Hidden from pytest only: the base class looks some of them up.
+            # They are hidden from pytest only, since the base class looks some of them up.
             _test.__test__ = False
         else:
             _test.__unittest_skip__ = False

@@ -40,7 +40,8 @@ def on_ranks(size, *, joined=True, **variables):
                 _run(size, (body.__module__, body.__name__, size, joined, variables, folder))
 
         functools.update_wrapper(test, body)
-        test.body = test.__dict__.pop("__wrapped__")  # pytest would take its arguments for fixtures
+        # pytest would take the body's arguments for fixtures.
+        test.body = test.__dict__.pop("__wrapped__")
         return test
 
     return decorate

@@ -109,7 +109,8 @@ def test_reduce_scatter_in_each_form(rank):
 def test_all_to_all_in_each_form(rank):
     dist.all_to_all_single(out := torch.empty(6, 2), numbers(rank, 6, 2))
     same(out, torch.cat([numbers(r, 6, 2).chunk(3)[rank] for r in RANKS]))
-    rows = [[2, 2, 2], [2, 0, 5], [2, 1, 3]]  # rank 0's are equal both ways, so it gives no sizes
+    # Rank 0's rows are equal both ways, so it gives no sizes.
+    rows = [[2, 2, 2], [2, 0, 5], [2, 1, 3]]
     sent, received = rows[rank], [row[rank] for row in rows]
     wanted = [numbers(r, sum(rows[r]), 2).split(rows[r])[rank] for r in RANKS]
     x, out = numbers(rank, sum(sent), 2), torch.empty(sum(received), 2)

@@ -89,7 +89,8 @@ def test_the_example_trains_under_torchrun():
         try:
             output, _ = torchrun.communicate(timeout=1.5 * PATIENCE)
         finally:
-            torchrun.terminate()  # its workers have sessions of their own, so it must end them
+            # Its workers have sessions of their own, so it must end them.
+            torchrun.terminate()
             torchrun.wait(PATIENCE)
     assert torchrun.returncode == 0
     losses = [float(line.split()[-1]) for line in output.splitlines() if "loss" in line]

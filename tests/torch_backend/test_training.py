@@ -44,7 +44,8 @@ def test_ddp_with_each_of_its_options(rank):
     for option in "gradient_as_bucket_view", "find_unused_parameters", "static_graph":
         model = network()
         if rank:
-            nn.init.zeros_(model[0].weight)  # DDP starts from rank 0's
+            # DDP starts from rank 0's weights.
+            nn.init.zeros_(model[0].weight)
         model = DistributedDataParallel(model, bucket_cap_mb=0.001, **{option: True})
         assert_close(train(model, [rank]), wanted)
 

@@ -178,7 +178,8 @@ def test_buckets_start_in_one_order_as_they_fill_with_nobody_waiting(pair):
         step = first.step()
         step.add("a", grads["a"])
         step.add("d", grads["d"])
-        assert started == []  # the other rank's weight is not known yet
+        # The other rank's weight is not known yet.
+        assert started == []
         other = begin(second, grads)
         eventually(lambda: started == [[3]])
         step.add("c", grads["c"])
@@ -287,7 +288,8 @@ def test_torch_hooks_train_as_one_process_does_and_get_tensors():
                     grad = torch.sparse_coo_tensor(rows, grad.values, shape, check_invariants=True)
                 params[name].grad = grad
             optimizer.step()
-            optimizer.zero_grad(set_to_none=False)  # so the next gradients lie in the results
+            # This makes the next gradients lie in the results.
+            optimizer.zero_grad(set_to_none=False)
 
     def add(step, name, grad):
         step.add(name, SparseRows(grad._indices()[0], grad._values()) if grad.is_sparse else grad)

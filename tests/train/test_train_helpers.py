@@ -199,7 +199,8 @@ def test_on_main_waits_for_all_runs_once_and_then_releases_all(trio):
     assert each(trio, lambda client: client.all_reduce(1)) and not entered.is_set()
     works.append(train.on_main(trio[2], checkpoint))
     assert entered.wait(PROMPT)
-    assert each(trio, lambda client: train.sync_state(client, 0, 0))  # fn holds up nothing else
+    # The function holds up nothing else.
+    assert each(trio, lambda client: train.sync_state(client, 0, 0))
     assert not any(work.done() for work in works)
     leave.set()
     assert list(map(outcome, works)) == ["saved", None, None]

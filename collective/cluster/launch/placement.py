@@ -63,13 +63,14 @@ def place_node(
     if not reads_variables(environ):
         return Placement(with_defaults(chosen))
     launcher = None
-    if _needs_launcher(chosen):
-        launcher = detect()
-        chosen |= _rank_and_size(chosen, launcher, choose(config, False, options))
-    else:
+    placed = "num_nodes" in chosen and "node_rank" in chosen
+    if placed or chosen.get("join") or chosen.get("num_nodes") == 1:
         # Here the launcher only divides the GPUs, so its faults do not matter.
         with contextlib.suppress(ConfigError):
             launcher = detect()
+    else:
+        launcher = detect()
+        chosen |= _rank_and_size(chosen, launcher, choose(config, False, options))
     # A launcher cannot know where a job meets that is larger than what it started.
     most = (launcher and launcher.size) or MAX_NODES
     if 1 < chosen.get("num_nodes", 1) <= most and not (chosen.get("address") or chosen.get("join")):
@@ -78,11 +79,6 @@ def place_node(
             return Placement(config, launcher, meeting)
         chosen["address"] = _address(config, launcher)
     return Placement(with_defaults(chosen), launcher)
-
-
-def _needs_launcher(chosen: Mapping[str, Any]) -> bool:
-    complete = "num_nodes" in chosen and "node_rank" in chosen
-    return not (complete or chosen.get("join") or chosen.get("num_nodes") == 1)
 
 
 def _rank_and_size(

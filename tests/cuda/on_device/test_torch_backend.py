@@ -112,7 +112,7 @@ def test_a_cuda_tensor_is_read_after_torchs_current_stream(groups, torch_stream)
     assert all(np.array_equal(contents(x), values(7)) for x in xs)
 
 
-# The shape of each output, and its right value on rank 0 given all ranks' inputs.
+# Each method has the shape of an output, and its right value on rank 0 given all ranks' inputs.
 COALESCED = {
     "all_gather_single_coalesced": ((SIZE, 6), lambda inputs: inputs),
     "reduce_scatter_single_coalesced": ((2,), lambda inputs: inputs.sum(0)[:2]),
@@ -133,7 +133,8 @@ def held_on_rank_0(groups, torch_stream, sizes, call):  # noqa: F811
             works = [call(0, inputs[0])]
         with cupy.cuda.Stream(non_blocking=True):
             works += [call(rank, inputs[rank]) for rank in range(1, SIZE)]
-        with contextlib.suppress(TimeoutError):  # A call that does not wait gets time to read.
+        # A call that ignored the stream would read the zeros meanwhile.
+        with contextlib.suppress(TimeoutError):
             works[0].wait(timedelta(seconds=1))
         release()
         assert all(work.wait() for work in works)

@@ -44,7 +44,7 @@ def on(client, value):
 
 
 def history(clients, compress):
-    """Of steps that are plain, weighted, accumulated, incomplete and not finite."""
+    """Return the results of plain, weighted, accumulated, incomplete and non-finite steps."""
     options = {"bucket_bytes": 1000, "sparse": ["table"], "compress": compress}
     group = [GradientReducer(client, on(client, PARAMS), **options) for client in clients]
     rng, results = np.random.default_rng(0), []
@@ -58,7 +58,8 @@ def history(clients, compress):
         given[0]["half"] = on(clients[0], grads[0]["half"].T).T
         given[1]["brain"] = grads[1]["brain"]
         outcomes = reduce(group, given, weights, sync=number != 2)
-        if number == 2:  # `put` reuses the gradients' memory from another stream
+        # `put` reuses the gradients' memory from another stream.
+        if number == 2:
             for client in filter(lambda client: client.device != "cpu", clients):
                 with cupy.cuda.Device(int(client.device.removeprefix("cuda:"))):
                     cupy.cuda.get_current_stream().synchronize()
@@ -83,7 +84,8 @@ def test_a_gradient_is_read_after_the_stream_that_was_current_when_it_was_added(
     first, second = (GradientReducer(c, on(c, {"w": np.zeros(64)})) for c in group)
     late, x = (put(np.full(64, k), group[0].device) for k in (8.0, 0.0))
     zeros = on(group[1], {"w": np.zeros(64)})
-    reduce([first, second], [{"w": x}, zeros], sync=False, weights=[1e-300] * 2)  # compiles
+    # This step compiles the kernels.
+    reduce([first, second], [{"w": x}, zeros], sync=False, weights=[1e-300] * 2)
     step = first.step(weight, sync)
     with held_stream() as release:
         assign(x, late)
@@ -114,12 +116,14 @@ def test_tensors_give_tensors_and_are_read_after_torchs_stream(group, torch_stre
 
 def test_a_state_is_read_after_the_stream_that_was_current_when_it_was_synced(group):
     late, x = (put(np.full(64, k), group[0].device) for k in (8.0, 0.0))
-    each(group, lambda client: train.sync_state(client, x, -client.rank))  # This compiles.
+    # This call compiles the kernels.
+    each(group, lambda client: train.sync_state(client, x, -client.rank))
     other = train.sync_state(group[1], None, -1)
     with held_stream() as release:
         assign(x, late)
         work = train.sync_state(group[0], x, 3)
-        with contextlib.suppress(TimeoutError):  # A call that does not wait gets time to read.
+        # A call that ignored the stream would read the zeros meanwhile.
+        with contextlib.suppress(TimeoutError):
             work.wait(1)
         release()
         for state, version in work.wait(PATIENCE), other.wait(PATIENCE):
