@@ -1,4 +1,4 @@
-"""Builds the C core. Where that fails the package still installs, and runs on its NumPy twin.
+"""Builds the C core. Where that fails the package still installs, with the Python executor.
 
 With `_COLLECTIVE_REQUIRE_CORE=1`, as in the Makefile, such a failure ends the installation.
 """

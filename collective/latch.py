@@ -1,4 +1,4 @@
-"""What a thread blocks on until another tells it to go on."""
+"""A latch blocks one thread until another opens it."""
 
 import contextlib
 import threading
@@ -6,16 +6,18 @@ from typing import Protocol
 
 
 class Latch(Protocol):
-    """For one waiter, which must not wait again once it has been let go."""
+    """A latch has one waiter, which must not wait again once it has been let go."""
 
     def wait(self, seconds: float, /) -> None:
         """Block until it is opened, or the time is up."""
 
     def open(self) -> None:
-        """From any thread, any number of times. It never blocks for long."""
+        """Let the waiter go. Any thread may call this any number of times, and it is quick."""
 
 
 class SleepingLatch:
+    """The `Latch` whose waiter only sleeps."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._lock.acquire()
@@ -24,5 +26,6 @@ class SleepingLatch:
         self._lock.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
 
     def open(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it is open already
+        # Releasing raises if the latch is open already.
+        with contextlib.suppress(RuntimeError):
             self._lock.release()

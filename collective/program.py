@@ -21,49 +21,75 @@ CALL_DIVISOR = 0
 
 
 class Kind(IntEnum):
-    SEND = 0  # one source, no target
-    RECV = 1  # no source, one target
-    REDUCE = (
-        2  # each target = (((s0 op s1) op s2) ...) / divisor; with one source, a copy or a cast
-    )
+    """A SEND has one source and no target, and a RECV has one target and no source.
+
+    A REDUCE sets each target to `(((s0 op s1) op s2) ...) / divisor`. With one source, that is a
+    copy or a cast.
+    """
+
+    SEND = 0
+    RECV = 1
+    REDUCE = 2
 
 
 class Place(NamedTuple):
-    """Where an instruction reads or writes."""
+    """Where an instruction reads or writes.
 
-    buffer: int  # an index into the call's buffers, or TEMPORARY
-    offset: (
-        int  # bytes into that buffer; for a temporary, the index of the instruction that writes it
-    )
+    Attributes:
+        buffer: An index into the call's buffers, or TEMPORARY.
+        offset: Bytes into that buffer or, for a temporary, the index of its writer.
+        weight: The index of a source's factor in the call's weights, or -1 if it has none.
+    """
+
+    buffer: int
+    offset: int
     format: Format
-    weight: int = -1  # for a source: the index of its factor in the call's weights, if it has one
+    weight: int = -1
 
 
 class Instruction(NamedTuple):
+    """A send, a receive or a reduction of `count` elements, `segment` of them in each step.
+
+    Attributes:
+        targets: They all have one format. A temporary is an instruction's only target.
+        after: The earlier instructions that it waits for, among them its temporaries' writers.
+        gated: Whether it waits until the nodes have agreed on the call.
+        peer: The node rank at the other end of a SEND or a RECV.
+        tag: The transfer's number among those from its sender to its receiver.
+        divisor: A REDUCE divides by this, or by the call's divisor if this is CALL_DIVISOR.
+    """
+
     kind: Kind
-    count: int  # type: ignore[assignment]  # elements, over all steps
-    segment: int  # elements in one step
+    count: int  # type: ignore[assignment]
+    segment: int
     sources: tuple[Place, ...] = ()
-    targets: tuple[
-        Place, ...
-    ] = ()  # all of one format; a temporary is an instruction's only target
-    after: tuple[
-        int, ...
-    ] = ()  # earlier instructions, among them the writers of its temporary sources
-    gated: bool = True  # it waits until the nodes have agreed on the call
-    peer: int = -1  # SEND and RECV: the other node's rank
-    tag: int = -1  # SEND and RECV: this transfer's number among those from its node to the other
+    targets: tuple[Place, ...] = ()
+    after: tuple[int, ...] = ()
+    gated: bool = True
+    peer: int = -1
+    tag: int = -1
     op: Op = Op.SUM
     accumulator: Format = Format.UINT8
-    # A REDUCE divides its result by this, or by the call's divisor if this is CALL_DIVISOR.
     divisor: int = 1
 
+    @property
+    def steps(self) -> int:
+        return -(-self.count // self.segment)
+
+    @property
+    def has_temporary(self) -> bool:
+        return bool(self.targets) and self.targets[0].buffer == TEMPORARY
+
     def elements(self, step: int) -> int:
-        """How many elements this instruction handles in `step`. With none, it is done at once."""
+        """Return how many elements it handles in `step`. With none, it is done at once."""
         return max(0, min(self.segment, self.count - step * self.segment))
 
+    def nbytes(self, place: Place, step: int) -> int:
+        """Return how many bytes of `place` it handles in `step`."""
+        return place.format.nbytes(self.elements(step))
+
     def start(self, place: Place, step: int) -> int:
-        """The byte of its buffer at which `place` starts in `step`."""
+        """Return the byte of its buffer at which `place` starts in `step`."""
         return place.offset + place.format.nbytes(step * self.segment)
 
 
@@ -73,8 +99,10 @@ class Program:
 
     In a `delegated` program the buffers may lie on a GPU. Its sends and receives then touch only
     temporaries, the temporaries lie in scratch memory that the device provides, and the executor
-    hands each REDUCE to the device. A reduced target may be one of its sources exactly; otherwise a
-    instruction's places do not overlap.
+    hands each REDUCE to the device.
+
+    A reduction's target may be one of its sources exactly. Otherwise an instruction's places do not
+    overlap.
     """
 
     instructions: tuple[Instruction, ...] = ()
@@ -83,20 +111,14 @@ class Program:
 
     @cached_property
     def steps(self) -> int:
-        return max(
-            (-(-instruction.count // instruction.segment) for instruction in self.instructions),
-            default=0,
-        )
+        return max((instruction.steps for instruction in self.instructions), default=0)
 
     @cached_property
     def scratch_offsets(self) -> tuple[int, ...]:
-        """Where each instruction's temporary starts within one step's scratch; last, that step's
-        size."""
+        """Each temporary starts at its offset in a step's scratch, whose size is the last item."""
         offsets = [0]
-        for instruction in self.instructions:
-            size = 0
-            if instruction.targets and instruction.targets[0].buffer == TEMPORARY:
-                size = instruction.targets[0].format.nbytes(instruction.elements(0))
+        for each in self.instructions:
+            size = each.nbytes(each.targets[0], 0) if each.has_temporary else 0
             offsets.append(offsets[-1] + -(-size // 256) * 256)
         return tuple(offsets)
 
@@ -105,6 +127,5 @@ class Program:
         return self.scratch_offsets[-1] * min(self.window, self.steps)
 
     def scratch_start(self, writer: int, step: int) -> int:
-        """The byte of a delegated call's scratch at which instruction `writer`'s temporary
-        starts."""
+        """Return where instruction `writer`'s temporary starts in a delegated call's scratch."""
         return (step % self.window) * self.scratch_offsets[-1] + self.scratch_offsets[writer]

@@ -23,7 +23,7 @@ try:
 except ImportError:
     CompiledExecutor = None
 
-# The C core over TCP and over shared memory, the twin, and the two in turn.
+# These are the C core over TCP and over shared memory, the Python executor, and the two in turn.
 FLAVOURS = ["tcp", "shm", "python", "mixed"]
 GROUP, DIGEST = 7, 0x1234_5678_9ABC
 ARENA_BYTES = 32 << 20
@@ -40,7 +40,7 @@ async def until(condition):
 
 
 async def ended(*tickets):
-    """Their states. Nobody drives, so the executors must progress on their own."""
+    """Return their states. Nobody drives, so the executors must progress on their own."""
     for ticket in tickets:
         await until(lambda ticket=ticket: ticket.state() != RUNNING)
     return [ticket.state() for ticket in tickets]
@@ -54,7 +54,7 @@ async def round_trip(a, b):
         await until(lambda receiver=receiver, heard=heard: len(receiver.messages) > heard)
 
 
-class Node:
+class Endpoint:
     """An executor, and a listener that writes down what it hears."""
 
     def __init__(self, rank, size):
@@ -88,7 +88,7 @@ class Node:
         return self.plan(program, **agreement).submit(call, buffers, (), 1.0, None, latest)
 
     def shared(self, values):
-        """A copy in this node's arena."""
+        """Return a copy in this node's arena."""
         array = np.frombuffer(self.arena, values.dtype, values.size, self._used)
         self._used += values.nbytes
         array[:] = values
@@ -107,7 +107,7 @@ class Cluster:
 
         Each node has a peer in the slot that is the peer's rank.
         """
-        nodes = [Node(rank, size) for rank in range(size)]
+        nodes = [Endpoint(rank, size) for rank in range(size)]
         self.nodes += nodes
         for node in nodes:
             if arenas:
@@ -163,7 +163,7 @@ def _loopback_pair():
 
 @pytest.fixture(params=FLAVOURS)
 async def cluster(request):
-    """Also fails the test if anything raises on the loop."""
+    """Make clusters, and fail the test if anything raises on the loop."""
     errors = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     made = Cluster(request.param)
@@ -176,7 +176,7 @@ def only(*flavours):
     return pytest.mark.parametrize("cluster", flavours, indirect=True)
 
 
-class Puppet:
+class FakePeer:
     """Plays a bare node's end of a connection, byte by byte. Its reads and writes never block."""
 
     def __init__(self, node, peer):
@@ -260,8 +260,9 @@ class _Rings:
             for side in (0, 1)
         ]
         self.outward, self.inward = sides[lower], sides[not lower]
-        self.lent, self.borrowed = self.outward[0][80:], self.inward[0][80:]  # the loans' serials
-        # The cookie, its address, and whether the reader has found it there.
+        # These are the serials of each side's valid zero-copy descriptors.
+        self.own_serials, self.their_serials = self.outward[0][80:], self.inward[0][80:]
+        # These are the cookie, its address, and whether the reader has found it there.
         self.own_cookie, self.their_cookie = self.outward[0][64:67], self.inward[0][64:67]
 
     def write(self, data):
@@ -298,7 +299,7 @@ def values(seed, count, dtype=np.float32):
 
 
 def total(arrays):
-    """The sum in rank order, in float32, rounded once."""
+    """Return the sum in rank order, in float32, rounded once."""
     result = arrays[0].astype(np.float32)
     for array in arrays[1:]:
         result = result + array.astype(np.float32)
@@ -329,8 +330,7 @@ class _Writer:
         return Place(buffer, self.format.nbytes(element), self.format)
 
     def add(self, kind, count, sources=(), targets=(), after=(), peer=-1, **fields):
-        """Returns the instruction's index. An int among the sources stands for that instruction's
-        temporary."""
+        """Return the new instruction's index. As a source, an index stands for its temporary."""
         index, tag = len(self.instructions), -1
         after = (*after, *(source for source in sources if isinstance(source, int)))
         sources = tuple(self._temporary(s) if isinstance(s, int) else s for s in sources)
@@ -389,7 +389,7 @@ def sending(peer, count, *, segment=None, window=4, gated=True):
 
 
 def moving(peer, nbytes):
-    """A send of plain bytes, which is lent whenever it can be."""
+    """Send plain bytes, which go by a zero-copy descriptor whenever they can."""
     source = Place(0, 0, Format.UINT8)
     return Program((Instruction(Kind.SEND, nbytes, nbytes, sources=(source,), peer=peer, tag=0),))
 

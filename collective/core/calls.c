@@ -1,7 +1,7 @@
-/* A call's life: the agreement, the window of steps, and the order of its tasks.
+/* Runs a call's agreement, opens its window of steps, and orders its tasks.
  *
- * Only call_settle ends a call, and only its last caller on the stack may use it: once a call has
- * ended, its owner may free it. */
+ * Only call_try_end ends a call, and nothing may use the call after it: once a call has ended, its
+ * submitter may free it. */
 #include <stdlib.h>
 
 #include "engine.h"
@@ -9,23 +9,23 @@
 /* With more calls than this in flight, none sends early: it bounds what a slow peer must hold. */
 #define MAX_EARLY_CALLS 64
 
-static Entry **entry_slot(Engine *engine, uint64_t group, uint64_t id) {
-    Entry **slot = &engine->entries[((group ^ id) * 0x9E3779B97F4A7C15u >> 40) % BUCKETS];
-    while (*slot && ((*slot)->group != group || (*slot)->id != id)) slot = &(*slot)->next;
-    return slot;
+static Entry **entry_ref(Engine *engine, uint64_t group, uint64_t id) {
+    Entry **ref = &engine->entries[((group ^ id) * 0x9E3779B97F4A7C15u >> 40) % BUCKETS];
+    while (*ref && ((*ref)->group != group || (*ref)->id != id)) ref = &(*ref)->next;
+    return ref;
 }
 
 Entry *entry_find(Engine *engine, uint64_t group, uint64_t id, int create) {
-    Entry **slot = entry_slot(engine, group, id);
-    if (!*slot && create && (*slot = malloc(sizeof(Entry))))
-        **slot = (Entry){.group = group, .id = id};
-    return *slot;
+    Entry **ref = entry_ref(engine, group, id);
+    if (!*ref && create && (*ref = malloc(sizeof(Entry))))
+        **ref = (Entry){.group = group, .id = id};
+    return *ref;
 }
 
 void entry_forget(Engine *engine, uint64_t group, uint64_t id) {
-    Entry **slot = entry_slot(engine, group, id), *entry = *slot;
+    Entry **ref = entry_ref(engine, group, id), *entry = *ref;
     if (!entry || entry->call) return;
-    *slot = entry->next;
+    *ref = entry->next;
     for (Frame *frame; (frame = queue_pop(&entry->early));) frame_free(frame);
     free(entry);
 }
@@ -36,7 +36,7 @@ void entries_forget_slot(Engine *engine, int slot) {
         for (Entry *entry = engine->entries[bucket]; entry; entry = entry->next) {
             Queue early = queue_take(&entry->early);
             for (Frame *frame; (frame = queue_pop(&early));) {
-                if (frame->peer == slot) frame_free(frame);
+                if (frame->slot == slot) frame_free(frame);
                 else queue_push(&entry->early, &frame->item);
             }
         }
@@ -58,7 +58,8 @@ static int plan_aborted(const Engine *engine, const Plan *plan) {
     return plan->epoch != engine->epoch || group_aborted(engine, plan->group);
 }
 
-/* All the calls are marked first, so that each queue is swept once and not once for each call. */
+/* Ends the calls of the aborted groups. They all get their outcome first, so that each queue is
+ * swept once and not once for each call. */
 void calls_abort(Engine *engine) {
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket]; entry; entry = entry->next)
@@ -66,11 +67,11 @@ void calls_abort(Engine *engine) {
                 plan_aborted(engine, entry->call->plan))
                 entry->call->outcome = ABORTED;
     reductions_withdraw(engine);
-    FOR_OPEN_LINKS (link, engine) link_withdraw(link, 1);
+    FOR_OPEN_CONNECTIONS (conn, engine) conn_withdraw(conn, 1);
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket], *next; entry; entry = next) {
             next = entry->next;
-            if (entry->call) call_settle(engine, entry->call);
+            if (entry->call) call_try_end(engine, entry->call);
             else if (group_aborted(engine, entry->group))
                 entry_forget(engine, entry->group, entry->id);
         }
@@ -79,7 +80,7 @@ void calls_abort(Engine *engine) {
 void group_abort(Engine *engine, uint64_t group) {
     if (group_aborted(engine, group)) return;
     uint64_t *grown = realloc(engine->aborted, (engine->naborted + 1) * sizeof *grown);
-    if (!grown) return engine_hang_up(engine); /* the only way left to keep the group aborted */
+    if (!grown) return engine_hang_up(engine); /* Nothing else would keep the group aborted. */
     engine->aborted = grown;
     engine->aborted[engine->naborted++] = group;
     calls_abort(engine);
@@ -98,7 +99,7 @@ static void task_ready(Engine *engine, Task *task) {
     Call *call = task->call;
     const Instruction *instr = task->instr;
     int empty = instr_elements(instr, task->step) == 0;
-    if (instr->kind == INSTR_RECV && !empty) return; /* it starts when its frame comes */
+    if (instr->kind == INSTR_RECV && !empty) return; /* It starts when its frame comes. */
     task->waits = -1;
     if (empty || instr->kind == INSTR_REDUCE) queue_push(&engine->ready, &task->item);
     else if (task->step < call->credits[instr->partner].may_send) send_segment(engine, task);
@@ -107,9 +108,9 @@ static void task_ready(Engine *engine, Task *task) {
 
 static void open_steps(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
-    while (call->opened < plan->steps && call->opened < call->base + call->slots) {
+    while (call->opened < plan->steps && call->opened < call->base + call->depth) {
         uint32_t step = call->opened++;
-        call->unfinished[step % call->slots] = plan->ninstrs;
+        call->unfinished[step % call->depth] = plan->ninstrs;
         for (int i = 0; i < plan->ninstrs; i++) {
             const Instruction *instr = &plan->instrs[i];
             Task *task = call_task(call, i, step);
@@ -130,9 +131,8 @@ static void grant_credit(Engine *engine, Call *call) {
         if (call->opened < partner->steps_from && call->opened - *granted < plan->window / 4)
             continue;
         *granted = call->opened;
-        send_header(
-            engine, partner->peer,
-            (Header){FRAME_CREDIT, .step = *granted, .group = plan->group, .call = call->id});
+        Header credit = {FRAME_CREDIT, .step = *granted, .group = plan->group, .call = call->id};
+        send_header(engine, partner->slot, credit);
     }
 }
 
@@ -156,11 +156,18 @@ void task_finish(Engine *engine, Task *task) {
         Task *next = call_task(call, instr->next[i], step);
         if (next->waits > 0 && --next->waits == 0) task_ready(engine, next);
     }
-    if (--call->unfinished[step % call->slots] > 0) return;
-    while (call->base < call->opened && call->unfinished[call->base % call->slots] == 0)
+    if (--call->unfinished[step % call->depth] > 0) return;
+    while (call->base < call->opened && call->unfinished[call->base % call->depth] == 0)
         call->base++;
     open_steps(engine, call);
     grant_credit(engine, call);
+}
+
+/* Finishes a task that may be its call's last, after which neither may be used. */
+void task_complete(Engine *engine, Task *task) {
+    Call *call = task->call;
+    if (call->outcome == RUNNING) task_finish(engine, task);
+    call_try_end(engine, call);
 }
 
 void call_agree(Engine *engine, Call *call) {
@@ -175,7 +182,8 @@ void call_agree(Engine *engine, Call *call) {
 }
 
 /* In round k a node votes to the one 2^k places on, once it has heard all earlier rounds, so after
- * the last round it has heard, by hearsay, from everybody. Mismatch needs no such patience. */
+ * the last round it has heard, at first or second hand, from every node. A mismatch goes to all the
+ * rounds' recipients at once. */
 static void vote(Engine *engine, Call *call, int mismatch) {
     const Plan *plan = call->plan;
     for (; call->votes_sent < plan->rounds; call->votes_sent++) {
@@ -206,10 +214,9 @@ void call_hear_vote(Engine *engine, Call *call, const Header *heard) {
 }
 
 static void publish_outcome(Engine *engine, Call *call, int outcome) {
-    Note event = {
-        .kind = EVENT_FINISHED, .detail = outcome, .group = call->plan->group, .id = call->id};
+    Event event = {.kind = EVENT_FINISHED, call->plan->group, call->id, .detail = outcome};
     int watched = atomic_exchange(&call->state, outcome) == WATCHED;
-    if (watched || outcome != DONE) engine_tell(engine, event);
+    if (watched || outcome != DONE) engine_emit(engine, event);
     if (atomic_load(&engine->waiters)) {
         pthread_mutex_lock(&engine->lock);
         pthread_cond_broadcast(&engine->changed);
@@ -221,10 +228,10 @@ void call_start(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     uint64_t group = plan->group, id = call->id;
     if (plan_aborted(engine, plan)) return publish_outcome(engine, call, ABORTED);
-    call->slots = plan->steps < plan->window ? plan->steps : plan->window;
-    size_t tasks = (size_t)call->slots * plan->ninstrs * sizeof(Task);
+    call->depth = plan->steps < plan->window ? plan->steps : plan->window;
+    size_t tasks = (size_t)call->depth * plan->ninstrs * sizeof(Task);
     size_t credits = plan->npartners * sizeof(Credit);
-    call->tasks = malloc(tasks + credits + call->slots * sizeof(int) + 1);
+    call->tasks = malloc(tasks + credits + call->depth * sizeof(int) + 1);
     Entry *entry = call->tasks ? entry_find(engine, group, id, 1) : NULL;
     if (!entry || entry->call) {
         free(call->tasks);
@@ -243,26 +250,28 @@ void call_start(Engine *engine, Call *call) {
     vote(engine, call, plan->mismatches);
     if (call->outcome == RUNNING) open_steps(engine, call);
     int replay = entry->early.head != NULL;
-    call_settle(engine, call);
+    call_try_end(engine, call);
     if (replay) entry_replay(engine, group, id);
 }
 
+/* Gives a call its outcome, and takes its tasks out of every queue. */
 void call_stop(Engine *engine, Call *call, int outcome) {
     if (call->outcome != RUNNING) return;
     call->outcome = outcome;
-    if (!call->agreed && !call->early) return; /* none of its tasks has started */
+    if (!call->agreed && !call->early) return; /* None of its tasks has started. */
     reductions_withdraw(engine);
     for (int i = 0; i < call->plan->npartners; i++)
-        link_withdraw(&engine->links[call->plan->partners[i].peer], call->agreed);
+        conn_withdraw(&engine->conns[call->plan->partners[i].slot], call->agreed);
 }
 
-void call_settle(Engine *engine, Call *call) {
+/* Ends the call if it is done, or if it has stopped and no worker or device has a task of it. */
+void call_try_end(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     if (call->outcome == RUNNING) {
         if (call->base < plan->steps || !heard_all(call)) return;
         call->outcome = DONE;
     } else {
-        if (call->away) return;
+        if (call->offloaded) return;
         for (uint32_t step = call->base; step < call->opened; step++)
             for (int i = 0; i < plan->ninstrs; i++) task_release(engine, call_task(call, i, step));
     }

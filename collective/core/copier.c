@@ -5,7 +5,8 @@
 #include <time.h>
 
 #define LEAST_TIMED_BYTES ((size_t)32 << 10)
-#define SPAN_BYTES ((size_t)1 << 20) /* once round a ring */
+/* A span goes once round a ring. */
+#define SPAN_BYTES ((size_t)1 << 20)
 #define TRIAL_EVERY_SECONDS 0.05
 
 double monotonic(void) {
@@ -17,7 +18,7 @@ double monotonic(void) {
 #ifdef __x86_64__
 #include <immintrin.h>
 
-/* Whole cache lines of the target, by one of these stores. */
+/* Defines a copy that writes whole cache lines of the target with the given store. */
 #define COPY_LINES(name, store)                                                                    \
     __attribute__((target("avx"))) static void name(char *to, const char *from, size_t bytes) {    \
         size_t done = -(uintptr_t)to % 64;                                                         \
@@ -42,7 +43,7 @@ void copy_bytes(char *to, const char *from, size_t bytes) {
 static void end_span(Copier *copier, double now) {
     double *costs = copier->seconds_per_byte;
     int was = copier->streaming;
-    if (copier->settled) {
+    if (copier->warm) {
         costs[was] = copier->best;
         copier->streaming = costs[1] * copier->handicap < costs[0];
         if (now >= copier->next_trial) {
@@ -50,7 +51,7 @@ static void end_span(Copier *copier, double now) {
             copier->next_trial = now + TRIAL_EVERY_SECONDS;
         }
     }
-    copier->settled = copier->streaming == was;
+    copier->warm = copier->streaming == was;
     copier->bytes = 0;
 }
 

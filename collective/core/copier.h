@@ -1,28 +1,31 @@
-/* Bulk copies. */
+/* Copies bytes in bulk. */
 #ifndef COLLECTIVE_COPIER_H
 #define COLLECTIVE_COPIER_H
 
 #include <stddef.h>
 
-/* As memcpy. The C library's uses `rep movsb`, which on some CPUs runs at a fraction of its speed
- * if the two addresses are a few bytes apart within their pages, as arrays from malloc often are.
- */
+/* Copies as memcpy does. The C library's uses `rep movsb`, which on some CPUs runs at a fraction of
+ * its speed if the two addresses are a few bytes apart within their pages, as arrays from malloc
+ * often are. */
 void copy_bytes(char *to, const char *from, size_t bytes);
 
 /* Copies in whichever of two ways is faster just now. All zeros but the handicap is a valid start.
  *
  * An ordinary store must first fetch its cache line. That is quick from a cache that this core
  * shares, and several times slower from memory or from a core on another die, where a streaming
- * store, which goes straight to memory, wins. Processes move, so both are timed again and again. */
+ * store, which bypasses the cache, wins. Processes move, so both are timed again and again. */
 typedef struct {
-    double handicap; /* streaming also sends the reader to memory, which no clock here shows */
-    double seconds_per_byte[2]; /* of ordinary and of streaming stores, when last timed */
-    double best, next_trial;    /* `best` is the least cost in the current span */
-    size_t bytes;               /* of that span, so far */
-    int streaming, settled;
+    /* Streaming also sends the reader to memory, which no clock here shows. */
+    double handicap;
+    /* These are the costs of ordinary and of streaming stores, when they were last timed. */
+    double seconds_per_byte[2];
+    /* `best` is the least cost in the current span, of which `bytes` have been copied. */
+    double best, next_trial;
+    size_t bytes;
+    int streaming, warm;
 } Copier;
 
-/* Whether ordinary stores are known, from a recent trial, to be the faster way. */
+/* Returns whether ordinary stores are known, from a recent trial, to be the faster way. */
 static inline int copier_finds_cache_near(const Copier *copier, double now) {
     return !copier->streaming && now < copier->next_trial;
 }

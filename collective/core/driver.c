@@ -1,4 +1,4 @@
-/* Who drives the engine, and when it sleeps.
+/* Decides who drives the engine, and when the driver sleeps.
  *
  * A caller that waits for a result drives, which saves it two thread switches. The engine's thread
  * drives whenever no caller does. Between two drives that thread is
@@ -19,40 +19,44 @@
 #include "engine.h"
 
 #define DOZE_MILLISECONDS 1
-/* How long a driver without work keeps looking: first without a pause, then giving way to other
- * threads. The engine's thread never gives way: a busy Python thread would keep the core. */
+/* A driver without work keeps looking for this long: first without a pause, then giving way to
+ * other threads. The engine's thread never gives way: a busy Python thread would keep the core. */
 #define EAGER_SECONDS 20e-6
 #define CALLER_SPIN_SECONDS 1e-3
 #define THREAD_SPIN_SECONDS 50e-6
-#define BULK_SPIN_SECONDS 250e-6 /* longer than a peer takes over a segment */
-#define MAX_WAIT_SECONDS 1e9     /* for ever, as far as a timespec goes */
+/* This is longer than a peer takes over a segment. */
+#define BULK_SPIN_SECONDS 250e-6
+/* This stands for an endless wait, and fits a timespec. */
+#define MAX_WAIT_SECONDS 1e9
 
 static int running(const Call *call) { return call_state(call) == RUNNING; }
 
-static void rouse(Engine *engine) {
+static void wake_thread(Engine *engine) {
     engine->thread_state = AWAKE;
-    eventfd_write(engine->thread_bell, 1);
+    eventfd_write(engine->thread_wakeup, 1);
 }
 
+/* Tells the driver, under the lock, that work is pending. Only urgent work ends a doze. */
 void engine_alert(Engine *engine, int urgent) {
-    atomic_store_explicit(&engine->mail, 1, memory_order_relaxed);
+    atomic_store_explicit(&engine->pending, 1, memory_order_relaxed);
     engine->urged |= urgent;
     if (engine->stopped) return;
     if (engine->driver_sleeps) {
         engine->driver_sleeps = 0;
-        eventfd_write(engine->driver_bell, 1);
+        eventfd_write(engine->driver_wakeup, 1);
     } else if (engine->driver == NOBODY && engine->thread_state != AWAKE) {
-        if (urgent || engine->thread_state != DOZING) rouse(engine);
+        if (urgent || engine->thread_state != DOZING) wake_thread(engine);
     }
 }
 
-/* Returns 0, and leaves the note to the caller, if the engine has stopped. */
-int engine_command(Engine *engine, Note *note) {
+/* Returns 0, and leaves the command to the caller, if the engine has stopped. */
+int engine_command(Engine *engine, Command *command) {
     pthread_mutex_lock(&engine->lock);
     int accepted = !engine->stopped;
     if (accepted) {
-        queue_push(&engine->inbox, &note->item);
-        engine_alert(engine, note->kind != DO_START); /* a new call's maker may be about to wait */
+        queue_push(&engine->inbox, &command->item);
+        /* A new call is not urgent, since its submitter may be about to wait, and so to drive. */
+        engine_alert(engine, command->kind != DO_START);
     }
     pthread_mutex_unlock(&engine->lock);
     return accepted;
@@ -79,14 +83,14 @@ void engine_release(Engine *engine, Call *call) {
 }
 
 static int milliseconds_to_sleep(const Engine *engine, double deadline) {
-    double seconds = fmin(deadline - engine->now, engine->pulse);
+    double seconds = fmin(deadline - engine->now, engine->heartbeat_interval);
     return seconds <= 0 ? 0 : (int)ceil(fmin(seconds, 3600) * 1e3);
 }
 
 static void sleep_as_driver(Engine *engine, double deadline) {
     if (engine_arm(engine)) {
         pthread_mutex_lock(&engine->lock);
-        int sleeps = engine->driver_sleeps = !engine->mail && !engine->stopped;
+        int sleeps = engine->driver_sleeps = !engine->pending && !engine->stopped;
         pthread_mutex_unlock(&engine->lock);
         if (sleeps) {
             engine_poll(engine, milliseconds_to_sleep(engine, deadline));
@@ -98,7 +102,7 @@ static void sleep_as_driver(Engine *engine, double deadline) {
     engine_disarm(engine);
 }
 
-/* Returns its deadline. */
+/* Drives until the call ends or the time is up. Returns the deadline that it worked to. */
 static double drive_for(Engine *engine, Call *call, double seconds) {
     engine_disarm(engine);
     engine_pass(engine);
@@ -113,15 +117,15 @@ static double drive_for(Engine *engine, Call *call, double seconds) {
 
 static int may_drive(const Engine *engine) { return engine->driver == NOBODY && !engine->stopped; }
 
-static int has_work(const Engine *engine) { return engine->active || engine->mail; }
+static int has_work(const Engine *engine) { return engine->active || engine->pending; }
 
-static int has_output(const Engine *engine) {
-    FOR_OPEN_LINKS (link, engine)
-        if (link_has_output(link)) return 1;
+static int has_output(Engine *engine) {
+    FOR_OPEN_CONNECTIONS (conn, engine)
+        if (conn_has_output(conn)) return 1;
     return 0;
 }
 
-/* Called, and returns, with the lock held. Returns the seconds that are left. */
+/* Waits, under the lock, for the call's end or a turn to drive. Returns the seconds left. */
 static double wait_for_driver(Engine *engine, Call *call, double seconds) {
     double deadline = monotonic() + seconds, whole = floor(deadline);
     struct timespec until = {(time_t)whole, (long)((deadline - whole) * 1e9)};
@@ -140,17 +144,17 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
     if (!may_drive(engine)) seconds = wait_for_driver(engine, call, seconds);
     if (may_drive(engine) && running(call)) {
         engine->driver = CALLER;
-        /* A sleeping thread counts on bells that this drive will take for itself. */
-        if (engine->thread_state == SLEEPING) rouse(engine);
+        /* A sleeping thread counts on wakeups that this drive will take for itself. */
+        if (engine->thread_state == SLEEPING) wake_thread(engine);
         pthread_mutex_unlock(&engine->lock);
         double deadline = drive_for(engine, call, seconds);
         int unsent = has_output(engine);
         pthread_mutex_lock(&engine->lock);
         engine->driver = NOBODY;
-        engine->waits++; /* so that a parked thread wakes only to doze */
+        engine->waits++; /* A parked thread then wakes only to doze. */
         engine->urged = unsent || (engine->urged && has_work(engine));
         if (engine->thread_state == PARKED || (engine->urged && engine->thread_state == DOZING))
-            rouse(engine);
+            wake_thread(engine);
         if (engine->waiters) pthread_cond_broadcast(&engine->changed);
         if (engine->stopped) wait_for_driver(engine, call, fmax(deadline - monotonic(), 0));
     }
@@ -159,7 +163,7 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
 }
 
 /* Drives until nothing has happened for a while, or a caller wants to. Returns whether the peers
- * will now ring.
+ * will now send wakeups.
  *
  * In a large call it waits awake only for as long as it has worked. So it keeps up with a fast
  * peer, and on a slow link it leaves the core to the user's computation. */
@@ -180,14 +184,14 @@ static int drive_while_busy(Engine *engine) {
     return 0;
 }
 
-/* Called, and returns, with the lock held. */
+/* Puts the engine's thread to sleep. The lock is held before and after, but not meanwhile. */
 static void rest(Engine *engine, int state, int milliseconds) {
-    struct pollfd watched[] = {{engine->thread_bell, POLLIN, 0}, {engine->poller, POLLIN, 0}};
-    eventfd_t rings;
+    struct pollfd watched[] = {{engine->thread_wakeup, POLLIN, 0}, {engine->poller, POLLIN, 0}};
+    eventfd_t count;
     engine->thread_state = state;
     pthread_mutex_unlock(&engine->lock);
     poll(watched, state == SLEEPING ? 2 : 1, milliseconds);
-    if (watched[0].revents) eventfd_read(engine->thread_bell, &rings);
+    if (watched[0].revents) eventfd_read(engine->thread_wakeup, &count);
     pthread_mutex_lock(&engine->lock);
     engine->thread_state = AWAKE;
 }
@@ -201,7 +205,7 @@ static void *run(void *argument) {
         if (engine->driver != NOBODY) {
             rest(engine, callers ? DOZING : PARKED, callers ? DOZE_MILLISECONDS : -1);
         } else if (engine->waiters) {
-            engine->urged |= has_work(engine); /* so that the caller hands the work back */
+            engine->urged |= has_work(engine); /* The caller then hands the work back. */
             rest(engine, DOZING, DOZE_MILLISECONDS);
         } else if (callers && !engine->urged && !has_work(engine)) {
             rest(engine, DOZING, DOZE_MILLISECONDS);
@@ -213,7 +217,7 @@ static void *run(void *argument) {
             engine->driver = NOBODY;
             engine->urged &= has_work(engine);
             if (engine->waiters) pthread_cond_broadcast(&engine->changed);
-            if (armed && !engine->mail && !engine->stopped)
+            if (armed && !engine->pending && !engine->stopped)
                 rest(engine, SLEEPING, milliseconds_to_sleep(engine, INFINITY));
         }
     }
@@ -248,7 +252,7 @@ void engine_stop(Engine *engine) {
     }
     engine_alert(engine, 1);
     engine->stopped = 1;
-    rouse(engine);
+    wake_thread(engine);
     pthread_cond_broadcast(&engine->has_jobs);
     atomic_fetch_add(&engine->waiters, 1);
     while (engine->driver != NOBODY) pthread_cond_wait(&engine->changed, &engine->lock);
@@ -258,17 +262,17 @@ void engine_stop(Engine *engine) {
     if (engine->has_thread) pthread_join(engine->thread, NULL);
     for (int i = 0; i < engine->nworkers; i++) pthread_join(engine->workers[i], NULL);
     engine_disarm(engine);
-    engine_pass(engine); /* the commands that came first */
+    engine_pass(engine); /* This runs the commands that came before the stop. */
     engine_hang_up(engine);
     do engine_pass(engine);
-    while (engine->mail);
-    FOR_OPEN_LINKS (link, engine) link_lose(engine, link, 0);
+    while (engine->pending);
+    FOR_OPEN_CONNECTIONS (conn, engine) conn_lose(engine, conn, 0);
     engine_pass(engine); /* This frees the connections. */
     for (int i = 0; i < SIZE_CLASSES; i++)
         for (Item *block; (block = queue_pop(&engine->spare[i]));) free(block);
     pthread_mutex_lock(&engine->lock);
-    int *descriptors[] = {&engine->poller, &engine->driver_bell, &engine->thread_bell,
-                          &engine->event_bell};
+    int *descriptors[] = {&engine->poller, &engine->driver_wakeup, &engine->thread_wakeup,
+                          &engine->event_wakeup};
     for (int i = 0; i < 4; i++) {
         if (*descriptors[i] >= 0) close(*descriptors[i]);
         *descriptors[i] = -1;

@@ -1,14 +1,15 @@
-/* The executor: runs every active call's instructions, interleaved, over all of a node's
- * connections.
+/* The engine runs the instructions of every active call, interleaved, over a node's connections.
  *
  * One thread at a time is the driver: the engine's own, or a caller that waits for a result. The
- * driver alone touches the links and the calls. Everybody else leaves it a command in the inbox.
- * None of this needs the GIL.
+ * driver alone touches the open connections and the calls. Every other thread leaves it a command
+ * in the inbox, and it answers with events. None of this needs the GIL.
  *
- *   engine.c   one pass over everything, and the inbox      calls.c    agreement, steps and tasks
- *   driver.c   who drives, and when it sleeps               reductions.c    arithmetic and
- * temporaries outbound.c frames to a connection                             inbound.c  frames from
- * a connection
+ *   engine.c       keeps the table of connections, runs commands, and makes one pass over all work.
+ *   driver.c       decides who drives, and when the driver sleeps.
+ *   calls.c        runs a call's agreement, opens its steps, and orders its tasks.
+ *   reductions.c   does the arithmetic, and keeps the temporaries.
+ *   outbound.c     writes frames to a connection.
+ *   inbound.c      reads frames from a connection.
  */
 #ifndef COLLECTIVE_ENGINE_H
 #define COLLECTIVE_ENGINE_H
@@ -20,7 +21,7 @@
 #include "stream.h"
 #include "wire.h"
 
-/* An intrusive first-in, first-out list of structs that begin with `next`. */
+/* An intrusive first-in, first-out list of structs that begin with an Item. */
 typedef struct Item {
     struct Item *next;
 } Item;
@@ -48,25 +49,37 @@ static inline Queue queue_take(Queue *queue) {
     return taken;
 }
 
-/* The states of transport/executor.py, and WATCHED: running, with an event wanted at its end. */
+/* These are the states of transport/executor.py. WATCHED is RUNNING with an event at the end. */
 enum { RUNNING, DONE, MISMATCHED, ABORTED, NO_MEMORY, WATCHED };
+
+/* transport/compiled.py repeats the next two lines. The commands of the third hold pointers. */
 enum { EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE };
-/* transport/compiled.py repeats the events and the first line of commands, which hold only numbers.
- */
 enum { DO_BEGIN_EPOCH, DO_ABORT, DO_FORGET, DO_RESUME, DO_DISCONNECT, DO_HANG_UP };
 enum { DO_POST = DO_HANG_UP + 1, DO_CONNECT, DO_START };
 
 typedef struct Call Call;
 
-/* A command for the driver, or an event for Python. */
+/* A command for the driver, or an event for Python. Each kind uses some of the fields:
+ *
+ *   kind                  group   id      number        detail    seconds     data
+ *   BEGIN_EPOCH                   epoch   workers       crowded   heartbeat
+ *   ABORT                 group
+ *   FORGET                group   call
+ *   FINISHED              group   call                  state
+ *   REDUCE, RESUME        group   call    instruction   step
+ *   CONNECT, DISCONNECT                   slot
+ *   LOST                                  slot          errno
+ *   POST, MESSAGE                         slot          length                bytes, which it owns
+ *   START                                                                     call
+ */
 typedef struct {
     Item item;
-    int kind, number; /* `number` is a peer, or an instruction */
-    uint32_t detail;  /* a state, an errno, a step or a message's length */
+    int kind;
     uint64_t group, id;
+    uint32_t number, detail;
     double seconds;
-    void *data; /* a call to start, or a message, which the note owns */
-} Note;
+    void *data;
+} Command, Event;
 
 /* One instruction in one step. */
 typedef struct {
@@ -74,8 +87,9 @@ typedef struct {
     Call *call;
     const Instruction *instr;
     uint32_t step;
-    int waits;   /* what must still happen before it can run; -1 once it has started */
-    int readers; /* uses of its temporary that are still to come */
+    /* `waits` counts what must happen before the task can run, and is -1 once it has started.
+     * `readers` counts the uses of its temporary that are still to come. */
+    int waits, readers;
     Piece temporary;
 } Task;
 
@@ -84,41 +98,51 @@ typedef struct {
     size_t count;
 } Buffer;
 
+/* This node may send a partner the steps below `may_send`, and has granted it those below
+ * `granted`. */
 typedef struct {
-    uint32_t may_send,
-        granted; /* steps: the partner's credit to this node, and this node's to it */
+    uint32_t may_send, granted;
 } Credit;
 
-/* Its owner fills in the first part, and may free it once `state` is neither RUNNING nor WATCHED.
- */
+/* The submitter fills in the first part. It may free the call once call_state is not RUNNING. */
 struct Call {
     const Plan *plan;
     uint64_t id;
     Buffer *buffers;
     double *weights, divisor;
     char *scratch;
-    uint32_t latest; /* the last rank known to have made the call */
+    /* This is the last rank known to have made the call. */
+    uint32_t latest;
     _Atomic int state;
-    Note start;
+    Command start;
 
-    int early, agreed, outcome; /* `outcome` is RUNNING until the call begins to stop */
+    /* An `early` call runs its ungated instructions before the agreement. `outcome` is RUNNING
+     * until the call begins to stop. */
+    int early, agreed, outcome;
     int votes_sent;
-    double started, waited; /* `waited` is for the other nodes to make the call */
+    /* `waited` is how long the other nodes took to make the call. */
+    double started, waited;
     uint32_t votes_heard;
-    uint32_t base, opened, slots; /* steps [base, opened) are open; step k uses slot k % slots */
-    int away;                     /* tasks with a worker or a device */
-    Task *tasks;                  /* by slot, then instruction */
-    int *unfinished;              /* by slot */
-    Credit *credits;              /* by partner */
+    /* Steps [base, opened) are open. Step k has row k % depth of `tasks` and of `unfinished`. */
+    uint32_t base, opened, depth;
+    /* This many tasks are with a worker or a device. */
+    int offloaded;
+    Task *tasks;
+    int *unfinished;
+    /* There is a credit for each of the plan's partners. Sends beyond it wait in the queue. */
+    Credit *credits;
     Queue uncredited;
 };
 
 typedef struct {
     Item item;
     Header header;
-    int peer;
-    size_t done; /* bytes of header and payload that were written */
-    Task *task;  /* the send that it serves; its payload is then borrowed, unless it is a loan */
+    /* An inbound frame came from this slot. */
+    int slot;
+    /* This many bytes of an outbound frame's header and payload have been written. */
+    size_t done;
+    /* If the frame serves a send, it borrows that task's memory. Otherwise it owns its payload. */
+    Task *task;
     Cursor payload;
     Piece owned;
 } Frame;
@@ -131,27 +155,31 @@ typedef struct Entry {
     Queue early;
 } Entry;
 
-/* Control frames go first. Then segments that carry on a step, while they are still in cache. */
+/* Control frames go first. Segments that carry a step onward follow, while they are in cache. */
 enum { QUEUE_CONTROL, QUEUE_ONWARD, QUEUE_FRESH, QUEUE_COUNT };
 
+/* A slot is `in_use` from engine_connect until its EVENT_LOST. Within that time it is `open` from
+ * the driver's running of `install` until conn_lose. */
 typedef struct {
     Item item;
     _Atomic int in_use;
-    Note install;
+    Command install;
     Stream stream;
-    int peer, open;
+    int slot, open;
     double last_sent;
     _Atomic double last_heard;
     Queue queued[QUEUE_COUNT], sending;
-    Task **loans; /* by slot */
+    /* The send whose zero-copy descriptor has serial s waits at s % MAX_DESCRIPTORS for its ACK. */
+    Task **unacked;
     uint64_t last_serial;
-    unsigned reads; /* passes in a row that found something to read */
-    /* The payload that is being read: to a task's place, to a frame of our own, or to nowhere. */
+    /* This many passes in a row have found something to read. */
+    unsigned reads;
+    /* The `missing` bytes of a payload go to a task's target, to a frame of ours, or nowhere. */
     size_t missing;
     Cursor sink;
     Task *receiving;
     Frame *collecting;
-} Link;
+} Connection;
 
 #define BUCKETS 4096
 #define SIZE_CLASSES 40
@@ -161,18 +189,21 @@ enum { NOBODY, THREAD, CALLER };
 enum { AWAKE, DOZING, SLEEPING, PARKED };
 
 typedef struct {
-    /* Fixed once the engine has started. */
+    /* These are fixed once the engine has started. The wakeups are eventfds. */
     char *arena;
     size_t arena_bytes;
-    int poller, driver_bell, thread_bell, event_bell;
+    int poller, driver_wakeup, thread_wakeup, event_wakeup;
 
-    /* The driver's. */
-    Link *links, *links_end;
+    /* These belong to the driver. No connection from `conns_end` on is open, and the `closed` ones
+     * are freed at the end of the pass. */
+    Connection *conns_end;
     Queue closed;
     int64_t epoch;
     int nsockets, crowded;
-    double pulse;
+    /* A quiet connection gets a heartbeat within two of these intervals and a tick. */
+    double heartbeat_interval;
     Entry *entries[BUCKETS];
+    /* `active` counts the calls, and `bulky` those of more than one step. */
     int active, bulky, armed, hanging_up;
     Queue ready;
     uint64_t *aborted;
@@ -181,15 +212,19 @@ typedef struct {
     size_t spare_bytes;
     double now, next_tick;
 
-    /* Under `lock`. */
+    /* These are guarded by `lock`, but the atomic ones may be read without it. `pending` says that
+     * the inbox or a queue of jobs has something for the driver. */
     pthread_mutex_t lock;
     pthread_cond_t changed, has_jobs;
     Queue inbox, events, jobs, jobs_done;
-    _Atomic int mail, waiters, stopped; /* also read without the lock */
+    _Atomic int pending, waiters, stopped;
     int driver, driver_sleeps, thread_state, urged;
     unsigned long waits;
     int has_thread, nworkers, busy_workers, max_workers;
     pthread_t thread, workers[MAX_WORKERS];
+
+    /* The table never moves, and its pages take memory only once their slots are used. */
+    Connection conns[MAX_SLOTS];
 } Engine;
 
 /* engine.c */
@@ -200,20 +235,20 @@ int engine_pass(Engine *engine);
 void engine_poll(Engine *engine, int milliseconds);
 int engine_arm(Engine *engine);
 void engine_disarm(Engine *engine);
-void engine_resume(Engine *engine, const Note *note);
+void engine_resume(Engine *engine, const Command *command);
 void engine_hang_up(Engine *engine);
-void note_free(Note *note);
-void engine_tell(Engine *engine, Note event);
-void link_lose(Engine *engine, Link *link, int error);
+void command_free(Command *command);
+void engine_emit(Engine *engine, Event event);
+void conn_lose(Engine *engine, Connection *conn, int error);
 
 /* driver.c. Any thread may call these. */
 int engine_start(Engine *engine);
 void engine_stop(Engine *engine);
-int engine_command(Engine *engine, Note *note);
+int engine_command(Engine *engine, Command *command);
 int engine_wait(Engine *engine, Call *call, double seconds);
 int engine_watch(Engine *engine, Call *call);
 void engine_release(Engine *engine, Call *call);
-void engine_alert(Engine *engine, int urgent); /* under the lock: there is mail */
+void engine_alert(Engine *engine, int urgent);
 int start_thread(pthread_t *thread, void *(*run)(void *), Engine *engine, const char *name);
 
 /* calls.c */
@@ -223,18 +258,19 @@ void entries_forget_slot(Engine *engine, int slot);
 int group_aborted(const Engine *engine, uint64_t group);
 void group_abort(Engine *engine, uint64_t group);
 void groups_expire(Engine *engine);
-void calls_abort(Engine *engine); /* those of the aborted groups */
+void calls_abort(Engine *engine);
 void call_start(Engine *engine, Call *call);
 void call_stop(Engine *engine, Call *call, int outcome);
-void call_settle(Engine *engine, Call *call);
+void call_try_end(Engine *engine, Call *call);
 void call_hear_vote(Engine *engine, Call *call, const Header *vote);
 void call_agree(Engine *engine, Call *call);
 void call_credit(Engine *engine, Call *call, int partner, uint32_t steps);
 void task_finish(Engine *engine, Task *task);
+void task_complete(Engine *engine, Task *task);
 
-#define FOR_OPEN_LINKS(link, engine)                                                               \
-    for (Link *link = (engine)->links; link < (engine)->links_end; link++)                         \
-        if (link->open)
+#define FOR_OPEN_CONNECTIONS(conn, engine)                                                         \
+    for (Connection *conn = (engine)->conns; conn < (engine)->conns_end; conn++)                   \
+        if (conn->open)
 
 static inline int call_state(const Call *call) {
     int state = atomic_load(&call->state);
@@ -242,7 +278,7 @@ static inline int call_state(const Call *call) {
 }
 
 static inline Task *call_task(const Call *call, int instr, uint32_t step) {
-    return &call->tasks[(size_t)(step % call->slots) * call->plan->ninstrs + instr];
+    return &call->tasks[(size_t)(step % call->depth) * call->plan->ninstrs + instr];
 }
 
 static inline int task_withdrawn(const Task *task) {
@@ -265,19 +301,18 @@ void reductions_withdraw(Engine *engine);
 /* outbound.c */
 Frame *frame_new(Header header);
 void frame_free(Frame *frame);
-int cursor_parts(Cursor cursor, size_t bytes, struct iovec *parts, int room, size_t *covered);
-void cursor_advance(Cursor *cursor, size_t bytes);
-void send_header(Engine *engine, int peer, Header header);
-void send_message(Engine *engine, int peer, char *data, uint32_t length);
+int cursor_parts(Cursor *from, size_t bytes, struct iovec *parts, int room, size_t *covered);
+void send_header(Engine *engine, int slot, Header header);
+void send_message(Engine *engine, int slot, char *data, uint32_t length);
 void send_segment(Engine *engine, Task *task);
-void loan_returned(Engine *engine, Link *link, const Header *header);
-int link_flush(Engine *engine, Link *link);
-int link_has_output(const Link *link);
-void link_revoke(Link *link);
-void link_withdraw(Link *link, int with_loans);
+void zero_copy_acked(Engine *engine, Connection *conn, const Header *header);
+int conn_flush(Engine *engine, Connection *conn);
+int conn_has_output(const Connection *conn);
+void conn_revoke(Connection *conn);
+void conn_withdraw(Connection *conn, int revoke);
 
 /* inbound.c */
-int link_receive(Engine *engine, Link *link);
+int conn_receive(Engine *engine, Connection *conn);
 void entry_replay(Engine *engine, uint64_t group, uint64_t id);
 
 #endif

@@ -6,25 +6,29 @@
 #include "engine.h"
 
 #define MAX_PARTS 128
-#define PASS_BYTES ((size_t)96 << 10)  /* what one connection may take of a pass */
-#define CACHED_BYTES ((size_t)8 << 20) /* a smaller result is likely to fit in the cache */
+/* One connection may read this much in a pass. */
+#define PASS_BYTES ((size_t)96 << 10)
+/* A result smaller than this is likely to fit in the cache. */
+#define CACHED_BYTES ((size_t)8 << 20)
 
+/* A frame is taken now, kept for later, dropped, or refused, which ends its connection. */
 typedef enum { TAKE, KEEP, DROP, REFUSE } Verdict;
 
 static size_t task_bytes(const Task *task) {
     return format_bytes(task->instr->targets->format, instr_elements(task->instr, task->step));
 }
 
-static int well_formed(const Link *link, const Header *header) {
-    int shared = stream_shared(&link->stream);
+static int well_formed(const Connection *conn, const Header *header) {
+    int shared = stream_shared(&conn->stream);
     switch (header->kind) {
     case FRAME_MESSAGE: return header->length > 0 && header->length <= MAX_MESSAGE_BYTES;
     case FRAME_DATA:
         return header->length > 0 &&
                (header->flags & FLAG_AGREED || header->length <= MAX_EARLY_BYTES);
-    case FRAME_LOAN: return shared && header->length == sizeof(Loan) && header->flags & FLAG_AGREED;
-    case FRAME_RETURN: return shared && header->length == 0;
-    default: return header->kind < FRAME_RETURN && header->length == 0;
+    case FRAME_ZERO_COPY:
+        return shared && header->length == sizeof(Descriptor) && header->flags & FLAG_AGREED;
+    case FRAME_ACK: return shared && header->length == 0;
+    default: return header->kind < FRAME_ACK && header->length == 0;
     }
 }
 
@@ -34,13 +38,13 @@ static Call *find_call(Engine *engine, const Header *header) {
 }
 
 /* Finds the task that a segment is for. */
-static Verdict route(Engine *engine, int peer, const Header *header, Task **found) {
+static Verdict route(Engine *engine, int slot, const Header *header, Task **found) {
     int agreed = header->flags & FLAG_AGREED;
     Call *call = find_call(engine, header);
     /* Agreement needs this node's vote, so an agreed segment without a call is a stale one. */
     if (!call) return agreed || group_aborted(engine, header->group) ? DROP : KEEP;
     if (call->outcome != RUNNING || header->digest != call->plan->digest) return DROP;
-    int instr = plan_find_receive(call->plan, peer, header->tag);
+    int instr = plan_find_receive(call->plan, slot, header->tag);
     if (instr < 0 || header->step < call->base || header->step >= call->opened) return REFUSE;
     if (agreed) call_agree(engine, call);
     Task *task = *found = call_task(call, instr, header->step);
@@ -49,7 +53,7 @@ static Verdict route(Engine *engine, int peer, const Header *header, Task **foun
     return task->waits ? KEEP : TAKE;
 }
 
-/* The reduction that is the segment's only reader and waits for nothing else, if there is one. */
+/* Returns the reduction that is the segment's only reader and waits for nothing else, or NULL. */
 static Task *waiting_reduce(const Task *task) {
     const Instruction *instr = task->instr;
     const Plan *plan = task->call->plan;
@@ -62,17 +66,15 @@ static Task *waiting_reduce(const Task *task) {
 static int belongs_in_cache(const Task *task) {
     int buffer = task->instr->targets->buffer;
     return task->instr->nnext > 0 || buffer == TEMPORARY ||
-           task->call->plan->needs[buffer].bytes < CACHED_BYTES;
+           task->call->plan->uses[buffer].bytes < CACHED_BYTES;
 }
 
 static void place_bytes(const Task *task, const char *data, size_t bytes, Copier *copier) {
     Cursor at = task_cursor(task, task->instr->targets);
-    for (size_t done = 0, run; done < bytes; done += run) {
-        struct iovec part;
-        cursor_parts(at, bytes - done, &part, 1, &run);
-        if (copier) copier_copy(copier, part.iov_base, data + done, run);
-        else copy_bytes(part.iov_base, data + done, run);
-        if (done + run < bytes) cursor_advance(&at, run);
+    for (size_t run; bytes; bytes -= run, data += run) {
+        char *to = cursor_take(&at, bytes, &run);
+        if (copier) copier_copy(copier, to, data, run);
+        else copy_bytes(to, data, run);
     }
 }
 
@@ -82,21 +84,20 @@ static int claim(Engine *engine, Task *task, Task *writer) {
     task->waits = -1;
     if (task_allocate(engine, writer)) return 1;
     call_stop(engine, call, NO_MEMORY);
-    call_settle(engine, call);
+    call_try_end(engine, call);
     return 0;
 }
 
-/* What has been read of a loan counts only if it still stands afterwards. Otherwise the call stalls
- * until its abort arrives. */
-static int stands(const Link *link, const Loan *loan) {
+/* What has been read through a zero-copy descriptor counts only if the descriptor is still valid
+ * afterwards. Otherwise the call stalls until its abort arrives. */
+static int still_valid(const Connection *conn, const Descriptor *desc) {
     atomic_thread_fence(memory_order_acquire);
-    return link->stream.in.counters->loans[loan->serial % LOAN_SLOTS] == loan->serial;
+    return conn->stream.in.counters->valid_serials[desc->serial % MAX_DESCRIPTORS] == desc->serial;
 }
 
 /* Takes a segment that lies whole at `data`, reducing it from there if possible. */
-static void take_segment(Engine *engine, Link *link, Task *task, const char *data,
-                         const Loan *loan) {
-    Call *call = task->call;
+static void take_segment(Engine *engine, Connection *conn, Task *task, const char *data,
+                         const Descriptor *desc) {
     Task *reduce = waiting_reduce(task);
     size_t bytes = task_bytes(task);
     Piece whole = {(char *)data, 0, bytes};
@@ -107,55 +108,55 @@ static void take_segment(Engine *engine, Link *link, Task *task, const char *dat
         task_reduce(reduce);
         task->temporary.data = NULL;
     } else {
-        Copier *copier = loan ? &link->stream.from_arena : &link->stream.from_ring;
-        place_bytes(task, data, bytes, !link->open || belongs_in_cache(task) ? NULL : copier);
+        /* An early frame may outlast its connection, whose stream is then not the driver's. */
+        Copier *copier = desc ? &conn->stream.from_arena : &conn->stream.from_ring;
+        place_bytes(task, data, bytes, !conn->open || belongs_in_cache(task) ? NULL : copier);
     }
-    if (loan && !stands(link, loan)) return;
-    task_finish(engine, task);
-    if (reduce) task_finish(engine, reduce);
-    call_settle(engine, call);
+    if (desc && !still_valid(conn, desc)) return;
+    if (reduce) task_finish(engine, task);
+    task_complete(engine, reduce ? reduce : task);
 }
 
-/* Returns the flags of its RETURN. The kernel may refuse at any time, as when the peer has dropped
- * its privileges, or for some kinds of memory. The connection then does without such loans. */
-static int take_private(Engine *engine, Link *link, Task *task, const Loan *loan) {
-    Call *call = task->call;
+/* Reads a segment from the peer's own memory, and returns the flags of its ACK. The kernel may
+ * refuse at any time, as when the peer has dropped its privileges, or for some kinds of memory. The
+ * connection then does without such descriptors. */
+static int take_private(Engine *engine, Connection *conn, Task *task, const Descriptor *desc) {
     if (!claim(engine, task, task)) return 0;
     Cursor at = task_cursor(task, task->instr->targets);
     int error = 0;
     for (size_t done = 0, bytes = task_bytes(task), run; done < bytes && !error; done += run) {
         struct iovec parts[MAX_PARTS + 1];
-        int count = cursor_parts(at, bytes - done, parts, MAX_PARTS, &run);
-        error = stream_read_private(&link->stream, parts, count, loan->offset + done);
-        if (done + run < bytes) cursor_advance(&at, run);
+        int count = cursor_parts(&at, bytes - done, parts, MAX_PARTS, &run);
+        error = stream_read_private(&conn->stream, parts, count, desc->offset + done);
+        at.offset += run;
     }
-    if (!stands(link, loan)) return 0;
+    if (!still_valid(conn, desc)) return 0;
     if (error == ESRCH) {
-        stream_fail(&link->stream, ECONNRESET);
+        stream_fail(&conn->stream, ECONNRESET);
     } else if (error) {
-        link->stream.in.counters->reader_reaches = 0;
+        conn->stream.in.counters->reader_has_access = 0;
         task_release(engine, task);
         task->waits = 0;
         return FLAG_UNREAD;
     } else {
-        task_finish(engine, task);
-        call_settle(engine, call);
+        task_complete(engine, task);
     }
     return 0;
 }
 
-static Verdict take_loan(Engine *engine, Link *link, Task *task, int private, const char *payload) {
-    Loan loan;
-    memcpy(&loan, payload, sizeof loan);
-    const Stream *stream = &link->stream;
+static Verdict take_zero_copy(Engine *engine, Connection *conn, Task *task, int private,
+                              const char *payload) {
+    Descriptor desc;
+    memcpy(&desc, payload, sizeof desc);
+    const Stream *stream = &conn->stream;
     size_t size = stream->arena_bytes;
     if (private ? stream->peer_pid <= 0
-                : loan.offset >= size || task_bytes(task) > size - loan.offset)
+                : desc.offset >= size || task_bytes(task) > size - desc.offset)
         return REFUSE;
     int flags = 0;
-    if (private) flags = take_private(engine, link, task, &loan);
-    else take_segment(engine, link, task, stream->arena + loan.offset, &loan);
-    send_header(engine, link->peer, (Header){FRAME_RETURN, flags, .call = loan.serial});
+    if (private) flags = take_private(engine, conn, task, &desc);
+    else take_segment(engine, conn, task, stream->arena + desc.offset, &desc);
+    send_header(engine, conn->slot, (Header){FRAME_ACK, flags, .call = desc.serial});
     return TAKE;
 }
 
@@ -164,33 +165,34 @@ static Verdict take_vote(Engine *engine, const Header *header) {
     if (!call) return group_aborted(engine, header->group) ? DROP : KEEP;
     if (call->outcome != RUNNING) return DROP;
     call_hear_vote(engine, call, header);
-    call_settle(engine, call);
+    call_try_end(engine, call);
     return TAKE;
 }
 
-static Verdict take_credit(Engine *engine, int peer, const Header *header) {
+static Verdict take_credit(Engine *engine, int slot, const Header *header) {
     Call *call = find_call(engine, header);
     if (!call || call->outcome != RUNNING) return DROP;
-    int partner = plan_find_partner(call->plan, peer);
+    int partner = plan_find_partner(call->plan, slot);
     if (partner < 0) return REFUSE;
     call_credit(engine, call, partner, header->step);
     return TAKE;
 }
 
 /* Acts on a whole frame, other than a message. */
-static Verdict deliver(Engine *engine, Link *link, const Header *header, const char *payload) {
+static Verdict deliver(Engine *engine, Connection *conn, const Header *header,
+                       const char *payload) {
     Task *task;
     Verdict verdict;
     switch (header->kind) {
     case FRAME_VOTE: return take_vote(engine, header);
-    case FRAME_CREDIT: return take_credit(engine, link->peer, header);
-    case FRAME_RETURN: loan_returned(engine, link, header); return TAKE;
+    case FRAME_CREDIT: return take_credit(engine, conn->slot, header);
+    case FRAME_ACK: zero_copy_acked(engine, conn, header); return TAKE;
     case FRAME_DATA:
-    case FRAME_LOAN:
-        if ((verdict = route(engine, link->peer, header, &task)) != TAKE) return verdict;
-        if (header->kind == FRAME_LOAN)
-            return take_loan(engine, link, task, header->flags & FLAG_PRIVATE, payload);
-        take_segment(engine, link, task, payload, NULL);
+    case FRAME_ZERO_COPY:
+        if ((verdict = route(engine, conn->slot, header, &task)) != TAKE) return verdict;
+        if (header->kind == FRAME_ZERO_COPY)
+            return take_zero_copy(engine, conn, task, header->flags & FLAG_PRIVATE, payload);
+        take_segment(engine, conn, task, payload, NULL);
         return TAKE;
     default: return DROP;
     }
@@ -198,37 +200,33 @@ static Verdict deliver(Engine *engine, Link *link, const Header *header, const c
 
 /* Delivers a frame of our own, and frees it unless it has to be kept. */
 static void deliver_frame(Engine *engine, Frame *frame) {
-    Link *link = &engine->links[frame->peer];
+    Connection *conn = &engine->conns[frame->slot];
     const Header *header = &frame->header;
     if (header->kind == FRAME_MESSAGE) {
-        engine_tell(engine, (Note){.kind = EVENT_MESSAGE,
-                                   .number = frame->peer,
-                                   .detail = header->length,
-                                   .data = frame->owned.data});
+        Event event = {.kind = EVENT_MESSAGE, .number = frame->slot, .detail = header->length};
+        event.data = frame->owned.data;
+        engine_emit(engine, event);
         return free(frame);
     }
-    Verdict verdict = deliver(engine, link, header, frame->owned.data);
+    Verdict verdict = deliver(engine, conn, header, frame->owned.data);
     Entry *entry = verdict == KEEP ? entry_find(engine, header->group, header->call, 1) : NULL;
     if (entry) return queue_push(&entry->early, &frame->item);
     frame_free(frame);
     if (verdict == KEEP || verdict == REFUSE)
-        link_lose(engine, link, verdict == KEEP ? ENOMEM : EPROTO);
+        conn_lose(engine, conn, verdict == KEEP ? ENOMEM : EPROTO);
 }
 
 /* Offers a call the frames that came too early for it. It takes two turns at most: one of the
  * frames may complete the agreement that an earlier one waits for. */
 void entry_replay(Engine *engine, uint64_t group, uint64_t id) {
-    for (int agreed = 0; !agreed;) {
+    for (int turn = 0; turn < 2; turn++) {
         Entry *entry = entry_find(engine, group, id, 0);
-        if (!entry || !entry->call || !entry->early.head) return;
-        agreed = entry->call->agreed;
+        if (!entry || !entry->call || (turn && !entry->call->agreed)) return;
         Queue early = queue_take(&entry->early);
         for (Frame *frame; (frame = queue_pop(&early));) {
             if (find_call(engine, &frame->header)) deliver_frame(engine, frame);
             else frame_free(frame);
         }
-        entry = entry_find(engine, group, id, 0);
-        if (!entry || !entry->call || !entry->call->agreed) return;
     }
 }
 
@@ -239,90 +237,88 @@ static void replay_if_agreed(Engine *engine, const Header *header) {
         entry_replay(engine, header->group, header->call);
 }
 
-static void collected(Engine *engine, Link *link) {
-    Frame *frame = link->collecting;
+/* Delivers the frame whose payload has now been read whole. */
+static void collected(Engine *engine, Connection *conn) {
+    Frame *frame = conn->collecting;
     Header header = frame->header;
-    link->collecting = NULL;
+    conn->collecting = NULL;
     deliver_frame(engine, frame);
     replay_if_agreed(engine, &header);
 }
 
-static size_t read_payload(Engine *engine, Link *link) {
+static size_t read_payload(Engine *engine, Connection *conn) {
     size_t bytes;
-    if (link->receiving || link->collecting) {
+    if (conn->receiving || conn->collecting) {
         struct iovec parts[MAX_PARTS + 1];
         size_t covered;
-        int count = cursor_parts(link->sink, link->missing, parts, MAX_PARTS, &covered);
-        bytes = stream_read(&link->stream, parts, count);
-        if (bytes < link->missing) cursor_advance(&link->sink, bytes);
+        int count = cursor_parts(&conn->sink, conn->missing, parts, MAX_PARTS, &covered);
+        bytes = stream_read(&conn->stream, parts, count);
+        conn->sink.offset += bytes;
     } else {
         const char *ignored;
-        bytes = stream_peek(&link->stream, 1, 0, &ignored);
-        if (bytes > link->missing) bytes = link->missing;
-        stream_consume(&link->stream, bytes);
+        bytes = stream_peek(&conn->stream, 1, 0, &ignored);
+        if (bytes > conn->missing) bytes = conn->missing;
+        stream_consume(&conn->stream, bytes);
     }
-    if ((link->missing -= bytes) > 0) return bytes;
-    Task *task = link->receiving;
-    link->receiving = NULL;
-    if (link->collecting) collected(engine, link);
-    if (task) {
-        Call *call = task->call;
-        task_finish(engine, task);
-        call_settle(engine, call);
-    }
+    if ((conn->missing -= bytes) > 0) return bytes;
+    Task *task = conn->receiving;
+    conn->receiving = NULL;
+    if (conn->collecting) collected(engine, conn);
+    if (task) task_complete(engine, task);
     return bytes;
 }
 
 /* Starts on a frame that could not be dealt with where it lies. */
-static void begin_payload(Engine *engine, Link *link, const Header *header, Verdict verdict,
+static void begin_payload(Engine *engine, Connection *conn, const Header *header, Verdict verdict,
                           Task *task) {
-    link->missing = header->length;
+    conn->missing = header->length;
     if (verdict == TAKE) {
         if (!claim(engine, task, task)) return;
-        link->receiving = task;
-        link->sink = task_cursor(task, task->instr->targets);
+        conn->receiving = task;
+        conn->sink = task_cursor(task, task->instr->targets);
     } else if (verdict == KEEP) {
-        if (!(link->collecting = frame_new(*header))) return link_lose(engine, link, ENOMEM);
-        link->collecting->peer = link->peer;
-        link->sink = link->collecting->payload;
-        if (!link->missing) collected(engine, link);
+        if (!(conn->collecting = frame_new(*header))) return conn_lose(engine, conn, ENOMEM);
+        conn->collecting->slot = conn->slot;
+        conn->sink = conn->collecting->payload;
+        if (!conn->missing) collected(engine, conn);
     }
 }
 
-static size_t read_frame(Engine *engine, Link *link) {
+static size_t read_frame(Engine *engine, Connection *conn) {
     const char *data;
     Header header;
-    size_t held = stream_peek(&link->stream, sizeof header, engine->bulky, &data);
+    size_t held = stream_peek(&conn->stream, sizeof header, engine->bulky, &data);
     if (held < sizeof header) return 0;
     memcpy(&header, data, sizeof header);
     Task *task = NULL;
     Verdict verdict = KEEP;
     int whole = held - sizeof header >= header.length;
-    if (!well_formed(link, &header)) verdict = REFUSE;
+    if (!well_formed(conn, &header)) verdict = REFUSE;
     else if (whole && header.kind != FRAME_MESSAGE)
-        verdict = deliver(engine, link, &header, data + sizeof header);
-    else if (header.kind == FRAME_DATA) verdict = route(engine, link->peer, &header, &task);
+        verdict = deliver(engine, conn, &header, data + sizeof header);
+    else if (header.kind == FRAME_DATA) verdict = route(engine, conn->slot, &header, &task);
     if (verdict == REFUSE) {
-        link_lose(engine, link, EPROTO);
+        conn_lose(engine, conn, EPROTO);
         return sizeof header;
     }
     size_t bytes = sizeof header + (whole && verdict != KEEP ? header.length : 0);
-    stream_consume(&link->stream, bytes);
-    if (!whole || verdict == KEEP) begin_payload(engine, link, &header, verdict, task);
+    stream_consume(&conn->stream, bytes);
+    if (!whole || verdict == KEEP) begin_payload(engine, conn, &header, verdict, task);
     replay_if_agreed(engine, &header);
-    /* A loan is a segment's work. Taking several before answering would leave the peer idle. */
-    return header.kind == FRAME_LOAN ? PASS_BYTES : bytes;
+    /* A descriptor costs as much as a segment. Taking several before answering would leave the peer
+     * idle. */
+    return header.kind == FRAME_ZERO_COPY ? PASS_BYTES : bytes;
 }
 
-int link_receive(Engine *engine, Link *link) {
+int conn_receive(Engine *engine, Connection *conn) {
     size_t total = 0, bytes = 1;
-    while (link->open && total < PASS_BYTES && bytes) {
-        bytes = link->missing ? read_payload(engine, link) : read_frame(engine, link);
+    while (conn->open && total < PASS_BYTES && bytes) {
+        bytes = conn->missing ? read_payload(engine, conn) : read_frame(engine, conn);
         total += bytes;
     }
-    link->reads = total ? link->reads + 1 : 0;
-    if (total) atomic_store_explicit(&link->last_heard, engine->now, memory_order_relaxed);
-    if (bytes || !link->stream.ended) return total > 0;
-    link_lose(engine, link, link->stream.error);
+    conn->reads = total ? conn->reads + 1 : 0;
+    if (total) atomic_store_explicit(&conn->last_heard, engine->now, memory_order_relaxed);
+    if (bytes || !conn->stream.ended) return total > 0;
+    conn_lose(engine, conn, conn->stream.error);
     return 1;
 }

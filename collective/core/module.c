@@ -1,15 +1,12 @@
+/* The module collective._core. */
 #include "py.h"
 
 PyTypeObject *plan_type, *ticket_type, *latch_type;
 static PyTypeObject *engine_type;
 
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT,
-    .m_name = "collective._core",
-    .m_doc = "The step executor and the CPU kernels.",
-    .m_size = -1,
-    .m_methods = reduce_methods,
-};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "collective._core",
+                                        "The engine and the CPU kernels.", .m_size = -1,
+                                        .m_methods = reduce_methods};
 
 static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
     *type = (PyTypeObject *)PyType_FromSpec(spec);

@@ -1,3 +1,4 @@
+/* Decodes a plan, and checks that running it can reach no memory but its call's. */
 #include "plan.h"
 
 #include <limits.h>
@@ -42,10 +43,10 @@ static Place *take_places(Reader *reader, Plan *plan, int index, int count, int 
         if (reader->bad) break;
         if (place->weight >= plan->nweights) plan->nweights = place->weight + 1;
         if (place->buffer != TEMPORARY) {
-            Need *need = &plan->needs[place->buffer];
+            BufferUse *use = &plan->uses[place->buffer];
             size_t end = place->offset + format_bytes(place->format, instr->count);
-            if (end > need->bytes) need->bytes = end;
-            need->written |= written;
+            if (end > use->bytes) use->bytes = end;
+            use->written |= written;
         } else if (!written) {
             plan->instrs[place->offset].readers++;
         }
@@ -53,7 +54,7 @@ static Place *take_places(Reader *reader, Plan *plan, int index, int count, int 
     return places;
 }
 
-/* Whether the writer of a temporary comes before its reader, and fills all that is read. */
+/* Returns whether a temporary's writer comes before its reader, and fills all that is read. */
 static int may_read(const Plan *plan, const Instruction *instr, const Place *place) {
     const Instruction *writer = &plan->instrs[place->offset];
     int ordered = 0;
@@ -75,7 +76,7 @@ static void take_instr(Reader *reader, Plan *plan, int index) {
     instr->segment = take(reader, 1, UINT32_MAX / 16);
     instr->gated = take(reader, 0, 1);
     int wired = instr->kind != INSTR_REDUCE;
-    instr->peer = take(reader, wired ? 0 : -1, MAX_SLOTS - 1);
+    instr->slot = take(reader, wired ? 0 : -1, MAX_SLOTS - 1);
     instr->tag = take(reader, wired ? 0 : -1, INT_MAX);
     instr->op = take(reader, 0, OP_COUNT - 1);
     instr->accumulator = take(reader, 0, FORMAT_COUNT - 1);
@@ -105,7 +106,7 @@ static void take_instr(Reader *reader, Plan *plan, int index) {
             format_bytes(instr->sources->format, instr_elements(instr, 0)) > MAX_EARLY_BYTES;
 }
 
-static void link_successors(Reader *reader, Plan *plan) {
+static void find_successors(Reader *reader, Plan *plan) {
     for (int i = 0; i < plan->ninstrs && !reader->bad; i++) {
         Instruction *instr = &plan->instrs[i];
         instr->next = allocate(reader, instr->nnext, sizeof(int));
@@ -122,9 +123,9 @@ static void find_partners(Reader *reader, Plan *plan) {
     for (int i = 0; i < plan->ninstrs && !reader->bad; i++) {
         Instruction *instr = &plan->instrs[i];
         if (instr->kind == INSTR_REDUCE) continue;
-        instr->partner = plan_find_partner(plan, instr->peer);
+        instr->partner = plan_find_partner(plan, instr->slot);
         if (instr->partner < 0)
-            plan->partners[instr->partner = plan->npartners++].peer = instr->peer;
+            plan->partners[instr->partner = plan->npartners++].slot = instr->slot;
         if (instr->kind == INSTR_SEND) continue;
         Partner *partner = &plan->partners[instr->partner];
         uint32_t steps = (instr->count + instr->segment - 1) / instr->segment;
@@ -152,11 +153,11 @@ Plan *plan_decode(const int64_t *words, size_t nwords) {
     plan->window = take(&reader, 1, 1 << 16);
     plan->scratch_stride = take(&reader, 0, INT64_MAX >> 16);
     plan->nbuffers = take(&reader, 0, 1 << 20);
-    plan->needs = allocate(&reader, plan->nbuffers, sizeof(Need));
+    plan->uses = allocate(&reader, plan->nbuffers, sizeof(BufferUse));
     int ninstrs = take_count(&reader);
     plan->instrs = allocate(&reader, ninstrs, sizeof(Instruction));
     while (plan->ninstrs < ninstrs && !reader.bad) take_instr(&reader, plan, plan->ninstrs++);
-    link_successors(&reader, plan);
+    find_successors(&reader, plan);
     find_partners(&reader, plan);
     if (!reader.bad && reader.at == reader.end) return plan;
     plan_free(plan);
@@ -174,18 +175,18 @@ void plan_free(Plan *plan) {
     for (int i = 0; i < plan->npartners; i++) free(plan->partners[i].receives);
     free(plan->partners);
     free(plan->instrs);
-    free(plan->needs);
+    free(plan->uses);
     free(plan);
 }
 
-int plan_find_partner(const Plan *plan, int peer) {
+int plan_find_partner(const Plan *plan, int slot) {
     for (int i = 0; i < plan->npartners; i++)
-        if (plan->partners[i].peer == peer) return i;
+        if (plan->partners[i].slot == slot) return i;
     return -1;
 }
 
-int plan_find_receive(const Plan *plan, int peer, uint32_t tag) {
-    int index = plan_find_partner(plan, peer);
+int plan_find_receive(const Plan *plan, int slot, uint32_t tag) {
+    int index = plan_find_partner(plan, slot);
     if (index < 0 || tag >= plan->partners[index].nreceives) return -1;
     return plan->partners[index].receives[tag];
 }

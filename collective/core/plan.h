@@ -15,31 +15,35 @@ typedef struct {
     size_t offset;
 } Place;
 
+/* An instruction of program.py, with its peer's slot in place of the node rank. */
 typedef struct {
-    int kind, gated, peer, op, accumulator, divisor;
+    int kind, gated, slot, op, accumulator, divisor;
     uint32_t tag;
     size_t count, segment, scratch_offset;
     int nsources, ntargets, nafter, nnext;
     Place *sources, *targets;
     int *after, *next;
-    int readers; /* uses of its temporary */
-    int partner; /* SEND, RECV: the peer's index in the plan's partners */
+    /* Its temporary is read `readers` times. A send or receive has a `partner` in the plan. */
+    int readers, partner;
 } Instruction;
 
+/* A peer that the program names. It sends to this node in `steps_from` steps, and `receives` has
+ * the instruction that takes each of its tags. */
 typedef struct {
-    int peer;
-    uint32_t steps_from; /* steps in which that node sends to this one */
-    uint32_t nreceives;
-    int *receives; /* instruction by tag */
+    int slot;
+    uint32_t steps_from, nreceives;
+    int *receives;
 } Partner;
 
+/* How far the instructions reach into one of the call's buffers, and whether they write it. */
 typedef struct {
     size_t bytes;
     int written;
-} Need;
+} BufferUse;
 
 typedef struct {
-    int64_t epoch; /* The plan runs in this epoch alone. It is -1 if the plan was made too late. */
+    /* The plan runs in this epoch alone, which is -1 if it was stale when it was made. */
+    int64_t epoch;
     uint64_t group, digest;
     int rounds, mismatches;
     int vote_to[MAX_ROUNDS];
@@ -49,16 +53,16 @@ typedef struct {
     int ninstrs, npartners, nbuffers, nweights;
     Instruction *instrs;
     Partner *partners;
-    Need *needs; /* by buffer */
+    BufferUse *uses;
 } Plan;
 
-/* Decodes the words that transport/compiled.py writes. NULL if they are invalid. */
+/* Decodes the words that transport/compiled.py writes. Returns NULL if they are invalid. */
 Plan *plan_decode(const int64_t *words, size_t nwords);
 void plan_free(Plan *plan);
 
-/* The instruction that receives `tag` from `peer`, or -1. */
-int plan_find_receive(const Plan *plan, int peer, uint32_t tag);
-int plan_find_partner(const Plan *plan, int peer);
+/* Returns the instruction that receives `tag` from `slot`, or -1. */
+int plan_find_receive(const Plan *plan, int slot, uint32_t tag);
+int plan_find_partner(const Plan *plan, int slot);
 
 static inline size_t instr_elements(const Instruction *instr, uint32_t step) {
     size_t before = (size_t)step * instr->segment;

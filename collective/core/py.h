@@ -1,4 +1,4 @@
-/* The Python face of the engine. _core.pyi describes it. */
+/* The engine's Python bindings, which _core.pyi describes. */
 #ifndef COLLECTIVE_PY_H
 #define COLLECTIVE_PY_H
 
@@ -14,7 +14,8 @@ typedef struct {
     Engine *engine;
     pid_t pid;
     Py_buffer arena;
-    Queue orphans; /* the holds of calls whose tickets were dropped while they ran */
+    /* These are the submissions whose tickets were dropped while their calls ran. */
+    Queue orphans;
 } EngineObject;
 
 typedef struct {
@@ -25,6 +26,9 @@ typedef struct {
 
 /* Lets go of the orphans that have ended. */
 void reap_orphans(EngineObject *owner);
+
+/* Waits without the GIL for up to `seconds`, a Python number, and returns the call's state. */
+PyObject *wait_for_call(Engine *engine, Call *call, PyObject *seconds);
 
 PyObject *latch_new(EngineObject *owner, PyObject *nothing);
 
@@ -38,6 +42,8 @@ static inline void free_object(void *self) {
     Py_DECREF(type);
 }
 
+/* Only the engine makes objects of these types. */
+#define HANDLE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 #endif

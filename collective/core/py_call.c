@@ -8,79 +8,77 @@ typedef struct {
     Py_buffer *views;
     Py_ssize_t nviews;
     Call call;
-} Hold;
+} Submission;
 
 typedef struct {
     PyObject_HEAD
-    Hold *hold;
+    Submission *submission;
 } TicketObject;
 
-static Engine *engine_of(TicketObject *ticket) { return ticket->hold->plan->owner->engine; }
+static Engine *engine_of(TicketObject *ticket) { return ticket->submission->plan->owner->engine; }
 
-static Call *call_of(TicketObject *ticket) { return &ticket->hold->call; }
+static Call *call_of(TicketObject *ticket) { return &ticket->submission->call; }
 
 /* The engine may still use a running call's memory, so such a call becomes an orphan. */
-static void let_go(Hold *hold) {
-    if (call_state(&hold->call) == RUNNING)
-        return queue_push(&hold->plan->owner->orphans, &hold->item);
-    for (Py_ssize_t i = 0; i < hold->nviews; i++) PyBuffer_Release(&hold->views[i]);
-    Py_DECREF(hold->plan);
-    free(hold);
+static void submission_drop(Submission *submission) {
+    if (call_state(&submission->call) == RUNNING)
+        return queue_push(&submission->plan->owner->orphans, &submission->item);
+    for (Py_ssize_t i = 0; i < submission->nviews; i++) PyBuffer_Release(&submission->views[i]);
+    Py_DECREF(submission->plan);
+    free(submission);
 }
 
 void reap_orphans(EngineObject *owner) {
     Queue orphans = queue_take(&owner->orphans);
-    for (Hold *hold; (hold = queue_pop(&orphans));) let_go(hold);
+    for (Submission *submission; (submission = queue_pop(&orphans));) submission_drop(submission);
 }
 
 static void ticket_destroy(TicketObject *self) {
-    if (self->hold) let_go(self->hold);
+    if (self->submission) submission_drop(self->submission);
     free_object(self);
 }
 
-/* A ticket with room for `narrays` arrays. Its call counts as ended until it is launched. */
-static TicketObject *ticket_new(PlanObject *owner, PyObject *id, size_t narrays, Piece **pieces) {
+/* Makes a ticket with room for `narrays` arrays. Its call counts as ended until it is launched. */
+static TicketObject *ticket_new(PlanObject *owner, PyObject *id, double divisor, uint32_t latest,
+                                size_t narrays, Piece **pieces) {
     const Plan *plan = owner->plan;
     uint64_t number = PyLong_AsUnsignedLongLong(id);
     if (number == (uint64_t)-1 && PyErr_Occurred()) return NULL;
     TicketObject *ticket = PyObject_New(TicketObject, ticket_type);
     if (!ticket) return NULL;
-    Hold *hold = ticket->hold =
-        malloc(sizeof(Hold) + plan->nbuffers * sizeof(Buffer) + plan->nweights * sizeof(double) +
-               narrays * (sizeof(Piece) + sizeof(Py_buffer)));
-    if (!hold) {
+    Submission *submission = ticket->submission =
+        malloc(sizeof(Submission) + plan->nbuffers * sizeof(Buffer) +
+               plan->nweights * sizeof(double) + narrays * (sizeof(Piece) + sizeof(Py_buffer)));
+    if (!submission) {
         Py_DECREF(ticket);
         return (TicketObject *)PyErr_NoMemory();
     }
-    Call *call = &hold->call;
-    *call = (Call){.plan = plan,
-                   .id = number,
-                   .buffers = (Buffer *)(hold + 1),
-                   .divisor = 1,
-                   .state = ABORTED};
+    Call *call = &submission->call;
+    *call = (Call){plan, number, .divisor = divisor, .latest = latest, .state = ABORTED};
+    call->buffers = (Buffer *)(submission + 1);
     call->weights = (double *)(call->buffers + plan->nbuffers);
     *pieces = (Piece *)(call->weights + plan->nweights);
-    hold->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
-    hold->views = (Py_buffer *)(*pieces + narrays);
-    hold->nviews = 0;
+    submission->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
+    submission->views = (Py_buffer *)(*pieces + narrays);
+    submission->nviews = 0;
     return ticket;
 }
 
 static Py_buffer *borrow(TicketObject *ticket, PyObject *array, int written) {
-    Py_buffer *view = &ticket->hold->views[ticket->hold->nviews];
+    Py_buffer *view = &ticket->submission->views[ticket->submission->nviews];
     if (PyObject_GetBuffer(array, view, written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) return NULL;
-    ticket->hold->nviews++;
+    ticket->submission->nviews++;
     return view;
 }
 
 static PyObject *launch(TicketObject *ticket) {
     Call *call = call_of(ticket);
-    call->start = (Note){.kind = DO_START, .data = call};
+    call->start = (Command){.kind = DO_START, .data = call};
     atomic_store_explicit(&call->state, RUNNING, memory_order_relaxed);
     if (!engine_command(engine_of(ticket), &call->start)) atomic_store(&call->state, ABORTED);
     /* Each call may add one orphan, so looking at two keeps the ended ones few. */
-    Queue *orphans = &ticket->hold->plan->owner->orphans;
-    for (int i = 0; i < 2 && orphans->head; i++) let_go(queue_pop(orphans));
+    Queue *orphans = &ticket->submission->plan->owner->orphans;
+    for (int i = 0; i < 2 && orphans->head; i++) submission_drop(queue_pop(orphans));
     return (PyObject *)ticket;
 }
 
@@ -88,18 +86,18 @@ static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) 
     Call *call = call_of(ticket);
     for (int i = 0; i < call->plan->nbuffers; i++) {
         PyObject *arrays = PyList_GetItem(buffers, i);
-        const Need *need = &call->plan->needs[i];
+        const BufferUse *use = &call->plan->uses[i];
         Buffer *buffer = &call->buffers[i];
         *buffer = (Buffer){pieces, 0};
         size_t bytes = 0;
-        for (Py_ssize_t k = 0; need->bytes && k < PyList_Size(arrays); k++) {
-            Py_buffer *view = borrow(ticket, PyList_GetItem(arrays, k), need->written);
+        for (Py_ssize_t k = 0; use->bytes && k < PyList_Size(arrays); k++) {
+            Py_buffer *view = borrow(ticket, PyList_GetItem(arrays, k), use->written);
             if (!view) return -1;
             if (view->len)
                 buffer->pieces[buffer->count++] = (Piece){view->buf, bytes, bytes + view->len};
             bytes += view->len;
         }
-        if (bytes < need->bytes) {
+        if (bytes < use->bytes) {
             PyErr_Format(PyExc_ValueError, "buffer %d is too short", i);
             return -1;
         }
@@ -140,10 +138,8 @@ static PyObject *submit(PlanObject *self, PyObject *args) {
         narrays += count;
     }
     Piece *pieces;
-    TicketObject *ticket = ticket_new(self, id, narrays, &pieces);
+    TicketObject *ticket = ticket_new(self, id, divisor, latest, narrays, &pieces);
     if (!ticket) return NULL;
-    call_of(ticket)->divisor = divisor;
-    call_of(ticket)->latest = latest;
     for (int i = 0; i < plan->nweights; i++)
         call_of(ticket)->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
     if (!PyErr_Occurred() && (plan->delegated ? bind_scratch(ticket, scratch)
@@ -168,18 +164,16 @@ static PyObject *submit_pair(PlanObject *self, PyObject *const *args, Py_ssize_t
     long latest = PyLong_AsLong(args[4]);
     if (PyErr_Occurred()) return NULL;
     Piece *pieces;
-    TicketObject *ticket = ticket_new(self, args[0], 2, &pieces);
+    TicketObject *ticket = ticket_new(self, args[0], divisor, latest, 2, &pieces);
     if (!ticket) return NULL;
     Py_buffer *target = borrow(ticket, args[2], 1);
     Py_buffer *source =
-        !target || args[1] == args[2] ? target : borrow(ticket, args[1], plan->needs[0].written);
-    if (source && (size_t)source->len >= plan->needs[0].bytes &&
-        (size_t)target->len >= plan->needs[1].bytes) {
+        !target || args[1] == args[2] ? target : borrow(ticket, args[1], plan->uses[0].written);
+    if (source && (size_t)source->len >= plan->uses[0].bytes &&
+        (size_t)target->len >= plan->uses[1].bytes) {
         pieces[0] = (Piece){source->buf, 0, source->len};
         pieces[1] = (Piece){target->buf, 0, target->len};
         for (int i = 0; i < 2; i++) call_of(ticket)->buffers[i] = (Buffer){&pieces[i], 1};
-        call_of(ticket)->divisor = divisor;
-        call_of(ticket)->latest = latest;
         if (apart_or_same(&pieces[0], &pieces[1])) return launch(ticket);
     }
     PyErr_Clear();
@@ -193,16 +187,20 @@ static void plan_destroy(PlanObject *self) {
     free_object(self);
 }
 
-static PyObject *ticket_wait(TicketObject *self, PyObject *argument) {
+PyObject *wait_for_call(Engine *engine, Call *call, PyObject *argument) {
     double seconds = PyFloat_AsDouble(argument);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
-    int state = call_state(call_of(self));
+    int state = call_state(call);
     if (state == RUNNING) {
         Py_BEGIN_ALLOW_THREADS
-        state = engine_wait(engine_of(self), call_of(self), seconds);
+        state = engine_wait(engine, call, seconds);
         Py_END_ALLOW_THREADS
     }
     return PyLong_FromLong(state);
+}
+
+static PyObject *ticket_wait(TicketObject *self, PyObject *seconds) {
+    return wait_for_call(engine_of(self), call_of(self), seconds);
 }
 
 static PyObject *ticket_watch(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -238,6 +236,6 @@ static PyType_Slot plan_slots[] = {
 static PyType_Slot ticket_slots[] = {
     {Py_tp_dealloc, ticket_destroy}, {Py_tp_methods, ticket_methods}, {0}};
 
-#define FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
-PyType_Spec plan_spec = {"collective._core.Plan", sizeof(PlanObject), 0, FLAGS, plan_slots};
-PyType_Spec ticket_spec = {"collective._core.Ticket", sizeof(TicketObject), 0, FLAGS, ticket_slots};
+PyType_Spec plan_spec = {"collective._core.Plan", sizeof(PlanObject), 0, HANDLE_FLAGS, plan_slots};
+PyType_Spec ticket_spec = {"collective._core.Ticket", sizeof(TicketObject), 0, HANDLE_FLAGS,
+                           ticket_slots};

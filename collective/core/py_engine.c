@@ -1,6 +1,7 @@
-/* The Engine type. */
+/* The Engine type. Only `plan` and `latch` may be called off the runtime's loop. */
 #include "py.h"
 
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -31,14 +32,14 @@ static void destroy(EngineObject *self) {
     free_object(self);
 }
 
-static PyObject *enqueue(EngineObject *self, Note note) {
-    Note *copy = malloc(sizeof *copy);
+static PyObject *enqueue(EngineObject *self, Command command) {
+    Command *copy = malloc(sizeof *copy);
     if (!copy) {
-        free(note.data);
+        free(command.data);
         return PyErr_NoMemory();
     }
-    *copy = note;
-    if (!engine_command(self->engine, copy)) note_free(copy);
+    *copy = command;
+    if (!engine_command(self->engine, copy)) command_free(copy);
     Py_RETURN_NONE;
 }
 
@@ -47,7 +48,7 @@ static int is_slot(int slot) { return slot >= 0 && slot < MAX_SLOTS; }
 static PyObject *connect_(EngineObject *self, PyObject *args) {
     int slot, fd, rings, arena, lower;
     if (!PyArg_ParseTuple(args, "iiiip", &slot, &fd, &rings, &arena, &lower)) return NULL;
-    if (!is_slot(slot) || self->engine->links[slot].in_use)
+    if (!is_slot(slot) || self->engine->conns[slot].in_use)
         return PyErr_Format(PyExc_ValueError, "slot %d is not free", slot);
     if (!self->engine->stopped && engine_connect(self->engine, slot, fd, rings, arena, lower) < 0)
         return PyErr_SetFromErrno(PyExc_OSError);
@@ -64,20 +65,19 @@ static PyObject *post(EngineObject *self, PyObject *args) {
     char *copy = malloc(length);
     if (!copy) return PyErr_NoMemory();
     memcpy(copy, message, length);
-    return enqueue(self, (Note){.kind = DO_POST, .number = slot, .detail = length, .data = copy});
+    return enqueue(self,
+                   (Command){.kind = DO_POST, .number = slot, .detail = length, .data = copy});
 }
 
 /* Takes any of the commands that consist of numbers alone. */
-static PyObject *command(EngineObject *self, PyObject *args) {
-    Note note = {0};
-    if (!PyArg_ParseTuple(args, "i|KKiId", &note.kind, &note.group, &note.id, &note.number,
-                          &note.detail, &note.seconds))
+static PyObject *give_command(EngineObject *self, PyObject *args) {
+    Command command = {0};
+    if (!PyArg_ParseTuple(args, "i|KKIId", &command.kind, &command.group, &command.id,
+                          &command.number, &command.detail, &command.seconds))
         return NULL;
-    if (note.kind >= DO_POST || note.number < 0 ||
-        (note.kind == DO_DISCONNECT && !is_slot(note.number)))
-        return PyErr_Format(PyExc_ValueError, "command %d cannot take %d", note.kind, note.number);
-    if (note.kind != DO_RESUME || self->engine->event_bell >= 0) return enqueue(self, note);
-    engine_resume(self->engine, &note); /* Once the engine has stopped, nobody else drives. */
+    if (command.kind >= DO_POST) return PyErr_Format(PyExc_ValueError, "no such command");
+    if (command.kind != DO_RESUME || self->engine->event_wakeup >= 0) return enqueue(self, command);
+    engine_resume(self->engine, &command); /* Once the engine has stopped, nobody else drives. */
     reap_orphans(self);
     Py_RETURN_NONE;
 }
@@ -94,39 +94,39 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
 static PyObject *last_heard(EngineObject *self, PyObject *args) {
     int slot;
     if (!PyArg_ParseTuple(args, "i", &slot)) return NULL;
-    return PyFloat_FromDouble(is_slot(slot) ? self->engine->links[slot].last_heard : 0);
+    return PyFloat_FromDouble(is_slot(slot) ? self->engine->conns[slot].last_heard : 0);
 }
 
 static PyObject *fileno_(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
-    return PyLong_FromLong(self->engine->event_bell);
+    return PyLong_FromLong(self->engine->event_wakeup);
 }
 
 static PyObject *events(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     Engine *engine = self->engine;
-    uint64_t rings;
+    eventfd_t count;
     pthread_mutex_lock(&engine->lock);
     Queue taken = queue_take(&engine->events);
-    if (taken.head && engine->event_bell >= 0 && read(engine->event_bell, &rings, sizeof rings) < 0)
-        rings = 0;
+    if (taken.head && engine->event_wakeup >= 0) eventfd_read(engine->event_wakeup, &count);
     pthread_mutex_unlock(&engine->lock);
     PyObject *list = PyList_New(0);
-    for (Note *note; (note = queue_pop(&taken)); note_free(note)) {
+    for (Event *event; (event = queue_pop(&taken)); command_free(event)) {
+        /* The engine outlives an abort, so the buffers of aborted orphans must not wait for its
+         * end. */
+        if (event->kind == EVENT_FINISHED && event->detail == ABORTED) reap_orphans(self);
         if (!list) continue;
-        PyObject *message = PyBytes_FromStringAndSize(note->data, note->data ? note->detail : 0);
-        PyObject *event =
-            Py_BuildValue("iiIKKN", note->kind, note->number, note->detail,
-                          (unsigned long long)note->group, (unsigned long long)note->id, message);
-        if (!event || PyList_Append(list, event) < 0) Py_CLEAR(list);
-        Py_XDECREF(event);
+        PyObject *message = PyBytes_FromStringAndSize(event->data, event->data ? event->detail : 0);
+        PyObject *item = Py_BuildValue("iIIKKN", event->kind, event->number, event->detail,
+                                       event->group, event->id, message);
+        if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
+        Py_XDECREF(item);
     }
     return list;
 }
 
 static PyObject *plan(EngineObject *self, PyObject *words) {
-    Py_buffer view;
-    if (PyObject_GetBuffer(words, &view, PyBUF_SIMPLE) < 0) return NULL;
-    Plan *decoded = plan_decode(view.buf, view.len / sizeof(int64_t));
-    PyBuffer_Release(&view);
+    const void *data = PyBytes_AsString(words);
+    if (!data) return NULL;
+    Plan *decoded = plan_decode(data, PyBytes_Size(words) / sizeof(int64_t));
     if (!decoded) return PyErr_Format(PyExc_ValueError, "the program is invalid");
     PlanObject *result = PyObject_New(PlanObject, plan_type);
     if (!result) {
@@ -143,7 +143,7 @@ static PyMethodDef methods[] = {
     {"latch", METHOD(latch_new), METH_NOARGS, NULL},
     {"post", METHOD(post), METH_VARARGS, NULL},
     {"connect", METHOD(connect_), METH_VARARGS, NULL},
-    {"command", METHOD(command), METH_VARARGS, NULL},
+    {"command", METHOD(give_command), METH_VARARGS, NULL},
     {"stop", METHOD(stop), METH_NOARGS, NULL},
     {"last_heard", METHOD(last_heard), METH_VARARGS, NULL},
     {"fileno", METHOD(fileno_), METH_NOARGS, NULL},

@@ -4,7 +4,8 @@
 typedef struct {
     PyObject_HEAD
     EngineObject *owner;
-    Call call; /* never started: only its state is used */
+    /* This call is never started. Only its state is used. */
+    Call call;
 } LatchObject;
 
 PyObject *latch_new(EngineObject *owner, PyObject *Py_UNUSED(nothing)) {
@@ -20,13 +21,8 @@ static void destroy(LatchObject *self) {
     free_object(self);
 }
 
-static PyObject *latch_wait(LatchObject *self, PyObject *argument) {
-    double seconds = PyFloat_AsDouble(argument);
-    if (seconds == -1 && PyErr_Occurred()) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    engine_wait(self->owner->engine, &self->call, seconds);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+static PyObject *latch_wait(LatchObject *self, PyObject *seconds) {
+    return wait_for_call(self->owner->engine, &self->call, seconds);
 }
 
 static PyObject *latch_open(LatchObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -42,5 +38,4 @@ static PyMethodDef methods[] = {
 
 static PyType_Slot slots[] = {{Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
 
-PyType_Spec latch_spec = {"collective._core.Latch", sizeof(LatchObject), 0,
-                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+PyType_Spec latch_spec = {"collective._core.Latch", sizeof(LatchObject), 0, HANDLE_FLAGS, slots};

@@ -1,7 +1,5 @@
-/* reduce_run for Python, with the checks that the executor makes for itself. */
-#include <Python.h>
-
-#include "reduce.h"
+/* Gives Python reduce_run, with the checks that the engine makes when it decodes a plan. */
+#include "py.h"
 
 /* Below this many elements the work is shorter than the wait to get the GIL back. */
 enum { RELEASE_GIL_FROM = 1 << 16 };
@@ -105,15 +103,12 @@ static int run(Reduction *reduce, PyObject *sources, PyObject *targets) {
     return ok;
 }
 
-static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
-    static char *names[] = {"op",     "accumulator", "count",   "sources",
-                            "format", "targets",     "divisor", NULL};
+static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Reduction reduce;
     Py_ssize_t count;
     PyObject *source_list, *target_list;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "iinOiOd:reduce", names, &reduce.op,
-                                     &reduce.accumulator, &count, &source_list, &reduce.format,
-                                     &target_list, &reduce.divisor))
+    if (!PyArg_ParseTuple(args, "iinOiOd:reduce", &reduce.op, &reduce.accumulator, &count,
+                          &source_list, &reduce.format, &target_list, &reduce.divisor))
         return NULL;
     /* The upper limit keeps every size in bytes from overflowing. */
     if (count < 0 || count > PY_SSIZE_T_MAX / 16)
@@ -156,13 +151,9 @@ static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *array) {
 }
 
 PyMethodDef reduce_methods[] = {
-    {"address", py_address, METH_O, "Where an array's first element lies."},
-    {"reduce", (PyCFunction)(void (*)(void))py_reduce, METH_VARARGS | METH_KEYWORDS,
-     "reduce(op, accumulator, count, sources, format, targets, divisor)\n--\n\n"
-     "The compiled form of collective.numpy_kernels.reduce."},
-    {"instruction_sets", py_instruction_sets, METH_NOARGS,
-     "The instruction sets that this CPU offers the kernels, best first."},
-    {"select_instruction_set", py_select_instruction_set, METH_VARARGS,
-     "Make the whole process use the named instruction set."},
-    {NULL, NULL, 0, NULL},
+    {"address", py_address, METH_O, NULL},
+    {"reduce", py_reduce, METH_VARARGS, NULL},
+    {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
+    {"select_instruction_set", py_select_instruction_set, METH_VARARGS, NULL},
+    {0},
 };

@@ -13,8 +13,8 @@
 #include <cpuid.h>
 #endif
 
-/* A block in the accumulator's format; no operand's format is wider. It holds a whole number of
- * SCALED_BLOCKs of the widest element. */
+/* A block is measured in the accumulator's format, and no operand's is wider. It holds a whole
+ * number of SCALED_BLOCKs of the widest element. */
 enum { BLOCK_BYTES = 8192 };
 _Static_assert(BLOCK_BYTES % (16 * SCALED_BLOCK) == 0, "a block would split a scale's elements");
 
@@ -23,8 +23,6 @@ static const unsigned char LOG_SIZE[FORMAT_COUNT] = {
     [FORMAT_INT32] = 2,   [FORMAT_UINT32] = 2, [FORMAT_FLOAT32] = 2,   [FORMAT_INT64] = 3,
     [FORMAT_FLOAT64] = 3, [FORMAT_UINT64] = 3, [FORMAT_COMPLEX64] = 3, [FORMAT_COMPLEX128] = 4,
 };
-
-static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 size_t format_bytes(int format, size_t count) {
     if (format == FORMAT_SCALED_INT8)
@@ -82,24 +80,16 @@ int reduce_select(const char *name) {
 
 /* Cursors. One moves to its next piece only to reach a byte there, since there may be none. */
 
-/* The cursor's byte; `*run` is how many lie in a row from it. */
-static inline char *locate(Cursor *at, size_t *run) {
-    while (at->offset >= at->piece->end) at->piece++;
-    *run = at->piece->end - at->offset;
-    return at->piece->data + (at->offset - at->piece->start);
-}
-
 /* Passes the next `bytes` and returns them: where they lie, or else gathered into `bounce`. */
 static inline const char *take(Cursor *at, size_t bytes, char *bounce) {
     size_t run;
-    const char *data = locate(at, &run);
+    const char *data = cursor_locate(at, &run);
     if (run >= bytes) {
         at->offset += bytes;
         return data;
     }
-    for (size_t done = 0; done < bytes; done += run, at->offset += run) {
-        data = locate(at, &run);
-        run = smaller(run, bytes - done);
+    for (size_t done = 0; done < bytes; done += run) {
+        data = cursor_take(at, bytes - done, &run);
         memcpy(bounce + done, data, run);
     }
     return bounce;
@@ -110,9 +100,8 @@ static _Thread_local Copier copier;
 /* Makes every target's next `bytes` equal to `data`, which may be one of them already. */
 static inline void deliver(Reduction *reduce, const char *data, size_t bytes) {
     for (Cursor *at = reduce->targets; at < reduce->targets + reduce->ntargets; at++) {
-        for (size_t done = 0, run; done < bytes; done += run, at->offset += run) {
-            char *to = locate(at, &run);
-            run = smaller(run, bytes - done);
+        for (size_t done = 0, run; done < bytes; done += run) {
+            char *to = cursor_take(at, bytes - done, &run);
             if (to != data + done) copier_copy(&copier, to, data + done, run);
         }
     }
@@ -121,9 +110,8 @@ static inline void deliver(Reduction *reduce, const char *data, size_t bytes) {
 static void copy(Reduction *reduce, Cursor *from) {
     size_t left = format_bytes(reduce->format, reduce->count);
     size_t most = reduce->ntargets > 1 ? 2 * BLOCK_BYTES : left;
-    for (size_t run; left; left -= run, from->offset += run) {
-        const char *data = locate(from, &run);
-        run = smaller(run, smaller(left, most));
+    for (size_t run; left; left -= run) {
+        const char *data = cursor_take(from, smaller(left, most), &run);
         deliver(reduce, data, run);
     }
 }
@@ -139,19 +127,21 @@ static void clear(Reduction *reduce) {
 
 /* Arithmetic. */
 
+/* `first` and `last` are the outermost of the sources that are not left out. */
 typedef struct {
     const Kernels *kernels;
-    Source *first, *last; /* of those that are not left out */
+    Source *first, *last;
     double divisor;
-} Plan;
+} Setup;
 
 typedef struct {
     _Alignas(64) char total[BLOCK_BYTES];
     char operand[BLOCK_BYTES], result[BLOCK_BYTES];
-    char first[BLOCK_BYTES], bounce[BLOCK_BYTES]; /* gathered sources: the first, and any later */
+    /* A source that lies in several pieces is gathered here: the first one, or any later one. */
+    char first[BLOCK_BYTES], bounce[BLOCK_BYTES];
 } Scratch;
 
-/* A weight or divisor as the accumulator holds it. */
+/* Returns a weight or divisor as the accumulator holds it. */
 static inline double rounded(const Reduction *reduce, double factor) {
     if (factor != factor) return NAN;
     int single = reduce->accumulator == FORMAT_FLOAT32 || reduce->accumulator == FORMAT_COMPLEX64;
@@ -160,17 +150,18 @@ static inline double rounded(const Reduction *reduce, double factor) {
 
 static inline int fusable(int format) { return (unsigned)(format - FIRST_FUSED) < FUSED_FORMATS; }
 
-/* Both of the following reduce the next `count` elements into `out`, which may be a source's, and so
- * is not written before the last source is read. */
+/* Both of the following reduce the next `count` elements into `out`, which may be a source's, and
+ * so is not written before the last source is read. */
 
-/* Two or more in float32: one loop for each after the first, conversions and factors included. */
-static inline void fuse_block(Reduction *reduce, const Plan *plan, Scratch *scratch, char *out,
+/* This takes two or more sources in float32. Each after the first costs one loop, which includes
+ * the conversions and factors. */
+static inline void fuse_block(Reduction *reduce, const Setup *setup, Scratch *scratch, char *out,
                               size_t count) {
-    const Accumulator *loops = &plan->kernels->accumulators[FORMAT_FLOAT32];
+    const Accumulator *loops = &setup->kernels->accumulators[FORMAT_FLOAT32];
     const char *held = NULL;
     int held_format = FORMAT_FLOAT32;
     float held_weight = 1;
-    for (Source *source = plan->first; source <= plan->last; source++) {
+    for (Source *source = setup->first; source <= setup->last; source++) {
         float weight = rounded(reduce, source->weight);
         if (weight == 0) continue;
         int format = source->format;
@@ -185,27 +176,27 @@ static inline void fuse_block(Reduction *reduce, const Plan *plan, Scratch *scra
             held = data, held_format = format, held_weight = weight;
             continue;
         }
-        int last = source == plan->last, direct = last && fusable(reduce->format);
+        int last = source == setup->last, direct = last && fusable(reduce->format);
         int to = direct ? reduce->format : FORMAT_FLOAT32;
-        plan->kernels->fused[held_format - FIRST_FUSED][format - FIRST_FUSED][to - FIRST_FUSED](
+        setup->kernels->fused[held_format - FIRST_FUSED][format - FIRST_FUSED][to - FIRST_FUSED](
             direct ? out : scratch->total, held, data, count,
-            &(Formula){reduce->op, held_weight, weight, last ? plan->divisor : 1});
+            &(Formula){reduce->op, held_weight, weight, last ? setup->divisor : 1});
         held = scratch->total, held_format = FORMAT_FLOAT32, held_weight = 1;
     }
     if (!fusable(reduce->format)) loops->store[reduce->format](out, held, count);
 }
 
-/* Any reduce: a loop each to load, weigh, combine, divide and store, where there is work for it. */
-static inline void reduce_block(Reduction *reduce, const Plan *plan, Scratch *scratch, char *out,
-                              size_t count) {
-    const Accumulator *loops = &plan->kernels->accumulators[reduce->accumulator];
-    int stored = reduce->format != reduce->accumulator, divided = plan->divisor != 1;
+/* This takes any reduction, with one loop each to load, weigh, combine, divide and store. */
+static inline void reduce_block(Reduction *reduce, const Setup *setup, Scratch *scratch, char *out,
+                                size_t count) {
+    const Accumulator *loops = &setup->kernels->accumulators[reduce->accumulator];
+    int stored = reduce->format != reduce->accumulator, divided = setup->divisor != 1;
     char *combined = stored || divided ? scratch->total : out;
     const char *held = NULL;
-    for (Source *source = plan->first; source <= plan->last; source++) {
+    for (Source *source = setup->first; source <= setup->last; source++) {
         double weight = rounded(reduce, source->weight);
         if (weight == 0) continue;
-        char *result = source == plan->last ? combined : scratch->total;
+        char *result = source == setup->last ? combined : scratch->total;
         char *to = held ? scratch->operand : result;
         const char *data = take(&source->at, format_bytes(source->format, count),
                                 held ? scratch->bounce : scratch->first);
@@ -222,49 +213,50 @@ static inline void reduce_block(Reduction *reduce, const Plan *plan, Scratch *sc
     }
     if (divided) {
         char *to = stored ? scratch->total : out;
-        loops->divide(to, held, count, plan->divisor);
+        loops->divide(to, held, count, setup->divisor);
         held = to;
     }
     if (stored) loops->store[reduce->format](out, held, count);
 }
 
-static void compute(Reduction *reduce, const Plan *plan) {
+static void compute(Reduction *reduce, const Setup *setup) {
     Scratch scratch;
-    int fused = reduce->accumulator == FORMAT_FLOAT32 && plan->first != plan->last;
+    int fused = reduce->accumulator == FORMAT_FLOAT32 && setup->first != setup->last;
     size_t most = BLOCK_BYTES >> LOG_SIZE[reduce->accumulator];
     for (size_t left = reduce->count, count; left; left -= count) {
         count = smaller(left, most);
         size_t bytes = format_bytes(reduce->format, count), run = 0;
-        char *out = reduce->ntargets ? locate(reduce->targets, &run) : NULL;
+        char *out = reduce->ntargets ? cursor_locate(reduce->targets, &run) : NULL;
         if (run < bytes) out = scratch.result;
-        (fused ? fuse_block : reduce_block)(reduce, plan, &scratch, out, count);
+        (fused ? fuse_block : reduce_block)(reduce, setup, &scratch, out, count);
         deliver(reduce, out, bytes);
     }
 }
 
-static inline int is_copy(const Reduction *reduce, const Source *source, double weight, double divisor) {
+static inline int is_copy(const Reduction *reduce, const Source *source, double weight,
+                          double divisor) {
     return source->format == reduce->accumulator && reduce->format == reduce->accumulator &&
            weight == 1 && divisor == 1;
 }
 
-/* Not inlined, so that no arithmetic can move across the change of mode. */
+/* This is not inlined, so that no arithmetic can move across the change of mode. */
 __attribute__((noinline)) static void run_in_default_mode(Reduction *reduce) {
-    Plan plan = {.kernels = atomic_load_explicit(&selected, memory_order_relaxed),
-                 .divisor = rounded(reduce, reduce->divisor)};
+    Setup setup = {.kernels = atomic_load_explicit(&selected, memory_order_relaxed),
+                   .divisor = rounded(reduce, reduce->divisor)};
     for (int i = 0; i < reduce->nsources; i++) {
         Source *source = &reduce->sources[i];
         if (rounded(reduce, source->weight) == 0) {
             source->at.offset += format_bytes(source->format, reduce->count);
         } else {
-            if (!plan.first) plan.first = source;
-            plan.last = source;
+            if (!setup.first) setup.first = source;
+            setup.last = source;
         }
     }
-    if (!plan.first) clear(reduce);
-    else if (plan.first == plan.last &&
-             is_copy(reduce, plan.first, rounded(reduce, plan.first->weight), plan.divisor))
-        copy(reduce, &plan.first->at);
-    else compute(reduce, &plan);
+    if (!setup.first) clear(reduce);
+    else if (setup.first == setup.last &&
+             is_copy(reduce, setup.first, rounded(reduce, setup.first->weight), setup.divisor))
+        copy(reduce, &setup.first->at);
+    else compute(reduce, &setup);
 }
 
 void reduce_run(Reduction *reduce) {

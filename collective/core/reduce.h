@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-/* The codes of formats.py. */
+/* These are the codes of formats.py. */
 enum { OP_SUM, OP_PROD, OP_MIN, OP_MAX, OP_AND, OP_OR, OP_XOR, OP_COUNT };
 enum {
     FORMAT_BOOL,
@@ -16,7 +16,8 @@ enum {
     FORMAT_COUNT
 };
 
-/* One array of a buffer: bytes [start, end) of the concatenation. Never empty; any alignment. */
+/* One array of a buffer, which holds bytes [start, end) of the concatenation. It is never empty,
+ * and may have any alignment. */
 typedef struct {
     char *data;
     size_t start, end;
@@ -29,36 +30,55 @@ typedef struct {
     size_t offset;
 } Cursor;
 
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+/* Returns the cursor's byte, which must exist, and sets `*run` to how many lie in a row from it. */
+static inline char *cursor_locate(Cursor *at, size_t *run) {
+    while (at->offset >= at->piece->end) at->piece++;
+    *run = at->piece->end - at->offset;
+    return at->piece->data + (at->offset - at->piece->start);
+}
+
+/* Passes up to `most` bytes that lie in a row. Returns them, and sets `*run` to their number. */
+static inline char *cursor_take(Cursor *at, size_t most, size_t *run) {
+    char *data = cursor_locate(at, run);
+    *run = smaller(*run, most);
+    at->offset += *run;
+    return data;
+}
+
+/* A source of weight 1 is taken as it is, and one of weight 0 is left out, whatever it holds. */
 typedef struct {
     Cursor at;
     int format;
-    double weight; /* 1: taken as it is. 0: left out, whatever it holds. */
+    double weight;
 } Source;
 
 /* Each target = (((w0 s0 op w1 s1) op w2 s2) ...) / divisor, computed in `accumulator` and rounded
- * once to `format`. A target may be a source exactly, and otherwise overlaps nothing. */
+ * once to `format`. A target may be a source exactly, and otherwise overlaps nothing. A divisor
+ * of 1 means no division. reduce_run advances the cursors of the sources and the targets. */
 typedef struct {
     int op, accumulator, format;
     size_t count;
-    double divisor; /* 1: no division */
+    double divisor;
     int nsources, ntargets;
-    Source *sources; /* reduce_run advances these cursors, and the targets' */
+    Source *sources;
     Cursor *targets;
 } Reduction;
 
-/* The bytes that `count` elements of `format` take. */
+/* Returns the bytes that `count` elements of `format` take. */
 size_t format_bytes(int format, size_t count);
 
-/* Whether an accumulator does `op`, and can be loaded from and stored to `format`. */
+/* Returns whether an accumulator does `op`, and can be loaded from and stored to `format`. */
 int reduce_supports(int op, int accumulator, int format);
 
-/* Safe on any thread, without the GIL, whatever the thread's floating-point mode. */
+/* This is safe on any thread, without the GIL, whatever the thread's floating-point mode. */
 void reduce_run(Reduction *reduce);
 
-/* The instruction sets that this CPU offers the kernels, best first, ending with NULL. */
+/* Returns the instruction sets that this CPU offers the kernels, best first, ending with NULL. */
 const char *const *reduce_instruction_sets(void);
 
-/* Use the named one from now on; returns 0 if it is not offered. The best is used otherwise. */
+/* Uses the named one, and not the best, from now on. Returns 0 if it is not offered. */
 int reduce_select(const char *name);
 
 #endif

@@ -5,7 +5,8 @@
 
 #define SMALL_BYTES 2048
 #define MAX_SPARE_BYTES ((size_t)16 << 20)
-#define PASS_BYTES ((size_t)256 << 10) /* the arithmetic between two looks at the connections */
+/* A pass reduces this much before it looks at the connections again. */
+#define PASS_BYTES ((size_t)256 << 10)
 
 Cursor task_cursor(const Task *task, const Place *place) {
     if (place->buffer == TEMPORARY)
@@ -32,8 +33,8 @@ int task_allocate(Engine *engine, Task *task) {
     size_t bytes = format_bytes(target->format, instr_elements(task->instr, task->step));
     char *data;
     if (call->plan->delegated) {
-        size_t slot = task->step % call->plan->window;
-        data = call->scratch + slot * call->plan->scratch_stride + task->instr->scratch_offset;
+        size_t row = task->step % call->plan->window;
+        data = call->scratch + row * call->plan->scratch_stride + task->instr->scratch_offset;
     } else if (bytes <= SMALL_BYTES) {
         data = malloc(bytes);
     } else {
@@ -100,7 +101,7 @@ static void *work(void *argument) {
 static void offer_job(Engine *engine, Task *task) {
     pthread_mutex_lock(&engine->lock);
     queue_push(&engine->jobs, &task->item);
-    atomic_store(&engine->mail, 1); /* the driver takes jobs too */
+    atomic_store(&engine->pending, 1); /* The driver takes jobs too. */
     if (engine->nworkers < engine->max_workers && !engine->stopped &&
         start_thread(&engine->workers[engine->nworkers], work, engine, "collective-reduce") == 0)
         engine->nworkers++;
@@ -108,12 +109,10 @@ static void offer_job(Engine *engine, Task *task) {
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* A task is back from a worker or a device. */
+/* Takes a task back from a worker or a device. */
 void reductions_return(Engine *engine, Task *task) {
-    Call *call = task->call;
-    call->away--;
-    if (call->outcome == RUNNING) task_finish(engine, task);
-    call_settle(engine, call);
+    task->call->offloaded--;
+    task_complete(engine, task);
 }
 
 int reductions_run(Engine *engine) {
@@ -127,29 +126,27 @@ int reductions_run(Engine *engine) {
         } else if (!task_allocate(engine, task)) {
             call_stop(engine, call, NO_MEMORY);
         } else if (plan->delegated) {
-            call->away++;
-            engine_tell(engine, (Note){.kind = EVENT_REDUCE,
-                                       .number = task->instr - plan->instrs,
-                                       .detail = task->step,
-                                       .group = plan->group,
-                                       .id = call->id});
+            call->offloaded++;
+            int index = task->instr - plan->instrs;
+            engine_emit(engine,
+                        (Event){.kind = EVENT_REDUCE, plan->group, call->id, index, task->step});
         } else if (plan->parallel && engine->max_workers) {
-            call->away++;
+            call->offloaded++;
             offer_job(engine, task);
         } else {
             spent += format_bytes(task->instr->accumulator, elements);
             task_reduce(task);
             task_finish(engine, task);
         }
-        call_settle(engine, call);
+        call_try_end(engine, call);
     }
     return spent > 0;
 }
 
-static void drop_tasks(Queue *queue, int away) {
+static void drop_tasks(Queue *queue, int offloaded) {
     Queue all = queue_take(queue);
     for (Task *task; (task = queue_pop(&all));) {
-        if (task_withdrawn(task)) task->call->away -= away;
+        if (task_withdrawn(task)) task->call->offloaded -= offloaded;
         else queue_push(queue, &task->item);
     }
 }

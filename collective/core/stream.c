@@ -1,3 +1,4 @@
+/* Moves bytes over a socket or through shared rings. stream.h describes the functions. */
 #include "stream.h"
 
 #include <errno.h>
@@ -8,16 +9,16 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include "reduce.h"
+
 #define STAGE_BYTES ((size_t)132 << 10)
-#define GLANCE_BYTES ((size_t)512)
-/* How much faster streaming must be. A ring's bytes are read at once, and a large result's later.
+#define PEEK_BYTES ((size_t)512)
+/* Streaming must be this much faster. A ring's bytes are read at once, and a large result's later.
  * Ordinary stores to a ring cost up to 3 times as much from a near core, and 12 from a far one. */
 #define RING_HANDICAP 5.0
 #define RESULTS_HANDICAP 1.15
 
 _Static_assert(2 * sizeof(Counters) <= COUNTERS_BYTES, "the counters outgrew their pages");
-
-static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 static int map_ring(Ring *ring, int fd, void *counters, int side, int protection) {
     char *base = mmap(NULL, 2 * RING_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -61,7 +62,7 @@ void stream_free(Stream *stream) {
     if (stream->in.data) munmap(stream->in.data, 2 * RING_BYTES);
     if (stream->out.data) munmap(stream->out.data, 2 * RING_BYTES);
     if (stream->arena) munmap(stream->arena, stream->arena_bytes);
-    *stream = (Stream){.fd = -1, .ended = 1, .mute = 1};
+    *stream = (Stream){.fd = -1, .ended = 1, .write_closed = 1};
 }
 
 /* The fence pairs with stream_arm's: either the sleeper sees the new counter, or this sees it. */
@@ -118,7 +119,7 @@ size_t stream_write(Stream *stream, struct iovec *parts, int count) {
 
 void stream_fail(Stream *stream, int error) {
     stream->error = error;
-    stream->mute = stream->readable = stream->hung_up = 1;
+    stream->write_closed = stream->readable = stream->hung_up = 1;
     shutdown(stream->fd, SHUT_RDWR);
 }
 
@@ -148,8 +149,8 @@ size_t stream_peek(Stream *stream, size_t least, int bulky, const char **data) {
         *data = stream->in.data + stream->in.own % RING_BYTES;
         size_t unread = ring_unread(&stream->in);
         if (unread >= least || !stream->readable) return unread;
-        char bells[64];
-        receive(stream, &(struct iovec){bells, sizeof bells}, 1);
+        char wakeups[64];
+        receive(stream, &(struct iovec){wakeups, sizeof wakeups}, 1);
         /* What the peer wrote before it left comes first. Its end is seen again afterwards. */
         if ((unread = ring_unread(&stream->in)) >= least) stream->ended = 0;
         return unread;
@@ -157,7 +158,7 @@ size_t stream_peek(Stream *stream, size_t least, int bulky, const char **data) {
     size_t held = stream->staged_end - stream->staged_start;
     if (held < least) {
         memmove(stream->staged, stream->staged + stream->staged_start, held);
-        struct iovec part = {stream->staged + held, (bulky ? GLANCE_BYTES : STAGE_BYTES) - held};
+        struct iovec part = {stream->staged + held, (bulky ? PEEK_BYTES : STAGE_BYTES) - held};
         held += receive(stream, &part, 1);
         stream->staged_start = 0;
         stream->staged_end = held;
@@ -186,7 +187,7 @@ size_t stream_read(Stream *stream, struct iovec *parts, int count) {
     }
     size_t wanted = 0;
     for (int i = 0; i < count; i++) wanted += parts[i].iov_len;
-    parts[count] = (struct iovec){stream->staged, GLANCE_BYTES}; /* the next header comes free */
+    parts[count] = (struct iovec){stream->staged, PEEK_BYTES}; /* The next header comes free. */
     size_t got = receive(stream, parts, count + 1), placed = smaller(got, wanted);
     stream->staged_start = 0;
     stream->staged_end = got - placed;
@@ -212,9 +213,9 @@ void stream_probe(Stream *stream) {
     struct ucred peer = {0};
     struct iovec room[1];
     getsockopt(stream->fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
-    stream->peer_pid = peer.pid; /* 0 from another pid namespace */
+    stream->peer_pid = peer.pid; /* This is 0 from another pid namespace. */
     if (peer.pid && !stream_read_private(stream, room, 0, 0))
-        stream->in.counters->reader_reaches = 1;
+        stream->in.counters->reader_has_access = 1;
     else stream->peer_pid = -1;
 }
 

@@ -9,9 +9,10 @@
 
 #include "copier.h"
 
-#define RING_BYTES ((size_t)1 << 20) /* as in transport/connection.py */
+/* transport/connection.py sizes the shared file by the first two. */
+#define RING_BYTES ((size_t)1 << 20)
 #define COUNTERS_BYTES ((size_t)1 << 16)
-#define LOAN_SLOTS 1024
+#define MAX_DESCRIPTORS 1024
 
 /* One direction's counters. Each side writes only its own lines, but for clearing a `sleeps`. */
 typedef struct {
@@ -19,36 +20,42 @@ typedef struct {
     _Alignas(128) _Atomic uint64_t read;
     _Alignas(128) _Atomic uint32_t reader_sleeps;
     _Alignas(128) _Atomic uint32_t writer_sleeps;
-    /* A number, and where the writer's process keeps it. A reader that finds it there can read
-     * that process's memory, and says so. */
+    /* The writer gives a random number and its address in the writer's process. A reader that
+     * finds it there can read that process's memory, and says so. */
     _Alignas(128) _Atomic uint64_t cookie;
-    _Atomic uint64_t cookie_address, reader_reaches;
-    /* The serials of the loans that still stand. The writer clears one before it reuses the
-     * memory, so a reader that finds its serial here after reading has read the right bytes. */
-    _Alignas(128) _Atomic uint64_t loans[LOAN_SLOTS];
+    _Atomic uint64_t cookie_address, reader_has_access;
+    /* These are the serials of the valid zero-copy descriptors. The writer clears one before it
+     * reuses the memory, so a reader that finds its serial here afterwards has the right bytes. */
+    _Alignas(128) _Atomic uint64_t valid_serials[MAX_DESCRIPTORS];
 } Counters;
 
 typedef struct {
     Counters *counters;
-    char *data;          /* mapped twice in a row, so that no frame wraps */
-    uint64_t own, other; /* this side's counter, and the last value seen of the other's */
+    /* The ring is mapped twice in a row, so that no frame wraps. */
+    char *data;
+    /* These are this side's counter, and the last value seen of the other side's. */
+    uint64_t own, other;
 } Ring;
 
 typedef struct {
     int fd;
-    int readable, writable, hung_up; /* what the poller last said */
-    int ended, error;                /* nothing more will be read, and the errno if any */
-    int mute;                        /* nothing more can be written */
-    /* TCP: bytes read ahead. */
+    /* These are what the poller last said. */
+    int readable, writable, hung_up;
+    /* Once it has `ended` nothing more will be read, and `error` is the errno, if any. */
+    int ended, error;
+    int write_closed;
+    /* Over TCP, the bytes that were read ahead are staged here. */
     char *staged;
     size_t staged_start, staged_end;
-    /* Shared memory. */
+    /* The rest is for shared memory. The last two copiers write results. */
     void *counters;
     Ring in, out;
-    Copier to_ring, from_ring, from_arena; /* the last two write results */
+    Copier to_ring, from_ring, from_arena;
     uint64_t cookie;
-    int peer_pid; /* 0 until the peer's memory has been tried, and -1 if it cannot be read */
-    char *arena;  /* the peer's, read-only */
+    /* This is 0 until the peer's memory has been tried, and -1 if it cannot be read. */
+    int peer_pid;
+    /* This is the peer's arena, mapped read-only. */
+    char *arena;
     size_t arena_bytes;
 } Stream;
 
@@ -58,8 +65,8 @@ void stream_free(Stream *stream);
 
 static inline int stream_shared(const Stream *stream) { return stream->counters != NULL; }
 
-/* Whether a write of `bytes` should start now. A ring takes a segment whole, for its reader to
- * reduce where it lies. */
+/* Returns whether a write of `bytes` should start now. A ring takes a segment whole, for its reader
+ * to reduce where it lies. */
 int stream_has_room(Stream *stream, size_t bytes);
 size_t stream_write(Stream *stream, struct iovec *parts, int count);
 
@@ -67,8 +74,8 @@ size_t stream_write(Stream *stream, struct iovec *parts, int count);
  * last words may say why it left. */
 void stream_fail(Stream *stream, int error);
 
-/* The unread bytes, in one piece. If fewer than `least` are at hand, a socket is asked for more:
- * a few if `bulky`, since a large payload is better read straight to its place. */
+/* Finds the unread bytes, in one piece. If fewer than `least` are at hand, a socket is asked for
+ * more: a few if `bulky`, since a large payload is better read into its target. */
 size_t stream_peek(Stream *stream, size_t least, int bulky, const char **data);
 void stream_consume(Stream *stream, size_t bytes);
 
@@ -78,11 +85,10 @@ size_t stream_read(Stream *stream, struct iovec *parts, int count);
 /* Finds out, once the peer has started, whether the kernel lets this process read its memory. */
 void stream_probe(Stream *stream);
 
-/* Fills `parts`, which has room for one more entry, from the peer's memory. Returns 0 or an errno.
- */
+/* Fills `parts`, which has one spare entry, from the peer's memory. Returns 0 or an errno. */
 int stream_read_private(Stream *stream, struct iovec *parts, int count, uint64_t address);
 
-/* Ask the peer to ring when it writes, or reads if `for_room`. Returns 0 if it already has. */
+/* Asks the peer for a wakeup when it writes, or reads if `for_room`. Returns 0 if it just has. */
 int stream_arm(Stream *stream, int for_room);
 void stream_disarm(Stream *stream);
 

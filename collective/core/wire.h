@@ -10,19 +10,29 @@
 
 enum {
     FRAME_HEARTBEAT,
-    FRAME_MESSAGE, /* msgpack, for the node */
-    FRAME_VOTE,    /* round `tag` of a call's agreement; `step` is the last rank known to arrive */
-    FRAME_DATA,    /* segment `step` of transfer `tag` */
-    FRAME_CREDIT,  /* steps below `step` may be sent */
-    FRAME_LOAN,    /* as DATA, but the payload is a Loan: the segment stays with the sender */
-    FRAME_RETURN,  /* the loan whose serial is `call` has been read */
+    /* The payload is for the peer's node. */
+    FRAME_MESSAGE,
+    /* This is round `tag` of a call's agreement. `step` is the last rank known to have arrived. */
+    FRAME_VOTE,
+    /* The payload is segment `step` of transfer `tag`. */
+    FRAME_DATA,
+    /* The steps below `step` may be sent. */
+    FRAME_CREDIT,
+    /* This is DATA whose payload is a Descriptor, while the segment stays with the sender. */
+    FRAME_ZERO_COPY,
+    /* The descriptor whose serial is `call` has been read. */
+    FRAME_ACK,
 };
 
 enum {
-    FLAG_MISMATCH = 1, /* VOTE: some node's digest differs */
-    FLAG_AGREED = 2,   /* DATA, LOAN: the sender has seen every node agree */
-    FLAG_PRIVATE = 4,  /* LOAN: its offset is an address in the sender's own memory */
-    FLAG_UNREAD = 8,   /* RETURN: the kernel refused the read, so the segment must come as DATA */
+    /* A VOTE says that some node's digest differs. */
+    FLAG_MISMATCH = 1,
+    /* The sender of DATA or ZERO_COPY has seen every node agree. */
+    FLAG_AGREED = 2,
+    /* The offset in a ZERO_COPY is an address in the sender's own memory, and not in its arena. */
+    FLAG_PRIVATE = 4,
+    /* An ACK says that the kernel refused the read, so the segment must come as DATA. */
+    FLAG_UNREAD = 8,
 };
 
 typedef struct {
@@ -31,14 +41,16 @@ typedef struct {
     uint64_t group, call, digest;
 } Header;
 
+/* A zero-copy descriptor says where in the sender a segment lies. */
 typedef struct {
     uint64_t offset, serial;
-} Loan;
+} Descriptor;
 
 /* A group's id holds its epoch, modulo 256, above a hash of this many bits. */
 #define GROUP_HASH_BITS 55
 
 #define MAX_MESSAGE_BYTES (256u << 20)
-#define MAX_EARLY_BYTES (1u << 20) /* a segment sent before the agreement is known */
+/* This bounds a segment that is sent before the agreement is known. */
+#define MAX_EARLY_BYTES (1u << 20)
 
 #endif

@@ -34,7 +34,7 @@ class Arena:
         self._freed: deque[tuple[int, int]] = deque()
 
     def allocate(self, nbytes: int) -> np.ndarray[Any, np.dtype[np.uint8]] | None:
-        """`nbytes` (above 0) of bytes, or None if there is no room."""
+        """Return an array of `nbytes` bytes, at least one, or None if there is no room."""
         size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
             self._merge_freed()
@@ -49,13 +49,14 @@ class Arena:
         return block
 
     def close(self) -> None:
-        """The arrays stay valid; the mapping goes with the last of them."""
+        """Close the file. The arrays stay valid, and the mapping goes with the last of them."""
         os.close(self.descriptor)
         with self._lock, contextlib.suppress(BufferError):
             self.memory.close()
 
     def _release(self, start: int, size: int) -> None:
-        if os.getpid() == self._pid:  # in a forked child these pages are still the parent's
+        # In a forked child these pages are still the parent's.
+        if os.getpid() == self._pid:
             self.memory.madvise(mmap.MADV_REMOVE, start, size)
             self._freed.append((start, start + size))
 

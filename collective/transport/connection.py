@@ -1,9 +1,9 @@
-"""A connection: the authenticated connection between two nodes, as it is handed to an executor."""
+"""An authenticated connection between two nodes, as it is handed to an executor."""
 
 import socket
 from dataclasses import dataclass
 
-# A shared-memory connection's file: a page of counters, then one ring for each direction.
+# A shared-memory connection's file holds the counters, and then one ring for each direction.
 RING_BYTES = 1 << 20
 RINGS_FILE_BYTES = (1 << 16) + 2 * RING_BYTES
 
@@ -14,8 +14,12 @@ class Connection:
 
     Over TCP the socket carries the frames. Over shared memory the rings do, and the socket, a Unix
     one, only wakes a sleeping peer and tells of its death.
+
+    Attributes:
+        rings: A zeroed memfd of RINGS_FILE_BYTES that both nodes hold, or None over TCP.
+        arena: The memfd that holds the peer's `empty` arrays, if there are rings and it has one.
     """
 
     socket: socket.socket
-    rings: int | None = None  # a zeroed memfd of RINGS_FILE_BYTES that both nodes hold
-    arena: int | None = None  # with `rings`: the memfd that holds the peer's `empty` arrays
+    rings: int | None = None
+    arena: int | None = None

@@ -1,4 +1,4 @@
-"""The executors' contract while all goes well: agreement, results, order and waiting."""
+"""What the executors do while all goes well: agreement, results, order and waiting."""
 
 import asyncio
 import math
@@ -50,7 +50,7 @@ async def test_nodes_agree_only_once_the_last_has_called(cluster, size):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
-async def test_one_dissenter_stops_every_node_and_no_buffer_changes(cluster, size):
+async def test_one_mismatch_stops_every_node_and_no_buffer_changes(cluster, size):
     nodes = cluster(size)
     cases = [(odd, digest) for odd in range(size) for digest in (None, DIGEST + 1)[:size]]
     for call, (odd, digest) in enumerate(cases):
@@ -113,7 +113,7 @@ async def test_buffers_may_be_many_pieces_of_any_dtype_cut_anywhere(cluster):
     assert all(np.array_equal(out, total(inputs)) for out in outputs)
 
 
-async def test_a_reduce_takes_weights_a_divisor_and_several_targets(cluster):
+async def test_a_reduction_takes_weights_a_divisor_and_several_targets(cluster):
     (node,) = cluster(1)
     a, b, outs = values(0, 100), values(1, 100), np.zeros((2, 100), np.float32)
     sources = (Place(0, 0, F32, weight=1), Place(1, 0, F32, weight=0))
@@ -248,7 +248,7 @@ async def test_delay_names_the_rank_that_came_last(cluster):
     await round_trip(*nodes[:2])
     for node in nodes[:2]:
         await round_trip(node, nodes[2])
-    await asyncio.sleep(0.02)  # the delay itself
+    await asyncio.sleep(0.02)  # This is the delay that is measured.
     tickets.append(nodes[2].start(BARRIER, 0, latest=12))
     await ended(*tickets)
     assert [ticket.delay()[1] for ticket in tickets] == [12] * 3

@@ -8,10 +8,12 @@ import struct
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 
+from collective.program import Instruction, Kind, Place, Program
 from collective.transport.connection import Connection
 from collective.transport.executor import (
     ABORTED,
@@ -25,9 +27,10 @@ from collective.transport.executor import (
 from collective.transport.python_executor.frames import AGREED, Frame
 from tests.executor_kit import (
     BARRIER,
+    F32,
     GROUP,
     PATIENCE,
-    Puppet,
+    FakePeer,
     all_reduce,
     chunked,
     cluster,  # noqa: F401
@@ -100,21 +103,21 @@ async def test_connections_serve_the_next_epoch_after_large_calls_were_cut_short
 @only("tcp", "shm", "python")
 async def test_frames_half_sent_and_half_received_are_finished_in_the_next_epoch(cluster):
     a, b = cluster(2, bare=[1], epoch=255)
-    puppet, old, count = Puppet(b, 0), group_id(255, GROUP), 4 << 20
+    peer, old, count = FakePeer(b, 0), group_id(255, GROUP), 4 << 20
     x, out = np.arange(count, dtype=np.float32), np.zeros(1000, np.float32)
     tickets = [a.start(receiving(1, out.size), 0, [], out, group=old)]
     tickets.append(a.start(sending(1, count), 1, x, [], group=old))
-    await puppet.send(vote(0, group=old), vote(1, group=old))
-    await puppet.send(segment(0, out.nbytes, flags=AGREED, group=old), np.ones(10, np.float32))
-    assert [(await puppet.header()).kind for _ in range(3)] == [Frame.VOTE] * 2 + [Frame.DATA]
+    await peer.send(vote(0, group=old), vote(1, group=old))
+    await peer.send(segment(0, out.nbytes, flags=AGREED, group=old), np.ones(10, np.float32))
+    assert [(await peer.header()).kind for _ in range(3)] == [Frame.VOTE] * 2 + [Frame.DATA]
     await until(lambda: out[9])
     group = begin(256, a)
     assert await ended(*tickets) == [ABORTED] * 2
     x[:] = -1
     ticket = a.start(BARRIER, 0, group=group)
-    await puppet.send(np.ones(990, np.float32), vote(0, group=group))
-    assert await puppet.read(4 * count) == np.arange(count, dtype=np.float32).tobytes()
-    assert await puppet.header() == vote(0, group=group)
+    await peer.send(np.ones(990, np.float32), vote(0, group=group))
+    assert await peer.read(4 * count) == np.arange(count, dtype=np.float32).tobytes()
+    assert await peer.header() == vote(0, group=group)
     assert await ended(ticket) == [DONE]
     assert not out[10:].any()
 
@@ -191,13 +194,13 @@ async def test_a_slot_serves_one_peer_after_another(cluster):
 async def test_the_early_frames_of_a_slot_are_not_taken_for_its_next_peers(cluster):
     a, b = cluster(2, bare=[1])
     group, x = group_id(1, GROUP), np.ones(4, np.float32)
-    await Puppet(b, 0).send(segment(0, 16, flags=0, group=group), x * 100, vote(0, group=group))
+    await FakePeer(b, 0).send(segment(0, 16, flags=0, group=group), x * 100, vote(0, group=group))
     b.connections[0].socket.shutdown(socket.SHUT_WR)
     await until(lambda: a.losses)
     begin(1, a)
     cluster.join(a, 1, b, 0)
     ticket = a.start(exchange(0, 2, 4), 0, x, x, group=group)
-    await Puppet(b, 0).send(segment(0, 16, flags=0, group=group), x * 2, vote(0, group=group))
+    await FakePeer(b, 0).send(segment(0, 16, flags=0, group=group), x * 2, vote(0, group=group))
     assert await ended(ticket) == [DONE]
     assert (x == 3).all() and not a.losses
 
@@ -206,7 +209,7 @@ async def test_the_early_frames_of_a_slot_are_not_taken_for_its_next_peers(clust
 async def test_the_early_frames_of_a_lost_connection_still_count(cluster):
     a, b = cluster(2, bare=[1])
     x = np.ones(4, np.float32)
-    await Puppet(b, 0).send(segment(0, 16, flags=0), x * 2, vote(0))
+    await FakePeer(b, 0).send(segment(0, 16, flags=0), x * 2, vote(0))
     b.connections[0].socket.shutdown(socket.SHUT_WR)
     await until(lambda: a.losses)
     assert await ended(a.start(receiving(1, 4), 0, [], x)) == [DONE]
@@ -216,6 +219,7 @@ async def test_the_early_frames_of_a_lost_connection_still_count(cluster):
 async def test_disconnecting_delivers_what_was_posted_and_is_reported_once(cluster):
     a, b, c = cluster(3)
     a.executor.post(1, b"goodbye")
+    a.executor.disconnect(SELF)
     for slot in (1, 1, 7):
         a.executor.disconnect(slot)
         a.executor.post(slot, b"to nobody")
@@ -232,16 +236,16 @@ async def test_disconnecting_revokes_the_zero_copy_descriptors_and_frees_the_map
             return sum("memfd:test" in line for line in maps)
 
     a, b = cluster(2, bare=[1], arenas=True)
-    puppet, x = Puppet(b, 0), a.shared(values(0, 10_000))
+    peer, x = FakePeer(b, 0), a.shared(values(0, 10_000))
     ticket = a.start(moving(1, x.nbytes), 0, x, [])
-    await puppet.header()
-    await puppet.send(vote(0))
-    _, serial = struct.unpack("<QQ", (await puppet.frame())[1])
-    assert puppet.rings.borrowed[serial] == serial
+    await peer.header()
+    await peer.send(vote(0))
+    _, serial = struct.unpack("<QQ", (await peer.frame())[1])
+    assert peer.rings.their_serials[serial] == serial
     before = mappings()
     a.executor.disconnect(1)
     await until(lambda: a.losses)
-    assert not puppet.rings.borrowed.any()
+    assert not peer.rings.their_serials.any()
     # The counters, the peer's arena, and each of the two rings twice were mapped.
     assert mappings() <= before - 6
     assert ticket.state() == RUNNING
@@ -324,6 +328,28 @@ async def test_a_mismatch_vote_goes_out_though_its_ticket_is_dropped(cluster):
         a.start(BARRIER, call, digest=None)
     assert await ended(*(b.start(BARRIER, call) for call in range(20))) == [MISMATCHED] * 20
     await until(lambda: a.outcomes == {(GROUP, call): MISMATCHED for call in range(20)})
+
+
+async def test_a_stale_call_whose_ticket_was_dropped_lets_go_of_its_buffers(cluster):
+    a, _ = cluster(2)
+    x = values(0, 1000)
+    a.start(exchange(0, 2, x.size), 0, x, x)
+    held = weakref.ref(x)
+    del x
+    begin(1, a)
+    await until(lambda: held() is None)
+
+
+@only("tcp")
+async def test_an_epoch_may_allow_fewer_workers_than_the_last_has_started(cluster):
+    (node,) = cluster(1)
+    x, out = values(0, 1 << 18), np.zeros(1 << 18, np.float32)
+    places = [Place(buffer, 0, F32) for buffer in range(3)]
+    add = Instruction(Kind.REDUCE, x.size, 4096, tuple(places[:2]), (places[2],), accumulator=F32)
+    for epoch, workers in enumerate([3, 1, 0, 2], start=1):
+        out[:], group = 0, begin(epoch, node, workers=workers)
+        assert await ended(node.start(Program((add,), 8), 0, x, x, out, group=group)) == [DONE]
+        assert np.array_equal(out, x + x)
 
 
 @only("python")

@@ -1,5 +1,4 @@
-"""The executors' contract when calls are aborted, connections end, and devices or peers are
-slow."""
+"""What the executors do when calls are aborted, connections end, and devices or peers are slow."""
 
 import asyncio
 import contextlib
@@ -26,7 +25,7 @@ from tests.executor_kit import (
     GROUP,
     PATIENCE,
     Cluster,
-    Puppet,
+    FakePeer,
     all_reduce,
     chunked,
     cluster,  # noqa: F401
@@ -47,25 +46,27 @@ from tests.executor_kit import (
 
 # ruff: noqa: F811
 OTHER = GROUP + 1
-UNREAD = 8  # a flag of RETURN
+# This is a flag of an ACK.
+UNREAD = 8
 
 
 @only("tcp", "shm", "python")
 async def test_an_abort_with_a_frame_half_sent_frees_the_buffer_and_spares_the_connection(cluster):
     a, b = cluster(2, bare=[1])
-    puppet, count = Puppet(b, 0), 4 << 20  # one segment of it outgrows any socket's buffers
+    # A segment of this size outgrows any socket's buffers.
+    peer, count = FakePeer(b, 0), 4 << 20
     x = np.arange(2 * count, dtype=np.float32)
     ticket = a.start(sending(1, 2 * count, segment=count), 0, x, [])
-    await puppet.send(vote(0))
-    assert (await puppet.header()).kind == Frame.VOTE
-    assert await puppet.header() == segment(0, 4 * count, flags=AGREED)
+    await peer.send(vote(0))
+    assert (await peer.header()).kind == Frame.VOTE
+    assert await peer.header() == segment(0, 4 * count, flags=AGREED)
     a.executor.abort(GROUP)
     assert await ended(ticket) == [ABORTED]
     x[:] = -1
     other = a.start(BARRIER, 0, group=OTHER)
-    assert await puppet.read(4 * count) == np.arange(count, dtype=np.float32).tobytes()
-    assert await puppet.header() == vote(0, group=OTHER)
-    await puppet.send(vote(0, group=OTHER))
+    assert await peer.read(4 * count) == np.arange(count, dtype=np.float32).tobytes()
+    assert await peer.header() == vote(0, group=OTHER)
+    await peer.send(vote(0, group=OTHER))
     assert await ended(other) == [DONE]
 
 
@@ -74,15 +75,15 @@ async def test_an_abort_with_a_frame_half_received_frees_the_buffer_and_spares_t
     cluster,
 ):
     a, b = cluster(2, bare=[1])
-    puppet, x, out = Puppet(b, 0), values(0, 100_000), np.zeros(100_000, np.float32)
+    peer, x, out = FakePeer(b, 0), values(0, 100_000), np.zeros(100_000, np.float32)
     ticket = a.start(receiving(1, x.size), 0, [], out)
-    await puppet.header()
-    await puppet.send(vote(0), segment(0, x.nbytes, flags=AGREED), x[:1000])
+    await peer.header()
+    await peer.send(vote(0), segment(0, x.nbytes, flags=AGREED), x[:1000])
     await until(lambda: out[999] == x[999])
     a.executor.abort(GROUP)
     assert await ended(ticket) == [ABORTED]
     other = a.start(BARRIER, 0, group=OTHER)
-    await puppet.send(x[1000:], segment(0, 4, flags=AGREED, step=1), b"late", vote(0, group=OTHER))
+    await peer.send(x[1000:], segment(0, 4, flags=AGREED, step=1), b"late", vote(0, group=OTHER))
     assert await ended(other) == [DONE]
     assert not out[1000:].any()
     assert not a.losses
@@ -114,14 +115,14 @@ async def test_an_abort_in_mid_flight_ends_its_group_and_no_other(cluster):
 @pytest.mark.parametrize("how", ["forget", "abort"])
 async def test_frames_that_came_after_a_mismatch_can_be_dropped(cluster, how):
     a, b = cluster(2, bare=[1])
-    puppet, rounds = Puppet(b, 0), 24
+    peer, rounds = FakePeer(b, 0), 24
     before = resident_bytes()
     for call in range(rounds):
         group = GROUP + call
         assert await ended(a.start(BARRIER, call, digest=None, group=group)) == [MISMATCHED]
         early = [segment(call, 1 << 20, flags=0, tag=tag, group=group) for tag in range(4)]
-        await puppet.send(*(part for header in early for part in (header, bytes(1 << 20))))
-        await puppet.send(vote(call, group=group), *message(b"that was all"))
+        await peer.send(*(part for header in early for part in (header, bytes(1 << 20))))
+        await peer.send(vote(call, group=group), *message(b"that was all"))
         await until(lambda call=call: len(a.messages) > call)
         a.executor.forget(group, call) if how == "forget" else a.executor.abort(group)
     assert resident_bytes() - before < (rounds << 22) / 2
@@ -135,39 +136,40 @@ def resident_bytes():
 @only("tcp", "shm", "python")
 async def test_segments_leave_only_against_credit(cluster):
     a, b = cluster(2, bare=[1])
-    puppet, x = Puppet(b, 0), values(0, 10)
+    peer, x = FakePeer(b, 0), values(0, 10)
     ticket = a.start(sending(1, 10, segment=2, window=2), 0, x, [])
-    assert await puppet.header() == vote(0)
+    assert await peer.header() == vote(0)
     credit = Header(Frame.CREDIT, group=GROUP, call=0)
     for grant, steps in ((vote(0), [0, 1]), (credit._replace(step=3), [2])):
-        await puppet.send(grant)
+        await peer.send(grant)
         for step in steps:
             payload = x[2 * step :][:2].tobytes()
-            assert await puppet.frame() == (segment(0, 8, flags=AGREED, step=step), payload)
+            assert await peer.frame() == (segment(0, 8, flags=AGREED, step=step), payload)
         a.executor.post(1, b"nothing more")
-        assert await puppet.frame() == message(b"nothing more")
+        assert await peer.frame() == message(b"nothing more")
     assert ticket.state() == RUNNING
-    await puppet.send(credit._replace(step=5))
+    await peer.send(credit._replace(step=5))
     assert await ended(ticket) == [DONE]
 
 
 @only("tcp", "shm", "python")
 async def test_only_a_bounded_number_of_calls_send_before_the_agreement(cluster):
     a, b = cluster(2, bare=[1])
-    puppet, plan, x = Puppet(b, 0), a.plan(sending(1, 1, gated=False)), values(0, 1)
+    peer, plan, x = FakePeer(b, 0), a.plan(sending(1, 1, gated=False)), values(0, 1)
     tickets = [plan.submit(call, [[x], []], (), 1.0, None, 0) for call in range(100)]
-    frames = [(await puppet.frame())[0] for _ in range(100 + 64)]
+    frames = [(await peer.frame())[0] for _ in range(100 + 64)]
     assert [header.call for header in frames if header.kind == Frame.DATA] == list(range(64))
-    await puppet.send(*(vote(call) for call in range(100)))
+    await peer.send(*(vote(call) for call in range(100)))
     assert set(await ended(*tickets)) == {DONE}
-    assert [(await puppet.frame())[0].flags for _ in range(36)] == [AGREED] * 36
+    assert [(await peer.frame())[0].flags for _ in range(36)] == [AGREED] * 36
 
 
 @only("shm")
-async def test_arrays_in_the_arena_are_reduced_alike_from_loans_and_from_the_ring(cluster):
+async def test_arrays_in_the_arena_are_reduced_alike_in_place_and_from_the_ring(cluster):
     nodes, count = cluster(3, arenas=True), 1_000_003
     arrays = [node.shared(values(node.rank, count)) for node in nodes]
-    for call in range(12):  # the connections first time their rings, and then lend
+    # The connections first time their rings, and then send zero-copy descriptors.
+    for call in range(12):
         expected = total(arrays)
         tickets = [
             node.start(chunked(node.rank, 3, count, segment=30_000), call, x, x)
@@ -178,75 +180,76 @@ async def test_arrays_in_the_arena_are_reduced_alike_from_loans_and_from_the_rin
 
 
 @only("shm")
-async def test_a_loan_holds_its_call_until_it_is_returned(cluster):
+async def test_a_zero_copy_descriptor_holds_its_call_until_it_is_acknowledged(cluster):
     a, b = cluster(2, bare=[1], arenas=True)
-    puppet, _, x = Puppet(b, 0), a.shared(values(0, 64)), a.shared(values(1, 10_000))
+    peer, _, x = FakePeer(b, 0), a.shared(values(0, 64)), a.shared(values(1, 10_000))
     ticket = a.start(moving(1, x.nbytes), 0, x, [])
-    await puppet.header()
-    await puppet.send(vote(0))
-    header, loan = await puppet.frame()
-    offset, serial = struct.unpack("<QQ", loan)
-    assert (header.kind, offset) == (Frame.LOAN, 256)
-    await puppet.send(Header(Frame.RETURN, call=serial + 1024), *message(b"not that one"))
+    await peer.header()
+    await peer.send(vote(0))
+    header, descriptor = await peer.frame()
+    offset, serial = struct.unpack("<QQ", descriptor)
+    assert (header.kind, offset) == (Frame.ZERO_COPY, 256)
+    await peer.send(Header(Frame.ACK, call=serial + 1024), *message(b"not that one"))
     await until(lambda: a.messages)
     assert ticket.state() == RUNNING
-    await puppet.send(Header(Frame.RETURN, call=serial))
+    await peer.send(Header(Frame.ACK, call=serial))
     assert await ended(ticket) == [DONE]
 
 
 @only("shm")
-async def test_an_abort_revokes_its_loans(cluster):
+async def test_an_abort_revokes_its_zero_copy_descriptors(cluster):
     a, b = cluster(2, bare=[1], arenas=True)
-    puppet, x = Puppet(b, 0), a.shared(values(0, 10_000))
+    peer, x = FakePeer(b, 0), a.shared(values(0, 10_000))
     ticket = a.start(moving(1, x.nbytes), 0, x, [])
-    await puppet.header()
-    await puppet.send(vote(0))
-    _, serial = struct.unpack("<QQ", (await puppet.frame())[1])
-    assert puppet.rings.borrowed[serial] == serial
+    await peer.header()
+    await peer.send(vote(0))
+    _, serial = struct.unpack("<QQ", (await peer.frame())[1])
+    assert peer.rings.their_serials[serial] == serial
     a.executor.abort(GROUP)
     assert await ended(ticket) == [ABORTED]
-    assert not puppet.rings.borrowed.any()
+    assert not peer.rings.their_serials.any()
 
 
 @only("shm")
-@pytest.mark.parametrize("stands", [True, False])
-async def test_a_loan_becomes_a_result_only_if_it_still_stands(cluster, stands):
+@pytest.mark.parametrize("valid", [True, False])
+async def test_a_zero_copy_read_counts_only_if_its_descriptor_is_still_valid(cluster, valid):
     a, b = cluster(2, bare=[1], arenas=True)
-    puppet, x, out = Puppet(b, 0), b.shared(values(0, 100)), np.zeros(100, np.float32)
+    peer, x, out = FakePeer(b, 0), b.shared(values(0, 100)), np.zeros(100, np.float32)
     ticket = a.start(receiving(1, x.size), 0, [], out)
-    puppet.rings.lent[5] = 5 if stands else 0
-    await puppet.header()
-    loan = segment(0, 16, flags=AGREED)._replace(kind=Frame.LOAN)
-    await puppet.send(vote(0), loan, struct.pack("<QQ", 0, 5))
-    assert await puppet.header() == Header(Frame.RETURN, call=5)
+    peer.rings.own_serials[5] = 5 if valid else 0
+    await peer.header()
+    descriptor = segment(0, 16, flags=AGREED)._replace(kind=Frame.ZERO_COPY)
+    await peer.send(vote(0), descriptor, struct.pack("<QQ", 0, 5))
+    assert await peer.header() == Header(Frame.ACK, call=5)
     a.executor.abort(GROUP)
-    assert await ended(ticket) == [DONE if stands else ABORTED]
-    assert not stands or np.array_equal(out, x)
+    assert await ended(ticket) == [DONE if valid else ABORTED]
+    assert not valid or np.array_equal(out, x)
 
 
 @only("shm")
 @pytest.mark.parametrize("mishap", [None, "revoked", "another process", "unmapped"])
-async def test_a_loan_of_private_memory_counts_only_from_the_peer_that_holds_it(cluster, mishap):
+async def test_a_read_of_private_memory_counts_only_from_the_peer_that_holds_it(cluster, mishap):
     a, b = cluster(2, bare=[1])
-    puppet, x, out = Puppet(b, 0), values(0, 100), np.zeros(100, np.float32)
+    peer, x, out = FakePeer(b, 0), values(0, 100), np.zeros(100, np.float32)
     cookie = np.array([1234], np.uint64)
-    puppet.rings.own_cookie[:2] = 1234, cookie.ctypes.data
+    peer.rings.own_cookie[:2] = 1234, cookie.ctypes.data
     ticket = a.start(receiving(1, x.size), 0, [], out)
-    await puppet.header()
-    while not puppet.rings.own_cookie[2]:  # it tries the cookie only while it is awake
-        await puppet.send(Header(Frame.HEARTBEAT))
+    await peer.header()
+    # The executor tries the cookie only while it is awake.
+    while not peer.rings.own_cookie[2]:
+        await peer.send(Header(Frame.HEARTBEAT))
         await asyncio.sleep(0.005)
-    puppet.rings.lent[5] = 0 if mishap == "revoked" else 5
+    peer.rings.own_serials[5] = 0 if mishap == "revoked" else 5
     cookie += mishap == "another process"
     address = 8 if mishap == "unmapped" else x.ctypes.data
-    loan = segment(0, 16, flags=AGREED | 4)._replace(kind=Frame.LOAN)
-    await puppet.send(vote(0), loan, struct.pack("<QQ", address, 5))
+    descriptor = segment(0, 16, flags=AGREED | 4)._replace(kind=Frame.ZERO_COPY)
+    await peer.send(vote(0), descriptor, struct.pack("<QQ", address, 5))
     if mishap in (None, "revoked"):
-        assert await puppet.header() == Header(Frame.RETURN, call=5)
+        assert await peer.header() == Header(Frame.ACK, call=5)
     elif mishap == "unmapped":
-        assert await puppet.header() == Header(Frame.RETURN, UNREAD, call=5)
-        assert not puppet.rings.own_cookie[2] and ticket.state() == RUNNING
-        await puppet.send(segment(0, x.nbytes, flags=AGREED), x)
+        assert await peer.header() == Header(Frame.ACK, UNREAD, call=5)
+        assert not peer.rings.own_cookie[2] and ticket.state() == RUNNING
+        await peer.send(segment(0, x.nbytes, flags=AGREED), x)
         await ended(ticket)
     else:
         await until(lambda: a.losses)
@@ -257,18 +260,18 @@ async def test_a_loan_of_private_memory_counts_only_from_the_peer_that_holds_it(
 
 
 @only("shm")
-async def test_a_loan_that_could_not_be_read_is_sent_through_the_ring(cluster):
+async def test_a_segment_that_could_not_be_read_in_place_is_sent_through_the_ring(cluster):
     a, b = cluster(2, bare=[1])
-    puppet, x = Puppet(b, 0), values(0, 10_000).view(np.uint8)
-    puppet.rings.their_cookie[2] = 1
+    peer, x = FakePeer(b, 0), values(0, 10_000).view(np.uint8)
+    peer.rings.their_cookie[2] = 1
     ticket = a.start(moving(1, x.nbytes), 0, x, [])
-    await puppet.header()
-    await puppet.send(vote(0))
-    header, loan = await puppet.frame()
-    assert header.kind == Frame.LOAN
-    puppet.rings.their_cookie[2] = 0
-    await puppet.send(Header(Frame.RETURN, UNREAD, call=struct.unpack("<QQ", loan)[1]))
-    header, data = await puppet.frame()
+    await peer.header()
+    await peer.send(vote(0))
+    header, descriptor = await peer.frame()
+    assert header.kind == Frame.ZERO_COPY
+    peer.rings.their_cookie[2] = 0
+    await peer.send(Header(Frame.ACK, UNREAD, call=struct.unpack("<QQ", descriptor)[1]))
+    header, data = await peer.frame()
     assert (header.kind, data) == (Frame.DATA, x.tobytes())
     assert await ended(ticket) == [DONE]
 
@@ -307,7 +310,7 @@ async def test_a_device_runs_the_delegated_reductions_in_its_scratch(cluster):
 
 
 @pytest.mark.parametrize("how", ["abort", "stop"])
-async def test_a_call_does_not_end_while_a_device_has_its_reduce(cluster, how):
+async def test_a_call_does_not_end_while_a_device_has_its_reduction(cluster, how):
     device, _ = (Device(node, 1050) for node in cluster(2))
     node, later = device.node, device.node.start(BARRIER, 1)
     waiter = asyncio.create_task(asyncio.to_thread(device.ticket.wait, math.inf))
@@ -352,7 +355,7 @@ async def test_heartbeats_go_on_while_the_gil_is_held(cluster):
     a, _ = cluster(2, heartbeat=0.03)
     for _ in range(100):
         before = time.monotonic()
-        ctypes.PyDLL(None).usleep(100_000)  # a PyDLL keeps the GIL
+        ctypes.PyDLL(None).usleep(100_000)  # A PyDLL keeps the GIL.
         if a.executor.last_heard(1) > before + 0.05:
             return
     pytest.fail("no heartbeat came")
@@ -362,15 +365,15 @@ async def test_heartbeats_go_on_while_the_gil_is_held(cluster):
 async def test_a_silent_peer_is_not_heard(cluster):
     a, b = cluster(2, bare=[1], heartbeat=0.03)
     heard = a.executor.last_heard(1)
-    assert await Puppet(b, 0).read(80) == Header(Frame.HEARTBEAT).pack() * 2
+    assert await FakePeer(b, 0).read(80) == Header(Frame.HEARTBEAT).pack() * 2
     assert a.executor.last_heard(1) == heard
 
 
 async def test_a_lost_connection_is_reported_after_its_last_words_and_its_calls_stall(cluster):
     a, b, c = cluster(3, bare=[2])
     x = values(0, 1000)
-    ticket, puppet = a.start(exchange(0, 3, x.size), 0, x, x), Puppet(c, 0)
-    await puppet.send(*message(b"goodbye"), segment(0, 4000, flags=0), b"half")
+    ticket, peer = a.start(exchange(0, 3, x.size), 0, x, x), FakePeer(c, 0)
+    await peer.send(*message(b"goodbye"), segment(0, 4000, flags=0), b"half")
     c.connections[0].socket.shutdown(socket.SHUT_WR)
     await until(lambda: a.losses)
     assert (a.messages, a.losses) == ([(2, b"goodbye")], {2: 0})
@@ -392,7 +395,7 @@ def test_a_reset_behind_unread_frames_is_reported_on_uvloop(flavour, writing):
             a, b = cluster(2, bare=[1], heartbeat=1e4)
             if writing:
                 a.executor.post(1, bytes(16 << 20))
-                await Puppet(b, 0).header()
+                await FakePeer(b, 0).header()
             end, (header, words) = b.connections[0].socket, message(bytes(30_000))
             end.sendall(header.pack() + words)
             end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -459,7 +462,7 @@ async def test_a_listener_that_raises_or_stops_us_misses_nothing(cluster):
 
     a.message, a.lost = hear, lambda peer, error: heard.append(b"lost")
     words = [b"raise", b"a", b"stop", b"b"]
-    await Puppet(b, 0).send(*(part for word in words for part in message(word)))
+    await FakePeer(b, 0).send(*(part for word in words for part in message(word)))
     await until(lambda: len(heard) == 5)
     assert heard == [*words, b"lost"]
     assert len(errors) == 1
@@ -501,12 +504,11 @@ def thread_names():
 
 @only("tcp", "shm", "python")
 async def test_a_stalled_executor_sleeps(cluster):
-    """It has a call without a vote, a half-read frame, and more to write than the connection
-    takes."""
+    """It has a call without a vote, a half-read frame, and more to write than will go."""
     a, b = cluster(2, bare=[1])
     ticket = a.start(BARRIER, 0)
     a.executor.post(1, bytes(16 << 20))
-    await Puppet(b, 0).send(message(b"unfinished")[0], b"un")
+    await FakePeer(b, 0).send(message(b"unfinished")[0], b"un")
     for waits in (False, True):
         for _ in range(50):
             spent, start = time.process_time(), time.monotonic()
@@ -518,7 +520,7 @@ async def test_a_stalled_executor_sleeps(cluster):
 
 
 @only("python")
-async def test_the_twin_lets_its_loop_turn_during_a_long_call(cluster):
+async def test_the_python_executor_lets_its_loop_turn_during_a_long_call(cluster):
     (node,) = cluster(1)
     x = values(0, 1 << 22)
     ticket, turns = node.start(exchange(0, 1, x.size, segment=1 << 16), 0, x, x), 0

@@ -1,5 +1,4 @@
-"""The frame parsers, fed by hand and at random: garbage ends its connection, and harms nothing
-else."""
+"""The frame parsers, fed by hand and at random. Garbage ends its connection and nothing else."""
 
 import asyncio
 import errno
@@ -21,7 +20,7 @@ from tests.executor_kit import (
     BARRIER,
     DIGEST,
     GROUP,
-    Puppet,
+    FakePeer,
     cluster,  # noqa: F401
     ended,
     exchange,
@@ -37,7 +36,7 @@ from tests.executor_kit import (
 # ruff: noqa: F811
 pytestmark = only("tcp", "shm", "python")
 
-LOAN = Header(Frame.LOAN, AGREED, 0, 0, 16, GROUP, 0, DIGEST)
+ZERO_COPY = Header(Frame.ZERO_COPY, AGREED, 0, 0, 16, GROUP, 0, DIGEST)
 GARBAGE = {
     "an HTTP request": [b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"],
     "an unknown kind": [Header(7)],
@@ -51,7 +50,7 @@ GARBAGE = {
     "a wrong length": [segment(0, 20, flags=AGREED)],
     "a segment twice": [segment(0, 16, flags=AGREED, step=1), bytes(16)] * 2,
     "an early segment twice": [*[segment(0, 16, flags=0), bytes(16)] * 2, vote(0)],
-    "a loan outside the arena": [LOAN, struct.pack("<QQ", 2**64 - 8, 1)],
+    "a descriptor outside the arena": [ZERO_COPY, struct.pack("<QQ", 2**64 - 8, 1)],
     "credit from a stranger": [Header(Frame.CREDIT, step=1, group=GROUP, call=1)],
 }
 
@@ -65,11 +64,11 @@ async def assert_unharmed(a, c):
 @pytest.mark.parametrize("garbage", GARBAGE)
 async def test_garbage_ends_its_connection_and_nothing_else(cluster, garbage):
     a, b, c = cluster(3, bare=[1], arenas=True)
-    puppet, out = Puppet(b, 0), np.zeros(12, np.float32)
+    peer, out = FakePeer(b, 0), np.zeros(12, np.float32)
     ticket = a.start(receiving(1, 12, segment=4, window=2), 0, [], out, nodes=(0, 1))
     barrier = a.start(BARRIER, 1, nodes=(0, 1))
-    assert [await puppet.header(), await puppet.header()] == [vote(0), vote(1)]
-    await puppet.send(*GARBAGE[garbage])
+    assert [await peer.header(), await peer.header()] == [vote(0), vote(1)]
+    await peer.send(*GARBAGE[garbage])
     await until(lambda: a.losses)
     assert a.losses == {1: errno.EPROTO}
     await assert_unharmed(a, c)
@@ -78,7 +77,7 @@ async def test_garbage_ends_its_connection_and_nothing_else(cluster, garbage):
 
 async def test_frames_may_be_cut_anywhere(cluster):
     a, b = cluster(2, bare=[1])
-    puppet, rng = Puppet(b, 0), random.Random(0)
+    peer, rng = FakePeer(b, 0), random.Random(0)
     for call in range(8):
         x, y = values(call, 8), values(100 + call, 8)
         expected, ticket = x + y, None
@@ -90,7 +89,7 @@ async def test_frames_may_be_cut_anywhere(cluster):
             size = rng.choice([1, 7, 39, 41])
             if ticket is None and len(data) - size <= start:
                 ticket = a.start(exchange(0, 2, 8, segment=4), call, x, x)
-            await puppet.send(data[:size])
+            await peer.send(data[:size])
             await asyncio.sleep(0)
             data = data[size:]
         assert await ended(ticket) == [DONE]
@@ -99,13 +98,13 @@ async def test_frames_may_be_cut_anywhere(cluster):
 
 
 def plausible_frame(rng):
-    """Mostly near to a right one, so that it gets past the first checks."""
+    """Return a frame that is nearly right, so that it gets past the first checks."""
 
     def field(*usual):
         return rng.choice(usual) if rng.random() < 0.97 else rng.getrandbits(rng.choice([3, 16]))
 
     kind = field(*[Frame.DATA] * 4, Frame.VOTE, Frame.CREDIT, Frame.MESSAGE, Frame.HEARTBEAT)
-    length = field({Frame.DATA: 16, Frame.MESSAGE: 5, Frame.LOAN: 16}.get(kind, 0))
+    length = field({Frame.DATA: 16, Frame.MESSAGE: 5, Frame.ZERO_COPY: 16}.get(kind, 0))
     flags, tag, step = field(0, AGREED), field(0), field(0, 0, 1, 1, 2)
     header = Header(kind, flags, tag, step, length, field(GROUP), field(*range(6)), field(DIGEST))
     return header.pack() + rng.randbytes(length)
@@ -116,15 +115,15 @@ async def test_random_frames_touch_only_their_calls_buffers(cluster, seed):
     rng = random.Random(seed)
     for _ in range(8):
         a, b, c = cluster(3, bare=[1], arenas=True)
-        puppet, memory, tickets = Puppet(b, 0), np.zeros((6, 3, 12), np.float32), []
+        peer, memory, tickets = FakePeer(b, 0), np.zeros((6, 3, 12), np.float32), []
         for call in rng.sample(range(6), 6):
             shape = {"segment": 4, "window": 3}
             program = rng.choice([exchange(0, 2, 12, **shape), receiving(1, 12, **shape)])
             x = memory[call, 1]
             tickets.append(a.start(program, call, x, x, nodes=(0, 1)))
-            await puppet.send(*(plausible_frame(rng) for _ in range(rng.randrange(5))))
+            await peer.send(*(plausible_frame(rng) for _ in range(rng.randrange(5))))
             await asyncio.sleep(0)
-        await puppet.send(b"\xff" * 40)
+        await peer.send(b"\xff" * 40)
         await until(lambda a=a: a.losses)
         assert a.losses == {1: errno.EPROTO}
         await assert_unharmed(a, c)

@@ -54,7 +54,8 @@ def work(loop, node, thread, rounds, memory):
         pattern = np.arange(call, call + count, dtype=np.float32)
         np.multiply(pattern, rank + 1, out=x)
         if own.random() < 0.1:
-            time.sleep(own.random() * 3e-3)  # long enough for every thread to fall asleep
+            # This is long enough for every thread to fall asleep.
+            time.sleep(own.random() * 3e-3)
         digest = DIGEST + (fate == MISMATCHED and rank == odd)
         ticket = node.plan(program, digest, group).submit_pair(call, x, x, 1.0, rank)
         if fate == ABORTED:

@@ -12,7 +12,7 @@ Bytes = NDArray[np.uint8]
 
 
 def flat(array: Any, *, written: bool) -> Bytes:
-    """A view of a dense array's bytes."""
+    """Return a view of a dense array's bytes."""
     view = np.frombuffer(array, np.uint8)
     if written and not view.flags.writeable:
         raise ValueError("an array that the program writes is read-only")
@@ -32,7 +32,7 @@ class Buffer:
         self.size = self._starts[-1]
 
     def cut(self, start: int, size: int) -> list[Bytes]:
-        """Views that cover `size` bytes from `start` on."""
+        """Return views that cover `size` bytes from `start` on."""
         parts = []
         index = bisect_right(self._starts, start) - 1
         start -= self._starts[index]

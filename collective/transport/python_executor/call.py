@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from itertools import chain
 
 import numpy as np
 
@@ -17,20 +18,24 @@ from collective.transport.python_executor.frames import (
     Header,
     ProtocolError,
 )
-from collective.transport.python_executor.link import Link
 from collective.transport.python_executor.plan import Submission
+from collective.transport.python_executor.stream import FrameStream
 
 
 class Task:
-    """One instruction in one step."""
+    """One instruction in one step.
+
+    `waits` counts what must still happen before it can run, and `readers` counts the uses of its
+    temporary that are still to come.
+    """
 
     def __init__(self, call: "Call", index: int, step: int) -> None:
         self.call, self.index, self.step = call, index, step
         self.instruction = call.plan.program.instructions[index]
         self.elements = self.instruction.elements(step)
-        self.waits = len(self.instruction.after) + call.holds_back(index)  # before it can run
+        self.waits = len(self.instruction.after) + call.holds_back(index)
         self.started = False
-        self.readers = call.plan.readers[index]  # uses of its temporary that are still to come
+        self.readers = call.plan.readers[index]
         self.temporary: Bytes | None = None
 
     def live(self) -> bool:
@@ -48,7 +53,7 @@ class Task:
         return [temporary[: self.size(place)]]
 
     def open_targets(self) -> list[list[Bytes]]:
-        """Where the instruction writes. Its temporary, if it has one, gets its memory now."""
+        """Return where the instruction writes. A temporary gets its memory now."""
         target, scratch = self.instruction.targets[0], self.call.scratch
         if target.buffer != TEMPORARY:
             return [self.parts(place) for place in self.instruction.targets]
@@ -62,23 +67,11 @@ class Task:
     def reduce(self) -> None:
         instruction, call = self.instruction, self.call
         sources = [
-            (
-                place.format,
-                self.parts(place),
-                call.weights[place.weight] if place.weight >= 0 else 1,
-            )
-            for place in instruction.sources
+            (each.format, self.parts(each), call.weight(each)) for each in instruction.sources
         ]
+        op, accumulator = instruction.op, instruction.accumulator
         format, divisor = instruction.targets[0].format, instruction.divisor or call.divisor
-        reduce(
-            instruction.op,
-            instruction.accumulator,
-            self.elements,
-            sources,
-            format,
-            self.open_targets(),
-            divisor,
-        )
+        reduce(op, accumulator, self.elements, sources, format, self.open_targets(), divisor)
 
     def frame(self) -> tuple[Header, list[Bytes]]:
         source, call = self.instruction.sources[0], self.call
@@ -91,34 +84,40 @@ class Task:
 
 
 class Call:
-    """It queues its reductions in `ready`, and calls `ended` once nothing touches its buffers."""
+    """A running call. It puts its tasks in `ready`, and calls `ended` once its buffers are free.
+
+    If it is `early`, its ungated instructions may run before the agreement.
+
+    Attributes:
+        outcome: This is RUNNING until the call begins to stop.
+        steps: The tasks of each open step, from `_base` up to `_opened`.
+        delegated: The reductions that are on a device, by instruction and step.
+    """
 
     def __init__(
         self,
         submission: Submission,
         early: bool,
-        links: Mapping[int, Link],
+        streams: Mapping[int, FrameStream],
         ready: deque[Task],
         ended: Callable[["Call"], None],
     ) -> None:
-        self.plan, id, self.buffers, self.weights, self.divisor, self.scratch, self.ticket = (
-            submission
-        )
-        self.key = (self.plan.group, id)
+        self.plan, self.ticket = submission.plan, submission.ticket
+        self.buffers, self.scratch = submission.buffers, submission.scratch
+        self._weights, self.divisor = submission.weights, submission.divisor
+        self.key = (self.plan.group, submission.call)
         self.digest = self.plan.digest or 0
-        self.outcome = RUNNING  # until the call begins to stop
+        self.outcome = RUNNING
         self.agreed = not self.plan.recipients
-        self.steps: dict[int, list[Task]] = {}  # the open ones: from _base up to _opened
-        self.away: dict[
-            tuple[int, int], Task
-        ] = {}  # by instruction and step: the reductions on a device
-        self._early = early  # its ungated instructions may run before the agreement
-        self._links, self._ready, self._ended = links, ready, ended
+        self.steps: dict[int, list[Task]] = {}
+        self.delegated: dict[tuple[int, int], Task] = {}
+        self._early = early
+        self._streams, self._ready, self._ended = streams, ready, ended
         self._started = time.monotonic()
         self._votes_sent = 0
         self._votes_due = set(range(len(self.plan.recipients)))
         self._base = self._opened = 0
-        self._unfinished: dict[int, int] = {}  # by step
+        self._unfinished: dict[int, int] = {}
         # A node that has voted has opened its first window, so agreement is the first credit.
         self._may_send = dict.fromkeys(self.plan.receives, self.plan.program.window)
         self._granted = dict(self._may_send)
@@ -128,21 +127,24 @@ class Call:
         self._vote(mismatch=self.plan.digest is None)
         if self.outcome == RUNNING:
             self._open_steps()
-            self._complete()
+            self._try_end()
 
     def stop(self, outcome: int) -> None:
         if self.outcome == RUNNING:
             self.outcome = outcome
-            for slot in self.plan.receives.keys() & self._links.keys():
-                self._links[slot].withdraw()
-            self._complete()
+            for slot in self.plan.receives.keys() & self._streams.keys():
+                self._streams[slot].withdraw()
+            self._try_end()
+
+    def weight(self, source: Place) -> float:
+        return self._weights[source.weight] if source.weight >= 0 else 1
 
     def holds_back(self, index: int) -> bool:
-        """Whether that instruction still waits for the agreement."""
+        """Return whether that instruction still waits for the agreement."""
         return not self.agreed and (self.plan.gated[index] or not self._early)
 
     def hear_vote(self, vote: Header, *, awaited: bool) -> None:
-        """`awaited` is false for a vote that came before the call."""
+        """Take a vote. `awaited` is false if it came before the call."""
         if self.outcome != RUNNING or vote.tag >= len(self.plan.recipients):
             return
         self._votes_due.discard(vote.tag)
@@ -152,23 +154,23 @@ class Call:
         self._vote(mismatch=bool(vote.flags & MISMATCH) or vote.digest != self.digest)
         if self.outcome == RUNNING and not self._votes_due:
             self._agree()
-            self._complete()
+            self._try_end()
 
-    def hear_credit(self, peer: int, steps: int) -> None:
+    def hear_credit(self, slot: int, steps: int) -> None:
         if self.outcome != RUNNING:
             return
-        if peer not in self._may_send:
+        if slot not in self._may_send:
             raise ProtocolError
-        self._may_send[peer] = steps
+        self._may_send[slot] = steps
         held, self._uncredited = self._uncredited, []
         for task in held:
             self._dispatch(task)
 
-    def receiver(self, peer: int, segment: Header) -> Task | None:
-        """The task that a segment is for, which may still wait; None if it is to be dropped."""
+    def receiver(self, slot: int, segment: Header) -> Task | None:
+        """Return the task that a segment is for, which may still wait, or None to drop it."""
         if self.outcome != RUNNING or segment.digest != self.digest:
             return None
-        receives = self.plan.receives.get(peer, [])
+        receives = self.plan.receives.get(slot, [])
         if segment.tag >= len(receives) or segment.step not in self.steps:
             raise ProtocolError
         if segment.flags & AGREED:
@@ -181,12 +183,13 @@ class Call:
     def finish(self, task: Task) -> None:
         if self.outcome == RUNNING:
             self._advance(task)
-        self._complete()
+        self._try_end()
 
     def _vote(self, *, mismatch: bool) -> None:
         """In round k a node votes to the one 2^k places on, once it has heard all earlier rounds.
 
-        After the last round it has heard, by hearsay, from everybody. Mismatch needs no patience.
+        After the last round it has heard from every node, at first or second hand. A mismatch goes
+        to all the rounds' recipients at once.
         """
         for round in range(self._votes_sent, len(self.plan.recipients)):
             if not mismatch and min(self._votes_due, default=round) < round:
@@ -201,9 +204,8 @@ class Call:
     def _agree(self) -> None:
         if self.agreed:
             return
-        held = [
-            task for step in self.steps.values() for task in step if self.holds_back(task.index)
-        ]
+        tasks = chain.from_iterable(self.steps.values())
+        held = [task for task in tasks if self.holds_back(task.index)]
         self.agreed = True
         for task in held:
             self._release(task)
@@ -213,10 +215,8 @@ class Call:
         while self._opened < min(program.steps, self._base + program.window):
             step = self._opened
             self._opened += 1
-            self.steps[step] = [
-                Task(self, index, step) for index in range(len(program.instructions))
-            ]
-            self._unfinished[step] = len(program.instructions)
+            self._unfinished[step] = count = len(program.instructions)
+            self.steps[step] = [Task(self, index, step) for index in range(count)]
             for task in self.steps[step]:
                 if not task.waits:
                     self._dispatch(task)
@@ -228,26 +228,25 @@ class Call:
 
     def _dispatch(self, task: Task) -> None:
         instruction = task.instruction
+        # A receive starts when its frame comes.
         if instruction.kind == Kind.RECV and task.elements:
-            return  # it starts when its frame comes
+            return
         task.started = True
         if instruction.kind == Kind.REDUCE or not task.elements:
             self._ready.append(task)
         elif task.step >= self._may_send[slot := self.plan.slots[task.index]]:
             self._uncredited.append(task)
-        elif link := self._links.get(slot):
-            link.send_segment(task, task.finish, onward=bool(instruction.after))
+        elif stream := self._streams.get(slot):
+            stream.send_segment(task, onward=bool(instruction.after))
 
     def _send(self, slot: int, header: Header) -> None:
         """A frame for a slot that is not open is dropped, and the call stalls until its abort."""
-        if link := self._links.get(slot):
-            link.send(header)
+        if stream := self._streams.get(slot):
+            stream.send(header)
 
     def _advance(self, task: Task) -> None:
         step = self.steps[task.step]
-        writers = [
-            step[place.offset] for place in task.instruction.sources if place.buffer == TEMPORARY
-        ]
+        writers = [step[s.offset] for s in task.instruction.sources if s.buffer == TEMPORARY]
         for writer in writers:
             writer.readers -= 1
         for writer in (*writers, task):
@@ -264,25 +263,23 @@ class Call:
             self._grant_credit()
 
     def _grant_credit(self) -> None:
-        """An open step has room for all that it receives. Credit goes a quarter window at a
-        time."""
-        for peer, steps in self.plan.steps_from.items():
-            granted = self._granted[peer]
+        """An open step has room for all that it receives. Credit goes out in quarter windows."""
+        for slot, steps in self.plan.steps_from.items():
+            granted = self._granted[slot]
             enough = min(steps, granted + max(self.plan.program.window // 4, 1))
             if granted < steps and self._opened >= enough:
-                self._granted[peer] = self._opened
-                self._send(peer, Header(Frame.CREDIT, 0, 0, self._opened, 0, *self.key))
+                self._granted[slot] = self._opened
+                self._send(slot, Header(Frame.CREDIT, 0, 0, self._opened, 0, *self.key))
 
-    def _complete(self) -> None:
+    def _try_end(self) -> None:
         if self.outcome == RUNNING:
             if self._base < self.plan.program.steps or self._votes_due:
                 return
             self.outcome = DONE
-        if self.away:
+        if self.delegated:
             return
         # A stopped call's tasks stay in their queues until their turn, but hold no memory.
-        for tasks in self.steps.values():
-            for task in tasks:
-                task.temporary = None
+        for task in chain.from_iterable(self.steps.values()):
+            task.temporary = None
         self.steps, self.buffers, self.scratch, self._uncredited = {}, [], None, []
         self._ended(self)

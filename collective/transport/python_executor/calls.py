@@ -8,38 +8,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collective.program import TEMPORARY
 from collective.transport.executor import ABORTED, NO_MEMORY, Listener, epochs_ahead
 from collective.transport.python_executor.buffers import Bytes
 from collective.transport.python_executor.call import Call, Task
 from collective.transport.python_executor.frames import AGREED, Frame, Header, ProtocolError
-from collective.transport.python_executor.link import Link, Transfer
 from collective.transport.python_executor.plan import PythonPlan, Submission
+from collective.transport.python_executor.stream import FrameStream, Transfer
 
 # With more calls than this in flight, none sends early: it bounds what a slow peer must hold.
 _MAX_EARLY_CALLS = 64
-# The arithmetic between two turns of the loop, and the least that one task counts for.
+# A turn of the loop reduces this many bytes, and a task counts for at least the second figure.
 _TURN_BYTES = 1 << 20
 _TASK_BYTES = 8 << 10
 
-Key = tuple[int, int]  # a group, and a call's id in it
+# A call is known by its group and its id in that group.
+Key = tuple[int, int]
 
 
 class _Early(NamedTuple):
-    peer: int
+    slot: int
     header: Header
     payload: Bytes | None = None
 
 
 class Calls:
+    """The table of calls. `tell` has a method of the listener called later, in order."""
+
     def __init__(
-        self,
-        links: Mapping[int, Link],
-        listener: Listener,
-        tell: Callable[[Callable[[], None]], None],
+        self, streams: Mapping[int, FrameStream], listener: Listener, tell: Callable[..., None]
     ) -> None:
-        """`tell` has a method of the listener called later, in order."""
-        self._links, self._listener, self._tell = links, listener, tell
+        self._streams, self._listener, self._tell = streams, listener, tell
         self._active: dict[Key, Call] = {}
         self._early: dict[Key, list[_Early]] = {}
         self.ready: deque[Task] = deque()
@@ -51,15 +49,15 @@ class Calls:
         key = (submission.plan.group, submission.call)
         if self._cannot_run(submission.plan) or key in self._active:
             submission.ticket.end(ABORTED)
-            self._tell(partial(self._listener.finished, *key, ABORTED))
+            self._tell(self._listener.finished, *key, ABORTED)
             return
         early = len(self._active) < _MAX_EARLY_CALLS
-        call = self._active[key] = Call(submission, early, self._links, self.ready, self._ended)
+        call = self._active[key] = Call(submission, early, self._streams, self.ready, self._ended)
         call.start()
         self._replay(call)
 
     def abort(self, group: int | None) -> None:
-        """None: every group."""
+        """Abort a group or, given None, every group."""
         if group is None:
             self.all_aborted = True
         else:
@@ -74,14 +72,15 @@ class Calls:
     def forget_slot(self, slot: int) -> None:
         """Drop the frames that a slot's earlier connection left, which are not its next peer's."""
         for kept in self._early.values():
-            kept[:] = [frame for frame in kept if frame.peer != slot]
+            kept[:] = [frame for frame in kept if frame.slot != slot]
 
     def forget(self, key: Key) -> None:
         if key not in self._active:
             self._early.pop(key, None)
 
     def resume(self, key: Key, instruction: int, step: int) -> None:
-        if (call := self._active.get(key)) and (task := call.away.pop((instruction, step), None)):
+        call = self._active.get(key)
+        if call and (task := call.delegated.pop((instruction, step), None)):
             task.finish()
 
     def run_reductions(self) -> None:
@@ -93,21 +92,21 @@ class Calls:
                 spent += max(_TASK_BYTES, task.instruction.accumulator.nbytes(task.elements))
                 self._run(task)
 
-    def accept(self, peer: int, header: Header) -> Transfer | None:
+    def accept(self, slot: int, header: Header) -> Transfer | None:
         """Act on the header of a vote, a credit or a segment, and say where its payload goes."""
         key = (header.group, header.call)
         call = self._active.get(key)
         if call is None:
             # Agreement needs this node's vote, so an agreed segment without a call is a stale one.
             stale = header.kind == Frame.CREDIT or (header.length and header.flags & AGREED)
-            return None if stale or self._is_aborted(header.group) else self._keep(peer, header)
+            return None if stale or self._is_aborted(header.group) else self._keep(slot, header)
         agreed, sink = call.agreed, None
         if header.kind == Frame.VOTE:
             call.hear_vote(header, awaited=True)
         elif header.kind == Frame.CREDIT:
-            call.hear_credit(peer, header.step)
-        elif task := call.receiver(peer, header):
-            sink = self._keep(peer, header) if task.waits else self._receive(task)
+            call.hear_credit(slot, header.step)
+        elif task := call.receiver(slot, header):
+            sink = self._keep(slot, header) if task.waits else self._receive(task)
         if call.agreed and not agreed:
             self._replay(call)
         return None if sink is None or sink.withdrawn() else sink
@@ -129,17 +128,17 @@ class Calls:
         del self._active[call.key]
         self._early.pop(call.key, None)
         if call.ticket.end(call.outcome):
-            self._tell(partial(self._listener.finished, *call.key, call.outcome))
+            self._tell(self._listener.finished, *call.key, call.outcome)
 
     def _run(self, task: Task) -> None:
         call = task.call
         if not task.elements:
             return task.finish()
         if call.plan.program.delegated:
-            if task.instruction.targets[0].buffer == TEMPORARY:
+            if task.instruction.has_temporary:
                 task.open_targets()
-            call.away[task.index, task.step] = task
-            return self._tell(partial(self._listener.reduce, *call.key, task.index, task.step))
+            call.delegated[task.index, task.step] = task
+            return self._tell(self._listener.reduce, *call.key, task.index, task.step)
         try:
             task.reduce()
         except MemoryError:
@@ -158,16 +157,16 @@ class Calls:
             task.call.stop(NO_MEMORY)
             return None
 
-    def _keep(self, peer: int, header: Header) -> Transfer | None:
+    def _keep(self, slot: int, header: Header) -> Transfer | None:
         if not header.length:
-            self._offer(_Early(peer, header))
+            self._offer(_Early(slot, header))
             return None
         payload = np.empty(header.length, np.uint8)
-        return Transfer([payload], partial(self._offer, _Early(peer, header, payload)))
+        return Transfer([payload], partial(self._offer, _Early(slot, header, payload)))
 
     def _offer(self, frame: _Early) -> None:
         """Hand a whole frame to its call, or keep it until the call can take it."""
-        peer, header, payload = frame
+        slot, header, payload = frame
         key = (header.group, header.call)
         call = self._active.get(key)
         if call is None:
@@ -175,7 +174,7 @@ class Calls:
                 self._early.setdefault(key, []).append(frame)
         elif payload is None:
             call.hear_vote(header, awaited=False)
-        elif task := call.receiver(peer, header):
+        elif task := call.receiver(slot, header):
             if task.waits:
                 self._early.setdefault(key, []).append(frame)
             elif sink := self._receive(task):
@@ -190,5 +189,5 @@ class Calls:
             try:
                 self._offer(frame)
             except ProtocolError:
-                if link := self._links.get(frame.peer):
-                    link.lose(errno.EPROTO)
+                if stream := self._streams.get(frame.slot):
+                    stream.lose(errno.EPROTO)

@@ -15,8 +15,8 @@ from collective.transport.connection import Connection
 from collective.transport.executor import ABORTED, MAX_SLOTS, Agreement, Listener, Plan
 from collective.transport.python_executor.calls import Calls
 from collective.transport.python_executor.frames import MAX_MESSAGE_BYTES, Frame, Header
-from collective.transport.python_executor.link import Link, Transfer
 from collective.transport.python_executor.plan import PythonPlan, Submission
+from collective.transport.python_executor.stream import FrameStream, Transfer
 
 _TURN_COMMANDS = 128
 _MAX_SLEEP_SECONDS = 3600.0
@@ -36,8 +36,8 @@ class PythonExecutor:
         self._inbox: deque[Callable[[], None]] = deque()
         self._turn_due = self._stopped = False
         # A slot is in this table from `connect` until the listener hears `lost`.
-        self._links: dict[int, Link] = {}
-        self._calls = Calls(self._links, listener, self._tell)
+        self._streams: dict[int, FrameStream] = {}
+        self._calls = Calls(self._streams, listener, self._tell)
         self._timer = self._loop.call_later(_MAX_SLEEP_SECONDS, self._beat, _MAX_SLEEP_SECONDS)
 
     def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
@@ -48,16 +48,16 @@ class PythonExecutor:
     def connect(self, slot: int, connection: Connection, lower: bool) -> None:
         if connection.rings is not None:
             raise ValueError("shared-memory connections need the C core")
-        if not 0 <= slot < MAX_SLOTS or slot in self._links:
+        if not 0 <= slot < MAX_SLOTS or slot in self._streams:
             raise ValueError(f"slot {slot} is not free")
         if self._catch_up():
             self._calls.forget_slot(slot)
-            self._links[slot] = Link(slot, connection.socket, self)
+            self._streams[slot] = FrameStream(slot, connection.socket, self)
             self.turn()
 
     def disconnect(self, slot: int) -> None:
-        if link := self._links.get(slot):
-            self._command(link.close)
+        if stream := self._streams.get(slot):
+            self._command(stream.close)
 
     def plan(self, program: Program, agreement: Agreement, slots: Sequence[int]) -> Plan:
         return PythonPlan(program, agreement, slots, self._calls.epoch, self._launch)
@@ -68,8 +68,8 @@ class PythonExecutor:
     def post(self, slot: int, message: bytes, /) -> None:
         if not 0 <= slot < MAX_SLOTS or not 0 < len(message) <= MAX_MESSAGE_BYTES:
             raise ValueError(f"cannot send {len(message)} bytes to slot {slot}")
-        if link := self._links.get(slot):
-            self._command(partial(link.send, Header(Frame.MESSAGE, length=len(message)), message))
+        if stream := self._streams.get(slot):
+            self._command(partial(stream.send, Header(Frame.MESSAGE, length=len(message)), message))
 
     def abort(self, group: int, /) -> None:
         self._command(partial(self._calls.abort, group))
@@ -84,7 +84,7 @@ class PythonExecutor:
             command()
 
     def last_heard(self, slot: int, /) -> float:
-        return self._links[slot].last_heard if slot in self._links else 0.0
+        return self._streams[slot].last_heard if slot in self._streams else 0.0
 
     def hang_up(self) -> None:
         self._command(partial(self._calls.abort, None))
@@ -96,46 +96,44 @@ class PythonExecutor:
         self._timer.cancel()
         self._run_commands(len(self._inbox))
         self._calls.abort(None)
-        for link in self._links.values():
-            link.close()
+        for stream in self._streams.values():
+            stream.close()
         # No task is live any more, so this only empties the queue.
         self._calls.run_reductions()
         while self._events:
             self._tell_next()
 
-    # The links call the next three.
+    # The streams call the next three methods.
 
-    def accept(self, peer: int, header: Header) -> Transfer | None:
+    def accept(self, slot: int, header: Header) -> Transfer | None:
         if header.kind == Frame.HEARTBEAT:
             return None
         if header.kind != Frame.MESSAGE:
-            return self._calls.accept(peer, header)
+            return self._calls.accept(slot, header)
         data = np.empty(header.length, np.uint8)
-        return Transfer(
-            [data], lambda: self._tell(partial(self._listener.message, peer, data.tobytes()))
-        )
+        return Transfer([data], lambda: self._tell(self._listener.message, slot, data.tobytes()))
 
     def lost(self, slot: int, error: int) -> None:
-        def tell() -> None:
-            del self._links[slot]
-            self._listener.lost(slot, error)
-
-        self._tell(tell)
+        self._tell(self._free_slot, slot, error)
 
     def turn(self) -> None:
         """Do a bounded share of the work, and come back if there is more."""
         try:
             self._run_commands(min(len(self._inbox), _TURN_COMMANDS))
             self._calls.run_reductions()
-            for link in self._links.values():
-                link.flush(last=self._calls.all_aborted)
+            for stream in self._streams.values():
+                stream.flush(last=self._calls.all_aborted)
         finally:
             if not self._turn_due and self._has_work():
                 self._turn_due = True
                 self._loop.call_soon(self._take_turn)
 
+    def _free_slot(self, slot: int, error: int) -> None:
+        del self._streams[slot]
+        self._listener.lost(slot, error)
+
     def _has_work(self) -> bool:
-        writable = any(link.can_write() for link in self._links.values())
+        writable = any(stream.can_write() for stream in self._streams.values())
         return writable or bool(self._inbox or self._calls.ready)
 
     def _launch(self, submission: Submission) -> None:
@@ -165,7 +163,7 @@ class PythonExecutor:
             command()
 
     def _catch_up(self) -> bool:
-        """Run the commands given so far, unless the executor has stopped, and say if it runs."""
+        """Run the commands given so far. Return False instead if the executor has stopped."""
         if not self._stopped:
             self._run_commands(len(self._inbox))
         return not self._stopped
@@ -182,13 +180,13 @@ class PythonExecutor:
     def _beat(self, interval: float) -> None:
         self._timer.cancel()
         self._timer = self._loop.call_later(interval, self._beat, interval)
-        for link in self._links.values():
-            if time.monotonic() - link.last_sent >= interval and not link.has_output():
-                link.send(Header(Frame.HEARTBEAT))
+        for stream in self._streams.values():
+            if time.monotonic() - stream.last_sent >= interval and not stream.has_output():
+                stream.send(Header(Frame.HEARTBEAT))
         self.turn()
 
-    def _tell(self, event: Callable[[], None]) -> None:
-        self._events.append(event)
+    def _tell(self, method: Callable[..., None], *args: object) -> None:
+        self._events.append(partial(method, *args))
         self._loop.call_soon(self._tell_next)
 
     def _tell_next(self) -> None:

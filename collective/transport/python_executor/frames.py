@@ -1,5 +1,4 @@
-"""The frames on a connection: a header, then `length` bytes. `core/wire.h` defines the same
-bytes."""
+"""The frames on a connection: a header, then `length` bytes. `core/wire.h` defines them too."""
 
 import struct
 from enum import IntEnum
@@ -7,20 +6,30 @@ from typing import Final, NamedTuple, Self
 
 
 class Frame(IntEnum):
+    """The kinds of frame.
+
+    A MESSAGE is for the peer's node. A VOTE is round `tag` of a call's agreement, and its `step` is
+    the last rank known to have arrived. DATA is segment `step` of transfer `tag`. A CREDIT lets the
+    steps below `step` be sent. ZERO_COPY and its ACK occur only in shared memory.
+    """
+
     HEARTBEAT = 0
-    MESSAGE = 1  # msgpack, for the node
-    VOTE = 2  # round `tag` of a call's agreement; `step` is the last rank known to arrive
-    DATA = 3  # segment `step` of transfer `tag`
-    CREDIT = 4  # steps below `step` may be sent
-    LOAN = 5  # shared memory only
-    RETURN = 6  # shared memory only
+    MESSAGE = 1
+    VOTE = 2
+    DATA = 3
+    CREDIT = 4
+    ZERO_COPY = 5
+    ACK = 6
 
 
-MISMATCH: Final = 1  # VOTE: some node's digest differs
-AGREED: Final = 2  # DATA: the sender has seen every node agree
+# A VOTE has this flag if some node's digest differs.
+MISMATCH: Final = 1
+# DATA has this flag if its sender has seen every node agree.
+AGREED: Final = 2
 
 MAX_MESSAGE_BYTES: Final = 256 << 20
-MAX_EARLY_BYTES: Final = 1 << 20  # a segment sent before the agreement is known
+# This bounds a segment that is sent before the agreement is known.
+MAX_EARLY_BYTES: Final = 1 << 20
 
 _LAYOUT = struct.Struct("<HHIIIQQQ")
 HEADER_BYTES: Final = _LAYOUT.size

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from collective.numpy_kernels import supports
-from collective.program import TEMPORARY, Instruction, Kind, Program
+from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.executor import MAX_SLOTS, Agreement, plan_epoch, slot_of
 from collective.transport.python_executor.buffers import Buffer, Bytes, apart_or_same, flat
 from collective.transport.python_executor.frames import MAX_EARLY_BYTES
@@ -12,6 +12,8 @@ from collective.transport.python_executor.ticket import PythonTicket
 
 
 class Submission(NamedTuple):
+    """A call's arguments, checked on the caller's thread and on their way to the loop."""
+
     plan: "PythonPlan"
     call: int
     buffers: list[Buffer]
@@ -22,6 +24,17 @@ class Submission(NamedTuple):
 
 
 class PythonPlan:
+    """A program, with what every call of it would otherwise have to work out.
+
+    Attributes:
+        slots: For each instruction, the slot of its peer.
+        gated: For each instruction, whether it must wait for the agreement.
+        successors: For each instruction, those that come after it.
+        readers: For each instruction, how often its temporary is read.
+        receives: For each slot that the program names, its receive instructions in tag order.
+        steps_from: For each slot that sends to this node, in how many steps it does.
+    """
+
     def __init__(
         self,
         program: Program,
@@ -30,74 +43,56 @@ class PythonPlan:
         epoch: int,
         launch: Callable[[Submission], None],
     ) -> None:
-        self.program = program
-        self.group = agreement.group
-        self.digest = agreement.digest
-        self.recipients = agreement.recipients(slots)
+        self.program, self._launch = program, launch
+        self.group, self.digest = agreement.group, agreement.digest
         self.epoch = plan_epoch(agreement.group, epoch)
-        self.slots = [slot_of(each.peer, slots) for each in program.instructions]
-        self._launch = launch
+        self.recipients = agreement.recipients(slots)
         instructions = program.instructions
+        self.slots = [slot_of(each.peer, slots) for each in instructions]
         self.successors: list[list[int]] = [[] for _ in instructions]
-        self.readers = [0] * len(instructions)  # uses of each instruction's temporary
-        self.receives: dict[int, list[int]] = {}  # by partner, then tag: the instruction
-        self.steps_from: dict[int, int] = {}  # by partner: the steps in which it sends to this node
-        self._sizes = [0, 0]  # by buffer: the bytes that the instructions reach
+        self.readers = [0] * len(instructions)
+        self.receives: dict[int, list[int]] = {}
+        self.steps_from: dict[int, int] = {}
+        # A call must bring buffers of these sizes, with these ones writable, and this many weights.
+        self._sizes = [0, 0]
         self._written: set[int] = set()
         self._weights = 0
-        for index, instruction in enumerate(instructions):
-            if not self._valid(index, instruction):
+        for index, (instruction, slot) in enumerate(zip(instructions, self.slots, strict=True)):
+            if not self._valid(index, instruction, slot):
                 raise ValueError("the program is invalid")
-            self._connect(index, instruction)
+            self._index(index, instruction, slot)
             self._measure(instruction)
-        self.gated = [
-            instruction.gated or _too_large_to_send_early(instruction)
-            for instruction in instructions
-        ]
+        self.gated = [each.gated or _too_large_to_send_early(each) for each in instructions]
 
-    def _valid(self, index: int, instruction: Instruction) -> bool:
+    def _valid(self, index: int, instruction: Instruction, slot: int) -> bool:
+        kind, sources, after = instruction.kind, instruction.sources, instruction.after
         if (
             instruction.count < 0
             or instruction.segment < 1
-            or not all(0 <= k < index for k in instruction.after)
+            or any(not 0 <= k < index for k in after)
         ):
             return False
-        shape = (not instruction.sources, not instruction.targets)
-        if shape != (instruction.kind == Kind.RECV, instruction.kind == Kind.SEND):
+        if (not sources, not instruction.targets) != (kind == Kind.RECV, kind == Kind.SEND):
             return False
-        for place in instruction.sources:
-            if place.buffer == TEMPORARY and not (
-                place.offset in instruction.after
-                and _holds(
-                    self.program.instructions[place.offset], instruction, place.format.nbytes
-                )
-            ):
-                return False
-        if instruction.kind == Kind.REDUCE:
-            return all(
-                supports(instruction.op, instruction.accumulator, place.format)
-                for place in instruction.sources
-            )
-        if instruction.kind == Kind.RECV and (
-            instruction.after or instruction.tag != len(self.receives.get(self.slots[index], ()))
-        ):
+        if not all(_may_read(self.program, instruction, place) for place in sources):
             return False
-        return 0 <= self.slots[index] < MAX_SLOTS and instruction.tag >= 0
+        if kind == Kind.REDUCE:
+            return all(supports(instruction.op, instruction.accumulator, s.format) for s in sources)
+        if kind == Kind.RECV and (after or instruction.tag != len(self.receives.get(slot, ()))):
+            return False
+        return 0 <= slot < MAX_SLOTS and instruction.tag >= 0
 
-    def _connect(self, index: int, instruction: Instruction) -> None:
+    def _index(self, index: int, instruction: Instruction, slot: int) -> None:
         for earlier in instruction.after:
             self.successors[earlier].append(index)
         for place in instruction.sources:
             if place.buffer == TEMPORARY:
                 self.readers[place.offset] += 1
-        if instruction.kind != Kind.REDUCE:
-            receives = self.receives.setdefault(self.slots[index], [])
-            if instruction.kind == Kind.RECV:
-                receives.append(index)
-                steps = -(-instruction.count // instruction.segment)
-                self.steps_from[self.slots[index]] = max(
-                    steps, self.steps_from.get(self.slots[index], 0)
-                )
+        if instruction.kind == Kind.SEND:
+            self.receives.setdefault(slot, [])
+        elif instruction.kind == Kind.RECV:
+            self.receives.setdefault(slot, []).append(index)
+            self.steps_from[slot] = max(instruction.steps, self.steps_from.get(slot, 0))
 
     def _measure(self, instruction: Instruction) -> None:
         self._written.update(place.buffer for place in instruction.targets)
@@ -151,18 +146,18 @@ class PythonPlan:
         return self.submit(call, [[a], [b]], (), divisor, None, latest)
 
 
-def _too_large_to_send_early(instruction: Instruction) -> bool:
-    if instruction.kind != Kind.SEND:
-        return False
-    return instruction.sources[0].format.nbytes(instruction.elements(0)) > MAX_EARLY_BYTES
+def _too_large_to_send_early(send: Instruction) -> bool:
+    return send.kind == Kind.SEND and send.nbytes(send.sources[0], 0) > MAX_EARLY_BYTES
 
 
-def _holds(writer: Instruction, reader: Instruction, nbytes: Callable[[int], int]) -> bool:
-    """Whether `writer` has a temporary with all the bytes that `reader` takes, in every step."""
-    if not writer.targets or writer.targets[0].buffer != TEMPORARY:
+def _may_read(program: Program, reader: Instruction, place: Place) -> bool:
+    """Return whether a temporary's writer comes before its reader, and fills all that is read."""
+    if place.buffer != TEMPORARY:
+        return True
+    if place.offset not in reader.after:
         return False
-    last = max(reader.count - 1, 0) // reader.segment
-    return all(
-        nbytes(reader.elements(step)) <= writer.targets[0].format.nbytes(writer.elements(step))
+    writer, last = program.instructions[place.offset], max(reader.steps - 1, 0)
+    return writer.has_temporary and all(
+        reader.nbytes(place, step) <= writer.nbytes(writer.targets[0], step)
         for step in (0, max(last - 1, 0), last)
     )

@@ -1,4 +1,4 @@
-"""One connection's socket: frames in and out, straight from and to their buffers.
+"""The frames of one TCP connection, written from and read into their calls' own buffers.
 
 No asyncio transport stands in between, since one would keep views of a call's buffers for longer
 than anybody can tell. Each turn makes one system call, so a connection cannot starve the loop.
@@ -27,9 +27,11 @@ class Segment(Protocol):
     """A task whose memory a frame borrows."""
 
     def live(self) -> bool:
-        """False once its call has begun to stop."""
+        """Return False once its call has begun to stop."""
 
     def frame(self) -> tuple[Header, list[Bytes]]: ...
+
+    def finish(self) -> None: ...
 
 
 class Transfer:
@@ -65,46 +67,53 @@ class Transfer:
 
 
 class Owner(Protocol):
-    def accept(self, peer: int, header: Header) -> Transfer | None:
+    def accept(self, slot: int, header: Header) -> Transfer | None:
         """Act on a header, and say where its payload goes, if anywhere."""
 
-    def lost(self, peer: int, error: int) -> None: ...
+    def lost(self, slot: int, error: int) -> None: ...
 
     def turn(self) -> None:
         """Do the work that the connection has made possible, and flush."""
 
 
-class Link:
-    def __init__(self, peer: int, sock: socket.socket, owner: Owner) -> None:
+class FrameStream:
+    """Borrows a socket until it tells its owner `lost`. It never waits for a call."""
+
+    def __init__(self, slot: int, sock: socket.socket, owner: Owner) -> None:
         self.last_heard = self.last_sent = time.monotonic()
-        self._peer, self._socket, self._owner = peer, sock, owner
+        self._slot, self._socket, self._owner = slot, sock, owner
         self._fd = sock.fileno()
         self._open = True
-        self._mute = False  # nothing more can be written
-        self._blocked = False  # waiting for room in the socket
+        self._write_closed = False
+        # The socket is full, and the loop watches it for room.
+        self._blocked = False
         self._rereading = False
         self._error = 0
+        # Control frames go first. Then come the segments that carry a step onward, which frees
+        # their temporaries, and last the fresh ones. `_sending` is the batch being written.
         self._control: deque[Transfer] = deque()
-        self._segments: tuple[deque[tuple[Segment, Callable[[], None]]], ...] = (deque(), deque())
+        self._segments: tuple[deque[Segment], ...] = (deque(), deque())
         self._sending: deque[Transfer] = deque()
-        self._staged = b""  # the start of a header
+        # The input is amid a header (`_staged`), a payload (`_incoming`) or an unwanted one.
+        self._staged = b""
         self._incoming: Transfer | None = None
-        self._skip = 0  # payload that nobody wants
+        self._skip = 0
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._fd, self._readable)
 
     def send(self, header: Header, payload: bytes = b"") -> None:
         """Queue a control frame. One for a connection that has gone is dropped."""
-        if not self._mute:
+        if not self._write_closed:
             self._control.append(Transfer((header.pack(), payload)))
 
-    def send_segment(self, segment: Segment, done: Callable[[], None], *, onward: bool) -> None:
-        """Segments that carry a step onward go before fresh ones, which frees their temporaries."""
-        if not self._mute:
-            self._segments[not onward].append((segment, done))
+    def send_segment(self, segment: Segment, *, onward: bool) -> None:
+        if not self._write_closed:
+            self._segments[not onward].append(segment)
 
     def has_output(self) -> bool:
-        return not self._mute and bool(self._sending or self._control or any(self._segments))
+        return not self._write_closed and bool(
+            self._sending or self._control or any(self._segments)
+        )
 
     def can_write(self) -> bool:
         return not self._blocked and self.has_output()
@@ -116,7 +125,7 @@ class Link:
                 self._fill_batch()
             if self._sending:
                 self._write()
-        if last and not self._mute and not self.has_output():
+        if last and not self._write_closed and not self.has_output():
             self._shut(socket.SHUT_WR)
 
     def close(self) -> None:
@@ -133,21 +142,21 @@ class Link:
         for frame in batch:
             if not frame.withdrawn():
                 self._sending.append(frame)
-            elif frame.left < frame.size:  # a frame that has begun must end, but from a copy
+            elif frame.left < frame.size:
+                # A frame that has begun must end, so the rest of it is copied.
                 self._sending.append(Transfer([b"".join(frame.parts)]))
 
     def lose(self, error: int) -> None:
-        """Calls that need the connection stall. The node decides whose fault that is, and aborts
-        them."""
+        """End the connection. The calls that need it stall until the node aborts them."""
         if self._open:
             self._open = False
             self._loop.remove_reader(self._fd)
             self._shut(socket.SHUT_RDWR)
             self._incoming = None
-            self._owner.lost(self._peer, error)
+            self._owner.lost(self._slot, error)
 
     def _shut(self, how: int) -> None:
-        self._mute = True
+        self._write_closed = True
         self._unblock()
         self._sending, self._control, self._segments = deque(), deque(), (deque(), deque())
         with contextlib.suppress(OSError):
@@ -159,11 +168,10 @@ class Link:
             if self._control:
                 frame = self._control.popleft()
             elif queue := self._segments[0] or self._segments[1]:
-                segment, done = queue.popleft()
-                if not segment.live():
+                if not (segment := queue.popleft()).live():
                     continue
                 header, payload = segment.frame()
-                frame = Transfer((header.pack(), *payload), done, segment)
+                frame = Transfer((header.pack(), *payload), segment.finish, segment)
             else:
                 return
             self._sending.append(frame)
@@ -204,7 +212,7 @@ class Link:
         self._owner.turn()
 
     def _read_again_soon(self) -> None:
-        """After a reset uvloop calls a reader only once, so we read on until it would block."""
+        """After a reset uvloop calls a reader only once, so read on until it would block."""
         if not self._rereading:
             self._rereading = True
             self._loop.call_soon(self._read_again)
@@ -252,7 +260,7 @@ class Link:
                 self._skip -= size
             elif len(data) >= HEADER_BYTES:
                 size, header = HEADER_BYTES, Header.unpack(data)
-                self._incoming = self._owner.accept(self._peer, header)
+                self._incoming = self._owner.accept(self._slot, header)
                 self._skip = header.length if self._incoming is None else 0
             else:
                 break
