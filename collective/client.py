@@ -3,17 +3,17 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from collective.actors.call import Call, call_site
-from collective.actors.letters import Receipt
-from collective.actors.lifecycle import Lifecycle
-from collective.actors.member import Member
+from collective.actors.system import ActorSystem
+from collective.annotations import Compression, Op, Tag, Timeout, V
+from collective.calls.call import Call, Control
+from collective.calls.queue import CallQueue
+from collective.calls.receive import Receive
 from collective.errors import UsageError
 from collective.formats import FORMATS, dtype_of
 from collective.ops.all_gather import AllGather
@@ -27,6 +27,8 @@ from collective.ops.reduce_scatter import ReduceScatter
 from collective.ops.scan import Scan
 from collective.ops.scatter import Scatter
 from collective.ops.split import Split
+from collective.protocol.messages import Leaving
+from collective.requests.control import Joiners, Reform
 from collective.requests.point_to_point import Recv, Send
 from collective.stats import Stats
 from collective.store import Store
@@ -42,23 +44,31 @@ class Client:
 
     The ranks' collectives are matched in the order of making, for each `name` apart. `timeout` is
     in seconds, and defaults to the option of that name.
+
+    Errors are raised by the `Work`, and not by the method. Besides those that its docstring names,
+    every collective, `send` and `recv` can raise these:
+
+        UsageError: This rank's arguments are invalid. The group goes on.
+        PeerLostError: A rank died, raised, or left while it was needed. The group is broken.
+        CollectiveTimeoutError: The deadline passed. Except after a `recv`, the group is broken.
+        ClosedError: This client has closed, or called `reform`.
     """
 
-    def __init__(self, lifecycle: Lifecycle, member: Member) -> None:
-        group = member.group
+    def __init__(self, system: ActorSystem, queue: CallQueue) -> None:
+        group = queue.group
         hosts = group.setting.topology.host_of
-        self._lifecycle, self._member = lifecycle, member
+        self._system, self._queue = system, queue
         self._questions = itertools.count()
-        self.rank: int = member.rank
+        self.rank: int = queue.rank
         self.world_size: int = len(group.ranks)
         self.local_rank: int = hosts[: self.rank].count(hosts[self.rank])
         self.local_size: int = hosts.count(hosts[self.rank])
         self.node_rank: int = group.nodes.index(group.node)
         self.num_nodes: int = len(group.nodes)
-        self.device: str = member.context.device.name
-        self.epoch: int = member.coordinator.epoch
+        self.device: str = queue.context.device.name
+        self.epoch: int = group.epoch
         self.is_main: bool = self.rank == 0
-        self.store: Store = Store(lifecycle, member)
+        self.store: Store = Store(queue)
 
     def __repr__(self) -> str:
         names = "rank world_size local_rank local_size node_rank num_nodes device epoch is_main"
@@ -66,141 +76,282 @@ class Client:
 
     @property
     def stats(self) -> Stats:
-        """The counters as they stand now."""
-        self._member.calls()
-        stats = self._member.stats
+        """A copy of the counters as they stand now.
+
+        print(f"waited longest for rank {client.stats.straggler}")
+        """
+        self._queue.calls()
+        stats = self._queue.stats
         return Stats(stats.calls, stats.bytes, stats.waited_for.copy())
 
     def all_reduce(
         self,
-        x: Any,
-        op: str = "sum",
+        x: V,
+        op: Op = "sum",
         *,
-        out: Any = None,
+        out: V | None = None,
         weight: float | None = None,
-        compress: str | None = None,
+        compress: Compression | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """The reduction of all ranks' `x`, with the same bits on every rank.
+        timeout: Timeout = None,
+    ) -> Work[V]:
+        """Combine `x` over all ranks, and give every rank the same bits.
 
-        With `weight`, a mean is Σwx / Σw. `compress` trades precision for bytes between nodes.
+            mean = await client.all_reduce(gradient, "mean")
+
+        Args:
+            x: An array, a scalar, or dicts, lists and tuples of them.
+            op: How to combine them. The mean of integers is a float.
+            out: Where to put the result, which may be `x`. By default it is new.
+            weight: With "mean", this rank's w in Σwx / Σw.
+            compress: A narrower format between nodes, which trades precision for bytes.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks differ in structure, shape, dtype or options.
+                Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        if weight is None and compress is None:
-            return self._member.repeatable(AllReduce, name, timeout, x, (op,), out)
-        return self._member.collective(AllReduce, name, timeout, x, op, out, weight, compress)
+        return self._queue.submit(AllReduce, (x, op, weight, compress, out), name, timeout)
 
     def reduce(
         self,
-        x: Any,
-        op: str = "sum",
+        x: V,
+        op: Op = "sum",
         *,
         root: int = 0,
-        out: Any = None,
+        out: V | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """The reduction on `root`. Elsewhere None, and `out` is left as it is."""
-        return self._member.repeatable(Reduce, name, timeout, x, (op, root), out)
+        timeout: Timeout = None,
+    ) -> Work[V | None]:
+        """Combine `x` over all ranks, and give the result to `root`. The others get None.
+
+            if (worst := await client.reduce(loss, "max")) is not None:
+                print(worst)
+
+        Args:
+            x: An array, a scalar, or dicts, lists and tuples of them.
+            op: How to combine them.
+            root: The rank that gets the result.
+            out: Where the root puts it. On another rank it is checked, but not written.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks differ in structure, shape, dtype, op or root.
+                Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
+        """
+        return self._queue.submit(Reduce, (x, op, root, out), name, timeout)
 
     def scan(
         self,
-        x: Any,
-        op: str = "sum",
+        x: V,
+        op: Op = "sum",
         *,
         exclusive: bool = False,
-        out: Any = None,
+        out: V | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """Reduce `x` over the ranks from 0 to this one, from left to right.
+        timeout: Timeout = None,
+    ) -> Work[V | None]:
+        """Combine `x` over the ranks from 0 to this one, from left to right.
 
             offset = await client.scan(len(batch), exclusive=True) or 0
 
         Args:
-            x: An array, a scalar, or dicts and lists of them, to leave alone until the call ends.
-            op: As for `all_reduce`. A "mean" divides by the number of ranks that were reduced.
-            exclusive: Leave this rank out. Rank 0 then gets None, and its `out` is left as it is.
-            out: Where the result goes. It may be `x`.
+            x: An array, a scalar, or dicts, lists and tuples of them.
+            op: How to combine them. A mean divides by the number of ranks that were combined.
+            exclusive: Leave this rank out. Rank 0 then gets None, and its `out` is not written.
+            out: Where to put the result, which may be `x`.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
 
         Raises:
             MismatchError: The ranks differ in shape, dtype, op or `exclusive`. Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._member.repeatable(Scan, name, timeout, x, (op, exclusive), out)
+        return self._queue.submit(Scan, (x, op, exclusive, out), name, timeout)
 
     def broadcast(
         self,
-        x: Any = None,
+        x: V | None = None,
         *,
         root: int | None = 0,
-        out: Any = None,
+        out: V | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """The root's `x`. What another rank passes is checked against it, and not changed.
+        timeout: Timeout = None,
+    ) -> Work[V]:
+        """Give every rank the root's `x`.
 
-        With `root=None`, the root is the one rank that passes a value.
+            settings = await client.broadcast({"seed": 5} if client.is_main else None)
+
+        Args:
+            x: Arrays and plain data, nested or not. What another rank passes is checked against
+                the root's, and not changed.
+            root: The rank that gives. With None, it is the one rank that passes a value.
+            out: Where to put the result, which may be `x`.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks differ in root, or an `x` or `out` does not fit.
+                Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._member.repeatable(Broadcast, name, timeout, x, (root,), out)
+        return self._queue.submit(Broadcast, (x, root, out), name, timeout)
 
     def all_gather(
         self,
-        x: Any,
+        x: object,
         *,
         ragged: bool = False,
-        out: Any = None,
+        out: V | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """Every rank's `x`, stacked; or if `ragged`, in a list, whatever their shapes."""
-        return self._member.repeatable(AllGather, name, timeout, x, (ragged,), out)
+        timeout: Timeout = None,
+    ) -> Work[V]:
+        """Give every rank all ranks' `x`, stacked along a new first axis.
+
+            table = await client.all_gather(row)
+
+        Args:
+            x: One array or scalar. With `ragged`, any value.
+            ragged: Return a list by rank, whose items may differ in shape and structure.
+            out: Where to put the result. With `ragged`, it is a list by rank.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks differ in shape, dtype or `ragged`. Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
+        """
+        return self._queue.submit(AllGather, (x, ragged, out), name, timeout)
 
     def gather(
         self,
-        x: Any,
+        x: object,
         *,
         root: int = 0,
         ragged: bool = False,
-        out: Any = None,
+        out: V | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """As `all_gather` on `root`. Elsewhere None, and `out` is ignored."""
-        return self._member.repeatable(Gather, name, timeout, x, (root, ragged), out)
+        timeout: Timeout = None,
+    ) -> Work[V | None]:
+        """Give `root` all ranks' `x`, stacked along a new first axis. The others get None.
+
+            reports = await client.gather({"loss": loss}, ragged=True)
+
+        Args:
+            x: One array or scalar. With `ragged`, any value.
+            root: The rank that gets the result.
+            ragged: Return a list by rank, whose items may differ in shape and structure.
+            out: Where the root puts the result. On another rank it is ignored.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks differ in shape, dtype, root or `ragged`. Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
+        """
+        return self._queue.submit(Gather, (x, root, ragged, out), name, timeout)
 
     def scatter(
         self,
-        parts: Any = None,
+        parts: object = None,
         *,
         root: int = 0,
-        out: Any = None,
+        out: V | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """The root's `parts[rank]`. Other ranks' `parts` are ignored."""
-        return self._member.repeatable(Scatter, name, timeout, parts, (root,), out)
+        timeout: Timeout = None,
+    ) -> Work[V]:
+        """Give each rank the root's `parts[rank]`.
+
+            shard = await client.scatter(shards if client.is_main else None)
+
+        Args:
+            parts: An array of length `world_size`, or a list of as many arrays of any shapes. On
+                a rank other than the root it is ignored.
+            root: The rank that gives.
+            out: Where to put this rank's part.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks differ in root, or an `out` does not fit. Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
+        """
+        return self._queue.submit(Scatter, (parts, root, out), name, timeout)
 
     def reduce_scatter(
         self,
-        x: Any,
-        op: str = "sum",
+        x: V,
+        op: Op = "sum",
         *,
-        out: Any = None,
+        out: V | None = None,
         name: str | None = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """This rank's piece of the reduction, cut as `numpy.array_split` cuts axis 0."""
-        return self._member.repeatable(ReduceScatter, name, timeout, x, (op,), out)
+        timeout: Timeout = None,
+    ) -> Work[V]:
+        """Combine `x` over all ranks, and give each its piece of the result.
+
+            shard = await client.reduce_scatter(gradient, "mean")
+
+        Args:
+            x: One array. The result is cut as `numpy.array_split` cuts its first axis.
+            op: How to combine the arrays.
+            out: Where to put this rank's piece.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks differ in shape, dtype or op. Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
+        """
+        return self._queue.submit(ReduceScatter, (x, op, out), name, timeout)
 
     def all_to_all(
-        self, parts: Any, *, out: Any = None, name: str | None = None, timeout: float | None = None
-    ) -> Work[Any]:
-        """Every rank's `parts[rank]`: an array for an array, and a list for a list."""
-        return self._member.repeatable(AllToAll, name, timeout, parts, (), out)
+        self, parts: V, *, out: V | None = None, name: str | None = None, timeout: Timeout = None
+    ) -> Work[V]:
+        """Give each rank every rank's `parts[rank]`, in an array or a list as `parts` is.
 
-    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> Work[None]:
-        """Done once every rank has called it."""
-        return self._member.collective(Barrier, name, timeout)
+            tokens = await client.all_to_all(tokens_by_expert)
+
+        Args:
+            parts: An array of length `world_size`, or a list of as many arrays of any shapes.
+            out: Where to put the result.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: The ranks' arrays differ in shape, their lists in dtypes, or an `out`
+                does not fit. Nothing was changed.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
+        """
+        return self._queue.submit(AllToAll, (parts, out), name, timeout)
+
+    def barrier(self, *, name: str | None = None, timeout: Timeout = None) -> Work[None]:
+        """Wait until every rank has called it.
+
+            await client.barrier()
+
+        Args:
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: Another rank made another call in this place.
+
+        Cancelling an await does not take this rank's arrival back.
+        """
+        return self._queue.submit(Barrier, (), name, timeout)
 
     def split(
         self,
@@ -208,66 +359,124 @@ class Client:
         key: float | None = None,
         *,
         name: str | None = None,
-        timeout: float | None = None,
+        timeout: Timeout = None,
     ) -> "Work[Client | None]":
-        """A client of the ranks with this color, ordered by key and then rank. None for None."""
-        return self._member.collective(Split, name, timeout, color, key)
+        """Make sub-groups, and give each rank its client in the one of its color.
 
-    def send(
-        self, x: Any, dst: int, *, tag: int | str = 0, timeout: float | None = None
-    ) -> Work[None]:
-        """Done once `x` has left. That takes a `recv` only if `dst` would hold over 64 MiB."""
-        member = self._member
-        call = Call(member, "send", call_site(1))
-        return member.point_to_point(
-            call, member.coordinator.postbox.send, timeout, Send, x, dst, tag
-        )
+            row = await client.split(client.rank // 4)
+
+        Args:
+            color: Ranks with equal colors form a group. A rank that passes None gets None.
+            key: A group's ranks are ordered by this, and then by their ranks here.
+            name: Calls with this name have an order of their own.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            MismatchError: Another rank made another call in this place.
+
+        After a cancelled await the groups are still made, and the `Work` still holds the client.
+        """
+        return self._queue.submit(Split, (color, key), name, timeout)
+
+    def send(self, x: object, dst: int, *, tag: Tag = 0, timeout: Timeout = None) -> Work[None]:
+        """Send `x` to one rank. It is done once `x` has left, and may be changed.
+
+            await client.send({"step": 7, "weights": weights}, dst=1)
+
+        Args:
+            x: Arrays and plain data, nested or not.
+            dst: The receiver, which may be this rank. If it would then hold over 64 MiB of
+                unreceived messages, the call waits for a `recv`.
+            tag: Messages with one source and tag arrive in order.
+            timeout: The seconds that the call may take.
+
+        Raises:
+            CollectiveTimeoutError: The receiver did not take it in time. The group is broken.
+
+        After a cancelled await the call goes on, and keeps its arrays until it is done.
+        """
+        return self._queue.submit(Send, (x, dst, tag), None, timeout, Call)
 
     def recv(
-        self,
-        src: int | None = None,
-        *,
-        tag: int | str = 0,
-        out: Any = None,
-        timeout: float | None = None,
-    ) -> Work[Any]:
-        """The next message with this tag from `src`, or from anybody; `work.source` says who.
+        self, src: int | None = None, *, tag: Tag = 0, out: V | None = None, timeout: Timeout = None
+    ) -> Work[V]:
+        """Receive the next message with this tag.
 
-        A time-out, or a cancelled await, loses no message: it is there for the next `recv`.
+            work = client.recv()
+            print(await work, "came from rank", work.source)
+
+        Args:
+            src: The sender, or None for whoever's message came first.
+            tag: The tag that it was sent with.
+            out: Where to put the message.
+            timeout: The seconds to wait for a message.
+
+        Raises:
+            UsageError: The message does not fit `out`. It is there for the next `recv`.
+            CollectiveTimeoutError: No message came. The group goes on.
+
+        Cancelling an await loses no message. A call that has none yet is withdrawn. One that has
+        still fills `out`, and the message keeps its place for whoever asks first: this `Work`,
+        awaited again, or another `recv`.
         """
-        member = self._member
-        call, receive = Receipt(member, call_site(1)), member.coordinator.postbox.receive
-        return member.point_to_point(call, receive, timeout, Recv, src, tag, out)
+        return self._queue.submit(Recv, (src, tag, out), None, timeout, Receive, "recv")
 
-    def joiners(self, *, timeout: float | None = None) -> Work[int]:
-        """How many nodes wait to join. The k-th call gets the same answer on every rank."""
-        lifecycle, group = self._lifecycle, self._member.group
-        ask = partial(lifecycle.rendezvous.joiners, group.id, next(self._questions))
-        start = partial(lifecycle.errands.start, "there was no answer", ask)
-        return self._member.errand("joiners", timeout, lambda: start)
+    def joiners(self, *, timeout: Timeout = None) -> Work[int]:
+        """Count the nodes that wait to join. The k-th call gets the same answer on every rank.
 
-    def reform(self, *, min_nodes: int = 1, timeout: float | None = None) -> "Work[Client]":
-        """This rank's client in the next epoch: the survivors in order, and then the joiners.
+            if await client.joiners():
+                client = await client.reform()
+
+        Args:
+            timeout: The seconds to wait for the orchestrator's answer.
+
+        Raises:
+            PeerLostError: The orchestrator is lost.
+            CollectiveTimeoutError: It did not answer. The group goes on.
+
+        A call whose await was cancelled still counts as the k-th.
+        """
+        return self._queue.submit(Joiners, (next(self._questions),), None, timeout, Control)
+
+    def reform(self, *, min_nodes: int = 1, timeout: Timeout = None) -> "Work[Client]":
+        """Get this rank's client in the next epoch: the survivors in order, and then the joiners.
+
+            client = await client.reform()
 
         Every surviving client calls it, whether or not the group is broken. From then on this
         client and its sub-groups make no more calls, though after a failure it may ask again.
+
+        Args:
+            min_nodes: Wait until the epoch would have at least this many nodes.
+            timeout: The seconds to wait for the others.
+
+        Raises:
+            UsageError: This is a sub-group's client, or it already waits in `reform`.
+            CollectiveTimeoutError: A rank had not called it, or there were too few nodes.
+            PeerLostError: This node was evicted, or the orchestrator is lost.
+
+        After a cancelled await the epoch is still formed, and the `Work` still holds the client.
         """
-        member = self._member
-
-        def make() -> Callable[[Call], None]:
-            if member.group is not member.coordinator.world:
-                raise ValueError("only a client of the whole job can reform, not a sub-group's")
-            if operator.index(min_nodes) < 1:
-                raise ValueError(f"min_nodes must be 1 or more, not {min_nodes}")
-            member.leave("called reform()", close=False)
-            return partial(self._lifecycle.reform, operator.index(min_nodes))
-
-        return member.errand("reform", timeout, make)
+        queue = self._queue
+        call = queue.submit(Reform, (queue.group.is_world, min_nodes), None, timeout, Control)
+        if not call.done():
+            queue.leave(Leaving.REFORMING)
+        return call
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Any:
-        """A new array in the memory that this client's transport moves fastest.
+        """Return a new array, directly, in the memory that this client's transport moves fastest.
+
+            gradient = client.empty((1024, 1024), "float32")
 
         Other nodes of this host read such an array where it lies. It stays valid after `close`.
+
+        Args:
+            shape: Its shape.
+            dtype: Any dtype that can travel.
+
+        Raises:
+            UsageError: There is no such shape or dtype.
+            ClosedError: This client has closed.
         """
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
@@ -276,18 +485,27 @@ class Client:
                 raise ValueError(f"there is no array of shape {shape} and dtype {kind} to send")
         except (TypeError, ValueError) as error:
             raise UsageError(f"empty on rank {self.rank}: {error}.", [self.rank]) from None
-        member, arena = self._member, self._lifecycle.arena
-        if member.closed:
-            raise member.closed_error(Call(member, "empty", call_site(1)))
+        queue, arena = self._queue, self._system.arena
+        if queue.closed:
+            raise queue.closed_error("empty")
         nbytes = math.prod(sizes) * kind.itemsize
-        shared = nbytes and self.device == "cpu" and member.coordinator.node.shares_memory
+        shared = nbytes and self.device == "cpu" and queue.plans.shares_memory
         if arena and shared and (block := arena.allocate(nbytes)) is not None:
             return block.view(kind).reshape(sizes)
-        return member.context.device.empty(sizes, kind)
+        return queue.context.device.empty(sizes, kind)
 
-    def close(self, *, timeout: float | None = None) -> Work[None]:
-        """Make no more calls; a client of the whole job also closes its sub-groups.
+    def close(self, *, timeout: Timeout = None) -> Work[None]:
+        """Make no more calls. A client of the whole job also closes its sub-groups.
 
-        Calls in flight get `timeout` seconds, by default `peer_timeout`, and then fail.
+            await client.close()
+
+        Args:
+            timeout: The seconds that calls in flight get before they fail, by default
+                `peer_timeout`. A later `close` can bring that deadline forward.
+
+        Raises:
+            UsageError: `timeout` is no number of seconds. This is raised directly.
+
+        Cancelling an await does not stop the closing.
         """
-        return self._lifecycle.close_client(self._member, timeout)
+        return self._system.close_client(self._queue, timeout)

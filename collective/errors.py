@@ -6,7 +6,16 @@ from typing import Any
 
 
 class CollectiveError(Exception):
-    """The base of every error raised here. `ranks` holds the ranks at fault, sorted."""
+    """The base of every error raised here.
+
+        try:
+            await client.barrier()
+        except collective.CollectiveError as error:
+            print("at fault:", error.ranks)
+
+    Attributes:
+        ranks: The ranks at fault, sorted, and numbered as in the group of the call that raised.
+    """
 
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -45,7 +54,7 @@ class ClosedError(CollectiveError):
 
 
 def name_all(numbers: Iterable[int], noun: str = "rank") -> str:
-    """Words for a set of ranks or nodes: `rank 3`, `ranks 0-2, 5`."""
+    """Return words for a set of ranks or nodes: `rank 3`, `ranks 0-2, 5`."""
     ordered = sorted(set(numbers))
     runs = ([n for _, n in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0]))
     text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
@@ -53,7 +62,7 @@ def name_all(numbers: Iterable[int], noun: str = "rank") -> str:
 
 
 def printable(text: object, limit: int = 2000) -> str:
-    """A peer's text, bounded and with its control characters escaped, so it prints as text."""
+    """Return a peer's text, bounded and with its control characters escaped."""
     whole = str(text)
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:limit])
     return shown + "..." if len(whole) > limit else shown

@@ -5,7 +5,7 @@ internals through this module alone. It is not stable: any release may change it
 imports neither CuPy nor torch.
 
 Calls:
-    `Chain` makes one `Work` of a generator of calls (`Steps`), under names from `reserved`. The
+    `chain` makes one `Work` of a generator of calls (`Steps`), under names from `reserved`. The
     functions below do to a client or a `Work` what their public methods cannot.
 
 Arrays:
@@ -30,8 +30,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from collective.actors.messages import Raised
 from collective.actors.node import has_compiled_core
-from collective.chain import Chain, Steps, reserved
+from collective.calls.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.launch.placement import place_node
@@ -53,15 +54,24 @@ from collective.transport.arena import Arena
 from collective.values.plain import MAX_DEPTH
 from collective.work import Work
 
+T = TypeVar("T")
+
+
+def chain(client: Client, kind: str, steps: Steps[T]) -> Work[T]:
+    """Make one `Work` of a generator of the client's calls. `calls/chain.py` has the rules."""
+    return Chain(client._queue, kind, steps)
+
 
 def break_group(client: Client, error: BaseException) -> None:
     """Break the client's group and blame this rank, whose calls no longer match the others'."""
-    client._member.give_up(error)
+    queue = client._queue
+    queue.fast_path = None
+    queue.outlets.to_coordinator(Raised(queue.group, [queue.rank], error))
 
 
 def set_default_timeout(client: Client, seconds: float) -> None:
     """Set the time-out of the client's later calls that name none."""
-    client._member.timeout = seconds
+    client._queue.timeout = seconds
 
 
 def refuse(client: Client, method: str, error: Exception) -> Work[Any]:
@@ -76,12 +86,12 @@ def refuse(client: Client, method: str, error: Exception) -> Work[Any]:
         def __init__(self, context: RankContext) -> None:
             raise error
 
-    return client._member.collective(Refused, None, None)
+    return client._queue.submit(Refused, ())
 
 
 def restart_clock(call: Any) -> None:
     """Give a client's `send` or `recv` the client's default time-out, counted from now."""
-    call.started, call.timeout = time.monotonic(), call.member.timeout
+    call.started, call.timeout = time.monotonic(), call.queue.timeout
 
 
 def hurry(work: Work[Any]) -> bool:

@@ -8,41 +8,41 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, Unpack, overload
 
 import uvloop
 
 from collective.client import Client
 from collective.errors import UsageError
-from collective.startup import connect, is_success
-from collective.work import BREATH_SECONDS
+from collective.startup import ConnectOptions, connect, is_success
+from collective.work import SIGNAL_CHECK_SECONDS
 
 T = TypeVar("T")
 
-# After Ctrl-C, how long the ranks get to unwind. Their threads do not keep the process alive.
+# After Ctrl-C, the ranks get this long to unwind. Their threads do not keep the process alive.
 _UNWIND_SECONDS = 0.3
 
 
 class _Rank(threading.Thread):
     def __init__(
-        self, place: int, client: Client, call: Callable[[], Any], errors: list[BaseException]
+        self, index: int, client: Client, call: Callable[[], Any], errors: list[BaseException]
     ) -> None:
         super().__init__(name=f"collective-rank-{client.rank}", daemon=True)
         self.result: Any = None
         self.finished = threading.Event()
         self.interrupt: Callable[[], object] = lambda: None
-        self._place, self._client, self._call, self._errors = place, client, call, errors
+        self._index, self._client, self._call, self._errors = index, client, call, errors
         self._variables = contextvars.copy_context()
 
     def run(self) -> None:
         failure = None
         try:
-            self._client._member.context.device.activate()
+            self._client._queue.context.device.activate()
             self._variables.run(self._evaluate)
         except BaseException as error:
             if not is_success(error):
                 self._errors.append(failure := error)
-        self._client._lifecycle.finish(self._place, failure)
+        self._client._system.returned(self._index, failure)
         self.finished.set()
 
     def _evaluate(self) -> None:
@@ -60,14 +60,30 @@ class _Rank(threading.Thread):
 
 
 @overload
-def run(fn: Callable[..., Awaitable[T]], /, *args: Any, **options: Any) -> list[T]: ...
+def run(
+    fn: Callable[..., Awaitable[T]], /, *args: Any, **options: Unpack[ConnectOptions]
+) -> list[T]: ...
 @overload
-def run(fn: Callable[..., T], /, *args: Any, **options: Any) -> list[T]: ...
-def run(fn: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
+def run(fn: Callable[..., T], /, *args: Any, **options: Unpack[ConnectOptions]) -> list[T]: ...
+def run(fn: Callable[..., Any], /, *args: Any, **options: Unpack[ConnectOptions]) -> list[Any]:
     """Call `fn(client, *args)` for each local device, each in a thread, and return the results.
 
-    `options` are those of `connect`. If one of them raises, the other ranks' calls fail with its
-    text, and once all have returned it is raised here.
+        async def main(client):
+            return await client.all_reduce(client.rank)
+
+        assert collective.run(main, devices=2) == [1, 1]
+
+    Args:
+        fn: A plain or an `async` function. The latter gets a loop of its own.
+        args: Its further arguments.
+        options: Those of `connect`.
+
+    Raises:
+        BaseException: The first that `fn` raised, once all local ranks have returned. The other
+            ranks' calls have failed with its text.
+        CollectiveError: The job could not start.
+
+    Ctrl-C cancels an `async` function, and does not wait for a rank that is busy otherwise.
     """
     if not callable(fn):
         raise UsageError(f"run needs a function of a client, not a {type(fn).__name__}.")
@@ -75,19 +91,21 @@ def run(fn: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
     ranks: list[_Rank] = []
     try:
         with connect(**options) as coordinator:
-            for place, client in enumerate(coordinator.clients):
-                ranks.append(_Rank(place, client, partial(fn, client, *args), errors))
+            for index, client in enumerate(coordinator.clients):
+                ranks.append(_Rank(index, client, partial(fn, client, *args), errors))
                 ranks[-1].start()
             for rank in ranks:
-                while not rank.finished.wait(BREATH_SECONDS):
+                while not rank.finished.wait(SIGNAL_CHECK_SECONDS):
                     pass
     finally:
         deadline = time.monotonic() + _UNWIND_SECONDS
         for rank in ranks:
-            with contextlib.suppress(RuntimeError):  # its loop has closed
+            # Its loop may have closed.
+            with contextlib.suppress(RuntimeError):
                 rank.interrupt()
         for rank in ranks:
             rank.join(max(0, deadline - time.monotonic()))
-    if errors:  # not in the block, where it would put the blame on every local rank
+    # Raised in the block, the error would put the blame on every local rank.
+    if errors:
         raise errors[0]
     return [rank.result for rank in ranks]

@@ -2,48 +2,89 @@
 
 from collections.abc import Generator
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from collective.actors.lifecycle import Lifecycle
+from collective.actors.system import ActorSystem
+from collective.annotations import Timeout
 from collective.client import Client
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.launch.placement import place_node
-from collective.config import Config
+from collective.config import Config, Options
 from collective.devices.choice import open_devices
 from collective.errors import UsageError
 from collective.work import Work
 
 
-class Coordinator:
-    """This process's part of a job. Use it in `with` or `async with`, or `close` it.
+class ConnectOptions(Options, total=False):
+    """The keywords of `connect` and `run`: the fields of `Config`, and `environ`."""
 
-    Leaving the block with an exception fails the other ranks' calls with that exception's text.
+    environ: bool
+
+
+class Coordinator:
+    """This process's part of a job, from `connect`. Use it in a `with` block, or `close` it.
+
+        async with collective.connect() as coordinator:
+            await coordinator.client.barrier()
+
+    Entering the block, with or without `async`, waits for the other nodes, and so does awaiting
+    the coordinator. If that wait is cancelled, the node closes. Leaving the block with an
+    exception fails the other ranks' calls with that exception's text.
+
+    Raises:
+        ConfigError: The options conflict with another node's.
+        AuthError: The token is wrong or missing.
+        CollectiveTimeoutError: Some nodes had not arrived within `connect_timeout`.
     """
 
     def __init__(self, config: Config, bootstrap: BootstrapStore | None = None, /) -> None:
-        self._lifecycle = Lifecycle(config, open_devices(config.devices), Client, bootstrap)
+        self._system = ActorSystem(config, open_devices(config.devices), Client, bootstrap)
 
     @property
     def clients(self) -> tuple[Client, ...]:
-        """The current epoch's, one for each device. Blocks until the job has started."""
-        self._lifecycle.entered.wait()
-        return self._lifecycle.clients
+        """The current epoch's clients, one for each device. It blocks until the job has started.
+
+            works = [client.all_reduce(client.rank) for client in coordinator.clients]
+
+        Raises:
+            CollectiveError: The job could not start.
+        """
+        self._system.entered.wait()
+        return self._system.clients
 
     @property
     def client(self) -> Client:
-        """The only client."""
+        """The only client. It blocks until the job has started.
+
+            client = collective.connect().client
+
+        Raises:
+            UsageError: There are several devices, so `clients` is needed.
+        """
         clients = self.clients
         if len(clients) != 1:
             raise UsageError(f"this coordinator has {len(clients)} clients; use .clients.")
         return clients[0]
 
-    def close(self, *, timeout: float | None = None) -> Work[None]:
-        """Leave the job. Calls in flight get `timeout` seconds, by default `peer_timeout`."""
-        return self._lifecycle.close(timeout)
+    def close(self, *, timeout: Timeout = None) -> Work[None]:
+        """Close all of the clients, and leave the job.
+
+            coordinator.close().wait()
+
+        Args:
+            timeout: The seconds that calls in flight get before they fail, by default
+                `peer_timeout`. A later `close` can bring that deadline forward.
+
+        Raises:
+            UsageError: `timeout` is no number of seconds. This is raised directly.
+
+        Cancelling an await does not stop the closing.
+        """
+        return self._system.close(timeout)
 
     def __enter__(self) -> Self:
         try:
-            self._lifecycle.entered.wait()
+            self._system.entered.wait()
         except BaseException as error:
             self._leave(error).wait()
             raise
@@ -63,7 +104,7 @@ class Coordinator:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._lifecycle.entered
+            await self._system.entered
         except BaseException as error:
             await self._leave(error)
             raise
@@ -79,11 +120,11 @@ class Coordinator:
             raise
 
     def _leave(self, error: BaseException | None) -> Work[None]:
-        return self._lifecycle.close(error=None if is_success(error) else error)
+        return self._system.close(error=None if is_success(error) else error)
 
 
 def is_success(error: BaseException | None) -> bool:
-    """Whether leaving with this exception is an ordinary way to end."""
+    """Return whether leaving with this exception is an ordinary way to end."""
     return (
         error is None
         or isinstance(error, GeneratorExit)
@@ -91,10 +132,18 @@ def is_success(error: BaseException | None) -> bool:
     )
 
 
-def connect(config: Config | None = None, /, **options: Any) -> Coordinator:
-    """Begin to join a job, and return at once. `options` are the fields of `Config`.
+def connect(config: Config | None = None, /, **options: Unpack[ConnectOptions]) -> Coordinator:
+    """Begin to join a job, and return at once.
 
-    What is not given comes from `COLLECTIVE_<NAME>`, and then from the launcher's variables, unless
-    `environ=False`. Entering the coordinator's block, or awaiting it, waits for the other nodes.
+        with collective.connect(address="host:29400", num_nodes=2) as coordinator:
+            coordinator.client.barrier().wait()
+
+    Args:
+        config: Options that were put together beforehand.
+        options: The fields of `Config`. What is not given comes from `COLLECTIVE_<NAME>`, and then
+            from the launcher's variables, unless `environ=False`.
+
+    Raises:
+        ConfigError: An option, a variable or a device is invalid. Nothing was started.
     """
     return Coordinator(*place_node(config, **options).begin())

@@ -5,11 +5,20 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Stats:
-    """Totals over a client's successful collectives, sends and receives."""
+    """Totals over a client's successful collectives, sends and receives.
+
+        stats = client.stats
+        print(f"{stats.calls} calls waited {stats.wait_seconds:.1f} s, most for {stats.straggler}")
+
+    Attributes:
+        calls: How many there were, not counting `split`.
+        bytes: The size of the values that the client gave or, where it gave none, got.
+        waited_for: The seconds that its collectives waited, by the rank that arrived last.
+    """
 
     calls: int = 0
-    bytes: int = 0  # of the values that it gave or, where it gave none, got
-    waited_for: dict[int, float] = field(default_factory=dict)  # seconds, by the last to arrive
+    bytes: int = 0
+    waited_for: dict[int, float] = field(default_factory=dict)
 
     @property
     def wait_seconds(self) -> float:

@@ -14,21 +14,28 @@ T = TypeVar("T")
 
 log = logging.getLogger("collective")
 
-# Blocking waits come up for air this often, so that Ctrl-C reaches them whichever thread got it.
-BREATH_SECONDS = 0.1
+# Blocking waits wake this often, so that Ctrl-C reaches them whichever thread got it.
+SIGNAL_CHECK_SECONDS = 0.1
 
 
 class Work(Coroutine[Any, Any, T]):
     """A call that has been made, and goes on whether or not anybody waits for it.
 
+        work = client.all_reduce(gradient)
+        batch = load_next_batch()
+        total = await work
+
     Await it on any loop, any number of times, or block in `wait()`. Its input and `out` belong to
     the runtime until `done()`. Cancelling an await ends only that await; it withdraws nothing but
     an unmatched `recv`.
+
+    Attributes:
+        source: The rank that sent the message of a finished `recv`.
     """
 
     __slots__ = ("__weakref__", "_done", "_error", "_listeners", "_value")
 
-    source: int | None = None  # of a finished `recv`: the sender
+    source: int | None = None
 
     def __init__(self) -> None:
         self._done = False
@@ -37,13 +44,24 @@ class Work(Coroutine[Any, Any, T]):
         self._listeners: list[Callable[[], object]] = []
 
     def done(self) -> bool:
-        """Whether the call has ended, well or not. From then on nothing touches its arrays."""
+        """Return whether the call has ended, well or not. From then on nothing touches its arrays.
+
+        while not work.done():
+            serve_one_request()
+        """
         return self._done
 
     def wait(self, timeout: float | None = None) -> T:
-        """Block for the result, or raise the call's error.
+        """Block until the call has ended, and return its result.
 
-        `timeout` limits this wait alone, with a plain `TimeoutError`; the call goes on.
+            total = client.all_reduce(x).wait()
+
+        Args:
+            timeout: The seconds that this wait may take. The call has its own deadline.
+
+        Raises:
+            CollectiveError: The call has failed.
+            TimeoutError: This wait's time is up. The call goes on, as it does after Ctrl-C.
         """
         if not self._done:
             self._block(math.inf if timeout is None else time.monotonic() + timeout)
@@ -52,10 +70,13 @@ class Work(Coroutine[Any, Any, T]):
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Call `callback(work)` once it is done.
 
-        Added on an asyncio loop, it runs on that loop. Otherwise it runs here if the work is done
-        already, and else on a thread that runs the callbacks one after another.
-        """
+            work.add_done_callback(lambda work: print(work.wait()))
 
+        Args:
+            callback: Added on an asyncio loop, it runs on that loop. Otherwise it runs here if the
+                work is done already, and else on a thread that runs the callbacks one after
+                another. What it raises is logged.
+        """
         due = [callback]
 
         def call() -> None:
@@ -75,7 +96,8 @@ class Work(Coroutine[Any, Any, T]):
     def __await__(self) -> Generator[Any, None, T]:
         try:
             if not self._done and self._hurry():
-                yield  # a loop of quick calls must not starve the other tasks
+                # A loop of quick calls must not starve the other tasks.
+                yield
             while not self._done:
                 yield from self._future()
         except asyncio.CancelledError:
@@ -83,7 +105,7 @@ class Work(Coroutine[Any, Any, T]):
             raise
         return self._outcome()
 
-    # The coroutine protocol, for `asyncio.create_task`. It keeps no state, so tasks can share one.
+    # `asyncio.create_task` uses these three methods. They keep no state, so tasks can share a Work.
 
     def send(self, value: None, /) -> Any:
         if self._done or self._hurry():
@@ -117,7 +139,7 @@ class Work(Coroutine[Any, Any, T]):
             self._notify()
 
     def _unlisten(self, listener: Callable[[], object]) -> bool:
-        """Returns whether it was listening. Of two threads that ask, only one hears so."""
+        """Return whether it was listening. Of two threads that ask, only one hears so."""
         try:
             self._listeners.remove(listener)
         except ValueError:
@@ -142,7 +164,7 @@ class Work(Coroutine[Any, Any, T]):
             while not self._done:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"{self!r} is not done yet; the call goes on")
-                latch.wait(min(left, BREATH_SECONDS))
+                latch.wait(min(left, SIGNAL_CHECK_SECONDS))
         finally:
             self._unlisten(release)
 
@@ -163,7 +185,7 @@ class Work(Coroutine[Any, Any, T]):
         return self._value  # type: ignore[no-any-return]
 
     def _hurry(self) -> bool:
-        """Try, for a moment, to finish on this thread. Returns whether the work is done."""
+        """Try, for a moment, to finish on this thread, and return whether the work is done."""
         return False
 
     def _latch(self) -> Latch:
@@ -177,5 +199,6 @@ class Work(Coroutine[Any, Any, T]):
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+    """If the loop has closed, nobody is waiting."""
+    with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback)

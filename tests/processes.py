@@ -153,7 +153,7 @@ class Job(contextlib.ExitStack):
     def here(self, **options):
         with mock.patch.dict(os.environ, self._variables):
             coordinator = collective.connect(**self.options | options)
-        self.callback(lambda: coordinator._lifecycle.close(error=RuntimeError("over")).wait(30))
+        self.callback(lambda: coordinator._system.close(error=RuntimeError("over")).wait(30))
         return coordinator
 
     def away(self, prefix=(), **options):

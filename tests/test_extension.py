@@ -8,7 +8,18 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "collective"
-PUBLIC = {"client", "config", "errors", "extension", "runner", "startup", "stats", "store", "work"}
+PUBLIC = {
+    "annotations",
+    "client",
+    "config",
+    "errors",
+    "extension",
+    "runner",
+    "startup",
+    "stats",
+    "store",
+    "work",
+}
 PARTS = {name: sorted((PACKAGE / name).glob("*.py")) for name in ("train", "torch", "cli")}
 PARTS["ray"] = [PACKAGE / "ray.py"]
 

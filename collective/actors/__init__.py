@@ -1,4 +1,9 @@
-"""The actors of one node. They share one loop, on a thread of its own, which is their mailbox.
+"""The three actors, which run on the runtime's thread alone.
 
-Callers' threads touch only a `Member` and its `Call`s; all else here runs on that loop.
+Each owns its state and has one mailbox. They know one another only by the messages in
+`messages.py`, and they know the callers' threads only by the queues in `calls/`.
+
+- The coordinator collects the local ranks' calls, and applies the rules of `protocol/` to them.
+- The node owns the executor and the connections, and runs what the coordinator has agreed.
+- The lifecycle joins the job, reforms it and closes, and asks the orchestrator for the clients.
 """

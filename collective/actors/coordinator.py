@@ -1,286 +1,306 @@
-"""The coordinator: collects its clients' calls, checks them, and has them run."""
+"""The coordinator: the actor that collects this process's calls, and keeps their groups."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
-from collective.actors.breaks import Breaks
-from collective.actors.call import Call
-from collective.actors.departures import Departures
-from collective.actors.faults import Fault
-from collective.actors.group import Group, Slot, fingerprint
-from collective.actors.member import Member
-from collective.actors.node import Node
-from collective.actors.postbox import Postbox
-from collective.actors.runs import Run, Runs
+from msgspec.structs import replace
+
+from collective.actors import messages as m
+from collective.actors.communicator import Communicator
 from collective.actors.runtime import Runtime
-from collective.actors.trace import Timeline, TracedMember
-from collective.actors.watchdog import Watchdog
-from collective.cluster.rendezvous import Formation
+from collective.calls.call import LAUNCHED, NEW, Call, Collective, Control, Interrupted
+from collective.calls.plans import PlanCache
+from collective.calls.queue import CallQueue
+from collective.calls.receive import Cancelled, Reclaimed
+from collective.calls.trace import Timeline
 from collective.config import Config
-from collective.devices.base import Device
-from collective.ops.split import Split
-from collective.planning.topology import Topology
-from collective.planning.tuning import Setting
-from collective.requests.mismatch import Mismatch, resolve
-from collective.requests.request import Description, Signature
-from collective.transport.arena import Arena
-from collective.transport.codec import decode, encode
-from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, group_id
+from collective.devices.base import AbandonedError, Device
+from collective.errors import name_all, printable
+from collective.protocol.agreement import Agreed
+from collective.protocol.departures import Step
+from collective.protocol.fault import Cause, Fault
+from collective.protocol.faults import Break, Effect, Faults, Suspect, Tell
+from collective.protocol.group import Group
+from collective.protocol.messages import Bye, Leaving, Left
 
-# How long the peers get to read this node's last bytes.
-_LINGER_SECONDS = 5.0
+log = logging.getLogger("collective")
+
+# A rank that is leaving is looked at this often.
+_DRAIN_SECONDS = 0.002
+# Looking at a call takes about a microsecond, and should take a small share of the time.
+_PAUSE_PER_CALL = 10e-6
 
 
-class CoordinatorActor:
-    """One epoch's. `client_of` makes what a user gets for a member."""
+class Coordinator:
+    """Checks that the ranks' calls agree, has the node run them, and breaks groups on a fault.
+
+    It touches neither the executor nor a socket. `client_of` makes what a user gets for a queue,
+    and `trace` is the directory for timelines.
+    """
+
+    # These are the current epoch's.
+    _world: Communicator
+    _faults: Faults
+    _timeline: Timeline | None
 
     def __init__(
         self,
         runtime: Runtime,
         config: Config,
-        formation: Formation,
-        devices: Sequence[Device],
-        arena: Arena | None,
-        client_of: Callable[[Member], Any],
-        suspect: Callable[[int, bool], None],
+        client_of: Callable[[CallQueue], object],
         trace: str | None,
     ) -> None:
-        self.runtime, self.config, self.epoch = runtime, config, formation.epoch
-        self.groups: dict[int, Group] = {}
-        self.node = Node(runtime, formation, config.peer_timeout, arena, self)
-        self.breaks = Breaks(self, suspect)
-        self.departures = Departures(self)
-        self.runs = Runs(runtime, self.node.executor, self.breaks.blame)
-        self.postbox = Postbox(self)
-        self.watchdog = Watchdog(self)
-        self.handle("describe", self._on_descriptions)
-        self._client_of = client_of
-        self._timeline = Timeline(trace, config.job, self.epoch, formation.key) if trace else None
+        self._runtime, self._mail = runtime, runtime.mail
+        self._config, self._client_of, self._trace = config, client_of, trace
+        self._groups: dict[int, Communicator] = {}
         # Another node may finish a split first, and write to a group that is yet to be made here.
-        self._splits: set[tuple[Group, int]] = set()
-        self._held: list[Callable[[], None]] = []
+        self._held: list[m.Heard] = []
+        self._next_review = 0.0
 
-        hosts = [member.host for member in formation.members]
-        seats = [(n, name) for n, member in enumerate(formation.members) for name in member.devices]
-        self._on_gpu = [name != "cpu" for _, name in seats]
-        self._topology = Topology(
-            tuple(n for n, _ in seats), tuple(hosts.index(hosts[n]) for n, _ in seats)
-        )
-        self._shared = config.transport != "tcp" and all(m.compiled for m in formation.members)
-        ranks = range(len(seats))
-        local = [rank for rank in ranks if seats[rank][0] == self.node.rank]
-        self._devices = dict(zip(local, devices, strict=True))
-        self.world = self._form(fingerprint(formation.key), ranks)
+    def handle(self, message: m.ToCoordinator) -> None:
+        """A message about a group that is gone is dropped: none of its calls is left."""
+        find = self._groups.get
+        match message:
+            case Call() if communicator := find(message.queue.group.id):
+                communicator.register(message)
+            case Call():
+                message.fail()
+            case m.Ran() if communicator := find(message.run.plans.group.id):
+                communicator.ran(message)
+            case m.Finished() if communicator := find(message.group):
+                communicator.finished(message)
+            case m.Heard():
+                self._hear(message)
+            case m.Copied(envelope, error) if communicator := find(envelope.offer.group):
+                communicator.messaging.copied(envelope, error)
+            case m.Hold(envelope) if communicator := self._healthy(envelope.offer.group):
+                communicator.messaging.hold(envelope)
+            case Cancelled(call) if communicator := self._healthy(call.queue.group.id):
+                communicator.messaging.cancelled(call)
+            case Reclaimed(call) if communicator := self._healthy(call.queue.group.id):
+                communicator.messaging.reclaimed(call)
+            case m.Tick():
+                self._review()
+            case m.Found(group, fault) if self._healthy(group):
+                self._apply(self._faults.declare(fault))
+            case m.Raised(group, ranks, error):
+                self._blame(group, ranks, error)
+            case Interrupted(call, error):
+                self._interrupted(call, error)
+            case m.Lost(nodes, fault):
+                world = self._world.group
+                self._apply([Suspect(world.epoch, node, unreachable=True) for node in nodes])
+                self._apply(self._faults.declare(replace(fault, ranks=world.ranks_on(*nodes))))
+            case m.Leave():
+                self._drain(message)
+            case m.Connected(begin, plans):
+                try:
+                    begin.reply.set_result(self._begin(plans, begin.devices))
+                except Exception as error:
+                    begin.reply.set_exception(error)
+            case m.End(reply):
+                suspects = self._faults.suspects if self._groups else ()
+                self._retire(list(self._groups.values()))
+                self._mail.node.put(m.HangUp(suspects, reply))
 
-    def handle(self, kind: str, handler: Callable[..., None]) -> None:
-        """Take messages of this kind, which name a group: as `handler(group, *fields)`."""
+    def _healthy(self, group: int) -> Communicator | None:
+        communicator = self._groups.get(group)
+        return communicator if communicator and communicator.fault is None else None
 
-        def deliver(peer: int, group: int, *fields: Any) -> None:
-            if group in self.groups:
-                handler(self.groups[group], *fields)
-            else:
-                self.hold(lambda: deliver(peer, group, *fields))
+    def _current(self) -> list[Communicator]:
+        return [each for each in self._groups.values() if not each.retired]
 
-        self.node.handlers[kind] = deliver
+    def _review(self) -> None:
+        if time.monotonic() < self._next_review:
+            return
+        communicators = list(self._groups.values())
+        pending = sum(len(q.pending) for each in communicators for q in each.queues.values())
+        self._next_review = time.monotonic() + pending * _PAUSE_PER_CALL
+        for communicator in communicators:
+            communicator.tick()
+        self._retire([each for each in communicators if each.retired])
+        self._release_held()
 
-    def hold(self, deliver: Callable[[], None]) -> None:
-        """Keep news of an unknown group for as long as a split may yet make it."""
-        if self._splits:
-            self._held.append(deliver)
+    # Groups begin and end.
 
-    def release_held(self) -> None:
-        self._splits = {(g, id) for g, id in self._splits if id in g.slots and g.fault is None}
+    def _begin(self, plans: PlanCache, devices: Sequence[Device]) -> tuple[CallQueue, ...]:
+        self._retire(self._current())
+        world, self._held = plans.group, []
+        self._faults = Faults(world)
+        self._timeline = Timeline(self._trace, self._config.job, world) if self._trace else None
+        local = zip(world.local, devices, strict=True)
+        self._world = self._form(plans, {rank: (device, {}) for rank, device in local})
+        return tuple(self._world.queues.values())
+
+    def _split(self, parent: Communicator, agreed: Agreed[Call]) -> None:
+        made: dict[int, CallQueue] = {}
+        formed = []
+        for color, ranks in agreed.signature:
+            if own := {
+                n: parent.queues[old] for n, old in enumerate(ranks) if old in parent.queues
+            }:
+                group = parent.group.subgroup(agreed.calls[0].id, color, ranks)
+                contexts = {n: (old.context.device, old.relatives) for n, old in own.items()}
+                formed.append(self._form(parent.plans.for_subgroup(group), contexts))
+                made |= {ranks[rank]: queue for rank, queue in formed[-1].queues.items()}
+        # What was held comes first, because it tells how many calls the ranks that left had made.
+        self._release_held()
+        for communicator in formed:
+            for queue in communicator.queues.values():
+                if why := self._world.queues[queue.world_rank].left:
+                    queue.close(why)
+                    self._announce(communicator, queue)
+            self._catch_up(communicator)
+        for call in agreed.calls:
+            call.end(self._client_of(made[call.rank]) if call.rank in made else None)
+
+    def _form(
+        self, plans: PlanCache, local: dict[int, tuple[Device, dict[int, CallQueue]]]
+    ) -> Communicator:
+        """`local` gives each local rank's device, and its queues in other groups."""
+        outlets, timeout = self._runtime.outlets, self._config.timeout
+        queues = {
+            rank: CallQueue(plans, rank, device, outlets, timeout, self._timeline, relatives)
+            for rank, (device, relatives) in local.items()
+        }
+        communicator = Communicator(self._runtime, plans, queues, self._split)
+        self._groups[plans.group.id] = communicator
+        self._apply(self._faults.add(plans.group))
+        return communicator
+
+    def _retire(self, communicators: Sequence[Communicator]) -> None:
+        """End these groups without a word, and forget those that have no calls left.
+
+        A group is not aborted for that. A message may still be on its way here, and if that failed
+        nobody would be to blame.
+        """
+        for communicator in communicators:
+            group, queues = communicator.group, communicator.queues.values()
+            if not communicator.retired:
+                communicator.retired = True
+                self._faults.remove(group)
+                communicator.break_(communicator.fault or Fault(Cause.ENDED, group=group.id))
+                for call in communicator.agreement.undecided:
+                    self._mail.node.put(m.Forget(group.id, call))
+            if not any(queue.entering or queue.calls() for queue in queues):
+                del self._groups[group.id]
+                for queue in () if group.is_world else queues:
+                    del queue.relatives[group.id]
+
+    # Messages come from other nodes.
+
+    def _hear(self, heard: m.Heard) -> None:
+        node, content = heard
+        if isinstance(content, Bye):
+            # Its connection is about to end, so it will see no transfer through any more.
+            for each in self._current():
+                for rank in each.group.ranks_on(node):
+                    each.depart(Left(each.group.id, rank, Leaving.CLOSED))
+            return
+        is_known = content.group is None or content.group in self._groups
+        if not is_known and self._is_splitting():
+            self._held.append(heard)
+        if isinstance(content, Fault):
+            self._apply(self._faults.hear(node, content))
+            if content.group is not None:
+                self._mail.node.put(m.Abort(content.group))
+        elif is_known and isinstance(content, Left):
+            self._depart(self._groups[content.group], content)
+        elif is_known:
+            self._groups[content.group].hear(node, content)
+
+    def _is_splitting(self) -> bool:
+        return any(each.agreement.splitting for each in self._groups.values() if not each.fault)
+
+    def _release_held(self) -> None:
         held, self._held = self._held, []
-        for deliver in held:
-            deliver()
+        for heard in held:
+            self._hear(heard)
 
-    def members(self) -> list[Member]:
-        """From any thread."""
-        groups = list(self.groups.values())
-        return [member for group in groups for member in list(group.members.values())]
+    # Groups break.
 
-    def family(self, member: Member) -> list[Member]:
-        """From any thread: a world client's sub-group clients, and then the member itself."""
-        others = self.members() if member.group is self.world else []
-        kin = [m for m in others if m.world_rank == member.world_rank and m is not member]
-        return [*kin, member]
+    def _apply(self, effects: Sequence[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Tell(nodes, fault):
+                    self._mail.node.put(m.Post(self._world.group.epoch, nodes, fault))
+                case Break(group, fault):
+                    who = f"world {name_all(fault.ranks)} " if fault.ranks else ""
+                    log.info("a group is broken: %s%s", who, printable(fault.reason))
+                    self._mail.node.put(m.Abort(group))
+                    self._groups[group].break_(fault)
+                case _:
+                    self._mail.lifecycle.put(effect)
 
-    def register(self, call: Call) -> None:
-        """A client has made a collective call."""
-        group = call.member.group
-        self.departures.check(group, [call])
-        if group.fault is not None:
-            return group.fail(call)
-        slot = group.slot(call.id)
-        slot.calls[call.member.rank] = call
-        if len(slot.calls) < len(group.members):
-            return
-        assumed = {c.request and (c.method, c.request.assume()) for c in slot.calls.values()}
-        if len(assumed) == 1 and (only := assumed.pop()) and only[1] is not None:
-            return self._run(group, call.id, call.id, only[1])
-        if group.peers:
-            self.runs.mismatch(group, call.id)
-        self._describe(group, call.id)
+    def _blame(self, group: Group, ranks: Sequence[int], error: BaseException) -> None:
+        """Abandoned work is an effect of the group's fault, and not a cause."""
+        if group.epoch == self._world.group.epoch and not isinstance(error, AbandonedError):
+            fault = Fault.raised(tuple(group.ranks[rank] for rank in ranks), error)
+            self._apply(self._faults.declare(fault))
 
-    def finished(self, group_id: int, id: int, state: int) -> None:
-        if self.runs.finished(group_id, id, state) or not (group := self.groups.get(group_id)):
-            return
-        for member in group.members.values():
-            with member.lock:
-                call = member.pending.get(id)
-            if call is None or (ticket := call.ticket) is None:
-                continue
-            if state == DONE:
-                member.complete(call, ticket)
-                continue
-            if state == NO_MEMORY:
-                self.breaks.blame(group, [member.rank], MemoryError("no memory for a segment"))
-            call.ticket = None
-            group.slot(id).calls[member.rank] = call
-            self._describe(group, id)
+    def _interrupted(self, call: Call, error: BaseException) -> None:
+        """A collective may have taken its number, and then the rank's order is lost."""
+        if isinstance(call, Collective) and not call.done():
+            self._blame(call.queue.group, [call.rank], error)
+        if call.state is NEW or (call.state is LAUNCHED and call.ticket is None):
+            call.fail()
 
-    def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
-        self.runs.running[group, call].reduce(instruction, step)
+    # Ranks leave.
 
-    def lose(self, nodes: Sequence[int], reason: str) -> None:
-        self.breaks.lose(nodes, reason)
-
-    def drop(self, group: Group) -> None:
-        """Forget a sub-group, all of whose members here have left."""
-        if group is not self.world and group.id in self.groups:
-            del self.groups[group.id]
-            # A letter may still be on its way here, and if that is aborted nobody is to blame.
-            group.fault = group.fault or Fault((), "the group has closed", only=group.id)
-            self.postbox.clear(group)
-            for id in group.slots:
-                self.node.executor.forget(group.id, id)
-
-    async def close(self) -> None:
-        """End the epoch. Cancelling cuts short only the wait for the peers."""
-        self.watchdog.stop()
-        self.node.post(range(len(self.node.members)), "bye")
-        self.breaks.break_all("the epoch has ended")
-        if self._timeline:
-            self._timeline.close()
-        for node in self.breaks.suspects:
-            self.node.excuse(node)
-        await self.node.close(_LINGER_SECONDS)
-
-    def _describe(self, group: Group, id: int) -> None:
-        """The ranks did not all assume one signature, so each tells all the others of its call."""
-        slot = group.slots[id]
-        if group.fault is not None:
-            return self._fail(group, id)
-        own = [(rank, call.describe()) for rank, call in slot.calls.items()]
-        if any(description.call == Split.call for _, description in own):
-            self._splits.add((group, id))
-        self.node.post(group.peers, "describe", group.id, id, encode(dict(own)))
-        slot.descriptions.update(own)
-        slot.described = True
-        self._complete(group, id, slot)
-
-    def _on_descriptions(self, group: Group, id: int, described: bytes) -> None:
-        if group.fault is None or id in group.slots:
-            slot = group.slot(id)
-            slot.descriptions.update(decode(described, dict[int, Description]))
-            self._complete(group, id, slot)
-
-    def _complete(self, group: Group, id: int, slot: Slot) -> None:
-        if not slot.described or len(slot.descriptions) < len(group.ranks):
-            return
-        self.node.executor.forget(group.id, id)
-        calls = list(slot.calls.values())
-        descriptions = [slot.descriptions[rank] for rank in range(len(group.ranks))]
-        kind = next((type(call.request) for call in calls if call.request), None)
-        try:
-            signature = resolve(kind, descriptions)
-        except Mismatch as disagreement:
-            del group.slots[id]
-            for call in calls:
-                call.end(error=disagreement.error(call.label, descriptions))
-        else:
-            if group.fault is not None:
-                self._fail(group, id)
-            elif kind is Split:
-                self._split(group, id, signature)
-            else:
-                self._run(group, id, id + 1, signature, descriptions)
-        if (group, id) in self._splits:
-            self.release_held()
-
-    def _run(
-        self,
-        group: Group,
-        id: int,
-        run_id: int,
-        signature: Signature,
-        descriptions: Sequence[Description] = (),
-    ) -> None:
-        slot = group.slots.pop(id)
-        calls = [slot.calls[rank] for rank in sorted(slot.calls)]
-        requests = [call.request for call in calls if call.request]
-        last = max(calls, key=lambda call: call.started)
-
-        def ended(state: int) -> None:
-            for call in calls:
-                call.busy = False
-            if state != DONE:
-                # Others' descriptions may have come before the run began, or since.
-                group.slot(id).descriptions.update(slot.descriptions)
-                group.slots[id].calls = slot.calls
-                mismatched = state == MISMATCHED and not descriptions
-                return self._describe(group, id) if mismatched else self._fail(group, id)
-            assert run.ticket is not None
-            waited, latest = run.ticket.delay()
-            if descriptions:  # they came in the order in which their ranks arrived
-                waited, latest = described_at - last.started, next(reversed(slot.descriptions))
-            for call, request in zip(calls, requests, strict=True):
-                call.member.count(request.nbytes)
-                call.member.count_wait(last.started - call.started + waited, latest)
-                call.end(request.result())
-
-        for call in calls:
-            call.busy = True
-        described_at = time.monotonic()
-        run = Run(self.runs, group, run_id, requests, ended)
-        run.start(signature, descriptions, latest=last.member.rank)
-
-    def _fail(self, group: Group, id: int) -> None:
-        if group.fault is None:
-            self.breaks.blame(group, list(group.members), RuntimeError("its call was aborted"))
-        for call in group.slots.pop(id, Slot()).calls.values():
-            group.fail(call)
-
-    def _split(self, group: Group, id: int, colors: Signature) -> None:
-        calls = group.slots.pop(id).calls
-        made: dict[int, Member] = {}
-        for color, ranks in colors:
-            if not calls.keys().isdisjoint(ranks):
-                new = self._form(fingerprint(group.id, id, color), [group.ranks[r] for r in ranks])
-                made |= {ranks[rank]: member for rank, member in new.members.items()}
-        self.release_held()  # first: it tells how many calls the ranks that left had made
-        for new in {member.group for member in made.values()}:
-            self.departures.catch_up(new)
-        for rank, call in calls.items():
-            call.end(self._client_of(made[rank]) if rank in made else None)
-
-    def _form(self, id: int, ranks: Sequence[int]) -> Group:
-        config = self.config
-        setting = Setting(
-            self._topology.subset(ranks),
-            config.local_strategy,
-            config.global_strategy,
-            config.reproducible,
-            self._shared,
-            any(self._on_gpu[rank] for rank in ranks),
+    def _drain(self, leave: m.Leave) -> None:
+        family = [queue for queue in leave.queue.family() if queue.group.id in self._groups]
+        calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
+        busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}
+        step = leave.drain.next(
+            time.monotonic(),
+            making=any(
+                q.entering or (q.chains and not q.announced and not q.fault) for q in family
+            ),
+            in_flight=bool(busy),
+            requests=any(queue.closed and type(call) is Control for queue, call in calls),
         )
-        id, node = group_id(self.epoch, id), self.node
-        group = self.groups[id] = Group(id, ranks, setting, node.rank, node.executor, node.slots)
-        make = partial(TracedMember, self._timeline) if self._timeline else Member
-        for rank, world_rank in enumerate(ranks):
-            if world_rank in self._devices:
-                group.members[rank] = make(self, group, rank, self._devices[world_rank])
-        self.breaks.catch_up(group)
-        return group
+        if step is Step.WAIT:
+            seconds = max(_DRAIN_SECONDS, len(calls) * _PAUSE_PER_CALL)
+            return self._mail.coordinator.put_later(seconds, leave)
+        for queue in family:
+            communicator = self._groups[queue.group.id]
+            if step is Step.ANNOUNCE:
+                self._announce(communicator, queue)
+            elif step is Step.GIVE_UP and (queue in busy or queue.entering):
+                group, ranks = queue.group.id, (queue.world_rank,)
+                fault = Fault(Cause.LEFT_WITH_CALLS, ranks, how=str(queue.left), group=group)
+                self._mail.coordinator.put(m.Found(group, fault))
+            elif step is Step.FINISH and _is_deserted(communicator):
+                self._retire([communicator])
+        if step is Step.FINISH:
+            self._mail.lifecycle.put(m.Drained(leave))
+        else:
+            self._mail.coordinator.put(leave)
+
+    def _announce(self, communicator: Communicator, queue: CallQueue) -> None:
+        if not queue.announced:
+            self._depart(communicator, communicator.announce(queue))
+
+    def _depart(self, communicator: Communicator, left: Left) -> None:
+        communicator.depart(left)
+        if communicator is self._world:
+            # It has left its sub-groups first, but for one whose split failed on its node alone.
+            for other in self._current():
+                self._catch_up(other)
+            if left.why is Leaving.CLOSED:
+                self._apply(self._faults.close(left.rank))
+
+    def _catch_up(self, communicator: Communicator) -> None:
+        """Take the ranks that have left the job out of a group that they may never have got."""
+        group, gone = communicator.group, self._world.departures.why
+        for rank, world_rank in enumerate(group.ranks):
+            if world_rank in gone and rank not in communicator.departures.why:
+                communicator.depart(Left(group.id, rank, gone[world_rank]))
+
+
+def _is_deserted(communicator: Communicator) -> bool:
+    """Return whether this is a sub-group whose local ranks have all left, with their calls done."""
+    have_left = all(queue.announced for queue in communicator.queues.values())
+    is_idle = all(call.done() for call in communicator.calls())
+    return have_left and is_idle and not communicator.group.is_world

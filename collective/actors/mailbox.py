@@ -1,110 +1,69 @@
-"""One member's mail: the letters that wait for a `recv`, and the other way round. No I/O."""
+"""Mailboxes. All of a runtime's share one queue, so no message overtakes one that caused it."""
 
-import heapq
-import itertools
-from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-from collective.actors.call import Call
-from collective.actors.letters import Letter, Receipt
-from collective.requests.point_to_point import Tag
+M = TypeVar("M")
 
-MAX_HELD_BYTES = 64 << 20
-
-T = TypeVar("T")
-Key = tuple[Tag, int | None]  # a tag, and a source or any
+# After this many messages in a row, the loop's sockets and timers get a turn.
+_BATCH = 256
 
 
-class _Queues(Generic[T]):
-    """A queue for each key. Tags may be used once each, so an empty queue goes."""
+class Dispatcher:
+    """Hands messages to their actors, one at a time. `crash` hears of a handler's exception."""
 
-    def __init__(self) -> None:
-        self._queues: dict[Key, OrderedDict[T, None]] = {}
+    def __init__(self, loop: asyncio.AbstractEventLoop, crash: Callable[[Exception], None]) -> None:
+        self.loop, self._crash = loop, crash
+        self.messages: deque[tuple[Mailbox[Any], object]] = deque()
+        self._dispatching_on: int | None = None
 
-    def __iter__(self) -> Iterator[T]:
-        return itertools.chain.from_iterable(self._queues.values())
-
-    def add(self, key: Key, item: T, *, front: bool = False) -> None:
-        queue = self._queues.setdefault(key, OrderedDict())
-        queue[item] = None
-        queue.move_to_end(item, last=not front)
-
-    def first(self, key: Key) -> T | None:
-        return next(iter(self._queues.get(key, ())), None)
-
-    def has(self, key: Key, item: T) -> bool:
-        return item in self._queues.get(key, ())
-
-    def remove(self, key: Key, item: T) -> bool:
-        if not self.has(key, item):
+    def wake(self) -> bool:
+        """Have the queue dispatched soon. Return False if the runtime has ended."""
+        try:
+            if self._dispatching_on != threading.get_ident():
+                self.loop.call_soon_threadsafe(self.dispatch)
+        except RuntimeError:
+            self.messages.clear()
             return False
-        del self._queues[key][item]
-        if not self._queues[key]:
-            del self._queues[key]
         return True
 
+    def dispatch(self) -> None:
+        if self._dispatching_on is not None:
+            return
+        self._dispatching_on = threading.get_ident()
+        for _ in range(_BATCH):
+            if not self.messages:
+                break
+            mailbox, message = self.messages.popleft()
+            try:
+                mailbox.handle(message)
+            except Exception as error:
+                self._crash(error)
+        self._dispatching_on = None
+        if self.messages:
+            self.wake()
 
-class Mailbox:
-    def __init__(self) -> None:
-        self.sending: dict[int, Call] = {}  # by transfer id
-        self.moving: set[int] = set()  # the transfers that it has begun to receive
-        self._letters: _Queues[Letter] = _Queues()
-        self._receipts: _Queues[Receipt] = _Queues()
-        self._held = 0
-        self._outside: dict[int, Letter] = {}  # by id: the letters that wait for room
-        # Their (weight, id), lightest first, so that a letter with no room holds up no other.
-        self._weights: list[tuple[int, int]] = []
 
-    def keep(self, letter: Letter) -> None:
-        for source in (letter.source, None):
-            self._letters.add((letter.tag, source), letter, front=letter.spare_of is not None)
+class Mailbox(Generic[M]):
+    """One actor's. The actor sets `handle` before the runtime starts."""
 
-    def make_room(self, letter: Letter) -> None:
-        """Let `admit` give this letter, if it still waits for its `recv`."""
-        waits = self._letters.has((letter.tag, None), letter)
-        if waits and not letter.coming and letter.weight <= MAX_HELD_BYTES:
-            self._outside[letter.id] = letter
-            heapq.heappush(self._weights, (letter.weight, letter.id))
+    handle: Callable[[M], None]
 
-    def release(self, letter: Letter) -> None:
-        for source in (letter.source, None):
-            self._letters.remove((letter.tag, source), letter)
-        self._outside.pop(letter.id, None)
-        if letter.held:
-            letter.held = False
-            self._held -= letter.weight
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
 
-    def admit(self) -> Iterator[Letter]:
-        """The letters that there is now room to hold."""
-        while self._weights:
-            weight, id = self._weights[0]
-            if id in self._outside and self._held + weight > MAX_HELD_BYTES:
-                return
-            heapq.heappop(self._weights)
-            if letter := self._outside.pop(id, None):
-                letter.held = True
-                self._held += weight
-                yield letter
+    def put(self, message: M) -> bool:
+        """Leave a message, from any thread. Return False if the runtime has ended."""
+        self._dispatcher.messages.append((self, message))
+        return self._dispatcher.wake()
 
-    def letter_for(self, receipt: Receipt) -> Letter | None:
-        return self._letters.first(receipt.wanted)
+    def put_now(self, message: M) -> None:
+        """Leave a message from a callback of the loop, and save it the loop's next turn."""
+        self._dispatcher.messages.append((self, message))
+        self._dispatcher.dispatch()
 
-    def wait(self, receipt: Receipt) -> None:
-        self._receipts.add(receipt.wanted, receipt)
-
-    def withdraw(self, receipt: Receipt) -> bool:
-        """Returns whether it was waiting."""
-        return self._receipts.remove(receipt.wanted, receipt)
-
-    def receipt_for(self, letter: Letter) -> Receipt | None:
-        """The oldest that wants it. Their ids count down."""
-        firsts = (self._receipts.first((letter.tag, source)) for source in (letter.source, None))
-        return max(filter(None, firsts), key=lambda receipt: receipt.id, default=None)
-
-    def waiting(self) -> list[Receipt]:
-        return list(self._receipts)
-
-    def clear(self) -> None:
-        self._letters, self._receipts = _Queues(), _Queues()
-        self._outside.clear()
+    def put_later(self, seconds: float, message: M) -> None:
+        self._dispatcher.loop.call_later(seconds, self.put_now, message)

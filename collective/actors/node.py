@@ -1,173 +1,103 @@
-"""The node: this process's end of the network in one epoch. It owns the connections and the
-executor."""
+"""The node: the actor that is this process's end of the network, from `connect` to `close`."""
 
 import asyncio
-import contextlib
 import errno
 import importlib.util
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
 
-import msgpack
-
+from collective.actors import messages as m
+from collective.actors.peers import Peer, PeerTable
+from collective.actors.runs import Runs
 from collective.actors.runtime import Runtime
-from collective.cluster.rendezvous import Formation
+from collective.calls.plans import PlanCache
+from collective.config import Config
+from collective.protocol.deadlines import Silence
+from collective.protocol.fault import Cause, Fault
+from collective.protocol.group import Group
+from collective.protocol.messages import Bye, Packet, Ping, Pong
 from collective.transport.arena import Arena
-from collective.transport.executor import SELF, Executor
+from collective.transport.codec import ProtocolError, decode
+from collective.transport.executor import Executor
 
-# A peer counts as silent only if it still is this much later. This process may itself have been
-# stopped, and not yet have read what came meanwhile.
-_CONFIRM_SECONDS = 0.3
+# The peers get this long to read this node's last bytes.
+_LINGER_SECONDS = 5.0
 
 
 def has_compiled_core() -> bool:
-    """The variable lets the tests run the twin where there is a C core."""
+    """The variable lets the tests run the Python executor where there is a C core."""
     forced = os.environ.get("_COLLECTIVE_NO_CORE") == "1"
     return not forced and importlib.util.find_spec("collective._core") is not None
 
 
-class Owner(Protocol):
-    def finished(self, group: int, call: int, state: int) -> None: ...
-
-    def reduce(self, group: int, call: int, instruction: int, step: int) -> None: ...
-
-    def lose(self, nodes: Sequence[int], reason: str) -> None:
-        """These nodes have gone without a word."""
-
-
 class Node:
-    """Messages between nodes are msgpack arrays that start with their kind."""
+    """Owns the executor and the table of peers, runs programs, and carries control messages.
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        formation: Formation,
-        peer_timeout: float,
-        arena: Arena | None,
-        owner: Owner,
-    ) -> None:
-        self.rank = formation.node_rank
-        self.members = formation.members
-        self.shares_memory = any(
-            connection.rings is not None for connection in formation.connections.values()
-        )
-        self.handlers: dict[str, Callable[..., None]] = {}
-        self._runtime, self._owner, self._peer_timeout = runtime, owner, peer_timeout
-        self._connections = formation.connections
-        self._open = set(formation.connections)
-        self._gone: set[int] = set()  # lost, or said that they would go
-        self._all_ended = asyncio.Event()
-        self._doubted_since: float | None = None
-        self._heartbeat = min(peer_timeout / 4, max(0.5, len(self.members) / 32))
-        self.slots = [SELF if node == self.rank else node for node in range(len(self.members))]
-        neighbours = sum(member.host == self.members[self.rank].host for member in self.members)
-        cores = len(os.sched_getaffinity(0))
-        try:
-            self.executor = self._make_executor(arena)
-            workers, crowded = max(0, cores // neighbours - 1), neighbours > cores
-            self.executor.begin_epoch(formation.epoch, self._heartbeat, workers, crowded)
-            for peer, connection in self._connections.items():
-                self.executor.connect(peer, connection, self.rank < peer)
-        except BaseException:
-            self._gone |= self._open
-            if hasattr(self, "executor"):
-                self.executor.stop()
-            self._close_sockets()
-            raise
-        finally:
-            for connection in self._connections.values():
-                for descriptor in {connection.rings, connection.arena} - {None}:
-                    os.close(descriptor)  # type: ignore[arg-type]
+    It is made on the runtime's loop.
+    """
 
-    @property
-    def peers(self) -> set[int]:
-        """The nodes that are still there."""
-        return self._open - self._gone
+    def __init__(self, runtime: Runtime, config: Config, compiled: bool, arena: Arena | None):
+        self._mail, self._config = runtime.mail, config
+        self._executor = self._make_executor(compiled, arena)
+        self._peers = PeerTable(self._executor)
+        self._runs = Runs(runtime, self._executor)
+        self._silence = Silence(config.peer_timeout, 1)
+        self._names: Sequence[str] = ()
+        self._stopped: asyncio.Future[None] | None = None
 
-    def name(self, node: int) -> str:
-        member = self.members[node]
-        return f"node {node}, pid {member.pid} on {member.hostname}"
+    def handle(self, message: m.ToNode) -> None:
+        peers = self._peers
+        match message:
+            case m.Run():
+                self._runs.start(message)
+            case m.Staged():
+                self._runs.staged(message)
+            case m.Finished():
+                self._runs.finished(message)
+            case m.Arrived(slot, data):
+                self._read(peers.by_slot[slot], data)
+            case m.Post(epoch, nodes, content) if epoch == peers.epoch:
+                peers.post([peers.by_node[node] for node in nodes], content)
+            case m.Veto(plans, call):
+                plans.veto.submit(call, [[], []], (), 1.0, None, 0)
+            case m.Forget(group, call):
+                self._executor.forget(group, call)
+            case m.Reducible():
+                self._runs.reduce(message)
+            case m.Reduced():
+                self._runs.reduced(message)
+            case m.Tick():
+                self._check_silence()
+            case m.Abort(group):
+                self._executor.abort(group)
+            case m.Disconnected(slot, number) if slot in peers.by_slot:
+                self._disconnected(peers.release(slot, number))
+            case m.Probe(member, reply):
+                self._probe(peers.by_member.get(member), reply)
+            case m.Begin():
+                self._begin(message)
+            case m.HangUp():
+                self._hang_up(message)
+            case m.Stop():
+                self._stop()
 
-    def post(self, nodes: Iterable[int], *message: Any) -> None:
-        if recipients := [node for node in nodes if node in self._open]:
-            packed = msgpack.packb(message, unicode_errors="surrogatepass")
-            for node in recipients:
-                self.executor.post(node, packed)
-
-    def excuse(self, node: int) -> None:
-        """The end of this node's connection will be no news."""
-        self._gone.add(node)
-
-    def check_silence(self) -> None:
-        now = time.monotonic()
-        silences = {node: now - self.executor.last_heard(node) for node in self.peers}
-        if max(silences.values(), default=0) <= self._peer_timeout:
-            self._doubted_since = None
-        elif self._doubted_since is None:
-            self._doubted_since = now
-        elif now - self._doubted_since >= _CONFIRM_SECONDS:
-            # Nodes that were cut off together were last heard up to a heartbeat apart.
-            least = self._peer_timeout - self._heartbeat
-            nodes = sorted(node for node, seconds in silences.items() if seconds > least)
-            self._lose(nodes, f"went silent for {self._peer_timeout:g} s: stopped, or cut off")
-
-    async def close(self, linger: float) -> None:
-        """Give the peers `linger` seconds to read what was sent. Every call is aborted."""
-        try:
-            self._open -= self._gone
-            self._gone |= self._open
-            self.executor.hang_up()
-            if self._open:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._all_ended.wait(), linger)
-        finally:
-            self.executor.stop()
-            self._open.clear()
-            self._close_sockets()
-
-    # The executor's listener. An exception must not cost it the events that follow.
+    # The node is its executor's listener, and hears from it through its own mailbox.
 
     def finished(self, group: int, call: int, state: int) -> None:
-        self._guard(self._owner.finished, group, call, state)
+        self._mail.node.put_now(m.Finished(group, call, state))
+
+    def message(self, slot: int, data: bytes) -> None:
+        self._mail.node.put_now(m.Arrived(slot, data))
+
+    def lost(self, slot: int, error: int) -> None:
+        self._mail.node.put_now(m.Disconnected(slot, error))
 
     def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
-        self._guard(self._owner.reduce, group, call, instruction, step)
+        self._mail.node.put_now(m.Reducible(group, call, instruction, step))
 
-    def message(self, peer: int, data: bytes) -> None:
-        try:
-            kind, *fields = msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
-            handler = self.handlers[kind]
-        except (KeyError, TypeError, ValueError, msgpack.UnpackException):
-            self._lose([peer], "sent a message that makes no sense")
-        else:
-            self._guard(handler, peer, *fields)
-
-    def lost(self, peer: int, error: int) -> None:
-        self._open.discard(peer)
-        if not self._open:
-            self._all_ended.set()
-        ended = error in (0, errno.ECONNRESET, errno.EPIPE)
-        why = (
-            "its connection ended, as when a process dies" if ended else os.strerror(error).lower()
-        )
-        self._lose([peer], f"was lost: {why}")
-
-    def _lose(self, nodes: Sequence[int], reason: str) -> None:
-        if news := [node for node in nodes if node not in self._gone]:
-            self._gone.update(news)
-            self._guard(self._owner.lose, news, f"({'; '.join(map(self.name, news[:4]))}) {reason}")
-
-    def _guard(self, handler: Callable[..., None], *args: Any) -> None:
-        try:
-            handler(*args)
-        except Exception as error:
-            self._runtime.crash(error)
-
-    def _make_executor(self, arena: Arena | None) -> Executor:
-        me = self.members[self.rank]
-        if not me.compiled:
+    def _make_executor(self, compiled: bool, arena: Arena | None) -> Executor:
+        if not compiled:
             from collective.transport.python_executor import PythonExecutor
 
             return PythonExecutor(self)
@@ -175,6 +105,93 @@ class Node:
 
         return CompiledExecutor(self, arena.memory if arena else None)
 
-    def _close_sockets(self) -> None:
-        for connection in self._connections.values():
-            connection.socket.close()
+    def _begin(self, begin: m.Begin) -> None:
+        formation = begin.formation
+        members, host = formation.members, formation.members[formation.node_rank].host
+        self._names = [
+            f"node {n}, pid {its.pid} on {its.hostname}" for n, its in enumerate(members)
+        ]
+        self._silence = Silence(self._config.peer_timeout, len(members))
+        cores = len(os.sched_getaffinity(0))
+        neighbours = sum(member.host == host for member in members)
+        workers, crowded = max(0, cores // neighbours - 1), neighbours > cores
+        try:
+            self._executor.begin_epoch(formation.epoch, self._silence.heartbeat, workers, crowded)
+            slots = self._peers.adopt(formation)
+            shared = any(peer.shares_memory for peer in self._peers.by_node.values())
+            plans = PlanCache(Group.world(formation, self._config), self._executor, slots, shared)
+        except Exception as error:
+            return begin.reply.set_exception(error)
+        self._mail.coordinator.put(m.Connected(begin, plans))
+        for peer in self._peers.by_node.values():
+            early, peer.early = peer.early, []
+            for packet in early:
+                self._receive(peer, packet)
+            if peer.errno is not None:
+                self._disconnected(peer)
+
+    def _read(self, peer: Peer, data: bytes) -> None:
+        try:
+            self._receive(peer, decode(data, Packet))
+        except ProtocolError:
+            self._lose([peer], Cause.MALFORMED)
+
+    def _receive(self, peer: Peer, packet: Packet) -> None:
+        """Hold a message of the next epoch, and drop one of an epoch that is over."""
+        content, epoch = packet.content, self._peers.epoch
+        if isinstance(content, Ping):
+            self._peers.post([peer], Pong())
+        elif isinstance(content, Pong):
+            peer.answer_probes(True)
+        elif packet.epoch >= epoch and peer.node is not None:
+            peer.excused |= isinstance(content, Bye)
+            if packet.epoch > epoch:
+                peer.early.append(packet)
+            else:
+                self._mail.coordinator.put(m.Heard(peer.node, content))
+
+    def _probe(self, peer: Peer | None, reply: "asyncio.Future[bool]") -> None:
+        if peer is not None and peer.errno is None:
+            peer.probes.append(reply)
+            self._peers.post([peer], Ping())
+        elif not reply.done():
+            reply.set_result(False)
+
+    def _check_silence(self) -> None:
+        peers = self._peers.awaited()
+        last_heard = {node: self._executor.last_heard(peer.slot) for node, peer in peers.items()}
+        silent = self._silence.review(time.monotonic(), last_heard)
+        self._lose([peers[node] for node in silent], Cause.SILENT)
+
+    def _disconnected(self, peer: Peer) -> None:
+        how = "its connection ended, as when a process dies"
+        if peer.errno and peer.errno not in (errno.ECONNRESET, errno.EPIPE):
+            how = os.strerror(peer.errno).lower()
+        self._lose([peer], Cause.LOST, how)
+        if self._stopped is not None and not self._peers.awaited():
+            self._stop()
+
+    def _lose(self, peers: Sequence[Peer], cause: Cause, how: str = "") -> None:
+        nodes = [peer.node for peer in peers if peer.node is not None and not peer.excused]
+        for peer in peers:
+            peer.excused = True
+        if nodes and self._stopped is None:
+            subject = "; ".join(self._names[node] for node in nodes[:4])
+            fault = Fault(cause, (), subject, how, self._silence.timeout)
+            self._mail.coordinator.put(m.Lost(nodes, fault))
+
+    def _hang_up(self, hang_up: m.HangUp) -> None:
+        self._stopped = hang_up.reply
+        for node, peer in self._peers.by_node.items():
+            peer.excused |= node in hang_up.suspects
+        self._peers.post(self._peers.by_node.values(), Bye())
+        self._executor.hang_up()
+        self._mail.node.put_later(_LINGER_SECONDS if self._peers.awaited() else 0, m.Stop())
+
+    def _stop(self) -> None:
+        if self._stopped is not None and not self._stopped.done():
+            self._stopped.set_result(None)
+            self._executor.stop()
+            for peer in self._peers.by_slot.values():
+                peer.socket.close()
+                peer.excused = True

@@ -21,7 +21,7 @@ class Open(Protocol):
 _open: set[Open] = set()
 # A child keeps its parent's nodes for good: collecting a loop would disturb the parent's poller.
 _inherited: list[Open] = []
-# Threads that end by themselves once their node has closed.
+# These threads end by themselves once their node has closed.
 _finishing: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 join_at_exit = _finishing.add

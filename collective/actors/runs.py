@@ -1,178 +1,128 @@
-"""A run: one program, from the staging of its arrays to the executor's last word on it."""
+"""A node's runs: each is one program, from the staging of its arrays until all have let go."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from collective.actors.group import Group
+from collective.actors.messages import Finished, Raised, Ran, Reduced, Reducible, Run, Staged
 from collective.actors.runtime import Runtime
 from collective.devices.base import Delegate, DeviceError
-from collective.requests.request import Description, Request, Signature
+from collective.requests.request import Request
 from collective.transport.executor import ABORTED, DONE, NO_MEMORY, RUNNING, Executor, Ticket
 from collective.values.staging import Staging
 
-# Copies of up to this size are quicker than the trip to a helper thread.
-_INLINE_BYTES = 64 << 10
+
+@dataclass
+class _Progress:
+    """A run has a ticket from when its first copies are over."""
+
+    run: Run
+    stagings: list[Staging]
+    ticket: Ticket | None = None
+    delegate: Delegate | None = None
 
 
 class Runs:
-    """A node's runs. `failed` hears of an error that some local ranks met, and breaks the group."""
+    """Every run is answered with one `Ran`. An error here is first told as `Raised`."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        executor: Executor,
-        failed: Callable[[Group, Sequence[int], BaseException], None],
-    ) -> None:
-        self.runtime, self.executor, self.failed = runtime, executor, failed
-        self.running: dict[tuple[int, int], Run] = {}
-        self._mismatches: dict[tuple[int, int], Ticket] = {}
+    def __init__(self, runtime: Runtime, executor: Executor) -> None:
+        self._runtime, self._mail, self._executor = runtime, runtime.mail, executor
+        self._active: dict[tuple[int, int], _Progress] = {}
 
-    def mismatch(self, group: Group, id: int) -> None:
-        """Vote against a call, which makes every node describe it."""
-        self._mismatches[group.id, id] = group.mismatch.submit(id, [[], []], (), 1.0, None, 0)
-
-    def finished(self, group: int, id: int, state: int) -> bool:
-        """Returns whether the call was one of these."""
-        if run := self.running.pop((group, id), None):
-            run.finish(state)
-        return run is not None or self._mismatches.pop((group, id), None) is not None
-
-    def copy(
-        self,
-        copies: Sequence[tuple[Request, Sequence[tuple[Any, Any]]]],
-        then: Callable[[Exception | None], None],
-    ) -> None:
-        """Make each request's (target, source) copies on its device, without stalling the loop."""
-        jobs = [(request, pairs) for request, pairs in copies if pairs]
-
-        def copy_all() -> None:
-            for request, pairs in jobs:
-                request.context.device.copy(pairs, request.event)
-
-        nbytes = sum(target.nbytes + 256 for _, pairs in jobs for target, _ in pairs)
-        if nbytes > _INLINE_BYTES or any(
-            request.context.device.name != "cpu" for request, _ in jobs
-        ):
-            return self.runtime.offload(copy_all, then)
-        copy_all()
-        then(None)
-
-
-class Run:
-    """`ended` gets DONE, MISMATCHED or ABORTED, once nothing touches the requests' arrays.
-
-    ABORTED means that the group has been broken.
-    """
-
-    def __init__(
-        self,
-        runs: Runs,
-        group: Group,
-        id: int,
-        requests: Sequence[Request],
-        ended: Callable[[int], None],
-    ) -> None:
-        self._runs, self._group, self._id = runs, group, id
-        self._requests, self._ended = requests, ended
-        self._stagings: list[Staging] = []
-        self._delegate: Delegate | None = None
-        self.ticket: Ticket | None = None
-
-    def start(
-        self,
-        signature: Signature,
-        descriptions: Sequence[Description] = (),
-        *,
-        nodes: tuple[int, ...] | None = None,
-        latest: int = 0,
-    ) -> None:
-        """`nodes` take part, if not all of the group's; `latest` is the last local rank to call."""
-        for request in self._requests:
+    def start(self, run: Run) -> None:
+        self._active[run.plans.group.id, run.id] = progress = _Progress(run, [])
+        for request in run.requests:
             try:
-                self._stagings.append(request.stage(signature, descriptions))
+                progress.stagings.append(request.stage(run.signature, run.descriptions))
             except Exception as error:
-                return self._fail(error, [request])
-        submit = partial(self._submit, signature, descriptions, nodes, latest)
-        self._runs.copy([(r, s.before) for r, s in self._staged()], submit)
+                return self._fail(run, error, [request])
+        self._copy(progress)
 
-    def reduce(self, instruction: int, step: int) -> None:
-        assert self._delegate is not None
-        self._delegate.reduce(
-            instruction,
-            step,
-            partial(self._runs.runtime.post, self._reduced, instruction, step),  # type: ignore[arg-type]
-        )
+    def staged(self, staged: Staged) -> None:
+        run = staged.run
+        if staged.error is not None:
+            return self._fail(run, staged.error, run.requests)
+        self._go_on(self._active[run.plans.group.id, run.id])
 
-    def finish(self, state: int) -> None:
-        if self._delegate is not None:
-            self._delegate.close()
-        if state == NO_MEMORY:
-            self._fail(MemoryError("no memory for a segment"), self._requests)
-        elif state == DONE:
-            self._runs.copy([(r, s.after) for r, s in self._staged()], self._copied_out)
-        else:
-            self._end(state)
+    def finished(self, finished: Finished) -> None:
+        progress = self._active.get(finished[:2])
+        if progress is None:
+            self._mail.coordinator.put(finished)
+        elif progress.ticket is not None:
+            self._finish(progress, finished.state)
 
-    def _staged(self) -> list[tuple[Request, Staging]]:
-        return list(zip(self._requests, self._stagings, strict=True))
+    def reduce(self, reduction: Reducible) -> None:
+        delegate = self._active[reduction[:2]].delegate
+        assert delegate is not None
 
-    def _submit(
-        self,
-        signature: Signature,
-        descriptions: Sequence[Description],
-        nodes: tuple[int, ...] | None,
-        latest: int,
-        error: Exception | None,
-    ) -> None:
-        requests = self._requests
-        if error is not None:
-            return self._fail(error, requests)
-        buffers = [side for staging in self._stagings for side in staging[:2]]
+        def done(error: BaseException | None) -> None:
+            self._mail.node.put(Reduced(reduction, error))
+
+        delegate.reduce(reduction.instruction, reduction.step, done)
+
+    def reduced(self, reduced: Reduced) -> None:
+        """A failure must abort the call before the executor counts the reduction as done."""
+        if reduced.error is not None:
+            run = self._active[reduced.reduction[:2]].run
+            on_gpus = [request for request in run.requests if request.context.device.name != "cpu"]
+            self._blame(run, reduced.error, on_gpus)
+            self._executor.abort(run.plans.group.id)
+        self._executor.resume(*reduced.reduction)
+
+    def _copy(self, progress: _Progress) -> None:
+        """Make the staging copies that come before the program or, once it has run, after it."""
+        run = progress.run
+        pairs = [each.after if progress.ticket else each.before for each in progress.stagings]
+        if not any(pairs):
+            return self._go_on(progress)
+        copies = list(zip(run.requests, pairs, strict=True))
+        self._runtime.copy(copies, lambda error: self._mail.node.put(Staged(run, error)))
+
+    def _go_on(self, progress: _Progress) -> None:
+        run = progress.run
+        if progress.ticket is not None:
+            return self._end(Ran(run, DONE, *progress.ticket.delay()))
         try:
-            program, plan = self._group.plan(requests, signature, nodes)
-            weights, divisor = requests[0].factors(descriptions)
-            scratch = None
-            if program.delegated:
-                devices, events = [r.context.device for r in requests], [r.event for r in requests]
-                gpu = next(device for device in devices if device.name != "cpu")
-                self._delegate = gpu.make_delegate(
-                    program, devices, events, buffers, weights, divisor
-                )
-                scratch = self._delegate.scratch
-            self.ticket = plan.submit(self._id, buffers, weights, divisor, scratch, latest)
-        except Exception as failure:
-            return self._fail(failure, requests)
-        if (state := self.ticket.watch()) in (RUNNING, DONE) or not self._group.fault:
-            self._runs.running[self._group.id, self._id] = self
-        if state == DONE:  # the executor tells of every other end, unless it has stopped
-            self._runs.finished(self._group.id, self._id, DONE)
-        elif state != RUNNING and self._group.fault:
-            self.finish(ABORTED)
+            progress.ticket = self._submit(progress)
+        except Exception as error:
+            return self._fail(run, error, run.requests)
+        if (state := progress.ticket.watch()) != RUNNING:
+            self._finish(progress, state)
 
-    def _reduced(self, instruction: int, step: int, error: BaseException | None) -> None:
-        if (
-            error is not None
-        ):  # the abort must reach the executor before the instruction counts as done
-            self._blame(error, [r for r in self._requests if r.context.device.name != "cpu"])
-        self._runs.executor.resume(self._group.id, self._id, instruction, step)
+    def _submit(self, progress: _Progress) -> Ticket:
+        run, scratch = progress.run, None
+        buffers = [side for staging in progress.stagings for side in staging[:2]]
+        program, plan = run.plans.get(run.requests, run.signature, run.nodes)
+        weights, divisor = run.requests[0].factors(run.descriptions)
+        if program.delegated:
+            devices = [request.context.device for request in run.requests]
+            events = [request.event for request in run.requests]
+            gpu = next(device for device in devices if device.name != "cpu")
+            progress.delegate = gpu.make_delegate(
+                program, devices, events, buffers, weights, divisor
+            )
+            scratch = progress.delegate.scratch
+        return plan.submit(run.id, buffers, weights, divisor, scratch, run.latest)
 
-    def _copied_out(self, error: Exception | None) -> None:
-        if error is None:
-            self._end(DONE)
+    def _finish(self, progress: _Progress, state: int) -> None:
+        if progress.delegate is not None:
+            progress.delegate.close()
+        if state == DONE:
+            self._copy(progress)
+        elif state == NO_MEMORY:
+            self._fail(progress.run, MemoryError("no memory for a segment"), progress.run.requests)
         else:
-            self._fail(error, self._requests)
+            self._end(Ran(progress.run, state))
 
-    def _blame(self, error: BaseException, requests: Sequence[Request]) -> None:
+    def _blame(self, run: Run, error: BaseException, requests: Sequence[Request]) -> None:
         if isinstance(error, DeviceError):
             requests = [r for r in requests if r.context.device.name == error.device] or requests
-        self._runs.failed(self._group, [request.context.rank for request in requests], error)
+        ranks = [request.context.rank for request in requests]
+        self._mail.coordinator.put(Raised(run.plans.group, ranks, error))
 
-    def _fail(self, error: BaseException, requests: Sequence[Request]) -> None:
-        self._blame(error, requests)
-        self._end(ABORTED)
+    def _fail(self, run: Run, error: BaseException, requests: Sequence[Request]) -> None:
+        self._blame(run, error, requests)
+        self._end(Ran(run, ABORTED))
 
-    def _end(self, state: int) -> None:
-        ended = self._ended
-        del self._ended  # it refers to this run, and the arrays should not wait for a collection
-        ended(state)
+    def _end(self, ran: Ran) -> None:
+        del self._active[ran.run.plans.group.id, ran.run.id]
+        self._mail.coordinator.put(ran)

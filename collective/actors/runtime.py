@@ -3,44 +3,49 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvloop
 
 from collective.actors import process
+from collective.actors.mailbox import Dispatcher, Mailbox
+from collective.actors.messages import Crashed, Mailboxes
 from collective.actors.serial import Serial
+from collective.calls.call import Outlets
+from collective.devices.base import Array
+from collective.requests.request import Request
 
 log = logging.getLogger("collective")
 
+# Copies of up to this size are quicker than the trip to a helper thread.
+_INLINE_BYTES = 64 << 10
+
 
 class Runtime:
+    """Its loop lives as long as `main`, and its thread then calls `ended`.
+
+    Users' callbacks run where they cannot hold up the actors, and chains run where no user's
+    callback can hold them up.
+    """
+
     def __init__(
-        self,
-        main: Callable[[], Coroutine[Any, Any, None]],
-        crashed: Callable[[BaseException], None],
-        ended: Callable[[], None],
+        self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
     ) -> None:
-        """The loop lives as long as `main`. `crashed` hears of every exception that escapes."""
-        self._crashed = crashed
         self.loop = uvloop.new_event_loop()
-        self.loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
+        self.loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
+        dispatcher = Dispatcher(self.loop, self._crash)
+        self.mail = mail = Mailboxes(Mailbox(dispatcher), Mailbox(dispatcher), Mailbox(dispatcher))
         self._helpers = ThreadPoolExecutor(4, "collective-copy")
-        self._callbacks = Serial("collective-callback")
-        self._chains = Serial("collective-chain")
+        self._callbacks, self._chains = Serial("collective-callback"), Serial("collective-chain")
+        self.outlets = Outlets(
+            mail.coordinator.put, mail.lifecycle.put, self._callbacks.submit, self._chains.submit
+        )
         self._tasks: set[asyncio.Task[None]] = set()
         self.thread = threading.Thread(
             target=self._run, args=(main, ended), name="collective", daemon=True
         )
-
-    def post(self, handler: Callable[..., object], *args: Any) -> bool:
-        """From any thread: leave a message. Returns False if the runtime has ended."""
-        try:
-            self.loop.call_soon_threadsafe(handler, *args)
-        except RuntimeError:
-            return False
-        return True
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self.loop.create_task(coroutine)
@@ -48,39 +53,44 @@ class Runtime:
         task.add_done_callback(self._reap)
         return task
 
-    def offload(self, job: Callable[[], object], then: Callable[[Exception | None], None]) -> None:
-        """Run `job` on a helper thread, and afterwards `then`, with its error, on the loop."""
+    def copy(
+        self,
+        copies: Sequence[tuple[Request, Sequence[tuple[Array, Array]]]],
+        reply: Callable[[Exception | None], object],
+    ) -> None:
+        """Make each request's (target, source) copies on its device, without stalling the loop.
 
-        def attempt() -> None:
+        Any thread may then call `reply`, with the error if there was one.
+        """
+        jobs = [(request, pairs) for request, pairs in copies if pairs]
+
+        def copy_all() -> None:
             try:
-                job()
+                for request, pairs in jobs:
+                    request.context.device.copy(pairs, request.event)
             except Exception as error:
-                self.post(then, error)
+                reply(error)
             else:
-                self.post(then, None)
+                reply(None)
 
+        nbytes = sum(target.nbytes + 256 for _, pairs in jobs for target, _ in pairs)
+        if nbytes <= _INLINE_BYTES and all(r.context.device.name == "cpu" for r, _ in jobs):
+            return copy_all()
         try:
-            self._helpers.submit(attempt)
-        except RuntimeError:  # the pool, or the interpreter, is shutting down
-            attempt()
+            self._helpers.submit(copy_all)
+        except RuntimeError:
+            # The pool, or the interpreter, is shutting down.
+            copy_all()
 
-    def defer(self, callback: Callable[[], None]) -> None:
-        """From any thread: run a user's callback, where it cannot hold up the actors."""
-        self._callbacks.submit(callback)
-
-    def resume(self, steps: Callable[[], None]) -> None:
-        """From any thread: run a chain's next steps, where no user's callback can hold them up."""
-        self._chains.submit(steps)
-
-    def crash(self, error: BaseException | None) -> None:
+    def _crash(self, error: BaseException | None) -> None:
         if error is not None:
             log.error("internal error", exc_info=error)
-            self._crashed(error)
+            self.mail.lifecycle.put(Crashed(error))
 
     def _reap(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            self.crash(task.exception())
+            self._crash(task.exception())
 
     def _run(
         self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
@@ -94,5 +104,6 @@ class Runtime:
             self._helpers.shutdown()
         finally:
             ended()
+            # These threads are not joined, because a callback may be waiting for this one.
             self._chains.stop()
-            self._callbacks.stop()  # not joined: one of them may be waiting for this thread
+            self._callbacks.stop()

@@ -11,8 +11,10 @@ Job = Callable[[], None]
 
 
 class Serial:
-    """Unlike a `ThreadPoolExecutor`, it takes a job in one step, which Ctrl-C cannot leave half
-    done, and it goes on after the main thread has returned."""
+    """Takes a job in one step, which Ctrl-C cannot leave half done as in a `ThreadPoolExecutor`.
+
+    It also goes on after the main thread has returned.
+    """
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -21,20 +23,21 @@ class Serial:
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def submit(self, job: Job) -> None:
-        """From any thread. Once the thread has stopped, those who submit run the jobs."""
+        """Any thread may submit. Once the thread has stopped, those who submit run the jobs."""
         self._jobs.put(job)
         if self._stopped:
             self._drain()
 
     def stop(self) -> None:
-        """After the jobs that are waiting."""
+        """Stop after the jobs that are waiting."""
         self.submit(lambda: setattr(self, "_stopped", True))
 
     def _run(self) -> None:
         while not self._stopped:
             try:
                 self._jobs.get()()
-            except BaseException:  # such as a callback's SystemExit
+            except BaseException:
+                # A callback may raise SystemExit.
                 log.exception("a job on %s raised", self.thread.name)
         self._drain()
 

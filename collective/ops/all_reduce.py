@@ -16,13 +16,7 @@ class AllReduce(Reduction):
     call = "all_reduce"
 
     def __init__(
-        self,
-        context: RankContext,
-        x: Any,
-        op: object,
-        out: Any,
-        weight: Any = None,
-        compress: object = None,
+        self, context: RankContext, x: Any, op: object, weight: Any, compress: object, out: Any
     ) -> None:
         super().__init__(context, x, op, out)
         self.terms["weight"] = weight is not None

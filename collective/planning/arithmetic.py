@@ -1,7 +1,8 @@
 """What an op means for a dtype: the formats of inputs, partial results and results."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from collective.annotations import Compression
 from collective.formats import DTYPES, Format, Op
 
 _OPS = {op.name.lower(): op for op in Op} | {"mean": Op.SUM}
@@ -36,13 +37,13 @@ def op_name(op: object) -> str:
     return name
 
 
-def compression_name(compress: object) -> str | None:
+def compression_name(compress: object) -> Compression | None:
     """Return the compression's one spelling, or raise ValueError."""
     if compress is None:
         return None
     if not isinstance(compress, str) or compress.lower() not in _COMPRESSIONS:
         raise ValueError(f'compress must be "float16", "bfloat16" or "int8", not {compress!r:.100}')
-    return compress.lower()
+    return cast(Compression, compress.lower())
 
 
 def arithmetic(

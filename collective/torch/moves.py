@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from collective.client import Client
-from collective.extension import CPU, Chain, Device, Steps, device_named, reserved
+from collective.extension import CPU, Device, Steps, chain, device_named, reserved
 from collective.torch.options import CallOptions
 from collective.torch.tensors import Outputs, movable, one_for_each, only, split_rows
 from collective.torch.work import Finish
@@ -42,7 +42,7 @@ def as_one(
         for call in calls:
             call.wait()
 
-    return Chain(client, "parts", steps())
+    return chain(client, "parts", steps())
 
 
 def barrier(client: Client, options: CallOptions) -> Started:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
+from collective.annotations import Op
 from collective.client import Client
 from collective.errors import MismatchError, name_all
 from collective.extension import CPU
@@ -14,7 +15,7 @@ from collective.torch.moves import Started, as_one
 from collective.torch.options import CallOptions
 from collective.torch.tensors import Outputs, one_for_each, only, plain, reshaped
 
-_OPS: dict[Any, str] = {
+_OPS: dict[Any, Any] = {
     ReduceOp.SUM: "sum",
     ReduceOp.AVG: "mean",
     ReduceOp.PRODUCT: "prod",
@@ -25,7 +26,7 @@ _OPS: dict[Any, str] = {
     ReduceOp.BXOR: "xor",
     ReduceOp.PREMUL_SUM: "premul",
 }
-_ON_BOOLS = {"sum": "or", "prod": "and"}
+_ON_BOOLS: dict[Op, Op] = {"sum": "or", "prod": "and"}
 
 
 def all_reduce(client: Client, options: CallOptions, tensors: Sequence[Any]) -> Started:
@@ -86,7 +87,7 @@ def reduce_scatter_single(
     return as_one(client, options, "reduce_scatter", calls), None
 
 
-def _operand(options: CallOptions, tensor: Any) -> tuple[Any, str]:
+def _operand(options: CallOptions, tensor: Any) -> tuple[Any, Op]:
     """Return what this rank contributes, and our name for the op."""
     op = _OPS.get(getattr(options.op, "op", options.op))
     if op is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from collective.annotations import Compression
 from collective.client import Client
 from collective.extension import Array, Arrays, Term, wide
 from collective.train.arrays import describe, native, view
@@ -26,7 +27,11 @@ class Flat(dict[Parameter, Array]):
 
 class DenseBucket:
     def __init__(
-        self, client: Client, arrays: Arrays, parameters: Sequence[Parameter], compress: str | None
+        self,
+        client: Client,
+        arrays: Arrays,
+        parameters: Sequence[Parameter],
+        compress: Compression | None,
     ) -> None:
         self._client, self._arrays, self._compress = client, arrays, compress
         self.parameters = parameters

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 from collective.client import Client
 from collective.errors import CollectiveError, printable
-from collective.extension import Chain, Steps, complete, device_named, reserved
+from collective.extension import Steps, chain, complete, device_named, reserved
 from collective.train.arguments import refusal
 from collective.work import Work
 
@@ -70,7 +70,7 @@ def on_main(client: Client, fn: Callable[[], Any], *, timeout: float | None = No
     """
     if (outer := _within.get(None)) and outer[0] is client and not outer[1].done():
         raise refusal(_KIND, client, "it cannot be called from the function of another on_main")
-    return Chain(client, _KIND, _on_main(client, fn, timeout))
+    return chain(client, _KIND, _on_main(client, fn, timeout))
 
 
 def _on_main(client: Client, fn: Callable[[], Any], timeout: float | None) -> Steps[Any]:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from collective.annotations import Compression
 from collective.client import Client
 from collective.extension import Array, Device, arrays_for, compression_name, device_named
 from collective.train.arguments import checking, refusal
@@ -54,7 +55,7 @@ class GradientReducer:
         *,
         bucket_bytes: int | Sequence[int] = (1 << 20, 25 << 20),
         sparse: Iterable[Hashable] = (),
-        compress: str | None = None,
+        compress: Compression | None = None,
     ) -> None:
         device = device_named(client.device)
         with checking("GradientReducer", client):

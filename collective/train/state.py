@@ -7,7 +7,7 @@ import numpy as np
 
 from collective.client import Client
 from collective.errors import MismatchError, name_all
-from collective.extension import Chain, Steps, reserved
+from collective.extension import Steps, chain, reserved
 from collective.train.arguments import refusal
 from collective.work import Work
 
@@ -40,7 +40,7 @@ def sync_state(
         CollectiveTimeoutError: A rank did not call in time. The group is broken.
         PeerLostError: A rank has gone. The group is broken.
     """
-    return Chain(client, _KIND, _sync(client, state, version, timeout))
+    return chain(client, _KIND, _sync(client, state, version, timeout))
 
 
 def _sync(client: Client, state: Any, version: int, timeout: Any) -> Steps[tuple[Any, int]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from collective.client import Client
 from collective.errors import CollectiveError, MismatchError, name_all
-from collective.extension import Arrays, Chain, Steps, break_group, hurry, reserved
+from collective.extension import Arrays, Steps, break_group, chain, hurry, reserved
 from collective.train.arguments import refusal
 from collective.train.dense import DenseBucket
 from collective.train.feedback import Feedback
@@ -149,7 +149,7 @@ class Step:
             if self._finished is None:
                 self._missing = [0] * len(self._missing)
                 model.arrays.order()
-                self._finished = Chain(model.client, model.kind, self._finish())
+                self._finished = chain(model.client, model.kind, self._finish())
             return self._finished
 
     def _why_unfinished(self) -> str | None:
@@ -166,7 +166,7 @@ class Step:
             # The next gradient may be a long time coming, so the buckets cannot wait for it.
             if not self._watching:
                 self._watching = True
-                Chain(self._model.client, self._model.kind, self._advance_later(opening))
+                chain(self._model.client, self._model.kind, self._advance_later(opening))
             return
         with suppress(CollectiveError):
             if self._weights is not None or self._open(opening.wait()):

@@ -7,6 +7,8 @@ import pytest
 
 import collective
 from collective import ClosedError, CollectiveTimeoutError, UsageError
+from collective.actors.messages import Raised
+from tests.inside import actor, communicator, departed, mailboxes
 from tests.jobs import cluster, each, nodes
 from tests.processes import TRANSPORTS, Job, blamed, eventually, orchestrator, outcome, outcomes
 
@@ -97,11 +99,11 @@ def test_a_client_that_never_called_is_left_out_and_its_node_goes_on(layout):
 def test_a_node_is_not_suspected_for_a_client_that_is_already_in_reform():
     with cluster([1, 2]) as (a, b, _):
         work = b.reform()
-        eventually(lambda: a._member.group.departed)
-        actor = a._member.coordinator
-        actor.runtime.post(actor.breaks.blame, actor.world, [2], OSError("late news"))
+        eventually(lambda: departed(a))
+        faults = actor(a, "coordinator")._faults
+        mailboxes(a).coordinator.put(Raised(a._queue.group, [2], OSError("late news")))
         assert outcome(a.reform()).world_size == outcome(work).world_size == 2
-        assert not actor.breaks.suspects
+        assert faults.history and not faults.suspects
 
 
 def test_reform_in_a_healthy_group_finishes_calls_in_flight_and_tells_those_who_go_on():
@@ -152,6 +154,6 @@ def test_closing_at_any_moment_of_a_reform_ends_it_and_the_others_go_on():
 def test_an_old_client_does_not_keep_the_epochs_after_it():
     with cluster([1, 1]) as first:
         clients = reformed(first)
-        second = weakref.ref(clients[0]._member.coordinator)
+        second = weakref.ref(communicator(clients[0]))
         clients = reformed(clients)
         eventually(lambda: gc.collect() is None or second() is None)

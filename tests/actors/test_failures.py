@@ -8,6 +8,8 @@ import pytest
 
 import collective
 from collective import ClosedError, CollectiveTimeoutError, MismatchError, PeerLostError
+from collective.protocol.messages import Descriptions
+from tests.inside import actor, departed, intercept
 from tests.jobs import cluster, each, nodes
 from tests.processes import TRANSPORTS, Job, blamed, eventually, outcome, outcomes
 
@@ -233,31 +235,35 @@ def test_a_sub_group_that_breaks_or_closes_leaves_nothing_and_spares_the_job():
             assert blamed([outcome(a.barrier())], text="closed") == [(1,)]
             each([a, b, c], lambda client: client.close())
         assert each(clients, lambda client: client.all_reduce(1)) == [3, 3, 3]
-        for actor in (client._member.coordinator for client in clients):
-            assert list(actor.groups.values()) == [actor.world]
-            assert not (actor.breaks._faults or actor._splits or actor._held)
+        for client in clients:
+            coordinator = actor(client, "coordinator")
+            assert list(coordinator._groups.values()) == [coordinator._world]
+            assert list(client._queue.relatives.values()) == [client._queue]
+            assert not (coordinator._faults.history or coordinator._is_splitting())
+            assert not coordinator._held
 
 
 def test_a_split_that_failed_on_one_node_alone_keeps_no_other_waiting():
     with cluster([1, 1, 1]) as clients:
-        actors = [client._member.coordinator for client in clients]
-        actors[1].node.handlers["describe"] = lambda *_: None  # the fault overtakes them
+        # The fault overtakes the descriptions.
+        intercept(clients[1], Descriptions, lambda: None)
         works = [client.split(client.rank // 2) for client in clients]
         waiting = outcome(works[0]).barrier()
         outcome(works[2])
-        clients[2]._lifecycle.close(error=OSError("gone"))
+        clients[2]._system.close(error=OSError("gone"))
         assert blamed([outcome(works[1])]) == [(2,)]
         reforming = clients[1].reform()
         assert blamed([outcome(waiting)], text="reform") == [(1,)]
         assert outcome(clients[0].reform()).world_size == outcome(reforming).world_size == 2
-        assert not (actors[1]._splits or actors[1]._held)
+        coordinator = actor(clients[1], "coordinator")
+        assert not (coordinator._is_splitting() or coordinator._held)
 
 
 def test_a_split_that_ends_while_a_rank_leaves_gives_it_a_closed_client():
     with cluster([1, 1]) as (leaver, other):
         early = leaver.split(0)
         closing = leaver.close()
-        eventually(lambda: other._member.group.departed)
+        eventually(lambda: departed(other))
         sub = outcome(other.split(0))
         assert blamed([outcome(outcome(early).barrier())], ClosedError) == [(0,)]
         assert blamed([outcome(sub.barrier())], text="closed") == [(0,)]
@@ -266,11 +272,10 @@ def test_a_split_that_ends_while_a_rank_leaves_gives_it_a_closed_client():
 
 def test_a_fault_of_the_runtime_itself_ends_every_call(caplog):
     with cluster([1, 1]) as clients:
-        clients[1]._member.coordinator.node.handlers["describe"] = lambda *_: 1 / 0
+        intercept(clients[1], Descriptions, lambda: 1 / 0)
         works = [clients[0].split(0), clients[1].barrier(name="other")]
         assert blamed([outcome(work) for work in works], text="ZeroDivision") == [(1,)] * 2
     assert {r.getMessage() for r in caplog.records if r.levelname == "ERROR"} == {"internal error"}
-    caplog.clear()
     caplog.clear()
 
 
@@ -323,7 +328,7 @@ def test_calls_from_many_threads_all_end_when_a_break_races_with_them(seed):
             thread.start()
         for _ in range(20 + 7 * seed):
             under_way.acquire()
-        coordinators[1]._lifecycle.close(error=OSError("gone"))
+        coordinators[1]._system.close(error=OSError("gone"))
         for thread in threads:
             thread.join()
         assert [error.ranks for error in ends] == [(len(clients) - 1,)] * len(threads)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import os
 import signal
 import socket
@@ -9,13 +10,15 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
 import collective
-from collective import AuthError, ClosedError, CollectiveTimeoutError, ConfigError
+from collective import AuthError, ClosedError, CollectiveTimeoutError, ConfigError, PeerLostError
+from tests.inside import departed
 from tests.jobs import cluster, each, nodes
 from tests.processes import PROMPT, TRANSPORTS, Job, blamed, eventually, outcome, script
 
@@ -46,7 +49,7 @@ def test_ctrl_c_ends_the_process_and_tells_the_others(where):
         with script(START + WAITS[where], options, stderr=subprocess.PIPE) as child:
             assert child.stdout.readline() == "ready\n"
             if where in ("close", "reform"):
-                eventually(lambda: other.client._member.group.departed)
+                eventually(lambda: departed(other.client))
             child.send_signal(signal.SIGINT)
             assert child.wait(PROMPT) == -signal.SIGINT
             assert child.stderr.read().endswith("\nKeyboardInterrupt\n")
@@ -86,11 +89,63 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging():
         assert 5 < point < 99
 
 
-def test_a_signal_handler_can_close_in_the_middle_of_a_call():
-    with nodes([1]) as (coordinator,):
-        with coordinator.client._member.lock:  # as the interrupted call holds it
-            closing = coordinator.close()
-        assert outcome(closing) is None
+def interrupted(point, handler, make):
+    """Make a call, with `handler` running at its `point`-th step as a signal's would.
+
+    Returns the call and what the handler returned, in a list that is empty if it was not reached.
+    """
+    steps, results = itertools.count(), []
+
+    def profile(frame, event, _):
+        ours = frame.f_globals["__name__"].startswith("collective.")
+        if ours and event in ("call", "c_return") and next(steps) == point:
+            results.append(handler())
+
+    sys.setprofile(profile)
+    try:
+        return make(), results
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_signal_handler_can_close_in_the_middle_of_a_call(waits):
+    x = np.arange(4.0)
+    for point in itertools.count():
+        with nodes([1, 1]) as (ours, theirs):
+            each([ours.client, theirs.client], lambda client: client.all_reduce(x))
+            other = theirs.client.all_reduce(x)
+
+            def close():
+                closing = ours.close(timeout=0 if waits else None)
+                return closing.wait(PROMPT) or closing if waits else closing
+
+            work, closings = interrupted(point, close, partial(ours.client.all_reduce, x))
+            if not closings:
+                break
+            assert outcome(closings[0]) is None
+            for result, error in (outcome(work), ClosedError), (outcome(other), PeerLostError):
+                assert isinstance(result, error) or (result == 2 * x).all()
+    assert point > 5
+
+
+@pytest.mark.parametrize("layout", [[1, 1], [2]], ids=str)
+def test_a_signal_handler_can_wait_for_calls_in_the_middle_of_a_call(layout):
+    """The actors never wait for the thread that it has interrupted."""
+    x = np.arange(4.0)
+    with cluster(layout) as (a, b):
+
+        def handler():
+            a.store.set("preempted", True).wait(PROMPT)
+            return each([a, b], lambda client: client.all_reduce(1, name="handler"))
+
+        for point in itertools.count():
+            work, results = interrupted(point, handler, partial(a.all_reduce, x))
+            assert (outcome(b.all_reduce(x)) == 2 * x).all() and (outcome(work) == 2 * x).all()
+            if not results:
+                break
+            assert results == [[2, 2]]
+    assert point > 5
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import random
 
 import numpy as np
@@ -157,6 +158,29 @@ async def test_a_cancelled_recv_gives_its_message_to_one_that_already_waits(clie
     assert await second == "only"
     with pytest.raises(UsageError, match="withdrawn"):
         await first
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+async def test_the_messages_of_cancelled_recvs_keep_their_order(clients, order):
+    a, b, _ = clients
+    for number in range(4):
+        await a.send(number, 1)
+    works = [b.recv(0) for _ in range(3)]
+    flush(a, b)
+    for index in order:
+        await cancel_an_await(works[index])
+    assert [await b.recv(0) for _ in range(4)] == [0, 1, 2, 3]
+
+
+async def test_cancelling_more_recvs_than_have_messages_keeps_their_order(clients):
+    a, b, _ = clients
+    works = [b.recv(0) for _ in range(5)]
+    for number in range(3):
+        await a.send(number, 1)
+    flush(a, b)
+    for work in works:
+        await cancel_an_await(work)
+    assert [await b.recv() for _ in range(3)] == [0, 1, 2]
 
 
 async def test_a_message_survives_the_reuse_of_a_cancelled_recvs_out(clients):

@@ -7,8 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from collective import ClosedError, CollectiveError, UsageError, Work, train
-from collective.chain import Chain
+from collective import ClosedError, CollectiveError, UsageError, Work, extension, train
 from tests.jobs import cluster
 from tests.processes import PROMPT, blamed, outcome
 from tests.training import begin, reducers
@@ -117,8 +116,8 @@ def test_long_ones_and_many_in_a_row_use_no_more_stack_after_close():
                 yield done
             return count
 
-        chains = [Chain(client, "test", steps(first, 2000))]
-        chains += [Chain(client, "test", steps(done, 1)) for _ in range(500)]
+        chains = [extension.chain(client, "test", steps(first, 2000))]
+        chains += [extension.chain(client, "test", steps(done, 1)) for _ in range(500)]
         client.close(timeout=0).wait()
     first._complete()
     assert [chain.wait(PROMPT) for chain in chains] == [2000] + [1] * 500

@@ -94,7 +94,7 @@ def test_each_epoch_has_a_file_and_nothing_is_kept(directory):
     first, second = sorted(directory.iterdir())
     assert [(s["name"], "ended" in s) for s in spans(first)[1]] == [("reform", True)]
     assert len(spans(second)[1]) == 50
-    assert not any(client._member._counts_of for client in clients)
+    assert not any(client._queue.pending for client in clients)
     links = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
     assert not any(os.path.realpath(link).startswith(str(directory)) for link in links)
 

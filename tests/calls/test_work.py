@@ -13,6 +13,7 @@ import uvloop
 
 import collective
 from collective.actors.node import has_compiled_core
+from tests.inside import on_loop
 from tests.jobs import cluster, each
 
 X = np.arange(3.0)
@@ -130,6 +131,13 @@ def test_threads_share_a_client_by_naming_their_calls(clients):
     assert [each.result() for each in threads] == [list(range(1, 100, 2))] * 6
 
 
+@pytest.mark.parametrize("name", [np.str_("loss"), "lone \udc80 surrogate", ""], ids=ascii)
+def test_any_string_is_a_name(clients, name):
+    names = [name, str(name)]
+    assert each(clients, lambda c: c.all_reduce(1, name=names[c.rank])) == [2, 2]
+    assert each(clients, lambda c: c.broadcast(7 if c.is_main else None, name=name)) == [7, 7]
+
+
 def test_names_that_never_match_time_out_and_are_listed():
     with cluster([1, 1]) as clients:
         for work in [c.barrier(name=["loss", "lost"][c.rank], timeout=0.05) for c in clients]:
@@ -157,7 +165,9 @@ def test_stats_name_the_straggler(layout):
         assert a.stats.straggler == c.stats.straggler == 1
 
 
-@pytest.mark.skipif(not has_compiled_core(), reason="the twin needs the loop, which this holds")
+@pytest.mark.skipif(
+    not has_compiled_core(), reason="the Python executor needs the loop, which this holds"
+)
 def test_ctrl_c_at_any_line_of_a_wait_loses_no_callback():
     def interrupt_after(lines):
         def trace(frame, event, _):
@@ -169,9 +179,8 @@ def test_ctrl_c_at_any_line_of_a_wait_loses_no_callback():
 
     with cluster([1, 1]) as (a, b), contextlib.ExitStack() as stack:
         stack.callback((release := threading.Event()).set)
-        held = threading.Event()  # so that the wait, and not the loop, ends each call
-        a._member.runtime.post(lambda: (held.set(), release.wait()))
-        assert held.wait(30)
+        # The loop is held, so that the wait ends each call.
+        on_loop(a, release.wait)
         for count in itertools.count():
             seen, work = queue.SimpleQueue(), a.all_reduce(X)
             for name in "first", "second":

@@ -203,7 +203,7 @@ def test_values_at_the_limits_are_carried():
 @pytest.mark.parametrize("limit", [500, pytest.param(65_536, marks=pytest.mark.slow)])
 def test_one_call_too_many_is_refused_and_keeps_its_place(limit, monkeypatch):
     if limit < 65_536:
-        monkeypatch.setattr("collective.actors.member.MAX_IN_FLIGHT", limit)
+        monkeypatch.setattr("collective.calls.queue.MAX_IN_FLIGHT", limit)
     with cluster([1, 1], timeout=100) as (a, b):
         works = [a.all_reduce(X) for _ in range(limit)]
         with pytest.raises(UsageError, match=f"{limit:,} calls are in flight"):

@@ -86,7 +86,7 @@ def _reducing(case, setting, context):
     x = [blank(case.elements, format) for format in sorted(case.formats)]
     if case.name == "all_reduce":
         weight = 1.0 + rank if case.weighted else None
-        request, ranks = AllReduce(context, x, op, None, weight, case.compress), range(size)
+        request, ranks = AllReduce(context, x, op, weight, case.compress, None), range(size)
     elif case.name == "reduce":
         request = Reduce(context, x, op, case.root, None)
         ranks = range(size if rank == case.root else 0)

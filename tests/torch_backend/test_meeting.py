@@ -19,7 +19,7 @@ def works(rank):
 
 
 def config():
-    return dist.group.WORLD._clients.cpu._lifecycle.config
+    return dist.group.WORLD._clients.cpu._system.config
 
 
 @on_ranks(2, joined=False)

@@ -44,7 +44,7 @@ def deepest():
 
 DESCRIPTIONS = [
     Barrier(CONTEXT).describe(f"{SURROGATE}.py:1"),
-    AllReduce(CONTEXT, deepest(), "mean", None, 0.5, "int8").describe(""),
+    AllReduce(CONTEXT, deepest(), "mean", 0.5, "int8", None).describe(""),
     AllToAll(CONTEXT, [np.ones(1), np.ones(2)], [np.ones(1), np.ones(3)]).describe(""),
     Broadcast(CONTEXT, NESTED, None, None).describe(""),
     Split(CONTEXT, SURROGATE, float("inf")).describe(""),

@@ -5,18 +5,18 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar
 
-from collective.client import Client
+from collective.calls.queue import CallQueue
 from collective.latch import Latch
 from collective.work import Work
 
 T = TypeVar("T")
 
-# A generator that yields a client's Works. Each `yield` gives the result, or raises the error.
+# The generator yields a client's Works, and each `yield` gives the result or raises the error.
 Steps = Generator[Work[Any], Any, T]
 
 
 def reserved(kind: str, *, first: bool = False) -> str:
-    """The name of a chain's first call, or of its later ones."""
+    """Return the name of a chain's first call, or of its later ones."""
     return f"collective/{kind}" + ("" if first else "/then")
 
 
@@ -30,37 +30,39 @@ class Chain(Work[T]):
     one call in flight.
     """
 
-    __slots__ = ("_awaited", "_kind", "_member", "_steps")
+    __slots__ = ("_awaited", "_kind", "_queue", "_steps")
 
-    def __init__(self, client: Client, kind: str, steps: Steps[T]) -> None:
+    def __init__(self, queue: CallQueue, kind: str, steps: Steps[T]) -> None:
         super().__init__()
-        self._member = member = client._member
+        self._queue = queue
         self._kind, self._steps = kind, steps
         self._awaited: Work[Any] | None = None
-        earlier = [chain for chain, its in member.chains.copy().items() if its == kind]
+        earlier = [chain for chain, its in queue.chains.copy().items() if its == kind]
         first = self._advance(partial(next, steps))
-        while first is not None and member.left and first.done():  # there may be no thread left
+        # After a close there may be no thread left to resume it.
+        while first is not None and queue.left and first.done():
             first = self._advance(partial(self._feed, first))
         if first is not None:
-            member.chains[self], self._awaited = kind, first
+            queue.chains[self], self._awaited = kind, first
             (earlier[-1] if earlier else first)._listen(partial(self._follow, first))
 
     def __repr__(self) -> str:
         return f"<Work {self._kind}{', done' if self._done else ''}>"
 
     def _follow(self, work: Work[Any]) -> None:
-        work._listen(partial(self._member.runtime.resume, partial(self._resume, work)))
+        work._listen(partial(self._queue.outlets.run_chain, partial(self._resume, work)))
 
     def _resume(self, work: Work[Any]) -> None:
         if work is not self._awaited:
             return None
-        self._awaited, self._member.resuming = None, threading.get_ident()
+        self._awaited, self._queue.resuming = None, threading.get_ident()
         try:
             following = self._advance(partial(self._feed, work))
-        except BaseException as error:  # such as an `on_main` function's SystemExit
+        except BaseException as error:
+            # An `on_main` function may raise SystemExit.
             return self._end(None, error)
         finally:
-            self._member.resuming = None
+            self._queue.resuming = None
         if following is not None:
             self._awaited = following
             self._follow(following)
@@ -73,7 +75,7 @@ class Chain(Work[T]):
         return self._steps.send(result)
 
     def _advance(self, step: Callable[[], Work[Any]]) -> Work[Any] | None:
-        """What it waits for next, unless it has ended."""
+        """Return what it waits for next, unless it has ended."""
         try:
             return step()
         except StopIteration as end:
@@ -83,11 +85,11 @@ class Chain(Work[T]):
         return None
 
     def _end(self, value: T | None, error: BaseException | None) -> None:
-        self._member.chains.pop(self, None)
+        self._queue.chains.pop(self, None)
         self._complete(value, error)
 
     def _latch(self) -> Latch:
-        return self._member.latch()
+        return self._queue.latch()
 
     def _defer(self, callback: Callable[[], None]) -> None:
-        self._member.runtime.defer(callback)
+        self._queue.outlets.run_callback(callback)

@@ -1,0 +1,214 @@
+"""The coordinator's state for one group: its ranks' queues, and the machines that rule them."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from collective.actors import messages as m
+from collective.actors.messaging import Messaging
+from collective.actors.runtime import Runtime
+from collective.calls import report
+from collective.calls.call import LAUNCHED, NEW, STARTED, WAITING, Call, Collective, Control
+from collective.calls.plans import PlanCache
+from collective.calls.queue import CallQueue
+from collective.calls.receive import Receive
+from collective.ops.split import Split
+from collective.protocol.agreement import Agreed, Agreement, Disagreed, Effect, VoteAgainst
+from collective.protocol.deadlines import Deadlines
+from collective.protocol.departures import Departures
+from collective.protocol.fault import Cause, Fault
+from collective.protocol.messages import Answer, Descriptions, GroupMessage, Left, Offer, Question
+from collective.requests.point_to_point import Recv, Send
+from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY
+
+# A rank that raises its MismatchError must not turn it into a PeerLostError for a slower one, whose
+# last descriptions are by then on their way.
+_DESCRIPTION_SECONDS = 0.15
+
+
+class Communicator:
+    """Feeds one group's events to its machines, and applies their effects.
+
+    `split` makes the groups of a `split` that has been agreed. A `retired` communicator's ranks
+    have all left, and it is kept only until their last calls have ended.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        plans: PlanCache,
+        queues: Mapping[int, CallQueue],
+        split: "Callable[[Communicator, Agreed[Call]], None]",
+    ) -> None:
+        self._mail, self._split = runtime.mail, split
+        self.plans, self.group, self.queues = plans, plans.group, queues
+        self.agreement: Agreement[Call] = Agreement(self.group)
+        self.departures = Departures(self.group)
+        self.messaging = Messaging(runtime, plans, queues, self.departures)
+        self._deadlines = Deadlines(self.group)
+        self.fault: Fault | None = None
+        self.retired = False
+        self._descriptions_until = -math.inf
+
+    def calls(self) -> list[Call]:
+        """Return the pending calls that are the group's business."""
+        queues = self.queues.values()
+        return [call for queue in queues for call in queue.calls() if type(call) is not Control]
+
+    def register(self, call: Call) -> None:
+        call.state = WAITING
+        if self.fault is not None:
+            call.fail()
+        elif isinstance(call, Collective):
+            if self._has_all_ranks([call]):
+                self._apply(self.agreement.arrive(call))
+        elif isinstance(call.request, Send):
+            self.messaging.send(call, call.request)
+        elif isinstance(call, Receive) and isinstance(call.request, Recv):
+            self.messaging.receive(call, call.request)
+
+    def finished(self, finished: m.Finished) -> None:
+        """The executor has ended a call that the fast path launched."""
+        call = self.queues[self.group.local[0]].pending.get(finished.call)
+        if call is None or call.state is not LAUNCHED or call.done() or finished.state == DONE:
+            return
+        if finished.state == NO_MEMORY:
+            error = MemoryError("no memory for a segment")
+            self._mail.coordinator.put(m.Raised(self.group, [call.rank], error))
+        call.ticket = None
+        self._stopped([call], describe=finished.state == MISMATCHED)
+
+    def ran(self, ran: m.Ran) -> None:
+        run = ran.run
+        if run.envelope is not None:
+            self.messaging.ran(ran, run.envelope)
+        if ran.state != DONE:
+            describe = ran.state == MISMATCHED and bool(run.calls) and not run.descriptions
+            return self._stopped(run.calls, describe=describe)
+        last = max((call.started for call in run.calls), default=0)
+        seconds, latest = (run.started - last, run.latest) if run.descriptions else ran[2:]
+        for call, request in zip(run.calls, run.requests, strict=False):
+            call.state = WAITING
+            call.succeed(request.result(), request.nbytes, last - call.started + seconds, latest)
+
+    def hear(self, node: int, message: GroupMessage) -> None:
+        match message:
+            case Offer() if self.fault is None:
+                self.messaging.offered(message)
+            case Descriptions() if self.fault is None or message.call in self.agreement.described:
+                self._apply(self.agreement.hear(message))
+            case Question():
+                self._post([node], self._answer(message))
+            case Answer() if self._deadlines.hear(message):
+                self.tick()
+
+    def tick(self) -> None:
+        """Act on the deadlines. In a broken group, fail the calls that nothing uses any more."""
+        now = time.monotonic()
+        if self.fault is not None:
+            return self._fail_waiting(now)
+        overdue = [c for c in self.calls() if now - c.started >= c.timeout and c.state is not NEW]
+        for call in overdue:
+            self.messaging.expire(call)
+        match self._deadlines.review(now, [c for c in overdue if isinstance(c, Collective)]):
+            case Question() as question:
+                self._post(self.group.peers, question)
+                self.hear(self.group.node, self._answer(question))
+            case Fault() as fault:
+                self._mail.coordinator.put(m.Found(self.group.id, fault))
+
+    def announce(self, queue: CallQueue) -> Left:
+        """Tell the other nodes that a local rank has left, and return what they were told."""
+        assert queue.left is not None
+        queue.announced = True
+        counts, receiving = tuple(queue.counts().items()), self.messaging.close(queue)
+        left = Left(self.group.id, queue.rank, queue.left, counts, receiving)
+        self._post(self.group.peers, left)
+        return left
+
+    def depart(self, left: Left) -> None:
+        self.departures.hear(left)
+        for queue in self.queues.values():
+            queue.fast_path = None
+        self._has_all_ranks(call for call in self.calls() if isinstance(call, Collective))
+        self.messaging.departed(left)
+
+    def break_(self, fault: Fault) -> None:
+        """A call that the executor or a run still has is failed when they let go of it."""
+        self.fault, now = fault, time.monotonic()
+        for queue in self.queues.values():
+            queue.fault, queue.fast_path = fault, None
+        self.messaging.clear()
+        if fault.cause is Cause.RAISED_MISMATCH:
+            self._descriptions_until = now + _DESCRIPTION_SECONDS
+        self._fail_waiting(now)
+
+    def _fail_waiting(self, now: float) -> None:
+        if now >= self._descriptions_until:
+            self.agreement.described.clear()
+        for call in self.calls():
+            if call.state is WAITING and call.id not in self.agreement.described:
+                call.fail()
+            elif (request := call.request) and request.event:
+                # Its stream may never get that far.
+                request.event.abandon()
+
+    def _stopped(self, calls: Sequence[Call], *, describe: bool) -> None:
+        """The executor has let go of calls that did not succeed."""
+        for call in calls:
+            call.state = WAITING
+        if self.fault is not None:
+            for call in calls:
+                call.fail()
+        elif describe:
+            self._apply(self.agreement.describe(calls))
+        else:
+            ranks = tuple(queue.world_rank for queue in self.queues.values())
+            fault = Fault.raised(ranks, RuntimeError("its call was aborted"))
+            self._mail.coordinator.put(m.Found(self.group.id, fault))
+
+    def _has_all_ranks(self, calls: Iterable[Call]) -> bool:
+        """Break the group if one of these collectives needs a rank that left before making it."""
+        faults = map(self.departures.check_collective, calls if self.departures.why else ())
+        if fault := next(filter(None, faults), None):
+            self._mail.coordinator.put(m.Found(self.group.id, fault))
+        return fault is None
+
+    def _apply(self, effects: Sequence[Effect[Call]]) -> None:
+        for effect in effects:
+            match effect:
+                case Agreed():
+                    self._start(effect)
+                case Descriptions():
+                    self._post(self.group.peers, effect)
+                case VoteAgainst(id) if self.group.peers:
+                    self._mail.node.put(m.Veto(self.plans, id))
+                case Disagreed(calls, mismatch, descriptions):
+                    self._mail.node.put(m.Forget(self.group.id, calls[0].id))
+                    for call in calls:
+                        call.end(error=mismatch.error(call.label, descriptions))
+
+    def _start(self, agreed: Agreed[Call]) -> None:
+        """A call that was described runs under the next id, since its own has been voted on."""
+        calls, signature, latest, descriptions = agreed
+        id = calls[0].id
+        if descriptions:
+            self._mail.node.put(m.Forget(self.group.id, id))
+            id += 1
+        if self.fault is not None:
+            return self._stopped(calls, describe=False)
+        if calls[0].kind is Split:
+            return self._split(self, agreed)
+        for call in calls:
+            call.state = STARTED
+        requests = [call.request for call in calls if call.request]
+        run = m.Run(self.plans, id, requests, signature, descriptions, latest=latest, calls=calls)
+        self._mail.node.put(run)
+
+    def _answer(self, question: Question) -> Answer:
+        by_rank = {rank: report.answer(queue, question) for rank, queue in self.queues.items()}
+        return Answer(self.group.id, question.call, by_rank)
+
+    def _post(self, nodes: Sequence[int], message: GroupMessage) -> None:
+        if nodes:
+            self._mail.node.put(m.Post(self.group.epoch, nodes, message))

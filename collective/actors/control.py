@@ -1,0 +1,67 @@
+"""The lifecycle's part in the store's calls and `joiners`, which the orchestrator answers."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from collective.actors.runtime import Runtime
+from collective.calls.call import Call
+from collective.cluster.rendezvous import Rendezvous
+from collective.errors import CollectiveError, CollectiveTimeoutError, UsageError
+from collective.requests.control import Joiners, StoreAccess
+from collective.transport.waiting import until
+from collective.values import plain
+
+# With a time-out shorter than the trip there and back, a key that is set would count as unset.
+_LEAST_SECONDS = 0.1
+
+
+class ControlRequests:
+    """Each store call and each `joiners` is a task. One that is cancelled ends as closed."""
+
+    def __init__(self, runtime: Runtime, rendezvous: Rendezvous) -> None:
+        self._runtime, self._rendezvous = runtime, rendezvous
+        self._tasks: dict[Call, asyncio.Task[None]] = {}
+
+    def start(self, call: Call) -> None:
+        self._tasks[call] = task = self._runtime.spawn(self._run(call))
+        task.add_done_callback(lambda _: self._reap(call))
+
+    def cancel(self, which: Callable[[Call], object]) -> None:
+        for call, task in self._tasks.items():
+            if which(call):
+                task.cancel()
+
+    async def _run(self, call: Call) -> None:
+        try:
+            async with until(self._runtime.loop.time() + max(call.timeout, _LEAST_SECONDS)):
+                call.end(await self._ask(call))
+        except UsageError as error:
+            # The orchestrator does not know the rank.
+            call.end(error=UsageError(str(error), [call.rank]))
+        except CollectiveError as error:
+            call.end(error=error)
+        except TimeoutError:
+            keys = awaited_keys(call)
+            what = "there was no answer" if keys is None else f"{keys!r:.500} had not been set"
+            text = f"{call.label}: {what} after {call.timeout:g} s. The group goes on."
+            call.end(error=CollectiveTimeoutError(text))
+
+    async def _ask(self, call: Call) -> Any:
+        request = call.request
+        if isinstance(request, Joiners):
+            return await self._rendezvous.joiners(call.queue.group.id, request.number)
+        assert isinstance(request, StoreAccess)
+        answer = await self._rendezvous.store(request.op, *request.args)
+        return plain.unpack(answer) if request.op == "get" else answer
+
+    def _reap(self, call: Call) -> None:
+        del self._tasks[call]
+        if not call.done():
+            call.end(error=call.queue.closed_error(call.label))
+
+
+def awaited_keys(call: Call) -> object:
+    """Return the key or keys that the call waits for somebody to set, or None."""
+    request = call.request
+    return request.args[0] if isinstance(request, StoreAccess) and request.waits_for_keys else None

@@ -1,0 +1,113 @@
+"""Matches one rank's messages with its receive requests, as MPI does. It does no I/O.
+
+An envelope that no request wants yet is *unexpected*, and a request that no envelope fits yet is
+*posted*. Both are matched oldest first.
+"""
+
+import bisect
+import heapq
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+from collective.calls.receive import Envelope, Receive
+from collective.requests.point_to_point import Tag
+
+MAX_HELD_BYTES = 64 << 20
+
+T = TypeVar("T")
+# A tag, and a source or None for any.
+Key = tuple[Tag, int | None]
+
+
+class _Queues(Generic[T]):
+    """Holds a queue for each key, sorted by `age`. Tags may be many, so empty queues go."""
+
+    def __init__(self, age: Callable[[T], int]) -> None:
+        self._age = age
+        self._queues: dict[Key, list[T]] = {}
+
+    def add(self, key: Key, item: T) -> None:
+        bisect.insort(self._queues.setdefault(key, []), item, key=self._age)
+
+    def first(self, key: Key) -> T | None:
+        return next(iter(self._queues.get(key, ())), None)
+
+    def remove(self, key: Key, item: T) -> None:
+        queue = self._queues[key]
+        del queue[bisect.bisect_left(queue, self._age(item), key=self._age)]
+        if not queue:
+            del self._queues[key]
+
+
+class Matching:
+    """It also decides which unexpected messages there is room to take in before their `recv`."""
+
+    def __init__(self) -> None:
+        self.unexpected: set[Envelope] = set()
+        self.posted: dict[Receive, Key] = {}
+        self._envelopes: _Queues[Envelope] = _Queues(lambda envelope: envelope.serial)
+        self._receives: _Queues[Receive] = _Queues(_age)
+        self._held_bytes = 0
+        # These wait for room. The heap has the lightest first, so that a message for which there
+        # is no room holds up no other.
+        self._outside: dict[int, Envelope] = {}
+        self._weights: list[tuple[int, int]] = []
+
+    def keep(self, envelope: Envelope) -> None:
+        self.unexpected.add(envelope)
+        for key in _keys(envelope):
+            self._envelopes.add(key, envelope)
+
+    def release(self, envelope: Envelope) -> None:
+        if envelope not in self.unexpected:
+            return
+        self.unexpected.remove(envelope)
+        for key in _keys(envelope):
+            self._envelopes.remove(key, envelope)
+        self._outside.pop(envelope.serial, None)
+        self._held_bytes -= envelope.weight if envelope.held else 0
+        envelope.held = False
+
+    def post(self, receive: Receive, key: Key) -> None:
+        self.posted[receive] = key
+        self._receives.add(key, receive)
+
+    def withdraw(self, receive: Receive) -> Key | None:
+        """Return what the request waited for, if it was posted."""
+        if key := self.posted.pop(receive, None):
+            self._receives.remove(key, receive)
+        return key
+
+    def envelope_for(self, key: Key) -> Envelope | None:
+        return self._envelopes.first(key)
+
+    def receive_for(self, envelope: Envelope) -> Receive | None:
+        return min(filter(None, map(self._receives.first, _keys(envelope))), key=_age, default=None)
+
+    def make_room(self, envelope: Envelope) -> None:
+        """Let `admit` give this envelope, if it is still unexpected."""
+        fits = envelope.weight <= MAX_HELD_BYTES
+        if envelope in self.unexpected and fits and not envelope.coming:
+            self._outside[envelope.serial] = envelope
+            heapq.heappush(self._weights, (envelope.weight, envelope.serial))
+
+    def admit(self) -> Iterator[Envelope]:
+        """Yield the envelopes whose messages there is now room to hold."""
+        while self._weights:
+            weight, serial = self._weights[0]
+            if serial in self._outside and self._held_bytes + weight > MAX_HELD_BYTES:
+                return
+            heapq.heappop(self._weights)
+            if envelope := self._outside.pop(serial, None):
+                envelope.held = True
+                self._held_bytes += weight
+                yield envelope
+
+
+def _keys(envelope: Envelope) -> tuple[Key, Key]:
+    return (envelope.offer.tag, envelope.offer.source), (envelope.offer.tag, None)
+
+
+def _age(receive: Receive) -> int:
+    """The ids of the calls that are no collectives count down."""
+    return -receive.id

@@ -1,0 +1,271 @@
+"""The messages of the three actors. `calls/` declares those that a rank's own queue sends."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from collective.actors.mailbox import Mailbox
+from collective.calls.call import Call, Control, Interrupted
+from collective.calls.plans import PlanCache
+from collective.calls.queue import CallQueue
+from collective.calls.receive import Cancelled, Envelope, Reclaimed
+from collective.cluster.rendezvous import Formation
+from collective.devices.base import Device
+from collective.protocol.departures import Drain
+from collective.protocol.fault import Fault
+from collective.protocol.faults import Blame, Suspect
+from collective.protocol.group import Group
+from collective.protocol.messages import PeerMessage
+from collective.requests.request import Description, Request, Signature
+from collective.work import Work
+
+
+class Tick:
+    """Time has passed. Every actor gets this, many times a second."""
+
+
+# The node's messages.
+
+
+class Begin(NamedTuple):
+    """Begin an epoch. `reply` gets the world's queues, one for each of `devices`."""
+
+    formation: Formation
+    devices: Sequence[Device]
+    reply: "asyncio.Future[tuple[CallQueue, ...]]"
+
+
+@dataclass(eq=False)
+class Run:
+    """Run this node's part of a call, and answer with `Ran`.
+
+    `calls` are a collective's, and `envelope` is a message's. `nodes` take part, if not all of the
+    group's, and `latest` is the last rank that is known to have made the call.
+    """
+
+    plans: PlanCache
+    id: int
+    requests: Sequence[Request]
+    signature: Signature
+    descriptions: Sequence[Description] = ()
+    nodes: tuple[int, ...] = ()
+    latest: int = 0
+    calls: Sequence[Call] = ()
+    envelope: Envelope | None = None
+    started: float = field(default_factory=time.monotonic)
+
+
+class Veto(NamedTuple):
+    """Vote against a call."""
+
+    plans: PlanCache
+    call: int
+
+
+class Post(NamedTuple):
+    """Send a message to these nodes, unless their epoch is over."""
+
+    epoch: int
+    nodes: Collection[int]
+    content: PeerMessage
+
+
+class Abort(NamedTuple):
+    group: int
+
+
+class Forget(NamedTuple):
+    """Drop the frames that came for a call after its digests had differed."""
+
+    group: int
+    call: int
+
+
+class Probe(NamedTuple):
+    """Find out whether there is a working connection to the member with this id."""
+
+    member: int
+    reply: "asyncio.Future[bool]"
+
+
+class HangUp(NamedTuple):
+    """Say goodbye and stop. All peers but the `suspects` get some time to read what was sent."""
+
+    suspects: Collection[int]
+    reply: "asyncio.Future[None]"
+
+
+class Stop:
+    """Wait for the peers no longer."""
+
+
+class Finished(NamedTuple):
+    """The executor has ended a call. The node passes this on unless the call is one of its runs."""
+
+    group: int
+    call: int
+    state: int
+
+
+class Arrived(NamedTuple):
+    slot: int
+    data: bytes
+
+
+class Disconnected(NamedTuple):
+    slot: int
+    errno: int
+
+
+class Reducible(NamedTuple):
+    """A reduction that a device is to do can run."""
+
+    group: int
+    call: int
+    instruction: int
+    step: int
+
+
+class Reduced(NamedTuple):
+    reduction: Reducible
+    error: BaseException | None
+
+
+class Staged(NamedTuple):
+    """A run's staging copies, before it or after, are over."""
+
+    run: Run
+    error: Exception | None
+
+
+ToNode = (
+    Begin | Run | Veto | Post | Abort | Forget | Probe | HangUp | Stop | Tick
+    | Finished | Arrived | Disconnected | Reducible | Reduced | Staged
+)  # fmt: skip
+
+
+# The coordinator's messages.
+
+
+class Connected(NamedTuple):
+    """The node is ready for the epoch, and these are its world's plans."""
+
+    begin: Begin
+    plans: PlanCache
+
+
+class Ran(NamedTuple):
+    """Nothing touches a run's arrays any more. It waited `seconds` for the rank `latest`."""
+
+    run: Run
+    state: int
+    seconds: float = 0.0
+    latest: int = 0
+
+
+class Heard(NamedTuple):
+    node: int
+    content: PeerMessage
+
+
+class Lost(NamedTuple):
+    """These nodes have gone without a word. The fault does not yet name their ranks."""
+
+    nodes: Sequence[int]
+    fault: Fault
+
+
+class Raised(NamedTuple):
+    """These local ranks of the group have met an error, which breaks all of their groups."""
+
+    group: Group
+    ranks: Sequence[int]
+    error: BaseException
+
+
+class Found(NamedTuple):
+    """Declare this fault, unless the group in which it was found is already broken."""
+
+    group: int
+    fault: Fault
+
+
+class Hold(NamedTuple):
+    """Take in a message, as there is room, if it still waits for its `recv`."""
+
+    envelope: Envelope
+
+
+class Copied(NamedTuple):
+    """A message has been copied to where its `recv` wants it."""
+
+    envelope: Envelope
+    error: Exception | None
+
+
+@dataclass(eq=False)
+class Leave:
+    """Take a rank, which has left, out of its groups, and then answer with `Drained`.
+
+    `work` is a client's `close`, if that is done when this is.
+    """
+
+    queue: CallQueue
+    drain: Drain
+    work: Work[Any] | None = None
+
+
+class End(NamedTuple):
+    """Fail whatever is left, and have the node hang up."""
+
+    reply: "asyncio.Future[None]"
+
+
+ToCoordinator = (
+    Call | Interrupted | Cancelled | Reclaimed | Leave | End | Tick
+    | Connected | Finished | Ran | Heard | Lost | Raised | Found | Hold | Copied
+)  # fmt: skip
+
+
+# The lifecycle's messages.
+
+
+class Close(NamedTuple):
+    """Close the node. Calls in flight get `grace` seconds, or with an `error` fail at once."""
+
+    grace: float | None = None
+    error: BaseException | None = None
+
+
+class CloseClient(NamedTuple):
+    queue: CallQueue
+    grace: float | None
+    work: Work[None]
+
+
+class Returned(NamedTuple):
+    """The code that used the clients of the device with this index has returned, or raised."""
+
+    device: int
+    error: BaseException | None
+
+
+class Drained(NamedTuple):
+    leave: Leave
+
+
+class Crashed(NamedTuple):
+    """An actor has raised, and may have dropped a call on the way."""
+
+    error: BaseException
+
+
+ToLifecycle = Control | Close | CloseClient | Returned | Drained | Crashed | Blame | Suspect | Tick
+
+
+class Mailboxes(NamedTuple):
+    coordinator: Mailbox[ToCoordinator]
+    node: Mailbox[ToNode]
+    lifecycle: Mailbox[ToLifecycle]

@@ -1,0 +1,257 @@
+"""The coordinator's part in `send` and `recv`, for one group.
+
+The sender makes an offer, and starts its half of the transfer. The receiver starts the other half
+when a `recv` matches the offer or there is room to hold it, so nothing moves before it is wanted.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from collective.actors.matching import MAX_HELD_BYTES, Matching
+from collective.actors.messages import Copied, Found, Hold, Post, Raised, Ran, Run
+from collective.actors.runtime import Runtime
+from collective.calls.call import STARTED, WAITING, Call
+from collective.calls.plans import PlanCache
+from collective.calls.queue import CallQueue
+from collective.calls.receive import Envelope, Receive
+from collective.devices.base import Array
+from collective.errors import CollectiveTimeoutError, name_all
+from collective.protocol.departures import Departures
+from collective.protocol.fault import Cause, Fault
+from collective.protocol.group import ID_MASK, fingerprint
+from collective.protocol.messages import Left, Offer
+from collective.requests.point_to_point import Recv, Send
+from collective.requests.request import Request, check_out
+from collective.transport.executor import DONE
+from collective.values.tree import Value, allocate
+
+# Holding a message costs fresh memory and a second copy. A large one first waits about that long
+# for its `recv`, which is often on its way.
+_PATIENT_BYTES = 1 << 20
+_PATIENCE_PER_BYTE = 1e-9
+
+
+class Messaging:
+    """A call that cannot go on is left WAITING, and the break of its group then fails it."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        plans: PlanCache,
+        queues: Mapping[int, CallQueue],
+        departures: Departures,
+    ) -> None:
+        self._runtime, self._mail = runtime, runtime.mail
+        self._plans, self._group = plans, plans.group
+        self._queues, self._departures = queues, departures
+        self._matching: defaultdict[int, Matching] = defaultdict(Matching)
+        self._ids = itertools.count(fingerprint("send", self._group.node))
+        self._serials = itertools.count()
+        # These hold the sends that have not ended, and the transfers to local ranks that run.
+        self._sending: dict[Call, Offer] = {}
+        self._receiving: dict[int, Offer] = {}
+
+    def send(self, call: Call, request: Send) -> None:
+        group, target, value = self._group, request.target, request.value
+        if self._needs_departed(call, [target]):
+            return
+        id = next(self._ids) & ID_MASK
+        offer = Offer(group.id, id, call.rank, target, request.tag, value.layout, value.tree_spec)
+        self._sending[call] = offer
+        if target in self._queues:
+            return self.offered(offer, call)
+        self._mail.node.put(Post(group.epoch, [group.node_of[target]], offer))
+        self._transfer(Envelope(offer, next(self._serials), call), None)
+
+    def offered(self, offer: Offer, sender: Call | None = None) -> None:
+        self._present(Envelope(offer, next(self._serials), sender))
+
+    def receive(self, receive: Receive, request: Recv) -> None:
+        matching, key = self._matching[receive.rank], (request.tag, request.source)
+        while envelope := matching.envelope_for(key):
+            if not _fits(envelope, receive):
+                return
+            matching.release(envelope)
+            if self._match(envelope, receive):
+                return self._admit(receive.rank)
+        matching.post(receive, key)
+        if self._departures.why:
+            self._needs_departed(receive, _senders(receive, request.source))
+
+    def cancelled(self, receive: Receive) -> None:
+        """Withdraw a posted request. If it has a message, offer that to the other requests."""
+        if self._matching[receive.rank].withdraw(receive):
+            receive.end(error=receive.withdrawn_error())
+        elif envelope := receive.envelope:
+            value = envelope.value if receive.done() else None
+            spare = replace(envelope, sender=None, value=value, receive=None, spare_of=receive)
+            receive.spare = spare
+            self._present(spare)
+
+    def reclaimed(self, receive: Receive) -> None:
+        if receive.spare is not None:
+            self._matching[receive.rank].release(receive.spare)
+        receive.spare = None
+
+    def expire(self, call: Call) -> None:
+        """A matched `recv` is left to finish, since the sender's deadline bounds it."""
+        if offer := self._sending.get(call):
+            ranks = (self._group.ranks[offer.target],)
+            fault = Fault(Cause.UNRECEIVED, ranks, call.place, seconds=call.timeout)
+            self._mail.coordinator.put(Found(self._group.id, fault))
+        elif isinstance(call, Receive) and (key := self._matching[call.rank].withdraw(call)):
+            senders = _senders(call, key[1])
+            who = f"{name_all(senders)} had sent" if senders else "there was"
+            text = f"recv: {who} nothing with tag {key[0]!r} after {call.timeout:g} s."
+            call.end(error=CollectiveTimeoutError(f"{text} The group goes on.", senders))
+
+    def close(self, queue: CallQueue) -> tuple[int, ...]:
+        """A local rank is leaving. Return the transfers that it will still see through."""
+        for receive in self._matching.pop(queue.rank, Matching()).posted:
+            receive.end(error=queue.closed_error(receive.label))
+        return tuple(id for id, offer in self._receiving.items() if offer.target == queue.rank)
+
+    def departed(self, left: Left) -> None:
+        for call, offer in self._sending.items():
+            if offer.target == left.rank and offer.id not in left.receiving:
+                self._needs_departed(call, [left.rank])
+        for matching in self._matching.values():
+            for receive, (_, source) in matching.posted.items():
+                self._needs_departed(receive, _senders(receive, source))
+
+    def clear(self) -> None:
+        """The group is broken."""
+        self._matching.clear()
+        self._sending.clear()
+
+    def hold(self, envelope: Envelope) -> None:
+        self._matching[envelope.offer.target].make_room(envelope)
+        self._admit(envelope.offer.target)
+
+    def ran(self, ran: Ran, envelope: Envelope) -> None:
+        if (sender := envelope.sender) is not None:
+            envelope.sender = None
+            if ran.state == DONE:
+                self._sending.pop(sender, None)
+                sender.succeed(None, envelope.offer.layout.nbytes)
+            else:
+                self._let_go(sender)
+        if self._receiving.pop(envelope.offer.id, None) is None:
+            return
+        if ran.state == DONE:
+            self._arrived(envelope, ran.run.requests[-1].results[0])
+        else:
+            self._give_up(envelope)
+
+    def copied(self, envelope: Envelope, error: Exception | None) -> None:
+        receive, offer = envelope.receive, envelope.offer
+        assert receive is not None and receive.request is not None and envelope.value is not None
+        if error is not None:
+            self._mail.coordinator.put(Raised(self._group, [offer.target], error))
+            return self._give_up(envelope)
+        if pairs := receive.fill():
+            return self._copy(envelope, receive.request, pairs)
+        envelope.receive, receive.source = None, offer.source
+        receive.succeed(receive.request.result(), offer.layout.nbytes)
+        if receive.spare is not None:
+            self._arrived(receive.spare, envelope.value)
+
+    def _present(self, envelope: Envelope) -> None:
+        """Give an envelope to the oldest request that it fits, or else keep it."""
+        if envelope.offer.target in self._departures.why:
+            return
+        matching = self._matching[envelope.offer.target]
+        while receive := matching.receive_for(envelope):
+            if _fits(envelope, receive):
+                if self._match(envelope, receive):
+                    matching.withdraw(receive)
+                return
+            matching.withdraw(receive)
+        matching.keep(envelope)
+        if envelope.weight < _PATIENT_BYTES:
+            return self.hold(envelope)
+        seconds = min(envelope.weight, MAX_HELD_BYTES) * _PATIENCE_PER_BYTE
+        self._mail.coordinator.put_later(seconds, Hold(envelope))
+
+    def _admit(self, rank: int) -> None:
+        for envelope in self._matching[rank].admit():
+            self._transfer(envelope, Recv(self._queues[rank].context, None, 0, None))
+
+    def _match(self, envelope: Envelope, receive: Receive) -> bool:
+        """Return False if the envelope is a spare, and its first request has the message."""
+        assert isinstance(receive.request, Recv)
+        if envelope.spare_of is not None and not envelope.spare_of.surrender():
+            return False
+        envelope.receive, envelope.spare_of = receive, None
+        receive.envelope, receive.state = envelope, STARTED
+        if not envelope.coming:
+            self._transfer(envelope, receive.request)
+        elif envelope.value is not None:
+            self._arrived(envelope, envelope.value)
+        return True
+
+    def _transfer(self, envelope: Envelope, into: Recv | None) -> None:
+        """Have this node's half of the transfer run, or both halves."""
+        offer, sender, node_of = envelope.offer, envelope.sender, self._group.node_of
+        requests = [sender.request] if sender and sender.request else []
+        if sender is not None:
+            sender.state = STARTED
+        if into is not None:
+            envelope.coming, into.offered = True, (offer.layout, offer.tree_spec)
+            self._receiving[offer.id] = offer
+            requests.append(into)
+        signature = offer.source, offer.target, offer.layout.nbytes
+        nodes = tuple(sorted({node_of[offer.source], node_of[offer.target]}))
+        run = Run(self._plans, offer.id, requests, signature, nodes=nodes, envelope=envelope)
+        self._mail.node.put(run)
+
+    def _arrived(self, envelope: Envelope, value: Value) -> None:
+        """If the transfer has filled other arrays than the request's `out`, copy them there."""
+        envelope.value, offer = value, envelope.offer
+        if envelope.receive is None or (request := envelope.receive.request) is None:
+            return
+        out = None if request.results else request.out()
+        if out is None:
+            request.results = request.results or [value]
+            return self.copied(envelope, None)
+        request.results = [allocate(offer.layout, offer.tree_spec, request.context.device, out)]
+        request.results[0].blob = value.blob
+        self._copy(envelope, request, list(zip(out.arrays, value.arrays, strict=True)))
+
+    def _copy(self, envelope: Envelope, request: Request, pairs: list[tuple[Array, Array]]) -> None:
+        put = self._mail.coordinator.put
+        self._runtime.copy([(request, pairs)], lambda error: put(Copied(envelope, error)))
+
+    def _give_up(self, envelope: Envelope | None) -> None:
+        """The message will not come, either to its request or to its spare's."""
+        while envelope is not None and (receive := envelope.receive) is not None:
+            envelope.receive, envelope = None, receive.spare
+            self._let_go(receive)
+
+    def _let_go(self, call: Call) -> None:
+        call.state = WAITING
+        if self._queues[call.rank].fault is not None:
+            call.fail()
+
+    def _needs_departed(self, call: Call, ranks: Sequence[int]) -> bool:
+        if fault := self._departures.check(call, ranks):
+            self._mail.coordinator.put(Found(self._group.id, fault))
+        return fault is not None
+
+
+def _fits(envelope: Envelope, receive: Receive) -> bool:
+    """If the request's `out` does not fit the message, the request fails."""
+    try:
+        if receive.request and (out := receive.request.out()):
+            check_out(out, envelope.offer.layout)
+    except ValueError as error:
+        complaint = f"{error}. Rank {envelope.offer.source}'s message can still be received"
+        receive.end(error=receive.usage_error(complaint))
+    return not receive.done()
+
+
+def _senders(receive: Receive, source: int | None) -> list[int]:
+    others = range(receive.queue.context.size)
+    return [rank for rank in others if rank != receive.rank] if source is None else [source]

@@ -1,0 +1,168 @@
+"""One node's actors and their runtime, as the other threads see them."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from collective.actors import messages as m
+from collective.actors import process
+from collective.actors.coordinator import Coordinator
+from collective.actors.lifecycle import Lifecycle
+from collective.actors.node import Node, has_compiled_core
+from collective.actors.runtime import Runtime
+from collective.calls import report
+from collective.calls.queue import CallQueue, seconds_of
+from collective.calls.trace import trace_directory
+from collective.cluster.launch.bootstrap import BootstrapStore
+from collective.cluster.rendezvous import Rendezvous
+from collective.config import Config
+from collective.devices.base import Device
+from collective.errors import ClosedError, UsageError
+from collective.protocol.messages import Leaving
+from collective.transport.arena import Arena
+from collective.work import Work
+
+log = logging.getLogger("collective")
+
+_TICK_SECONDS = 0.05
+
+
+class _Closing(Work[None]):
+    """Is done when the runtime's thread is."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        super().__init__()
+        self._thread = thread
+
+    def _outcome(self) -> None:
+        # A thread cannot join itself.
+        with contextlib.suppress(RuntimeError):
+            self._thread.join()
+
+
+class ActorSystem:
+    """Starts the actors, and any thread may call its methods. `client_of` makes a user's client."""
+
+    def __init__(
+        self,
+        config: Config,
+        devices: Sequence[Device],
+        client_of: Callable[["ActorSystem", CallQueue], Any],
+        bootstrap: BootstrapStore | None = None,
+    ) -> None:
+        trace = trace_directory()
+        self.config, self._compiled = config, has_compiled_core()
+        may_share = (config.address or config.num_nodes > 1) and config.transport != "tcp"
+        self.arena = _open_arena() if self._compiled and may_share else None
+        self._runtime = runtime = Runtime(self._live, self._ended)
+        self._mail = runtime.mail
+        rendezvous = Rendezvous(
+            config,
+            arena=self.arena.descriptor if self.arena else None,
+            compiled=self._compiled,
+            report=lambda: [report.status(queue) for queue in self._queues()],
+            probe=self._probe,
+            bootstrap=bootstrap,
+        )
+        client = partial(client_of, self)
+        self._lifecycle = Lifecycle(runtime, rendezvous, devices, client, config.peer_timeout)
+        self._mail.lifecycle.handle = self._lifecycle.handle
+        self._mail.coordinator.handle = Coordinator(runtime, config, client, trace).handle
+        self.entered, self.closed = self._lifecycle.entered, _Closing(runtime.thread)
+        process.enrol(self)
+        runtime.thread.start()
+
+    @property
+    def clients(self) -> tuple[Any, ...]:
+        """The current epoch's clients."""
+        return tuple(self._lifecycle.clients.values())
+
+    def close(self, grace: object = None, error: BaseException | None = None) -> Work[None]:
+        """Calls in flight get `grace` seconds. With an `error` they fail at once, with its text."""
+        seconds = _seconds(grace)
+        if not self.closed.done():
+            for queue in self._lifecycle.world.values():
+                queue.leave(Leaving.CLOSED)
+            self._mail.lifecycle.put(m.Close(seconds, error))
+        return self.closed
+
+    def close_client(self, queue: CallQueue, grace: object) -> Work[None]:
+        """Close a client, and with the last of the world's clients close the node."""
+        seconds, work = _seconds(grace), Work[None]()
+        queue.leave(Leaving.CLOSED)
+        self.closed._listen(finish := work._complete)
+        work._listen(lambda: self.closed._unlisten(finish))
+        if not work.done():
+            self._mail.lifecycle.put(m.CloseClient(queue, seconds, work))
+        return work
+
+    def returned(self, device: int, error: BaseException | None) -> None:
+        """The code that used this device's clients, of whichever epoch, has returned or raised."""
+        if not self.closed.done():
+            self._mail.lifecycle.put(m.Returned(device, error))
+
+    def disown(self) -> None:
+        """End everything in a forked child, which has none of the threads."""
+        for queue in self._queues():
+            queue.disown()
+        self.entered._listeners.clear()
+        self.entered._complete(error=ClosedError("this coordinator belongs to the parent process."))
+        self.closed._listeners.clear()
+        self.closed._complete()
+
+    def _queues(self) -> list[CallQueue]:
+        world = self._lifecycle.world.values()
+        return [queue for each in world for queue in list(each.relatives.values())]
+
+    def _probe(self, member: int) -> "asyncio.Future[bool]":
+        self._mail.node.put(m.Probe(member, reply := self._runtime.loop.create_future()))
+        return reply
+
+    async def _live(self) -> None:
+        try:
+            node = Node(self._runtime, self.config, self._compiled, self.arena)
+        except Exception as error:
+            self._lifecycle.entry_error = error
+            return
+        self._mail.node.handle = node.handle
+        ticking = self._runtime.spawn(self._tick())
+        await self._lifecycle.live()
+        ticking.cancel()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for mailbox in self._mail:
+                mailbox.put_now(m.Tick())
+
+    def _ended(self) -> None:
+        if self.arena is not None:
+            self.arena.close()
+        for queue in self._queues():
+            queue.close(Leaving.CLOSED)
+            queue.announced = True
+            for call in queue.calls():
+                call.end(error=queue.closed_error(call.label))
+        process.release(self)
+        too_soon = ClosedError("the coordinator closed before the job began.")
+        self.entered._complete(error=self._lifecycle.entry_error or too_soon)
+        self.closed._complete()
+
+
+def _seconds(timeout: object) -> float | None:
+    try:
+        return None if timeout is None else seconds_of(timeout)
+    except ValueError as error:
+        raise UsageError(f"close: {error}. Nothing was closed.") from None
+
+
+def _open_arena() -> Arena | None:
+    try:
+        return Arena()
+    except OSError as error:
+        log.info("client.empty() will use ordinary memory: %s", error)
+        return None

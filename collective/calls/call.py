@@ -1,0 +1,220 @@
+"""A call: the `Work` that its maker holds, together with what the actors need to know of it."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple, Protocol
+
+from collective.calls.sites import Site, file_and_line
+from collective.errors import ClosedError, CollectiveError, UsageError
+from collective.latch import Latch
+from collective.protocol.group import Group
+from collective.protocol.messages import Leaving
+from collective.requests.request import Description, RankContext, Request
+from collective.stats import Stats
+from collective.transport.executor import DONE, RUNNING, Ticket
+from collective.work import SIGNAL_CHECK_SECONDS, Work
+
+# An awaited call this small is worth a moment of its caller's loop, at most about a millisecond,
+# because finishing it there saves three wake-ups.
+_HURRY_BYTES = 1 << 20
+_HURRY_SECONDS = 200e-6
+_HURRY_SECONDS_PER_BYTE = 0.8e-9
+# Shorter waits are the noise of scheduling, and not a straggler's doing.
+_LEAST_WAIT = 200e-6
+
+# A call's state says who may end it. These are plain strings, since an enum's members are slow.
+#
+#     NEW ──► LAUNCHED ─────────────────► ENDED
+#      │         │ mismatched               ▲
+#      └─────► WAITING ◄────► STARTED ──────┘
+#
+# A NEW call is its maker's, until an actor takes it from its mailbox.
+NEW: Final = "new"
+# The fast path has given it to the executor. Whichever thread first sees it succeed ends it.
+LAUNCHED: Final = "launched"
+# An actor holds it and nothing touches its arrays, so that actor may end it at any time.
+WAITING: Final = "waiting"
+# The node is using its arrays. The coordinator ends it once the node has let go.
+STARTED: Final = "started"
+ENDED: Final = "ended"
+
+
+class Outlets(NamedTuple):
+    """A caller's ways to the runtime's threads. A post returns False once the runtime has ended."""
+
+    to_coordinator: Callable[[Any], bool]
+    to_lifecycle: Callable[[Any], bool]
+    run_callback: Callable[[Callable[[], None]], None]
+    run_chain: Callable[[Callable[[], None]], None]
+
+
+class Owner(Protocol):
+    """What a call needs of its rank's queue."""
+
+    rank: int
+    group: Group
+    context: RankContext
+    outlets: Outlets
+    timeout: float
+    stats: Stats
+    pending: dict[int, "Call"]
+    closed: Leaving | None
+
+    def closed_error(self, label: str) -> ClosedError: ...
+
+    def failure(self, label: str) -> CollectiveError: ...
+
+    def latch(self) -> Latch: ...
+
+
+class Call(Work[Any]):
+    """A call is in its queue's `pending` from when it gets its id until `end`, the one way out.
+
+    Its `request` is `kind(context, *args)`. A call that repeats an earlier one goes without.
+    """
+
+    state = NEW
+    # A collective's id is even. Other calls count down from -2, and a call without a place has -1.
+    id = -1
+    name: str | None = None
+    sequence: int | None = None
+    request: Request | None = None
+    ticket: Ticket | None = None
+    # A collective with invalid arguments fails at once, but keeps its place in the order.
+    refusal: str | None = None
+    # Once it has succeeded, these say what it moved, and how long it waited for which rank.
+    nbytes: int | None = None
+    waited: tuple[float, int] | None = None
+
+    def __init__(
+        self, queue: Owner, method: str, kind: type[Request], args: tuple[Any, ...], site: Site
+    ) -> None:
+        self._done = False
+        self._value = self._error = None
+        self._listeners = []
+        self.queue = queue
+        self.rank = queue.rank
+        self.method = method
+        self.kind = kind
+        self.args = args
+        self.site = site
+        self.started = time.monotonic()
+        self.timeout = queue.timeout
+
+    @property
+    def label(self) -> str:
+        name = "" if self.name is None else f" {self.name!r}"
+        return f"{self.method}{name}" + ("" if self.sequence is None else f" #{self.sequence + 1}")
+
+    @property
+    def place(self) -> str:
+        return file_and_line(self.site)
+
+    def __repr__(self) -> str:
+        return f"<Work {self.label} on rank {self.rank}{', done' if self._done else ''}>"
+
+    def describe(self) -> Description:
+        if self.refusal is not None:
+            return Description(self.method, site=self.place, error=self.refusal)
+        self.request = self.request or self.kind(self.queue.context, *self.args)
+        return self.request.describe(self.place)
+
+    def end(self, value: Any = None, error: BaseException | None = None) -> None:
+        self.queue.pending.pop(self.id, None)
+        self.state, self.args = ENDED, ()
+        self.request = self.ticket = None
+        self._complete(value, error)
+
+    def succeed(self, value: Any, nbytes: int, waited: float = 0.0, latest: int = 0) -> None:
+        """End a call that has moved data, and count it. It waited for the rank `latest`."""
+        stats = self.queue.stats
+        stats.calls += 1
+        stats.bytes += nbytes
+        self.nbytes = nbytes
+        if waited > _LEAST_WAIT and latest != self.rank:
+            stats.waited_for[latest] = stats.waited_for.get(latest, 0) + waited
+            self.waited = waited, latest
+        self.end(value)
+
+    def fail(self) -> None:
+        """End the call because its group is broken, or its client has left."""
+        self.end(error=self.queue.failure(self.label))
+
+    def usage_error(self, complaint: str) -> UsageError:
+        return UsageError(f"{self.label} on rank {self.rank}: {complaint}.", [self.rank])
+
+    def _latch(self) -> Latch:
+        return self.queue.latch()
+
+    def _defer(self, callback: Callable[[], None]) -> None:
+        self.queue.outlets.run_callback(callback)
+
+
+class Control(Call):
+    """A request that the orchestrator answers, and that a broken group does not stop."""
+
+    _latch = Work._latch
+
+
+class Collective(Call):
+    """A call that takes a place in the order. With a ticket, its waiters drive the executor."""
+
+    def harvest(self, ticket: Ticket) -> bool:
+        """End a launched call whose ticket is DONE, unless another thread is already doing so."""
+        request, args = self.request, self.args
+        try:
+            if self.queue.pending.pop(self.id, None) is None:
+                return False
+            delay = ticket.delay() if time.monotonic() - self.started > _LEAST_WAIT else ()
+            if request is None:
+                self.succeed(self._value, args[0].nbytes, *delay)
+            else:
+                self.succeed(request.result(), request.nbytes, *delay)
+        except BaseException:
+            # Ctrl-C has struck. Once the call is out of `pending`, nobody else would end it.
+            if request or args:
+                self.end(request.result() if request else self._value)
+            raise
+        return True
+
+    def done(self) -> bool:
+        ticket = self.ticket
+        if ticket is not None and ticket.state() == DONE:
+            self.harvest(ticket)
+        return self._done
+
+    def wait(self, timeout: float | None = None) -> Any:
+        ticket = self.ticket
+        if ticket is not None and timeout is None:
+            while (state := ticket.wait(SIGNAL_CHECK_SECONDS)) == RUNNING:
+                pass
+            if state == DONE and self.harvest(ticket):
+                return self._value
+        return super().wait(timeout)
+
+    def _block(self, deadline: float) -> None:
+        while (ticket := self.ticket) and ticket.state() == RUNNING:
+            left = deadline - time.monotonic()
+            if ticket.wait(max(0, min(left, SIGNAL_CHECK_SECONDS))) == RUNNING and left <= 0:
+                break
+        if not self.done():
+            super()._block(deadline)
+
+    def _listen(self, listener: Callable[[], object]) -> None:
+        super()._listen(listener)
+        ticket = self.ticket
+        if ticket is not None and ticket.watch() == DONE:
+            self.harvest(ticket)
+
+    def _hurry(self) -> bool:
+        ticket, sized = self.ticket, self.request or next(iter(self.args), None)
+        if ticket is not None and sized is not None and sized.nbytes <= _HURRY_BYTES:
+            ticket.wait(_HURRY_SECONDS + sized.nbytes * _HURRY_SECONDS_PER_BYTE)
+        return self.done()
+
+
+class Interrupted(NamedTuple):
+    """A message for the coordinator: an exception, such as Ctrl-C, has left a call half made."""
+
+    call: Call
+    error: BaseException

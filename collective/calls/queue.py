@@ -1,0 +1,245 @@
+"""A rank's queue of calls in one group, where its callers' threads meet the actors."""
+
+import itertools
+import operator
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from collective.calls.call import Call, Collective, Control, Interrupted, Outlets
+from collective.calls.fast_path import FastPath
+from collective.calls.plans import PlanCache
+from collective.calls.sites import call_site
+from collective.calls.trace import Timeline
+from collective.devices.base import Device
+from collective.errors import ClosedError, CollectiveError
+from collective.latch import Latch, SleepingLatch
+from collective.protocol.fault import Fault
+from collective.protocol.group import ID_MASK, fingerprint
+from collective.protocol.messages import Leaving
+from collective.requests.request import RankContext, Request
+from collective.stats import Stats
+from collective.values.plain import plain_text
+from collective.work import Work
+
+MAX_IN_FLIGHT = 65_536
+_SEQUENCES = range(sys.maxsize)
+
+
+class CallQueue:
+    """Any thread may submit calls, and `submit` is the one way in.
+
+    A caller first shows its call, in `entering` and then in `pending`, and afterwards reads the
+    flags. The actors first set a flag and afterwards look at the calls. So however the two
+    interleave, one of them sees the other.
+
+    Attributes:
+        fast_path: It is there while the group is whole, and this is the node's only rank in it.
+        fault: Why the group is broken.
+        reforming: The rank makes no more calls in its group, but may still ask the orchestrator.
+        closed: Why the rank makes no more calls at all.
+        announced: The group has been told that the rank left, so even its chains are refused.
+        chains: The chains in flight, with their kinds.
+        resuming: The thread that is running a chain's next steps.
+        relatives: This world rank's queues in all of its groups by group id, the world's first.
+    """
+
+    def __init__(
+        self,
+        plans: PlanCache,
+        rank: int,
+        device: Device,
+        outlets: Outlets,
+        timeout: float,
+        timeline: Timeline | None,
+        relatives: "dict[int, CallQueue]",
+    ) -> None:
+        self.group = group = plans.group
+        self.rank, self.world_rank = rank, group.ranks[rank]
+        self.context = RankContext(rank, len(group.ranks), device, group.setting.reproducible)
+        self.outlets, self.timeout, self.stats = outlets, timeout, Stats()
+        self.entering: set[Call] = set()
+        self.pending: dict[int, Call] = {}
+        is_alone = device.name == "cpu" and len(group.local) == 1
+        self.fast_path = FastPath(plans) if is_alone else None
+        self.fault: Fault | None = None
+        self.reforming = self.announced = False
+        self.closed: Leaving | None = None
+        self.chains: dict[Work[Any], str] = {}
+        self.resuming: int | None = None
+        self.relatives = relatives
+        relatives[group.id] = self
+        self.plans, self._timeline = plans, timeline
+        # Each name has its first id and a counter, which can be read by what is left of it.
+        self._names: dict[str | None, tuple[int, Iterator[int]]] = {None: (0, iter(_SEQUENCES))}
+        self._other_ids = itertools.count(-2, -1)
+
+    @property
+    def left(self) -> Leaving | None:
+        """Why the rank makes no more calls in its group."""
+        return self.closed or (Leaving.REFORMING if self.reforming else None)
+
+    def submit(
+        self,
+        kind: type[Request],
+        args: tuple[Any, ...],
+        name: Any = None,
+        timeout: object = None,
+        call_type: type[Call] = Collective,
+        method: str | None = None,
+    ) -> Call:
+        """Make the call whose request is `kind(context, *args)`. Its errors are the Work's."""
+        call = call_type(self, method or kind.call, kind, args, call_site(2))
+        try:
+            # A rank that has left must not keep showing calls, or it would never be announced.
+            if self.fast_path or not self._turn_away(call):
+                self.entering.add(call)
+                if self.fast_path or not self._turn_away(call):
+                    self._enter(call, name, timeout)
+        except BaseException as error:
+            self.outlets.to_coordinator(Interrupted(call, error))
+            raise
+        finally:
+            self.entering.discard(call)
+        if self._timeline:
+            self._timeline.follow(call)
+        return call
+
+    def calls(self) -> list[Call]:
+        """Return the pending calls, oldest first, after ending the launched ones that are done."""
+        return [call for call in list(self.pending.values()) if call.refusal or not call.done()]
+
+    def counts(self) -> dict[str | None, int]:
+        """Return how many collectives the rank has made under each name."""
+        names = self._names.copy().items()
+        return {name: sys.maxsize - operator.length_hint(counter) for name, (_, counter) in names}
+
+    def family(self) -> "list[CallQueue]":
+        """Return the queues that leave with this one: for the world, the sub-groups' come first."""
+        return list(self.relatives.values())[::-1] if self.group.is_world else [self]
+
+    def close(self, why: Leaving) -> None:
+        self.fast_path = None
+        self.closed = self.closed or why
+
+    def leave(self, why: Leaving) -> None:
+        """Close the whole family, except that a rank which reforms keeps its control requests."""
+        for queue in self.family():
+            if queue is self and why is Leaving.REFORMING:
+                self.fast_path, self.reforming = None, True
+            else:
+                queue.close(why)
+
+    def disown(self) -> None:
+        """End everything in a forked child, where the calls in flight are the parent's."""
+        self.fast_path, self.closed = None, Leaving.FORKED
+        for call in list(self.pending.values()):
+            call._listeners.clear()
+            call.end(error=self.closed_error(call.label))
+        while self.chains:
+            chain, kind = self.chains.popitem()
+            chain._listeners.clear()
+            chain._complete(error=ClosedError(f"{kind}: it belongs to the parent process."))
+
+    def latch(self) -> Latch:
+        """Several local ranks would only take turns at driving the executor, so those sleep."""
+        return self.plans.latch() if self.fast_path else SleepingLatch()
+
+    def failure(self, label: str) -> CollectiveError:
+        """Return the error of a call that cannot finish.
+
+        A rank that broke the group by leaving without its calls is told only that it left.
+        """
+        fault = self.fault
+        if fault is None or (self.left and fault.ranks == (self.world_rank,) and fault.group):
+            return self.closed_error(label)
+        return fault.error(label, self.group)
+
+    def closed_error(self, label: str) -> ClosedError:
+        return ClosedError(f"{label}: the client of rank {self.rank} {self.left}.", [self.rank])
+
+    def _turn_away(self, call: Call) -> bool:
+        """End the call, before it has taken a place, if the rank or the group takes no more."""
+        if isinstance(call, Control):
+            if self.closed:
+                call.end(error=self.closed_error(call.label))
+        elif self.left and (self.announced or self.resuming != threading.get_ident()):
+            call.end(error=self.closed_error(call.label))
+        elif self.fault:
+            call.fail()
+        return call._done
+
+    def _enter(self, call: Call, name: Any, timeout: object) -> None:
+        """Number the call, check it, and pass it to the first stage that takes it."""
+        if name is not None or timeout is not None or len(self.pending) >= MAX_IN_FLIGHT:
+            self._check_options(call, name, timeout)
+        if type(call) is Collective:
+            first_id, counter = self._names.get(call.name) or self._add_name(call.name)
+            call.sequence = sequence = next(counter)
+            call.id = (first_id + 2 * sequence) & ID_MASK
+            self.pending[call.id] = call
+            if not call.refusal and (fast_path := self.fast_path) and fast_path.repeat(call):
+                return
+            self._check_arguments(call)
+            if (fast_path := self.fast_path) and fast_path.launch(call):
+                return
+            if call.refusal:
+                call._complete(error=call.usage_error(call.refusal))
+        else:
+            self._check_arguments(call)
+            if call.refusal:
+                return call.end(error=call.usage_error(call.refusal))
+            call.id = next(self._other_ids)
+            self.pending[call.id] = call
+        outlets = self.outlets
+        if not (outlets.to_lifecycle if type(call) is Control else outlets.to_coordinator)(call):
+            call.end(error=self.closed_error(call.label))
+
+    def _add_name(self, name: str | None) -> tuple[int, Iterator[int]]:
+        return self._names.setdefault(name, (fingerprint(name), iter(_SEQUENCES)))
+
+    def _check_options(self, call: Call, name: Any, timeout: object) -> None:
+        try:
+            if name is not None and not (isinstance(name, str) and len(name) <= 1024):
+                raise ValueError(
+                    f"name must be a string of up to 1,024 characters, not {name!r:.60}"
+                )
+            call.name = None if name is None else plain_text(name)
+            if timeout is not None:
+                call.timeout = seconds_of(timeout)
+            if len(self.pending) >= MAX_IN_FLIGHT and not self._make_room():
+                raise ValueError(f"{MAX_IN_FLIGHT:,} calls are in flight, which is the limit")
+        except Exception as error:
+            call.refusal = _complaint(error)
+
+    def _make_room(self) -> bool:
+        """A launched call that nobody has waited for may have ended."""
+        oldest = list(itertools.islice(self.pending.values(), 1))
+        return any(call.done() and not call.refusal for call in oldest)
+
+    def _check_arguments(self, call: Call) -> None:
+        """Whatever a check raises, a collective must keep its place."""
+        if call.refusal:
+            return
+        try:
+            request = call.kind(self.context, *call.args)
+            if not isinstance(call, Control):
+                request.event = self.context.device.record_event()
+            call.request = request
+        except Exception as error:
+            call.refusal = _complaint(error)
+
+
+def seconds_of(timeout: Any) -> float:
+    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= 0:
+        raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
+    return float(seconds)
+
+
+def _complaint(error: Exception) -> str:
+    text = str(error)[:2000].rstrip(".")
+    return text if text and isinstance(error, ValueError) else f"{type(error).__name__}: {text}"

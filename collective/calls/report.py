@@ -1,0 +1,70 @@
+"""What the ranks are doing, for `collective status` and for the error of an overdue call."""
+
+import time
+from typing import Any
+
+from collective.calls.call import Call
+from collective.calls.queue import CallQueue
+from collective.protocol.messages import Question
+from collective.requests.point_to_point import Recv, Send
+
+_MAX_CALLS = 32
+_MAX_NAMES = 256
+_MAX_LISTED = 8
+
+
+def status(queue: CallQueue) -> dict[str, Any]:
+    """Return plain data on one rank in one group."""
+    group, now, calls = queue.group, time.monotonic(), queue.calls()
+    # The names of the pending calls come first, and then the newest.
+    counts = queue.counts()
+    names = dict.fromkeys([None, *(call.name for call in calls), *reversed(counts)])
+    return {
+        "rank": queue.world_rank,
+        "group": group.id,
+        "world": group.is_world,
+        "group_ranks": group.ranks,
+        "left": queue.left and queue.left.value,
+        "broken": queue.fault and queue.fault.reason,
+        "made": [(name, counts.get(name, 0)) for name in list(names)[:_MAX_NAMES]],
+        "pending": len(calls),
+        "calls": [
+            {
+                "method": call.method,
+                "name": call.name,
+                "sequence": call.sequence,
+                "seconds": now - call.started,
+                "at": call.place,
+                "peer": _peer(call),
+            }
+            for call in calls[:_MAX_CALLS]
+        ],
+    }
+
+
+def answer(queue: CallQueue, question: Question) -> tuple[bool, str]:
+    """Return whether the rank has made the collective, and what it waits in, in any group."""
+    call = queue.pending.get(question.call)
+    if call and (request := call.request) and request.event and not request.event.reached():
+        return (
+            False,
+            f"made the call, but the work before it on {queue.context.device.name} goes on",
+        )
+    labels = dict.fromkeys(
+        f"{call.label}{'' if other is queue else ' of another group'} at {call.place}"
+        for other in queue.relatives.values()
+        for call in other.calls()[: _MAX_LISTED + 1]
+    )
+    more = ", and more" if len(labels) > _MAX_LISTED else ""
+    doing = f"waits in {', '.join(list(labels)[:_MAX_LISTED])}{more}" if labels else "is in no call"
+    return queue.counts().get(question.name, 0) > question.sequence, doing
+
+
+def _peer(call: Call) -> int | None:
+    """Return the world rank at the other end of a `send`, or of a `recv` that names one."""
+    request, ranks = call.request, call.queue.group.ranks
+    if isinstance(request, Send):
+        return ranks[request.target]
+    if isinstance(request, Recv) and request.source is not None:
+        return ranks[request.source]
+    return None

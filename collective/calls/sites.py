@@ -1,0 +1,36 @@
+"""Where in the user's program a call was made."""
+
+import functools
+import os
+import sys
+from types import CodeType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = f"-packages{os.sep}torch{os.sep}"
+_DECORATORS = tuple(f"{os.sep}{name}.py" for name in ("typing_extensions", "warnings"))
+
+# A site is an offset into a function's code. Finding its line is left until an error needs it.
+Site = tuple[CodeType, int]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_library(filename: str) -> bool:
+    return filename.startswith(_PACKAGE) or _TORCH in filename or filename.endswith(_DECORATORS)
+
+
+def call_site(depth: int) -> Site:
+    """Return the innermost frame of the user's. `depth` frames above the caller are ours."""
+    try:
+        frame = sys._getframe(depth + 1)
+    except ValueError:
+        # No Python code made the call, as when it is a thread's target.
+        frame = sys._getframe(1)
+    while _is_library((code := frame.f_code).co_filename) and frame.f_back:
+        frame = frame.f_back
+    return code, frame.f_lasti
+
+
+def file_and_line(site: Site) -> str:
+    code, offset = site
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return f"{os.path.basename(code.co_filename)}:{next(lines, None) or code.co_firstlineno}"

@@ -1,0 +1,77 @@
+"""Deadlines and silence: nothing waits for ever, and a time-out names who was missing."""
+
+from collections.abc import Mapping, Sequence
+
+from collective.protocol.call import CallView
+from collective.protocol.fault import Cause, Fault
+from collective.protocol.group import Group
+from collective.protocol.messages import Answer, Question
+
+_ANSWER_SECONDS = 0.4
+# A peer counts as silent only if it still is this much later. This process may itself have been
+# stopped, and not yet have read what came meanwhile.
+_CONFIRM_SECONDS = 0.3
+
+
+class Deadlines:
+    """Finds out whom one group's overdue collective waits for, by asking every node."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._call: CallView | None = None
+        self._asked_at = 0.0
+        self._answers: dict[int, tuple[bool, str]] = {}
+
+    def review(self, now: float, overdue: Sequence[CallView]) -> Question | Fault | None:
+        """Return a question for all of the group's nodes, or the verdict, or None while it waits.
+
+        `overdue` lists the local collectives that are past their deadlines. If the one in question
+        has ended after all, nobody is blamed.
+        """
+        call, size = self._call, len(self._group.ranks)
+        if call is not None and call in overdue:
+            complete = len(self._answers) == size or now >= self._asked_at + _ANSWER_SECONDS
+            return self._verdict(call) if complete else None
+        self._call = call = next(iter(overdue), None)
+        self._asked_at, self._answers = now, {}
+        return Question(self._group.id, call.id, call.name, call.sequence or 0) if call else None
+
+    def hear(self, answer: Answer) -> bool:
+        """Return whether every rank has now been heard, so that `review` has a verdict."""
+        if self._call is not None and self._call.id == answer.call:
+            self._answers.update(answer.by_rank)
+        return len(self._answers) == len(self._group.ranks)
+
+    def _verdict(self, call: CallView) -> Fault:
+        """A rank whose node does not answer counts as absent."""
+        group = self._group
+        states = {
+            world: self._answers.get(rank, (False, "does not answer"))
+            for rank, world in enumerate(group.ranks)
+        }
+        subject = call.label + ("" if group.is_world else " of a sub-group")
+        if absent := tuple(world for world, (made, _) in states.items() if not made):
+            details = tuple((world, doing) for world, (_, doing) in states.items())
+            return Fault(Cause.ABSENT, absent, subject, seconds=call.timeout, details=details)
+        return Fault(Cause.UNFINISHED, (), subject, seconds=call.timeout, group=group.id)
+
+
+class Silence:
+    """Finds the peers that have sent nothing, not even a heartbeat, for `timeout` seconds."""
+
+    def __init__(self, timeout: float, num_nodes: int) -> None:
+        self.timeout = timeout
+        self.heartbeat = min(timeout / 4, max(0.5, num_nodes / 32))
+        self._doubted_since: float | None = None
+
+    def review(self, now: float, last_heard: Mapping[int, float]) -> list[int]:
+        """Return the nodes that are to count as lost."""
+        if now - min(last_heard.values(), default=now) <= self.timeout:
+            self._doubted_since = None
+        elif self._doubted_since is None:
+            self._doubted_since = now
+        elif now - self._doubted_since >= _CONFIRM_SECONDS:
+            # Nodes that were cut off together were last heard up to a heartbeat apart.
+            least = self.timeout - self.heartbeat
+            return sorted(node for node, then in last_heard.items() if now - then > least)
+        return []

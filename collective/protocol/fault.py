@@ -1,0 +1,97 @@
+"""A fault says why a group is broken. Its `Cause` steers control, and its text is made last."""
+
+from enum import IntEnum, auto
+
+from collective.errors import (
+    CollectiveError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+    name_all,
+    printable,
+)
+from collective.protocol.group import Group
+from collective.transport.codec import Message
+
+_MAX_DETAILS = 16
+
+
+class Cause(IntEnum):
+    RAISED = auto()
+    RAISED_MISMATCH = auto()
+    LOST = auto()
+    SILENT = auto()
+    MALFORMED = auto()
+    LEFT_WHILE_NEEDED = auto()
+    LEFT_WITH_CALLS = auto()
+    ABSENT = auto()
+    UNFINISHED = auto()
+    UNRECEIVED = auto()
+    ENDED = auto()
+
+
+_TIMEOUTS = Cause.ABSENT, Cause.UNFINISHED, Cause.UNRECEIVED
+_REASONS = {
+    Cause.RAISED: "raised {subject}",
+    Cause.RAISED_MISMATCH: "raised {subject}",
+    Cause.LOST: "({subject}) was lost: {how}",
+    Cause.SILENT: "({subject}) went silent for {seconds:g} s: stopped, or cut off",
+    Cause.MALFORMED: "({subject}) sent a message that makes no sense",
+    Cause.LEFT_WHILE_NEEDED: "{how} while {subject} needed it",
+    Cause.LEFT_WITH_CALLS: "{how} with calls in flight",
+    Cause.ABSENT: "had not called {subject} within the timeout of {seconds:g} s",
+    Cause.UNFINISHED: "every rank had called {subject}, but it had not finished within the "
+    "timeout of {seconds:g} s",
+    Cause.UNRECEIVED: "had not received a send at {subject} after {seconds:g} s",
+    Cause.ENDED: "the group has closed",
+}
+
+
+class Fault(Message, frozen=True):
+    """A fault travels between nodes, so it counts in world ranks.
+
+    With a `group` it breaks that one alone, and otherwise all that hold one of its `ranks`.
+    `subject`, `how` and `seconds` fill in its text, and `details` has a line for some ranks.
+    """
+
+    cause: Cause
+    ranks: tuple[int, ...] = ()
+    subject: str = ""
+    how: str = ""
+    seconds: float = 0.0
+    group: int | None = None
+    details: tuple[tuple[int, str], ...] = ()
+
+    @classmethod
+    def raised(cls, ranks: tuple[int, ...], error: BaseException) -> "Fault":
+        try:
+            text = str(error)[:2000]
+        except Exception:
+            text = ""
+        cause = Cause.RAISED_MISMATCH if isinstance(error, MismatchError) else Cause.RAISED
+        return cls(cause, ranks, type(error).__name__ + (text and f": {text}"))
+
+    @property
+    def reason(self) -> str:
+        """What the ranks did, or a whole clause if there are none."""
+        return _REASONS[self.cause].format(subject=self.subject, how=self.how, seconds=self.seconds)
+
+    def breaks(self, group: Group) -> bool:
+        if self.group is not None:
+            return self.group == group.id
+        return not set(self.ranks).isdisjoint(group.ranks)
+
+    def error(self, label: str, group: Group) -> CollectiveError:
+        """Return the error of the call `label`, with the ranks numbered as in its group."""
+        numbers = {world: rank for rank, world in enumerate(group.ranks)}
+        at_fault = [numbers[world] for world in self.ranks if world in numbers]
+        who = f"{name_all(at_fault)} " if at_fault else ""
+        sides: dict[str, list[int]] = {}
+        for world, line in self.details:
+            if world in numbers:
+                sides.setdefault(printable(line), []).append(numbers[world])
+        lines = [f"{label}: {who}{printable(self.reason)}"]
+        lines += [f"  {name_all(side)}: {line}" for line, side in sides.items()][:_MAX_DETAILS]
+        lines.append("The group is broken. Its survivors can go on after reform().")
+        kind = CollectiveTimeoutError if self.cause in _TIMEOUTS else PeerLostError
+        return kind("\n".join(lines), at_fault)

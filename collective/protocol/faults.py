@@ -1,0 +1,105 @@
+"""Which groups a fault breaks, and how every node comes to name the same cause.
+
+A node passes a fault on before it acts on it. On each connection the first cause therefore travels
+ahead of its effects, such as a neighbour that gives up next.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from collective.protocol.fault import Fault
+from collective.protocol.group import Group
+
+
+class Tell(NamedTuple):
+    nodes: Collection[int]
+    fault: Fault
+
+
+class Break(NamedTuple):
+    group: int
+    fault: Fault
+
+
+class Blame(NamedTuple):
+    """These world ranks are at fault, so `reform()` waits for them only briefly."""
+
+    epoch: int
+    ranks: Collection[int]
+
+
+class Suspect(NamedTuple):
+    """Tell the orchestrator that the next epoch need not wait for this node."""
+
+    epoch: int
+    node: int
+    unreachable: bool
+
+
+Effect = Tell | Break | Blame | Suspect
+
+
+class Faults:
+    """One epoch's faults, as one node knows them."""
+
+    def __init__(self, world: Group) -> None:
+        self._world = world
+        self._healthy: dict[int, Group] = {}
+        # Each of these has put at least one more rank at fault.
+        self.history: list[Fault] = []
+        self._at_fault: set[int] = set()
+        self._closed: set[int] = set()
+        # These nodes have ranks at fault, and all of their other ranks have closed.
+        self.suspects: set[int] = set()
+
+    def add(self, group: Group) -> list[Effect]:
+        """A group has been formed. It may hold a rank that has already failed."""
+        for fault in self.history:
+            if fault.breaks(group):
+                return [Break(group.id, fault)]
+        self._healthy[group.id] = group
+        return []
+
+    def remove(self, group: Group) -> None:
+        self._healthy.pop(group.id, None)
+
+    def declare(self, fault: Fault) -> list[Effect]:
+        """This node has found a fault. Even a lost node is told, since it may wake."""
+        return [Tell(self._concerned(fault), fault), *self._apply(fault)]
+
+    def hear(self, node: int, fault: Fault) -> list[Effect]:
+        """Another node has told of a fault. It is passed on if it breaks a group here."""
+        others = set(self._concerned(fault)) - {node}
+        effects = self._apply(fault)
+        is_news = any(isinstance(effect, Break) for effect in effects)
+        return [Tell(others, fault), *effects] if is_news else effects
+
+    def close(self, rank: int) -> list[Effect]:
+        """A world rank has closed."""
+        self._closed.add(rank)
+        return self._review(self._world.node_of[rank]) if self._at_fault else []
+
+    def _concerned(self, fault: Fault) -> Collection[int]:
+        group = None if fault.group is None else self._healthy.get(fault.group)
+        return (group or self._world).peers
+
+    def _apply(self, fault: Fault) -> list[Effect]:
+        effects: list[Effect] = []
+        if fault.group is None and not self._at_fault.issuperset(fault.ranks):
+            self.history.append(fault)
+            self._at_fault.update(fault.ranks)
+            effects.append(Blame(self._world.epoch, fault.ranks))
+            for node in {self._world.node_of[rank] for rank in fault.ranks}:
+                effects += self._review(node)
+        for group in [group for group in self._healthy.values() if fault.breaks(group)]:
+            self.remove(group)
+            effects.append(Break(group.id, fault))
+        return effects
+
+    def _review(self, node: int) -> list[Effect]:
+        ranks = set(self._world.ranks_on(node))
+        is_spent = ranks & self._at_fault and ranks <= self._at_fault | self._closed
+        if not is_spent or node == self._world.node or node in self.suspects:
+            return []
+        self.suspects.add(node)
+        return [Suspect(self._world.epoch, node, unreachable=False)]

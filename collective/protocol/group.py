@@ -1,0 +1,89 @@
+"""A group of ranks: the facts that never change once it has been formed."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from collective.cluster.rendezvous import Formation
+from collective.config import Config
+from collective.planning.topology import Topology
+from collective.planning.tuning import Setting
+from collective.transport.codec import encode
+from collective.transport.executor import group_id
+
+ID_MASK = (1 << 63) - 1
+
+
+def fingerprint(*parts: object) -> int:
+    """Return an even 63-bit number that is the same for the same plain data on every node."""
+    digest = hashlib.blake2b(encode(parts), digest_size=8).digest()
+    return int.from_bytes(digest) & ID_MASK & ~1
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A group, as the node with the rank `node` in `epoch` sees it.
+
+    `ranks` and `devices` give the world rank and the device of each of the group's ranks.
+    """
+
+    id: int
+    epoch: int
+    node: int
+    ranks: tuple[int, ...]
+    devices: tuple[str, ...]
+    setting: Setting
+    is_world: bool = True
+
+    @classmethod
+    def world(cls, formation: Formation, config: Config) -> "Group":
+        """Return the group of all of an epoch's ranks."""
+        members, epoch = formation.members, formation.epoch
+        hosts = [member.host for member in members]
+        node_of = tuple(node for node, member in enumerate(members) for _ in member.devices)
+        devices = tuple(name for member in members for name in member.devices)
+        setting = Setting(
+            Topology(node_of, tuple(hosts.index(hosts[node]) for node in node_of)),
+            config.local_strategy,
+            config.global_strategy,
+            config.reproducible,
+            shared_memory=config.transport != "tcp" and all(each.compiled for each in members),
+            gpus=set(devices) != {"cpu"},
+        )
+        id = group_id(epoch, fingerprint(formation.key))
+        return cls(id, epoch, formation.node_rank, tuple(range(len(devices))), devices, setting)
+
+    def subgroup(self, call: int, color: object, ranks: Sequence[int]) -> "Group":
+        """Return the group that the `split` with the id `call` makes of these ranks."""
+        devices = tuple(self.devices[rank] for rank in ranks)
+        topology = self.setting.topology.subset(ranks)
+        return replace(
+            self,
+            id=group_id(self.epoch, fingerprint(self.id, call, color)),
+            ranks=tuple(self.ranks[rank] for rank in ranks),
+            devices=devices,
+            setting=self.setting._replace(topology=topology, gpus=set(devices) != {"cpu"}),
+            is_world=False,
+        )
+
+    @property
+    def node_of(self) -> tuple[int, ...]:
+        return self.setting.topology.node_of
+
+    @cached_property
+    def nodes(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.node_of)))
+
+    @cached_property
+    def peers(self) -> tuple[int, ...]:
+        """The group's other nodes."""
+        return tuple(node for node in self.nodes if node != self.node)
+
+    @cached_property
+    def local(self) -> tuple[int, ...]:
+        """The ranks on this node."""
+        return self.ranks_on(self.node)
+
+    def ranks_on(self, *nodes: int) -> tuple[int, ...]:
+        return tuple(rank for rank, node in enumerate(self.node_of) if node in nodes)

@@ -1,0 +1,93 @@
+"""The control messages between two nodes. msgspec validates each on arrival."""
+
+from enum import StrEnum
+
+from collective.protocol.fault import Fault
+from collective.requests.point_to_point import Tag
+from collective.requests.request import Description
+from collective.transport.codec import Message
+from collective.values.tree import Layout, TreeSpec
+
+
+class Leaving(StrEnum):
+    """Why a rank makes no more calls in its group, in words that follow "the client"."""
+
+    CLOSED = "closed"
+    REFORMING = "called reform()"
+    REFORMED = "went on to the next epoch"
+    LEFT_OUT = "was left out of the next epoch"
+    FORKED = "belongs to the process that this one was forked from"
+
+
+class Descriptions(Message, frozen=True):
+    """A node's ranks describe a collective, in the order in which they made it."""
+
+    group: int
+    call: int
+    by_rank: dict[int, Description]
+
+
+class Offer(Message, frozen=True):
+    """A `send` has been made, and its half of the transfer `id` has started."""
+
+    group: int
+    id: int
+    source: int
+    target: int
+    tag: Tag
+    layout: Layout
+    tree_spec: TreeSpec
+
+
+class Question(Message, frozen=True):
+    """A collective is overdue. Which ranks have made it?"""
+
+    group: int
+    call: int
+    name: str | None
+    sequence: int
+
+
+class Answer(Message, frozen=True):
+    """For each of a node's ranks: whether it has made the call, and what it is doing."""
+
+    group: int
+    call: int
+    by_rank: dict[int, tuple[bool, str]]
+
+
+class Left(Message, frozen=True):
+    """A rank makes no more calls.
+
+    `counts` says how many collectives it made under each name, and `receiving` lists the transfers
+    to it that it will still see through.
+    """
+
+    group: int
+    rank: int
+    why: Leaving
+    counts: tuple[tuple[str | None, int], ...] = ()
+    receiving: tuple[int, ...] = ()
+
+
+class Bye(Message, frozen=True):
+    """The sender is about to end the connection, and that will be no fault."""
+
+
+class Ping(Message, frozen=True):
+    """The sender wants to keep the connection for the next epoch, if it still works."""
+
+
+class Pong(Message, frozen=True):
+    """The reply to a `Ping`."""
+
+
+GroupMessage = Descriptions | Offer | Question | Answer | Left
+PeerMessage = GroupMessage | Fault | Bye
+
+
+class Packet(Message, frozen=True):
+    """A message with its sender's epoch, since a connection outlives epochs."""
+
+    epoch: int
+    content: PeerMessage | Ping | Pong
