@@ -21,7 +21,7 @@ from collective.errors import (
 from collective.transport.channel import Channel
 from collective.transport.codec import ProtocolError, decode, encode
 
-log = logging.getLogger("collective.cluster.orchestrator")
+log = logging.getLogger("collective.orchestrator")
 
 _PING_SECONDS = 0.5
 # An orchestrator whose host node is already lost may be silent for only this long.

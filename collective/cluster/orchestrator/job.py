@@ -13,7 +13,7 @@ from collective.errors import UsageError, printable
 from collective.transport.channel import Channel
 from collective.transport.codec import ProtocolError, encode
 
-log = logging.getLogger("collective.cluster.orchestrator")
+log = logging.getLogger("collective.orchestrator")
 
 _TICK = 0.05
 _MAX_WAITERS = 1 << 20

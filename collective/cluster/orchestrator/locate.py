@@ -15,7 +15,7 @@ from collective.transport.handshake import Purpose
 from collective.transport.sockets import explain
 from collective.transport.waiting import patience
 
-log = logging.getLogger("collective.cluster.orchestrator")
+log = logging.getLogger("collective.orchestrator")
 
 # Something that holds the port for this long without a greeting is taken for another service.
 FOREIGN_SECONDS = 5.0

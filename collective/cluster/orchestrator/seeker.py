@@ -14,7 +14,7 @@ from collective.errors import ConfigError
 from collective.transport import sockets
 from collective.transport.channel import Channel, SocketChannel
 
-log = logging.getLogger("collective.cluster.orchestrator")
+log = logging.getLogger("collective.orchestrator")
 
 
 class Seeker:

@@ -15,7 +15,7 @@ from collective.transport.channel import MAX_ATTACHMENT, Channel, LocalChannel, 
 from collective.transport.codec import ProtocolError, encode
 from collective.transport.waiting import Tasks, patience
 
-log = logging.getLogger("collective.cluster.orchestrator")
+log = logging.getLogger("collective.orchestrator")
 
 REPORT_SECONDS = 1.0
 LINGER_SECONDS = 2.0
