@@ -89,7 +89,8 @@ class Communicator:
         seconds, latest = (run.started - last, run.latest) if run.descriptions else ran[2:]
         for call, request in zip(run.calls, run.requests, strict=False):
             call.state = WAITING
-            call.succeed(request.result(), request.nbytes, last - call.started + seconds, latest)
+            call.count_wait(last - call.started + seconds, latest)
+            call.end(request.result(), nbytes=request.nbytes)
 
     def hear(self, node: int, message: GroupMessage) -> None:
         match message:

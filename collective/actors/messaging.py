@@ -20,7 +20,7 @@ from collective.devices.base import Array
 from collective.errors import CollectiveTimeoutError, name_all
 from collective.protocol.departures import Departures
 from collective.protocol.fault import Cause, Fault
-from collective.protocol.group import ID_MASK, fingerprint
+from collective.protocol.group import fingerprint
 from collective.protocol.messages import Left, Offer
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Request, check_out
@@ -57,7 +57,7 @@ class Messaging:
         group, target, value = self._group, request.target, request.value
         if self._needs_departed(call, [target]):
             return
-        id = next(self._ids) & ID_MASK
+        id = next(self._ids)
         offer = Offer(group.id, id, call.rank, target, request.tag, value.layout, value.tree_spec)
         self._sending[call] = offer
         if target in self._queues:
@@ -135,7 +135,7 @@ class Messaging:
             envelope.sender = None
             if ran.state == DONE:
                 self._sending.pop(sender, None)
-                sender.succeed(None, envelope.offer.layout.nbytes)
+                sender.end(nbytes=envelope.offer.layout.nbytes)
             else:
                 self._let_go(sender)
         if self._receiving.pop(envelope.offer.id, None) is None:
@@ -154,7 +154,7 @@ class Messaging:
         if pairs := receive.fill():
             return self._copy(envelope, receive.request, pairs)
         envelope.receive, receive.source = None, offer.source
-        receive.succeed(receive.request.result(), offer.layout.nbytes)
+        receive.end(receive.request.result(), nbytes=offer.layout.nbytes)
         if receive.spare is not None:
             self._arrived(receive.spare, envelope.value)
 

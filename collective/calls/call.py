@@ -70,21 +70,20 @@ class Owner(Protocol):
 class Call(Work[Any]):
     """A call is in its queue's `pending` from when it gets its id until `end`, the one way out.
 
-    Its `request` is `kind(context, *args)`. A call that repeats an earlier one goes without.
+    Attributes:
+        id: A collective's is even. Other calls count down from -2, and one that took no place
+            has -1.
+        request: It is `kind(context, *args)`. A call that repeats an earlier one goes without.
+        refusal: Why its arguments are invalid. Such a collective fails at once, but keeps its
+            place in the order.
+        nbytes: How much it has moved, once it has succeeded.
+        waited: For how many seconds it waited, and for which rank.
     """
 
-    state = NEW
-    # A collective's id is even. Other calls count down from -2, and a call without a place has -1.
-    id = -1
-    name: str | None = None
-    sequence: int | None = None
-    request: Request | None = None
-    ticket: Ticket | None = None
-    # A collective with invalid arguments fails at once, but keeps its place in the order.
-    refusal: str | None = None
-    # Once it has succeeded, these say what it moved, and how long it waited for which rank.
-    nbytes: int | None = None
-    waited: tuple[float, int] | None = None
+    __slots__ = (
+        "args", "id", "kind", "method", "name", "nbytes", "queue", "rank", "refusal", "request",
+        "sequence", "site", "started", "state", "ticket", "timeout", "waited",
+    )  # fmt: skip
 
     def __init__(
         self, queue: Owner, method: str, kind: type[Request], args: tuple[Any, ...], site: Site
@@ -100,6 +99,15 @@ class Call(Work[Any]):
         self.site = site
         self.started = time.monotonic()
         self.timeout = queue.timeout
+        self.state: str = NEW
+        self.id = -1
+        self.name: str | None = None
+        self.sequence: int | None = None
+        self.request: Request | None = None
+        self.ticket: Ticket | None = None
+        self.refusal: str | None = None
+        self.nbytes: int | None = None
+        self.waited: tuple[float, int] | None = None
 
     @property
     def label(self) -> str:
@@ -119,22 +127,25 @@ class Call(Work[Any]):
         self.request = self.request or self.kind(self.queue.context, *self.args)
         return self.request.describe(self.place)
 
-    def end(self, value: Any = None, error: BaseException | None = None) -> None:
-        self.queue.pending.pop(self.id, None)
+    def end(
+        self, value: Any = None, error: BaseException | None = None, nbytes: int | None = None
+    ) -> None:
+        """With `nbytes`, the call has moved that much data, and counts in the rank's stats."""
+        queue = self.queue
+        if nbytes is not None:
+            queue.stats.calls += 1
+            queue.stats.bytes += nbytes
+            self.nbytes = nbytes
+        queue.pending.pop(self.id, None)
         self.state, self.args = ENDED, ()
         self.request = self.ticket = None
         self._complete(value, error)
 
-    def succeed(self, value: Any, nbytes: int, waited: float = 0.0, latest: int = 0) -> None:
-        """End a call that has moved data, and count it. It waited for the rank `latest`."""
-        stats = self.queue.stats
-        stats.calls += 1
-        stats.bytes += nbytes
-        self.nbytes = nbytes
-        if waited > _LEAST_WAIT and latest != self.rank:
-            stats.waited_for[latest] = stats.waited_for.get(latest, 0) + waited
-            self.waited = waited, latest
-        self.end(value)
+    def count_wait(self, seconds: float, rank: int) -> None:
+        """The call has waited this long for that rank to make it too."""
+        if seconds > _LEAST_WAIT and rank != self.rank:
+            self.waited, waited_for = (seconds, rank), self.queue.stats.waited_for
+            waited_for[rank] = waited_for.get(rank, 0) + seconds
 
     def fail(self) -> None:
         """End the call because its group is broken, or its client has left."""
@@ -159,17 +170,20 @@ class Control(Call):
 class Collective(Call):
     """A call that takes a place in the order. With a ticket, its waiters drive the executor."""
 
+    __slots__ = ()
+
     def harvest(self, ticket: Ticket) -> bool:
         """End a launched call whose ticket is DONE, unless another thread is already doing so."""
         request, args = self.request, self.args
         try:
             if self.queue.pending.pop(self.id, None) is None:
                 return False
-            delay = ticket.delay() if time.monotonic() - self.started > _LEAST_WAIT else ()
+            if time.monotonic() - self.started > _LEAST_WAIT:
+                self.count_wait(*ticket.delay())
             if request is None:
-                self.succeed(self._value, args[0].nbytes, *delay)
+                self.end(self._value, None, args[0].nbytes)
             else:
-                self.succeed(request.result(), request.nbytes, *delay)
+                self.end(request.result(), None, request.nbytes)
         except BaseException:
             # Ctrl-C has struck. Once the call is out of `pending`, nobody else would end it.
             if request or args:

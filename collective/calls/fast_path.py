@@ -5,7 +5,7 @@ No other thread then has to wake. Whatever it declines goes on to the coordinato
 """
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -20,16 +20,9 @@ _MAX_REPEATS = 1024
 _MAX_RANKS_TO_PLAN = 32
 
 
-class _Repeat(NamedTuple):
-    """All that it takes to repeat a collective from one NumPy array to another.
-
-    `shape` is None where this rank gets no result. `in_place` lets the two be the same memory.
-    """
-
-    plan: Plan
-    shape: tuple[int, ...] | None
-    dtype: np.dtype[Any]
-    in_place: bool
+# Repeating a collective from one NumPy array to another takes its plan, the result's shape (or None
+# where this rank gets none) and dtype, and whether the two arrays may be the same memory.
+_Repeat = tuple[Plan, tuple[int, ...] | None, np.dtype[Any], bool]
 
 
 class FastPath:
@@ -54,10 +47,10 @@ class FastPath:
         if not in_place and np.may_share_memory(x, target):
             return False
         call.state, call._value = LAUNCHED, None if shape is None else target
-        call.ticket = plan.submit_pair(call.id, x, target, self._divisor, call.rank)
-        if call.ticket is None and call.state is LAUNCHED:
+        call.ticket = ticket = plan.submit_pair(call.id, x, target, self._divisor, call.rank)
+        if ticket is None:
             call.state = NEW
-        return call.state is not NEW
+        return ticket is not None
 
     def launch(self, call: Collective) -> bool:
         """Launch a checked call, if it can assume its signature and needs no staging copies."""
@@ -82,7 +75,7 @@ class FastPath:
             shape = result.shape if results else None
             # A term that counts only by its truth may be unhashable.
             with contextlib.suppress(TypeError):
-                self._repeats[likeness] = _Repeat(plan, shape, result.dtype, request.shift() == 0)
+                self._repeats[likeness] = plan, shape, result.dtype, request.shift() == 0
         call.state, buffers = LAUNCHED, [staging.inputs, staging.outputs]
         call.ticket = plan.submit(call.id, buffers, (), self._divisor, None, call.rank)
         return True
@@ -91,14 +84,17 @@ class FastPath:
 def _likeness(call: Collective) -> object:
     """Return what two calls with the arguments `(x, *terms, out)` share if their checks are alike.
 
-    The terms' types count, because `True` and `1.0` equal the rank 1 but are refused as one.
+    `True` and `1.0` equal the rank 1 but are refused as one, so a term's type counts too. It is
+    enough to look at the first and the last, because no call has a number between them.
     """
     args = call.args
     if not args or type(x := args[0]) is not ndarray:
         return None
-    out, terms = args[-1], args[1:-1]
+    out = args[-1]
     if out is x or out is None:
-        return call.kind, x.dtype, x.shape, out is x, terms, *map(type, terms)
-    if type(out) is ndarray:
-        return call.kind, x.dtype, x.shape, (out.dtype, out.shape), terms, *map(type, terms)
-    return None
+        into: object = out is x
+    elif type(out) is ndarray:
+        into = out.dtype, out.shape
+    else:
+        return None
+    return call.kind, x.dtype, x.shape, into, args[1:-1], type(args[1]), type(args[-2])

@@ -18,7 +18,7 @@ from collective.devices.base import Device
 from collective.errors import ClosedError, CollectiveError
 from collective.latch import Latch, SleepingLatch
 from collective.protocol.fault import Fault
-from collective.protocol.group import ID_MASK, fingerprint
+from collective.protocol.group import fingerprint
 from collective.protocol.messages import Leaving
 from collective.requests.request import RankContext, Request
 from collective.stats import Stats
@@ -179,7 +179,7 @@ class CallQueue:
         if type(call) is Collective:
             first_id, counter = self._names.get(call.name) or self._add_name(call.name)
             call.sequence = sequence = next(counter)
-            call.id = (first_id + 2 * sequence) & ID_MASK
+            call.id = first_id + 2 * sequence
             self.pending[call.id] = call
             if not call.refusal and (fast_path := self.fast_path) and fast_path.repeat(call):
                 return

@@ -12,13 +12,14 @@ from collective.planning.tuning import Setting
 from collective.transport.codec import encode
 from collective.transport.executor import group_id
 
-ID_MASK = (1 << 63) - 1
-
 
 def fingerprint(*parts: object) -> int:
-    """Return an even 63-bit number that is the same for the same plain data on every node."""
+    """Return a number that is the same for the same plain data on every node.
+
+    It is even and has 62 bits, so the ids of calls can count up from it and stay below 2**63.
+    """
     digest = hashlib.blake2b(encode(parts), digest_size=8).digest()
-    return int.from_bytes(digest) & ID_MASK & ~1
+    return int.from_bytes(digest) >> 3 << 1
 
 
 @dataclass(frozen=True, eq=False)
