@@ -43,7 +43,7 @@ def steps(judge: collective.Client, rounds: int, **options: bool) -> dict[str, f
             model(x).square().mean().backward()
             optimizer.step()
 
-        repeating(step)(2)  # DDP settles its buckets in the second
+        repeating(step)(2)  # DDP rebuilds its buckets in the second
         return Contender(repeating(step), lambda: True)
 
     contenders = {name: stepping(model) for name, model in models.items()}

@@ -32,7 +32,7 @@ class Chaos(contextlib.ExitStack):
     def start(self):
         for _ in range(3):
             self.add(num_nodes=3)
-        self.settle(0)
+        self.await_recovery(0)
 
     def add(self, **options):
         options = self.options | options | {"devices": self.random.choice([1, 1, 2])}
@@ -65,7 +65,7 @@ class Chaos(contextlib.ExitStack):
         pids = {node.pid for node in nodes}
         return [event for event in self.log if event["event"] == kind and event["pid"] in pids]
 
-    def settle(self, since):
+    def await_recovery(self, since):
         """Wait until all nodes work in one epoch. Returns when the last rank began to."""
 
         def first_steps():
@@ -83,7 +83,7 @@ class Chaos(contextlib.ExitStack):
         self.log, began = [], time.monotonic()
         for _ in range(count):
             self.add(join=True)
-        self.settle(began)
+        self.await_recovery(began)
         self.require(not self.seen("failed", self.nodes), "a join broke the group")
         self.figures["joins"] += [None] * count
 
@@ -97,7 +97,7 @@ class Chaos(contextlib.ExitStack):
         if fault == "pause":
             time.sleep(PEER_TIMEOUT / 5)
             victims[0].send_signal(signal.SIGCONT)
-            self.settle(time.monotonic())
+            self.await_recovery(time.monotonic())
             return self.require(self.epoch == epoch, "a short pause broke the group")
         if fault == "two kills":  # the second often falls within the reform
             time.sleep(self.random.uniform(0, 0.04))
@@ -106,7 +106,7 @@ class Chaos(contextlib.ExitStack):
             self.require(victims[0].wait(HANG_SECONDS) == 1, "Ctrl-C did not end it")
             self.figures["Ctrl-C: exited"].append(time.monotonic() - began)
         devices = [self.nodes.pop(victim) for victim in victims]
-        recovered = self.settle(began)
+        recovered = self.await_recovery(began)
         errors = [event for event in self.seen("failed", self.nodes) if event["epoch"] == epoch]
         self.require(len(errors) == sum(self.nodes.values()), "a survivor saw no error")
         self.require(all(e["ranks"] in ranks for e in errors), f"ranks {ranks} were not named")

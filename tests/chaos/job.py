@@ -25,7 +25,7 @@ def expect(got, wanted):
         raise AssertionError(f"wrong result: {got!r} for {wanted!r}")
 
 
-def take_step(client, step, lent):
+def take_step(client, step, shared):
     """Calls of several kinds in flight at once. Every value is exact in float32."""
     rank, size, n = client.rank, client.world_size, SIZES[step % len(SIZES)]
 
@@ -33,9 +33,9 @@ def take_step(client, step, lent):
         return RAMP[:n] + (step % 1000 + 3 * rank)
 
     everybody, root = np.stack([own(r) for r in range(size)]), step % size
-    lent[:n] = own(rank)
+    shared[:n] = own(rank)
     checks = [
-        (client.all_reduce(lent[:n], out=lent[:n]), everybody.sum(0)),
+        (client.all_reduce(shared[:n], out=shared[:n]), everybody.sum(0)),
         (client.all_reduce(own(rank), "max", name="aside"), own(size - 1)),
         (client.broadcast(own(rank) if rank == root else None, root=root), own(root)),
         (client.all_gather(own(rank)[:100]), everybody[:, :100]),
@@ -48,13 +48,13 @@ def take_step(client, step, lent):
             expect(work.wait(), wanted)
         except collective.PeerLostError as error:
             failures.append(error)
-    lent[:n] = np.nan  # a peer that still read it would get a wrong result
+    shared[:n] = np.nan  # a peer that still read it would get a wrong result
     if failures:
         raise failures[0]
 
 
 def work(client):
-    lent = client.empty(max(SIZES))
+    shared = client.empty(max(SIZES))
     state, step = (RAMP[:1000], 0) if client.epoch == 0 else (None, -1)
     while True:
         try:
@@ -62,7 +62,7 @@ def work(client):
             state, step = sync_state(client, state, step).wait()
             expect([step >= reached, *state], [True, *RAMP[:1000] + step])
             while True:
-                take_step(client, step, lent)
+                take_step(client, step, shared)
                 state, step = state + 1, step + 1
                 tell("working", client, size=client.world_size)
                 if step % STEPS_BETWEEN_LOOKS == 0 and client.joiners().wait():
