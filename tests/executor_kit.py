@@ -14,7 +14,7 @@ import pytest
 from collective.formats import FORMATS, Format
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
-from collective.transport.executor import DONE, RUNNING, SELF, Agreement
+from collective.transport.executor import DONE, RUNNING, SELF, Ballot
 from collective.transport.python_executor import PythonExecutor
 from collective.transport.python_executor.frames import HEADER_BYTES, Frame, Header
 
@@ -80,7 +80,7 @@ class Endpoint:
 
     def plan(self, program, digest=DIGEST, group=GROUP, nodes=None):
         nodes = tuple(nodes or range(self.size))
-        return self.executor.plan(program, Agreement(group, nodes, digest), self.slots)
+        return self.executor.plan(program, Ballot(group, nodes, digest), self.slots)
 
     def start(self, program, call, *buffers, latest=None, **agreement):
         buffers = [b if isinstance(b, list) else [b] for b in buffers] or [[], []]

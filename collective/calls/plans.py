@@ -6,7 +6,7 @@ from collective.planning.lowering import lower
 from collective.program import Program
 from collective.protocol.group import Group, fingerprint
 from collective.requests.request import Request, Signature
-from collective.transport.executor import Agreement, Executor, Plan
+from collective.transport.executor import Ballot, Executor, Plan
 
 _MAX_PLANS = 512
 
@@ -25,7 +25,7 @@ class PlanCache:
         self._executor, self._slots = executor, slots
         self._plans: dict[tuple[str, Signature], tuple[Program, Plan]] = {}
         # Submitting this plan votes against a call.
-        self.veto = executor.plan(Program(), Agreement(group.id, group.nodes, None), slots)
+        self.veto = executor.plan(Program(), Ballot(group.id, group.nodes, None), slots)
 
     def for_subgroup(self, group: Group) -> "PlanCache":
         return PlanCache(group, self._executor, self._slots, self.shares_memory)
@@ -49,8 +49,8 @@ class PlanCache:
             delegated = any(request.context.device.name != "cpu" for request in requests)
             flows = requests[0].flows(signature, group.setting)
             program = lower(flows, group.setting, group.node, inputs, outputs, delegated)
-            agreement = Agreement(group.id, nodes or group.nodes, fingerprint(*key))
-            planned = program, self._executor.plan(program, agreement, self._slots)
+            ballot = Ballot(group.id, nodes or group.nodes, fingerprint(*key))
+            planned = program, self._executor.plan(program, ballot, self._slots)
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             self._plans[key] = planned

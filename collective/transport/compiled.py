@@ -10,7 +10,7 @@ from functools import partial
 from collective import _core
 from collective.program import Program
 from collective.transport.connection import Connection
-from collective.transport.executor import Agreement, Listener, Plan, plan_epoch, slot_of
+from collective.transport.executor import Ballot, Listener, Plan, plan_epoch, slot_of
 
 # These are the codes of `core/engine.h`.
 _FINISHED, _MESSAGE, _LOST, _REDUCE = range(4)
@@ -49,8 +49,8 @@ class CompiledExecutor:
     def disconnect(self, slot: int) -> None:
         self._engine.command(_DISCONNECT, 0, 0, slot)
 
-    def plan(self, program: Program, agreement: Agreement, slots: Sequence[int]) -> Plan:
-        return self._engine.plan(_encode(program, agreement, slots, self._epoch))
+    def plan(self, program: Program, ballot: Ballot, slots: Sequence[int]) -> Plan:
+        return self._engine.plan(_encode(program, ballot, slots, self._epoch))
 
     def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
         self._engine.command(_RESUME, group, call, instruction, step)
@@ -84,14 +84,14 @@ class CompiledExecutor:
                 self._loop.call_soon(self._tell)
 
 
-def _encode(program: Program, agreement: Agreement, slots: Sequence[int], epoch: int) -> bytes:
+def _encode(program: Program, ballot: Ballot, slots: Sequence[int], epoch: int) -> bytes:
     """Return the words that `core/plan.c` reads."""
     places = [place for each in program.instructions for place in each.sources + each.targets]
     buffers = max([2] + [place.buffer + 1 for place in places])
     # With several clients, arithmetic rather than the connections bounds a large call.
     parallel = buffers > 2 and program.steps > 1 and not program.delegated
-    group, _, digest = agreement
-    recipients = agreement.recipients(slots)
+    group, _, digest = ballot
+    recipients = ballot.recipients(slots)
     words = [plan_epoch(group, epoch), group, digest or 0, digest is None]
     words += [len(recipients), *recipients, program.delegated, parallel, program.steps]
     words += [program.window, program.scratch_offsets[-1], buffers, len(program.instructions)]

@@ -59,7 +59,7 @@ def slot_of(node: int, slots: Sequence[int]) -> int:
     return slots[node] if 0 <= node < len(slots) else SELF
 
 
-class Agreement(NamedTuple):
+class Ballot(NamedTuple):
     """What a call's nodes vote on.
 
     `nodes` holds node ranks, in the same order on each of them. A `digest` of None makes the call
@@ -178,7 +178,7 @@ class Executor(Protocol):
         Its zero-copy descriptors are revoked, and `lost` follows. A slot that is not open is left.
         """
 
-    def plan(self, program: Program, agreement: Agreement, slots: Sequence[int]) -> Plan:
+    def plan(self, program: Program, ballot: Ballot, slots: Sequence[int]) -> Plan:
         """Prepare a program. `slots[node_rank]` is that node's slot, or SELF for this node.
 
         A slot need not be open: the calls that need it then stall until they are aborted.

@@ -12,7 +12,7 @@ import numpy as np
 from collective.latch import Latch, SleepingLatch
 from collective.program import Program
 from collective.transport.connection import Connection
-from collective.transport.executor import ABORTED, MAX_SLOTS, Agreement, Listener, Plan
+from collective.transport.executor import ABORTED, MAX_SLOTS, Ballot, Listener, Plan
 from collective.transport.python_executor.calls import Calls
 from collective.transport.python_executor.frames import MAX_MESSAGE_BYTES, Frame, Header
 from collective.transport.python_executor.plan import PythonPlan, Submission
@@ -59,8 +59,8 @@ class PythonExecutor:
         if stream := self._streams.get(slot):
             self._command(stream.close)
 
-    def plan(self, program: Program, agreement: Agreement, slots: Sequence[int]) -> Plan:
-        return PythonPlan(program, agreement, slots, self._calls.epoch, self._launch)
+    def plan(self, program: Program, ballot: Ballot, slots: Sequence[int]) -> Plan:
+        return PythonPlan(program, ballot, slots, self._calls.epoch, self._launch)
 
     def latch(self) -> Latch:
         return SleepingLatch()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from collective.numpy_kernels import supports
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
-from collective.transport.executor import MAX_SLOTS, Agreement, plan_epoch, slot_of
+from collective.transport.executor import MAX_SLOTS, Ballot, plan_epoch, slot_of
 from collective.transport.python_executor.buffers import Buffer, Bytes, apart_or_same, flat
 from collective.transport.python_executor.frames import MAX_EARLY_BYTES
 from collective.transport.python_executor.ticket import PythonTicket
@@ -38,15 +38,15 @@ class PythonPlan:
     def __init__(
         self,
         program: Program,
-        agreement: Agreement,
+        ballot: Ballot,
         slots: Sequence[int],
         epoch: int,
         launch: Callable[[Submission], None],
     ) -> None:
         self.program, self._launch = program, launch
-        self.group, self.digest = agreement.group, agreement.digest
-        self.epoch = plan_epoch(agreement.group, epoch)
-        self.recipients = agreement.recipients(slots)
+        self.group, self.digest = ballot.group, ballot.digest
+        self.epoch = plan_epoch(ballot.group, epoch)
+        self.recipients = ballot.recipients(slots)
         instructions = program.instructions
         self.slots = [slot_of(each.peer, slots) for each in instructions]
         self.successors: list[list[int]] = [[] for _ in instructions]
