@@ -1,6 +1,5 @@
 /* Copies bytes in bulk. */
-#ifndef COLLECTIVE_COPIER_H
-#define COLLECTIVE_COPIER_H
+#pragma once
 
 #include <stddef.h>
 
@@ -34,5 +33,3 @@ static inline int copier_finds_cache_near(const Copier *copier, double now) {
 void copier_copy(Copier *copier, char *to, const char *from, size_t bytes);
 
 double monotonic(void);
-
-#endif

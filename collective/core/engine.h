@@ -11,8 +11,7 @@
  *   outbound.c     writes frames to a connection.
  *   inbound.c      reads frames from a connection.
  */
-#ifndef COLLECTIVE_ENGINE_H
-#define COLLECTIVE_ENGINE_H
+#pragma once
 
 #include <pthread.h>
 
@@ -314,5 +313,3 @@ void conn_withdraw(Connection *conn, int revoke);
 /* inbound.c */
 int conn_receive(Engine *engine, Connection *conn);
 void entry_replay(Engine *engine, uint64_t group, uint64_t id);
-
-#endif

@@ -1,6 +1,5 @@
 /* A program of program.py, decoded, with the agreement that opens it. */
-#ifndef COLLECTIVE_PLAN_H
-#define COLLECTIVE_PLAN_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -69,5 +68,3 @@ static inline size_t instr_elements(const Instruction *instr, uint32_t step) {
     if (before >= instr->count) return 0;
     return instr->count - before < instr->segment ? instr->count - before : instr->segment;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The engine's Python bindings, which _core.pyi describes. */
-#ifndef COLLECTIVE_PY_H
-#define COLLECTIVE_PY_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -45,5 +44,3 @@ static inline void free_object(void *self) {
 /* Only the engine makes objects of these types. */
 #define HANDLE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
-
-#endif

@@ -1,6 +1,5 @@
 /* The CPU's arithmetic: one fused pass from n sources to m targets. */
-#ifndef COLLECTIVE_REDUCE_H
-#define COLLECTIVE_REDUCE_H
+#pragma once
 
 #include <stddef.h>
 
@@ -80,5 +79,3 @@ const char *const *reduce_instruction_sets(void);
 
 /* Uses the named one, and not the best, from now on. Returns 0 if it is not offered. */
 int reduce_select(const char *name);
-
-#endif

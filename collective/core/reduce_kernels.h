@@ -1,6 +1,5 @@
 /* The loops that reduce_run strings together, as one table for each instruction set. */
-#ifndef COLLECTIVE_REDUCE_KERNELS_H
-#define COLLECTIVE_REDUCE_KERNELS_H
+#pragma once
 
 #include "reduce.h"
 
@@ -38,6 +37,4 @@ typedef struct {
 extern const Kernels reduce_baseline;
 #ifdef __x86_64__
 extern const Kernels reduce_avx2, reduce_avx512;
-#endif
-
 #endif

@@ -1,7 +1,6 @@
 /* The thread's floating-point mode. Libraries turn on flush-to-zero behind their callers' backs;
  * the kernels need subnormals, rounding to nearest and no traps. */
-#ifndef COLLECTIVE_REDUCE_MODE_H
-#define COLLECTIVE_REDUCE_MODE_H
+#pragma once
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -48,5 +47,4 @@ static inline Mode enter_default_mode(void) {
 
 static inline void restore_mode(Mode mode) { fesetenv(&mode); }
 
-#endif
 #endif

@@ -1,6 +1,5 @@
 /* The bytes of one connection, over a TCP socket or a pair of shared rings. Nothing here blocks. */
-#ifndef COLLECTIVE_STREAM_H
-#define COLLECTIVE_STREAM_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stddef.h>
@@ -91,5 +90,3 @@ int stream_read_private(Stream *stream, struct iovec *parts, int count, uint64_t
 /* Asks the peer for a wakeup when it writes, or reads if `for_room`. Returns 0 if it just has. */
 int stream_arm(Stream *stream, int for_room);
 void stream_disarm(Stream *stream);
-
-#endif

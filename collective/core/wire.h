@@ -1,6 +1,5 @@
 /* The frames on a connection. transport/python_executor/frames.py defines the same bytes. */
-#ifndef COLLECTIVE_WIRE_H
-#define COLLECTIVE_WIRE_H
+#pragma once
 
 #include <stdint.h>
 
@@ -52,5 +51,3 @@ typedef struct {
 #define MAX_MESSAGE_BYTES (256u << 20)
 /* This bounds a segment that is sent before the agreement is known. */
 #define MAX_EARLY_BYTES (1u << 20)
-
-#endif
