@@ -1,4 +1,5 @@
 /* The kernels for any CPU: SSE2 on x86-64, NEON on aarch64. */
 #define KERNELS reduce_baseline
 #define LANES 4
+#define TARGET
 #include "reduce_loops.h"

@@ -1,5 +1,5 @@
-/* Every kernel, written once. The including file sets the instruction set, its LANES of float32,
- * and the name of the table, KERNELS. */
+/* Every kernel is written once, here. The including file defines TARGET as the attribute for its
+ * instruction set, LANES as the float32 in one of its vectors, and KERNELS as its table's name. */
 #include <string.h>
 
 #include "reduce_kernels.h"
@@ -15,17 +15,17 @@
 #define EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < (count); i++)
 #endif
 
-#define COMBINE(name, type, result)                                             \
-    static void name(void *out, const void *as, const void *bs, size_t count) { \
-        EACH(i, count) {                                                        \
-            type a = ((const type *)as)[i], b = ((const type *)bs)[i];          \
-            ((type *)out)[i] = (result);                                        \
-        }                                                                       \
+#define COMBINE(name, type, result)                                                    \
+    TARGET static void name(void *out, const void *as, const void *bs, size_t count) { \
+        EACH(i, count) {                                                               \
+            type a = ((const type *)as)[i], b = ((const type *)bs)[i];                 \
+            ((type *)out)[i] = (result);                                               \
+        }                                                                              \
     }
 
-#define CAST(from, to)                                                    \
-    static void from##_to_##to(void *out, const void *in, size_t count) { \
-        EACH(i, count) ((to *)out)[i] = (to)((const from *)in)[i];        \
+#define CAST(from, to)                                                           \
+    TARGET static void from##_to_##to(void *out, const void *in, size_t count) { \
+        EACH(i, count) ((to *)out)[i] = (to)((const from *)in)[i];               \
     }
 
 /* Booleans and integers. Unsigned arithmetic wraps, and serves the signed formats too. */
@@ -56,49 +56,49 @@ INTEGER_LOOPS(64)
 
 enum { STAGED_PRODUCTS = 128 };
 
-#define FLOAT_LOOPS(real, word, complex)                                                        \
-    /* The two choices differ only for zeros of both signs and for a NaN, and OR keeps the sign \
-     * or the NaN. */                                                                           \
-    INLINE real least_##real(real a, real b) {                                                  \
-        union { real value; word bits; } x = {a < b ? a : b}, y = {b < a ? b : a};              \
-        x.bits |= y.bits;                                                                       \
-        return x.value;                                                                         \
-    }                                                                                           \
-    COMBINE(sum_##real, real, a + b)                                                            \
-    COMBINE(prod_##real, real, a * b)                                                           \
-    COMBINE(min_##real, real, least_##real(a, b))                                               \
-    COMBINE(max_##real, real, -least_##real(-a, -b))                                            \
-    static void multiply_##real(void *out, const void *in, size_t count, double by) {           \
-        EACH(i, count) ((real *)out)[i] = ((const real *)in)[i] * (real)by;                     \
-    }                                                                                           \
-    static void divide_##real(void *out, const void *in, size_t count, double by) {             \
-        EACH(i, count) ((real *)out)[i] = ((const real *)in)[i] / (real)by;                     \
-    }                                                                                           \
-    static void sum_##complex(void *out, const void *a, const void *b, size_t count) {          \
-        sum_##real(out, a, b, 2 * count);                                                       \
-    }                                                                                           \
-    static void multiply_##complex(void *out, const void *in, size_t count, double by) {        \
-        multiply_##real(out, in, 2 * count, by);                                                \
-    }                                                                                           \
-    static void divide_##complex(void *out, const void *in, size_t count, double by) {          \
-        divide_##real(out, in, 2 * count, by);                                                  \
-    }                                                                                           \
-    /* The products pass through memory, because GCC fuses a complex multiplication that it     \
-     * recognises even with contraction off. */                                                 \
-    static void prod_##complex(void *out, const void *as, const void *bs, size_t count) {       \
-        real left[2 * STAGED_PRODUCTS], right[2 * STAGED_PRODUCTS];                             \
-        for (size_t done = 0; done < count; done += STAGED_PRODUCTS) {                          \
-            size_t n = count - done < STAGED_PRODUCTS ? count - done : STAGED_PRODUCTS;         \
-            const real *a = (const real *)as + 2 * done, *b = (const real *)bs + 2 * done;      \
-            EACH(i, n) {                                                                        \
-                left[2 * i] = a[2 * i] * b[2 * i];                                              \
-                left[2 * i + 1] = a[2 * i] * b[2 * i + 1];                                      \
-                right[2 * i] = -(a[2 * i + 1] * b[2 * i + 1]);                                  \
-                right[2 * i + 1] = a[2 * i + 1] * b[2 * i];                                     \
-            }                                                                                   \
-            __asm__ volatile("" : : "r"(left), "r"(right) : "memory");                          \
-            sum_##real((real *)out + 2 * done, left, right, 2 * n);                             \
-        }                                                                                       \
+#define FLOAT_LOOPS(real, word, complex)                                                         \
+    /* The two choices differ only for zeros of both signs and for a NaN, and OR keeps the sign  \
+     * or the NaN. */                                                                            \
+    INLINE real least_##real(real a, real b) {                                                   \
+        union { real value; word bits; } x = {a < b ? a : b}, y = {b < a ? b : a};               \
+        x.bits |= y.bits;                                                                        \
+        return x.value;                                                                          \
+    }                                                                                            \
+    COMBINE(sum_##real, real, a + b)                                                             \
+    COMBINE(prod_##real, real, a * b)                                                            \
+    COMBINE(min_##real, real, least_##real(a, b))                                                \
+    COMBINE(max_##real, real, -least_##real(-a, -b))                                             \
+    TARGET static void multiply_##real(void *out, const void *in, size_t count, double by) {     \
+        EACH(i, count) ((real *)out)[i] = ((const real *)in)[i] * (real)by;                      \
+    }                                                                                            \
+    TARGET static void divide_##real(void *out, const void *in, size_t count, double by) {       \
+        EACH(i, count) ((real *)out)[i] = ((const real *)in)[i] / (real)by;                      \
+    }                                                                                            \
+    TARGET static void sum_##complex(void *out, const void *a, const void *b, size_t count) {    \
+        sum_##real(out, a, b, 2 * count);                                                        \
+    }                                                                                            \
+    TARGET static void multiply_##complex(void *out, const void *in, size_t count, double by) {  \
+        multiply_##real(out, in, 2 * count, by);                                                 \
+    }                                                                                            \
+    TARGET static void divide_##complex(void *out, const void *in, size_t count, double by) {    \
+        divide_##real(out, in, 2 * count, by);                                                   \
+    }                                                                                            \
+    /* The products pass through memory, because GCC fuses a complex multiplication that it      \
+     * recognises even with contraction off. */                                                  \
+    TARGET static void prod_##complex(void *out, const void *as, const void *bs, size_t count) { \
+        real left[2 * STAGED_PRODUCTS], right[2 * STAGED_PRODUCTS];                              \
+        for (size_t done = 0; done < count; done += STAGED_PRODUCTS) {                           \
+            size_t n = count - done < STAGED_PRODUCTS ? count - done : STAGED_PRODUCTS;          \
+            const real *a = (const real *)as + 2 * done, *b = (const real *)bs + 2 * done;       \
+            EACH(i, n) {                                                                         \
+                left[2 * i] = a[2 * i] * b[2 * i];                                               \
+                left[2 * i + 1] = a[2 * i] * b[2 * i + 1];                                       \
+                right[2 * i] = -(a[2 * i + 1] * b[2 * i + 1]);                                   \
+                right[2 * i + 1] = a[2 * i + 1] * b[2 * i];                                      \
+            }                                                                                    \
+            __asm__ volatile("" : : "r"(left), "r"(right) : "memory");                           \
+            sum_##real((real *)out + 2 * done, left, right, 2 * n);                              \
+        }                                                                                        \
     }
 
 FLOAT_LOOPS(f32, u32, c64)
@@ -111,7 +111,7 @@ CAST(f64, f32)
 enum { f16_format = FORMAT_FLOAT16, bf16_format = FORMAT_BFLOAT16, f32_format = FORMAT_FLOAT32 };
 
 #define CONVERT(from, to)                                                                      \
-    static void from##_to_##to(void *out, const void *in, size_t count) {                      \
+    TARGET static void from##_to_##to(void *out, const void *in, size_t count) {               \
         size_t i = 0;                                                                          \
         for (; i + LANES <= count; i += LANES)                                                 \
             narrow(to##_format, out, i, 1, widen(from##_format, in, i, 1));                    \
@@ -175,10 +175,10 @@ INLINE void fuse(int from_a, int from_b, int to, void *out, const void *a, const
         narrow(to, out, i, 0, apply(f, widen(from_a, a, i, 0), widen(from_b, b, i, 0)));
 }
 
-#define FUSE(from_a, from_b, to)                                                         \
-    static void fuse_##from_a##_##from_b##_##to(void *out, const void *a, const void *b, \
-                                                size_t count, const Formula *formula) {  \
-        fuse(from_a##_format, from_b##_format, to##_format, out, a, b, count, *formula); \
+#define FUSE(from_a, from_b, to)                                                                \
+    TARGET static void fuse_##from_a##_##from_b##_##to(void *out, const void *a, const void *b, \
+                                                       size_t count, const Formula *formula) {  \
+        fuse(from_a##_format, from_b##_format, to##_format, out, a, b, count, *formula);        \
     }
 #define FUSE_ENTRY(from_a, from_b, to)                                                          \
     [from_a##_format - FIRST_FUSED][from_b##_format - FIRST_FUSED][to##_format - FIRST_FUSED] = \
@@ -223,14 +223,14 @@ INLINE void quantize(u8 *out, const f32 *in, size_t count) {
     }
 }
 
-static void f32_to_scaled(void *out, const void *in, size_t count) {
+TARGET static void f32_to_scaled(void *out, const void *in, size_t count) {
     for (size_t done = 0; done < count; done += SCALED_BLOCK) {
         size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;
         quantize((u8 *)out + done + done / SCALED_BLOCK * sizeof(f32), (const f32 *)in + done, n);
     }
 }
 
-static void scaled_to_f32(void *out, const void *in, size_t count) {
+TARGET static void scaled_to_f32(void *out, const void *in, size_t count) {
     for (size_t done = 0; done < count; done += SCALED_BLOCK) {
         size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;
         const i8 *block = (const i8 *)in + done + done / SCALED_BLOCK * sizeof(f32);
@@ -242,7 +242,7 @@ static void scaled_to_f32(void *out, const void *in, size_t count) {
 /* float64 is compressed by way of float32. `bytes` is the size of SCALED_BLOCK elements. */
 
 #define BY_WAY_OF_FLOAT32(name, bytes)                                                \
-    static void name##_to_f64(void *out, const void *in, size_t count) {              \
+    TARGET static void name##_to_f64(void *out, const void *in, size_t count) {       \
         float staged[SCALED_BLOCK];                                                   \
         for (size_t done = 0; done < count; done += SCALED_BLOCK) {                   \
             size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;     \
@@ -250,7 +250,7 @@ static void scaled_to_f32(void *out, const void *in, size_t count) {
             f32_to_f64((f64 *)out + done, staged, n);                                 \
         }                                                                             \
     }                                                                                 \
-    static void f64_to_##name(void *out, const void *in, size_t count) {              \
+    TARGET static void f64_to_##name(void *out, const void *in, size_t count) {       \
         float staged[SCALED_BLOCK];                                                   \
         for (size_t done = 0; done < count; done += SCALED_BLOCK) {                   \
             size_t n = count - done < SCALED_BLOCK ? count - done : SCALED_BLOCK;     \

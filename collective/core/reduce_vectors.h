@@ -7,7 +7,7 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE TARGET static inline __attribute__((always_inline))
 
 /* Users' memory is reached only through these types, which assume nothing about it. */
 #define LOOSE __attribute__((aligned(1), may_alias))
