@@ -126,8 +126,8 @@ static PyObject *py_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *py_instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *list = PyList_New(0);
-    for (const char *const *name = reduce_instruction_sets(); list && *name; name++) {
-        PyObject *text = PyUnicode_FromString(*name);
+    for (const InstructionSet *set = offered_sets; list && set->name; set++) {
+        PyObject *text = PyUnicode_FromString(set->name);
         if (!text || PyList_Append(list, text) < 0) Py_CLEAR(list);
         Py_XDECREF(text);
     }
@@ -137,9 +137,12 @@ static PyObject *py_instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_U
 static PyObject *py_select_instruction_set(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *name;
     if (!PyArg_ParseTuple(args, "s:select_instruction_set", &name)) return NULL;
-    if (!reduce_select(name))
+    const InstructionSet *set = offered_sets;
+    while (set->name && strcmp(set->name, name) != 0) set++;
+    if (!set->name)
         return PyErr_Format(PyExc_ValueError, "this CPU has no instruction set '%s'", name);
-    return Py_NewRef(Py_None);
+    selected_kernels = set->kernels;
+    Py_RETURN_NONE;
 }
 
 static PyObject *py_address(PyObject *Py_UNUSED(module), PyObject *array) {

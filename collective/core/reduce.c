@@ -41,41 +41,23 @@ int reduce_supports(int op, int accumulator, int format) {
 /* Instruction sets. */
 
 enum { MOST_SETS = 3 };
-static const char *set_names[MOST_SETS + 1];
-static const Kernels *set_kernels[MOST_SETS];
-static const Kernels *_Atomic selected;
+InstructionSet offered_sets[MOST_SETS + 1];
+const Kernels *_Atomic selected_kernels;
 
 __attribute__((constructor)) static void find_instruction_sets(void) {
-    int n = 0;
+    InstructionSet *next = offered_sets;
 #ifdef __x86_64__
     unsigned eax, ebx, ecx, edx;
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        set_names[n] = "avx512";
-        set_kernels[n++] = &reduce_avx512;
-    }
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        *next++ = (InstructionSet){"avx512", &reduce_avx512};
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
-        (ecx & bit_F16C)) {
-        set_names[n] = "avx2";
-        set_kernels[n++] = &reduce_avx2;
-    }
+        (ecx & bit_F16C))
+        *next++ = (InstructionSet){"avx2", &reduce_avx2};
 #endif
-    set_names[n] = "baseline";
-    set_kernels[n] = &reduce_baseline;
-    selected = set_kernels[0];
-}
-
-const char *const *reduce_instruction_sets(void) { return set_names; }
-
-int reduce_select(const char *name) {
-    for (int i = 0; set_names[i]; i++) {
-        if (strcmp(name, set_names[i]) == 0) {
-            selected = set_kernels[i];
-            return 1;
-        }
-    }
-    return 0;
+    *next = (InstructionSet){"baseline", &reduce_baseline};
+    selected_kernels = offered_sets->kernels;
 }
 
 /* Cursors. One moves to its next piece only to reach a byte there, since there may be none. */
@@ -241,7 +223,7 @@ static inline int is_copy(const Reduction *reduce, const Source *source, double 
 
 /* This is not inlined, so that no arithmetic can move across the change of mode. */
 __attribute__((noinline)) static void run_in_default_mode(Reduction *reduce) {
-    Setup setup = {.kernels = atomic_load_explicit(&selected, memory_order_relaxed),
+    Setup setup = {.kernels = atomic_load_explicit(&selected_kernels, memory_order_relaxed),
                    .divisor = rounded(reduce, reduce->divisor)};
     for (int i = 0; i < reduce->nsources; i++) {
         Source *source = &reduce->sources[i];

@@ -74,8 +74,13 @@ int reduce_supports(int op, int accumulator, int format);
 /* This is safe on any thread, without the GIL, whatever the thread's floating-point mode. */
 void reduce_run(Reduction *reduce);
 
-/* Returns the instruction sets that this CPU offers the kernels, best first, ending with NULL. */
-const char *const *reduce_instruction_sets(void);
+typedef struct {
+    const char *name;
+    const struct Kernels *kernels;
+} InstructionSet;
 
-/* Uses the named one, and not the best, from now on. Returns 0 if it is not offered. */
-int reduce_select(const char *name);
+/* These are the instruction sets that this CPU offers, best first. One with no name ends them. */
+extern InstructionSet offered_sets[];
+
+/* reduce_run uses these kernels. They are the best set's, unless a test has chosen another. */
+extern const struct Kernels *_Atomic selected_kernels;

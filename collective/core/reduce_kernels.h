@@ -28,13 +28,11 @@ typedef struct {
     Rescale *multiply, *divide;
 } Accumulator;
 
-typedef struct {
+typedef struct Kernels {
     Accumulator accumulators[FORMAT_COUNT];
     /* A formula in float32, by the formats of a, b and out. */
     Fused *fused[FUSED_FORMATS][FUSED_FORMATS][FUSED_FORMATS];
 } Kernels;
 
-extern const Kernels reduce_baseline;
-#ifdef __x86_64__
-extern const Kernels reduce_avx2, reduce_avx512;
-#endif
+/* The last two exist only on x86-64. */
+extern const Kernels reduce_baseline, reduce_avx2, reduce_avx512;
