@@ -3,7 +3,6 @@
 
 #include "engine.h"
 
-#define SMALL_BYTES 2048
 #define MAX_SPARE_BYTES ((size_t)16 << 20)
 /* A pass reduces this much before it looks at the connections again. */
 #define PASS_BYTES ((size_t)256 << 10)
@@ -22,7 +21,8 @@ Cursor task_cursor(const Task *task, const Place *place) {
     return (Cursor){&buffer->pieces[low], offset};
 }
 
-static int size_class(size_t bytes) { return 64 - __builtin_clzll(bytes - 1); }
+/* A block's size is a power of two, and at least a cache line. */
+static int size_class(size_t bytes) { return 64 - __builtin_clzll((bytes - 1) | 63); }
 
 /* Gives the task's temporary its memory, if it has one. The block freed last is reused first,
  * since it is still in cache. */
@@ -35,8 +35,6 @@ int task_allocate(Engine *engine, Task *task) {
     if (call->plan->delegated) {
         size_t row = task->step % call->plan->window;
         data = call->scratch + row * call->plan->scratch_stride + task->instr->scratch_offset;
-    } else if (bytes <= SMALL_BYTES) {
-        data = malloc(bytes);
     } else {
         size_t size = (size_t)1 << size_class(bytes);
         if ((data = queue_pop(&engine->spare[size_class(bytes)]))) engine->spare_bytes -= size;
@@ -50,7 +48,6 @@ void task_release(Engine *engine, Task *task) {
     Piece block = task->temporary;
     task->temporary.data = NULL;
     if (!block.data || task->call->plan->delegated) return;
-    if (block.end <= SMALL_BYTES) return free(block.data);
     size_t size = (size_t)1 << size_class(block.end);
     if (engine->spare_bytes + size > MAX_SPARE_BYTES) return free(block.data);
     Queue *spare = &engine->spare[size_class(block.end)];
