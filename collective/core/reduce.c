@@ -215,10 +215,10 @@ static void compute(Reduction *reduce, const Setup *setup) {
     }
 }
 
-static inline int is_copy(const Reduction *reduce, const Source *source, double weight,
-                          double divisor) {
-    return source->format == reduce->accumulator && reduce->format == reduce->accumulator &&
-           weight == 1 && divisor == 1;
+static inline int is_copy(const Reduction *reduce, const Setup *setup) {
+    return setup->first == setup->last && setup->first->format == reduce->accumulator &&
+           reduce->format == reduce->accumulator && setup->divisor == 1 &&
+           rounded(reduce, setup->first->weight) == 1;
 }
 
 /* This is not inlined, so that no arithmetic can move across the change of mode. */
@@ -235,18 +235,11 @@ __attribute__((noinline)) static void run_in_default_mode(Reduction *reduce) {
         }
     }
     if (!setup.first) clear(reduce);
-    else if (setup.first == setup.last &&
-             is_copy(reduce, setup.first, rounded(reduce, setup.first->weight), setup.divisor))
-        copy(reduce, &setup.first->at);
+    else if (is_copy(reduce, &setup)) copy(reduce, &setup.first->at);
     else compute(reduce, &setup);
 }
 
 void reduce_run(Reduction *reduce) {
-    Source *only = reduce->sources;
-    if (reduce->nsources == 1 && is_copy(reduce, only, only->weight, reduce->divisor)) {
-        copy(reduce, &only->at);
-        return;
-    }
     Mode mode = enter_default_mode();
     run_in_default_mode(reduce);
     restore_mode(mode);
