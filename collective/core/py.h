@@ -23,6 +23,16 @@ typedef struct {
     Plan *plan;
 } PlanObject;
 
+/* These are the views of the arrays that a call has borrowed. Its owner provides the room. */
+typedef struct {
+    Py_buffer *views;
+    Py_ssize_t count;
+} Borrowed;
+
+/* Borrows a list's arrays, and adds them to `buffer`. Returns their bytes, or -1 on an error. */
+Py_ssize_t borrow_all(Borrowed *borrowed, PyObject *arrays, int written, Buffer *buffer);
+void release_all(Borrowed *borrowed);
+
 /* Lets go of the orphans that have ended. */
 void reap_orphans(EngineObject *owner);
 

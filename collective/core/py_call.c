@@ -5,8 +5,7 @@
 typedef struct {
     Item item;
     PlanObject *plan;
-    Py_buffer *views;
-    Py_ssize_t nviews;
+    Borrowed borrowed;
     Call call;
 } Submission;
 
@@ -14,6 +13,29 @@ typedef struct {
     PyObject_HEAD
     Submission *submission;
 } TicketObject;
+
+static Py_buffer *borrow(Borrowed *borrowed, PyObject *array, int written) {
+    Py_buffer *view = &borrowed->views[borrowed->count];
+    if (PyObject_GetBuffer(array, view, written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) return NULL;
+    borrowed->count++;
+    return view;
+}
+
+Py_ssize_t borrow_all(Borrowed *borrowed, PyObject *arrays, int written, Buffer *buffer) {
+    size_t bytes = 0;
+    for (Py_ssize_t k = 0; k < PyList_Size(arrays); k++) {
+        Py_buffer *view = borrow(borrowed, PyList_GetItem(arrays, k), written);
+        if (!view) return -1;
+        if (view->len)
+            buffer->pieces[buffer->count++] = (Piece){view->buf, bytes, bytes + view->len};
+        bytes += view->len;
+    }
+    return bytes;
+}
+
+void release_all(Borrowed *borrowed) {
+    for (Py_ssize_t i = 0; i < borrowed->count; i++) PyBuffer_Release(&borrowed->views[i]);
+}
 
 static Engine *engine_of(TicketObject *ticket) { return ticket->submission->plan->owner->engine; }
 
@@ -23,7 +45,7 @@ static Call *call_of(TicketObject *ticket) { return &ticket->submission->call; }
 static void submission_drop(Submission *submission) {
     if (call_state(&submission->call) == RUNNING)
         return queue_push(&submission->plan->owner->orphans, &submission->item);
-    for (Py_ssize_t i = 0; i < submission->nviews; i++) PyBuffer_Release(&submission->views[i]);
+    release_all(&submission->borrowed);
     Py_DECREF(submission->plan);
     free(submission);
 }
@@ -59,16 +81,8 @@ static TicketObject *ticket_new(PlanObject *owner, PyObject *id, double divisor,
     call->weights = (double *)(call->buffers + plan->nbuffers);
     *pieces = (Piece *)(call->weights + plan->nweights);
     submission->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
-    submission->views = (Py_buffer *)(*pieces + narrays);
-    submission->nviews = 0;
+    submission->borrowed = (Borrowed){(Py_buffer *)(*pieces + narrays), 0};
     return ticket;
-}
-
-static Py_buffer *borrow(TicketObject *ticket, PyObject *array, int written) {
-    Py_buffer *view = &ticket->submission->views[ticket->submission->nviews];
-    if (PyObject_GetBuffer(array, view, written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) return NULL;
-    ticket->submission->nviews++;
-    return view;
 }
 
 static PyObject *launch(TicketObject *ticket) {
@@ -89,15 +103,10 @@ static int bind_buffers(TicketObject *ticket, PyObject *buffers, Piece *pieces) 
         const BufferUse *use = &call->plan->uses[i];
         Buffer *buffer = &call->buffers[i];
         *buffer = (Buffer){pieces, 0};
-        size_t bytes = 0;
-        for (Py_ssize_t k = 0; use->bytes && k < PyList_Size(arrays); k++) {
-            Py_buffer *view = borrow(ticket, PyList_GetItem(arrays, k), use->written);
-            if (!view) return -1;
-            if (view->len)
-                buffer->pieces[buffer->count++] = (Piece){view->buf, bytes, bytes + view->len};
-            bytes += view->len;
-        }
-        if (bytes < use->bytes) {
+        if (!use->bytes) continue;
+        Py_ssize_t bytes = borrow_all(&ticket->submission->borrowed, arrays, use->written, buffer);
+        if (bytes < 0) return -1;
+        if ((size_t)bytes < use->bytes) {
             PyErr_Format(PyExc_ValueError, "buffer %d is too short", i);
             return -1;
         }
@@ -110,7 +119,7 @@ static int bind_scratch(TicketObject *ticket, PyObject *scratch) {
     const Plan *plan = call_of(ticket)->plan;
     size_t needed =
         plan->scratch_stride * (plan->steps < plan->window ? plan->steps : plan->window);
-    Py_buffer *view = borrow(ticket, scratch, 1);
+    Py_buffer *view = borrow(&ticket->submission->borrowed, scratch, 1);
     if (!view) return -1;
     if ((size_t)view->len < needed) {
         PyErr_SetString(PyExc_ValueError, "the scratch is too short");
@@ -166,9 +175,10 @@ static PyObject *submit_pair(PlanObject *self, PyObject *const *args, Py_ssize_t
     Piece *pieces;
     TicketObject *ticket = ticket_new(self, args[0], divisor, latest, 2, &pieces);
     if (!ticket) return NULL;
-    Py_buffer *target = borrow(ticket, args[2], 1);
+    Borrowed *held = &ticket->submission->borrowed;
+    Py_buffer *target = borrow(held, args[2], 1);
     Py_buffer *source =
-        !target || args[1] == args[2] ? target : borrow(ticket, args[1], plan->uses[0].written);
+        !target || args[1] == args[2] ? target : borrow(held, args[1], plan->uses[0].written);
     if (source && (size_t)source->len >= plan->uses[0].bytes &&
         (size_t)target->len >= plan->uses[1].bytes) {
         pieces[0] = (Piece){source->buf, 0, source->len};

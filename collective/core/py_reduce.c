@@ -4,44 +4,23 @@
 /* Below this many elements the work is shorter than the wait to get the GIL back. */
 enum { RELEASE_GIL_FROM = 1 << 16 };
 
-/* The buffers of one operand, held until `release`. */
-typedef struct {
-    Py_buffer *views;
-    Py_ssize_t nviews;
-    Piece *pieces;
-} Held;
-
-static void release(Held *held) {
-    for (Py_ssize_t i = 0; i < held->nviews; i++) PyBuffer_Release(&held->views[i]);
-    PyMem_Free(held->views);
-    PyMem_Free(held->pieces);
-}
-
-/* Holds the buffers in `list`, which must add up to `bytes`, and points `at` to their start. */
-static int hold(Held *held, PyObject *list, int flags, size_t bytes, Cursor *at) {
-    PyObject *items = PySequence_Tuple(list);
-    if (!items) return 0;
-    Py_ssize_t n = PyTuple_Size(items);
-    held->views = PyMem_Calloc(n, sizeof *held->views);
-    held->pieces = PyMem_Calloc(n, sizeof *held->pieces);
-    int ok = held->views && held->pieces;
-    if (!ok) PyErr_NoMemory();
-    size_t total = 0, npieces = 0;
-    while (ok && held->nviews < n) {
-        Py_buffer *view = &held->views[held->nviews];
-        ok = PyObject_GetBuffer(PyTuple_GetItem(items, held->nviews), view, flags) == 0;
-        if (!ok) break;
-        held->nviews++;
-        if (view->len) held->pieces[npieces++] = (Piece){view->buf, total, total + view->len};
-        total += view->len;
+/* Borrows an operand's arrays, which must add up to `bytes`, and points `at` to their start. The
+ * pieces follow the views in one block of memory, which the caller frees. */
+static int hold(Borrowed *held, PyObject *sequence, int written, size_t bytes, Cursor *at) {
+    PyObject *arrays = PySequence_List(sequence);
+    if (!arrays) return 0;
+    Py_ssize_t n = PyList_Size(arrays), total = -1;
+    if ((held->views = PyMem_Calloc(n, sizeof(Py_buffer) + sizeof(Piece)))) {
+        Buffer buffer = {(Piece *)(held->views + n), 0};
+        *at = (Cursor){buffer.pieces, 0};
+        total = borrow_all(held, arrays, written, &buffer);
+    } else {
+        PyErr_NoMemory();
     }
-    Py_DECREF(items);
-    if (ok && total != bytes) {
-        PyErr_Format(PyExc_ValueError, "an operand has %zu bytes, not %zu", total, bytes);
-        return 0;
-    }
-    *at = (Cursor){held->pieces, 0};
-    return ok;
+    Py_DECREF(arrays);
+    if (total >= 0 && (size_t)total != bytes)
+        PyErr_Format(PyExc_ValueError, "an operand has %zd bytes, not %zu", total, bytes);
+    return (size_t)total == bytes;
 }
 
 static int check_format(const Reduction *reduce, int format, int stored) {
@@ -60,7 +39,7 @@ static int check_factor(const Reduction *reduce, double factor) {
     return 0;
 }
 
-static int parse_source(const Reduction *reduce, PyObject *item, Source *source, Held *held) {
+static int parse_source(const Reduction *reduce, PyObject *item, Source *source, Borrowed *held) {
     PyObject *pieces;
     if (!PyTuple_Check(item)) {
         PyErr_SetString(PyExc_TypeError, "a source is a tuple: (format, pieces, weight)");
@@ -68,8 +47,7 @@ static int parse_source(const Reduction *reduce, PyObject *item, Source *source,
     }
     return PyArg_ParseTuple(item, "iOd:source", &source->format, &pieces, &source->weight) &&
            check_format(reduce, source->format, 0) && check_factor(reduce, source->weight) &&
-           hold(held, pieces, PyBUF_SIMPLE, format_bytes(source->format, reduce->count),
-                &source->at);
+           hold(held, pieces, 0, format_bytes(source->format, reduce->count), &source->at);
 }
 
 /* `sources` and `targets` are tuples, so that no callback can change them meanwhile. */
@@ -83,20 +61,23 @@ static int run(Reduction *reduce, PyObject *sources, PyObject *targets) {
     reduce->ntargets = (int)ntargets;
     reduce->sources = PyMem_Calloc(nsources, sizeof *reduce->sources);
     reduce->targets = PyMem_Calloc(ntargets, sizeof *reduce->targets);
-    Held *held = PyMem_Calloc(nsources + ntargets, sizeof *held);
+    Borrowed *held = PyMem_Calloc(nsources + ntargets, sizeof *held);
     int ok = reduce->sources && reduce->targets && held;
     if (!ok) PyErr_NoMemory();
     for (Py_ssize_t i = 0; ok && i < nsources; i++)
         ok = parse_source(reduce, PyTuple_GetItem(sources, i), &reduce->sources[i], &held[i]);
     for (Py_ssize_t i = 0; ok && i < ntargets; i++)
-        ok = hold(&held[nsources + i], PyTuple_GetItem(targets, i), PyBUF_WRITABLE,
+        ok = hold(&held[nsources + i], PyTuple_GetItem(targets, i), 1,
                   format_bytes(reduce->format, reduce->count), &reduce->targets[i]);
     if (ok) {
         PyThreadState *thread = reduce->count >= RELEASE_GIL_FROM ? PyEval_SaveThread() : NULL;
         reduce_run(reduce);
         if (thread) PyEval_RestoreThread(thread);
     }
-    for (Py_ssize_t i = 0; held && i < nsources + ntargets; i++) release(&held[i]);
+    for (Py_ssize_t i = 0; held && i < nsources + ntargets; i++) {
+        release_all(&held[i]);
+        PyMem_Free(held[i].views);
+    }
     PyMem_Free(held);
     PyMem_Free(reduce->targets);
     PyMem_Free(reduce->sources);
