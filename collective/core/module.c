@@ -1,7 +1,7 @@
 /* The module collective._core. */
 #include "py.h"
 
-PyTypeObject *plan_type, *ticket_type, *latch_type;
+PyTypeObject *plan_type, *ticket_type;
 static PyTypeObject *engine_type;
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "collective._core",
@@ -16,8 +16,7 @@ static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_type(module, &engine_spec, &engine_type) &&
-        add_type(module, &plan_spec, &plan_type) && add_type(module, &ticket_spec, &ticket_type) &&
-        add_type(module, &latch_spec, &latch_type))
+        add_type(module, &plan_spec, &plan_type) && add_type(module, &ticket_spec, &ticket_type))
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -36,14 +36,11 @@ void release_all(Borrowed *borrowed);
 /* Lets go of the orphans that have ended. */
 void reap_orphans(EngineObject *owner);
 
-/* Waits without the GIL for up to `seconds`, a Python number, and returns the call's state. */
-PyObject *wait_for_call(Engine *engine, Call *call, PyObject *seconds);
-
 PyObject *latch_new(EngineObject *owner, PyObject *nothing);
 
 extern PyMethodDef reduce_methods[];
-extern PyType_Spec engine_spec, plan_spec, ticket_spec, latch_spec;
-extern PyTypeObject *plan_type, *ticket_type, *latch_type;
+extern PyType_Spec engine_spec, plan_spec, ticket_spec;
+extern PyTypeObject *plan_type, *ticket_type;
 
 static inline void free_object(void *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);

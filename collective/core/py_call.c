@@ -1,10 +1,15 @@
-/* The Plan and Ticket types: a call's way into the engine, and the handle on it. */
+/* A Plan is a call's way into the engine, and a Ticket is the handle on it.
+ *
+ * A latch is the ticket of a call that has no plan. Its waiter drives the engine as for any call,
+ * but that call is never started, and `open` ends it. */
 #include "py.h"
 
 /* A call and all that it borrows. Its buffers, weights, pieces and views follow it in memory. */
 typedef struct {
     Item item;
-    PlanObject *plan;
+    EngineObject *owner;
+    /* This reference keeps the owner alive, and the call's plan if it has one. */
+    PyObject *parent;
     Borrowed borrowed;
     Call call;
 } Submission;
@@ -37,16 +42,16 @@ void release_all(Borrowed *borrowed) {
     for (Py_ssize_t i = 0; i < borrowed->count; i++) PyBuffer_Release(&borrowed->views[i]);
 }
 
-static Engine *engine_of(TicketObject *ticket) { return ticket->submission->plan->owner->engine; }
+static Engine *engine_of(TicketObject *ticket) { return ticket->submission->owner->engine; }
 
 static Call *call_of(TicketObject *ticket) { return &ticket->submission->call; }
 
 /* The engine may still use a running call's memory, so such a call becomes an orphan. */
 static void submission_drop(Submission *submission) {
-    if (call_state(&submission->call) == RUNNING)
-        return queue_push(&submission->plan->owner->orphans, &submission->item);
+    if (submission->call.plan && call_state(&submission->call) == RUNNING)
+        return queue_push(&submission->owner->orphans, &submission->item);
     release_all(&submission->borrowed);
-    Py_DECREF(submission->plan);
+    Py_DECREF(submission->parent);
     free(submission);
 }
 
@@ -60,28 +65,43 @@ static void ticket_destroy(TicketObject *self) {
     free_object(self);
 }
 
+/* Makes a ticket with `room` bytes after its submission. The caller fills in its call. */
+static TicketObject *ticket_allocate(EngineObject *owner, PyObject *parent, size_t room) {
+    TicketObject *ticket = PyObject_New(TicketObject, ticket_type);
+    if (!ticket) return NULL;
+    Submission *submission = ticket->submission = malloc(sizeof *submission + room);
+    if (!submission) {
+        Py_DECREF(ticket);
+        return (TicketObject *)PyErr_NoMemory();
+    }
+    submission->owner = owner;
+    submission->parent = Py_NewRef(parent);
+    submission->borrowed.count = 0;
+    return ticket;
+}
+
+PyObject *latch_new(EngineObject *owner, PyObject *Py_UNUSED(nothing)) {
+    TicketObject *ticket = ticket_allocate(owner, (PyObject *)owner, 0);
+    if (ticket) *call_of(ticket) = (Call){.state = RUNNING};
+    return (PyObject *)ticket;
+}
+
 /* Makes a ticket with room for `narrays` arrays. Its call counts as ended until it is launched. */
 static TicketObject *ticket_new(PlanObject *owner, PyObject *id, double divisor, uint32_t latest,
                                 size_t narrays, Piece **pieces) {
     const Plan *plan = owner->plan;
     uint64_t number = PyLong_AsUnsignedLongLong(id);
     if (number == (uint64_t)-1 && PyErr_Occurred()) return NULL;
-    TicketObject *ticket = PyObject_New(TicketObject, ticket_type);
+    size_t room = plan->nbuffers * sizeof(Buffer) + plan->nweights * sizeof(double) +
+                  narrays * (sizeof(Piece) + sizeof(Py_buffer));
+    TicketObject *ticket = ticket_allocate(owner->owner, (PyObject *)owner, room);
     if (!ticket) return NULL;
-    Submission *submission = ticket->submission =
-        malloc(sizeof(Submission) + plan->nbuffers * sizeof(Buffer) +
-               plan->nweights * sizeof(double) + narrays * (sizeof(Piece) + sizeof(Py_buffer)));
-    if (!submission) {
-        Py_DECREF(ticket);
-        return (TicketObject *)PyErr_NoMemory();
-    }
-    Call *call = &submission->call;
+    Call *call = call_of(ticket);
     *call = (Call){plan, number, .divisor = divisor, .latest = latest, .state = ABORTED};
-    call->buffers = (Buffer *)(submission + 1);
+    call->buffers = (Buffer *)(ticket->submission + 1);
     call->weights = (double *)(call->buffers + plan->nbuffers);
     *pieces = (Piece *)(call->weights + plan->nweights);
-    submission->plan = (PlanObject *)Py_NewRef((PyObject *)owner);
-    submission->borrowed = (Borrowed){(Py_buffer *)(*pieces + narrays), 0};
+    ticket->submission->borrowed.views = (Py_buffer *)(*pieces + narrays);
     return ticket;
 }
 
@@ -91,7 +111,7 @@ static PyObject *launch(TicketObject *ticket) {
     atomic_store_explicit(&call->state, RUNNING, memory_order_relaxed);
     if (!engine_command(engine_of(ticket), &call->start)) atomic_store(&call->state, ABORTED);
     /* Each call may add one orphan, so looking at two keeps the ended ones few. */
-    Queue *orphans = &ticket->submission->plan->owner->orphans;
+    Queue *orphans = &ticket->submission->owner->orphans;
     for (int i = 0; i < 2 && orphans->head; i++) submission_drop(queue_pop(orphans));
     return (PyObject *)ticket;
 }
@@ -197,20 +217,22 @@ static void plan_destroy(PlanObject *self) {
     free_object(self);
 }
 
-PyObject *wait_for_call(Engine *engine, Call *call, PyObject *argument) {
+static PyObject *ticket_wait(TicketObject *self, PyObject *argument) {
     double seconds = PyFloat_AsDouble(argument);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
-    int state = call_state(call);
+    int state = call_state(call_of(self));
     if (state == RUNNING) {
         Py_BEGIN_ALLOW_THREADS
-        state = engine_wait(engine, call, seconds);
+        state = engine_wait(engine_of(self), call_of(self), seconds);
         Py_END_ALLOW_THREADS
     }
     return PyLong_FromLong(state);
 }
 
-static PyObject *ticket_wait(TicketObject *self, PyObject *seconds) {
-    return wait_for_call(engine_of(self), call_of(self), seconds);
+static PyObject *ticket_open(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
+    if (call_of(self)->plan) return PyErr_Format(PyExc_TypeError, "only a latch can be opened");
+    engine_release(engine_of(self), call_of(self));
+    Py_RETURN_NONE;
 }
 
 static PyObject *ticket_watch(TicketObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -235,6 +257,7 @@ static PyMethodDef plan_methods[] = {
 
 static PyMethodDef ticket_methods[] = {
     {"wait", METHOD(ticket_wait), METH_O, NULL},
+    {"open", METHOD(ticket_open), METH_NOARGS, NULL},
     {"watch", METHOD(ticket_watch), METH_NOARGS, NULL},
     {"delay", METHOD(ticket_delay), METH_NOARGS, NULL},
     {"state", METHOD(ticket_state), METH_NOARGS, NULL},
