@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from collective.buffers import Buffer, Bytes
 from collective.formats import BLOCK, DTYPES, NAMES, Format, Op
 
 Array = NDArray[Any]
-Pieces = Sequence[NDArray[np.uint8]]
+Pieces = Sequence[Bytes]
 
 # This is the largest float32 that is still finite when multiplied by 127.
 LARGEST_SCALE = np.float32(float.fromhex("0x1.020406p+121"))
@@ -71,16 +72,16 @@ def reduce(
     op, accumulator, format = Op(op), Format(accumulator), Format(format)
     operands = [(Format(kind), pieces, weight) for kind, pieces, weight in sources]
     _check(op, accumulator, count, operands, format, targets, divisor)
-    writers = [_Cursor(pieces) for pieces in targets]
+    writers = [Buffer(pieces) for pieces in targets]
     with np.errstate(all="ignore"), _default_float_mode():
         single = accumulator in (Format.FLOAT32, Format.COMPLEX64)
         real: type[np.floating[Any]] = np.float32 if single else np.float64
         by = real(divisor)
-        live = [(kind, _Cursor(pieces), real(w)) for kind, pieces, w in operands if real(w) != 0]
+        live = [(kind, Buffer(pieces), real(w)) for kind, pieces, w in operands if real(w) != 0]
         copies = len(live) == 1 and live[0][0] == accumulator == format and live[0][2] == by == 1
         for start in range(0, count, _STRIDE):
             n = min(_STRIDE, count - start)
-            blocks = ((kind, at.take(kind.nbytes(n)), weight) for kind, at, weight in live)
+            blocks = ((kind, _read(at, kind, start, n), weight) for kind, at, weight in live)
             if not live:
                 result = np.zeros(format.nbytes(n), np.uint8)
             elif copies:
@@ -94,7 +95,7 @@ def reduce(
                     total = (total.view(real) / by).view(total.dtype)
                 result = _store(total, format)
             for writer in writers:
-                writer.put(result)
+                _write(writer, format.nbytes(start), result)
 
 
 def _check(
@@ -123,28 +124,14 @@ def _check(
         raise ValueError("a target is read-only")
 
 
-class _Cursor:
-    """A position in the concatenation of some pieces."""
+def _read(buffer: Buffer, format: Format, start: int, count: int) -> Bytes:
+    parts = buffer.cut(format.nbytes(start), format.nbytes(count))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def __init__(self, pieces: Pieces) -> None:
-        self._later = iter(pieces)
-        self._rest: Array = np.empty(0, np.uint8)
 
-    def _advance(self, size: int) -> Iterator[Array]:
-        while size:
-            if not self._rest.size:
-                self._rest = next(self._later)
-            part, self._rest = self._rest[:size], self._rest[size:]
-            size -= part.size
-            yield part
-
-    def take(self, size: int) -> Array:
-        parts = list(self._advance(size))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def put(self, data: Array) -> None:
-        for part in self._advance(data.size):
-            part[:], data = data[: part.size], data[part.size :]
+def _write(buffer: Buffer, offset: int, data: Bytes) -> None:
+    for part in buffer.cut(offset, data.size):
+        part[:], data = data[: part.size], data[part.size :]
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from itertools import chain
 
 import numpy as np
 
+from collective.buffers import Bytes
 from collective.numpy_kernels import reduce
 from collective.program import TEMPORARY, Kind, Place
 from collective.transport.executor import DONE, MISMATCHED, RUNNING
-from collective.transport.python_executor.buffers import Bytes
 from collective.transport.python_executor.frames import (
     AGREED,
     MISMATCH,

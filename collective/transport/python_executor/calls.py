@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from collective.buffers import Bytes
 from collective.transport.executor import ABORTED, NO_MEMORY, Listener, epochs_ahead
-from collective.transport.python_executor.buffers import Bytes
 from collective.transport.python_executor.call import Call, Task
 from collective.transport.python_executor.frames import AGREED, Frame, Header, ProtocolError
 from collective.transport.python_executor.plan import PythonPlan, Submission

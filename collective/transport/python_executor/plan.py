@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from collective.buffers import Buffer, Bytes, apart_or_same, flat
 from collective.numpy_kernels import supports
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.executor import MAX_SLOTS, Ballot, plan_epoch, slot_of
-from collective.transport.python_executor.buffers import Buffer, Bytes, apart_or_same, flat
 from collective.transport.python_executor.frames import MAX_EARLY_BYTES
 from collective.transport.python_executor.ticket import PythonTicket
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import Protocol
 
-from collective.transport.python_executor.buffers import Bytes
+from collective.buffers import Bytes
 from collective.transport.python_executor.frames import HEADER_BYTES, Header, ProtocolError
 
 _STAGE_BYTES = 16 << 10
