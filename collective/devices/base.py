@@ -82,6 +82,7 @@ class Device(Protocol):
         buffers: Sequence[Sequence[Array]],
         weights: Sequence[float],
         divisor: float,
+        /,
     ) -> "Delegate":
         """Make the delegate of a run, without blocking. The first GPU among `devices` is asked.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from collective.devices.base import Array, Done, StreamEvent
+from collective.devices.base import Array, Device, Done, StreamEvent
 from collective.devices.cuda import reductions
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.gpu import Gpu
@@ -25,12 +25,12 @@ HELPERS = Helpers(when_idle=POOL.trim)
 class CudaDelegate:
     """A `Delegate`. Each reduction is one helper thread's job, from staging to `done`.
 
-    `_owners` has each local client's GPU, or None for a client on the CPU. The delegate holds the
-    call's arrays and stream events until `close`.
+    It takes the arguments of `Device.make_delegate`, and holds the call's arrays and stream events
+    until `close`.
     """
 
     _program: Program
-    _owners: Sequence[Gpu | None]
+    _devices: Sequence[Device]
     _events: Sequence[StreamEvent | None]
     _arrays: Sequence[Sequence[Array]]
     _weights: Sequence[float]
@@ -38,6 +38,8 @@ class CudaDelegate:
 
     def __post_init__(self) -> None:
         program = self._program
+        # A client on the CPU has no GPU.
+        self._owners: list[Gpu | None] = [getattr(each, "gpu", None) for each in self._devices]
         self._gpus = list(dict.fromkeys(gpu for gpu in self._owners if gpu is not None))
         self._lock = threading.Lock()
         self._buffers: dict[int, Buffer] = {}

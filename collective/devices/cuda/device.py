@@ -10,14 +10,13 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from collective.devices.base import Array, Delegate, Device, DeviceError, StreamEvent
+from collective.devices.base import Array, DeviceError, StreamEvent
 from collective.devices.cpu import CPU
 from collective.devices.cuda import strided
 from collective.devices.cuda.delegate import CudaDelegate
 from collective.devices.cuda.events import Events, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.results import Results
-from collective.program import Program
 
 # These are DLPack's codes for plain and for managed GPU memory.
 DLPACK_GPU_MEMORY = (2, 13)
@@ -25,6 +24,8 @@ DLPACK_GPU_MEMORY = (2, 13)
 
 class CudaDevice:
     """A `Device`. All clients on one GPU share it. CUDA's errors leave it as `DeviceError`."""
+
+    make_delegate = staticmethod(CudaDelegate)
 
     def __init__(self, index: int) -> None:
         self.gpu = Gpu(index)
@@ -114,18 +115,6 @@ class CudaDevice:
         # The array is complete, so no stream need wait for another.
         with self.gpu.current():
             return torch.utils.dlpack.from_dlpack(array.__dlpack__(stream=-1))
-
-    def make_delegate(
-        self,
-        program: Program,
-        devices: Sequence[Device],
-        events: Sequence[StreamEvent | None],
-        buffers: Sequence[Sequence[Array]],
-        weights: Sequence[float],
-        divisor: float,
-    ) -> Delegate:
-        owners = [device.gpu if isinstance(device, CudaDevice) else None for device in devices]
-        return CudaDelegate(program, owners, events, buffers, weights, divisor)
 
 
 _devices: dict[int, CudaDevice] = {}
