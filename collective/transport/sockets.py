@@ -196,7 +196,6 @@ class Acceptor:
         self._tasks = tasks
         # Each stranger's task maps to the time at which it came, so the oldest is first.
         self._strangers: dict[asyncio.Task[None], float] = {}
-        self._admitted: set[socket.socket] = set()
         self._pause: asyncio.TimerHandle | None = None
         self._resume()
 
@@ -235,23 +234,19 @@ class Acceptor:
         except OSError as error:
             log.debug("cannot accept a connection: %s", explain(error))
             return self._rest()
-        task = self._tasks.spawn(self._screen(sock))
+        # A task that is cancelled before it starts runs no code, so a callback cleans up after it.
+        undo = contextlib.ExitStack()
+        task = self._tasks.spawn(self._screen(undo.enter_context(sock), undo))
         self._strangers[task] = self._loop.time()
-        task.add_done_callback(lambda _: self._screened(task, sock))
+        task.add_done_callback(self._strangers.pop)
+        task.add_done_callback(lambda _: undo.close())
         return None
 
-    async def _screen(self, sock: socket.socket) -> None:
+    async def _screen(self, sock: socket.socket, undo: contextlib.ExitStack) -> None:
         try:
             async with patience(STRANGER_SECONDS):
                 await self._admit(sock)
-                self._admitted.add(sock)
+                undo.pop_all()
         except OSError as error:
             with contextlib.suppress(OSError):
                 log.info("dropped a connection from %r: %s", sock.getpeername(), explain(error))
-
-    def _screened(self, task: asyncio.Task[None], sock: socket.socket) -> None:
-        del self._strangers[task]
-        if sock in self._admitted:
-            self._admitted.remove(sock)
-        else:
-            sock.close()

@@ -70,9 +70,9 @@ async def test_a_new_connection_replaces_one_that_only_the_dialler_lost(
     dialler, listener = await start(2, transport=transport)
     receive = sharing._receive
 
-    async def receive_slowly(sock, held, most):
+    async def receive_slowly(sock, undo, most):
         await asyncio.sleep(0 if most == 1 else 0.05)
-        await receive(sock, held, most)
+        return await receive(sock, undo, most)
 
     monkeypatch.setattr(sharing, "_receive", receive_slowly)
     listener.probes[dialler.id] = listeners_probe
@@ -85,10 +85,11 @@ async def test_tcp_replaces_shared_memory_that_only_the_listener_could_set_up(mo
     dialler, listener = await start(2)
     receive = sharing._receive
 
-    async def lose_the_answer(sock, held, most):
-        await receive(sock, held, most)
+    async def lose_the_answer(sock, undo, most):
+        held = await receive(sock, undo, most)
         if most == 1:
             raise OSError(24, "Too many open files")
+        return held
 
     monkeypatch.setattr(sharing, "_receive", lose_the_answer)
     assert await new_connections(dialler, listener) == [[1], [0]]
