@@ -38,7 +38,7 @@ from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.launch.placement import place_node
 from collective.cluster.launch.torch_bootstrap import TorchBootstrap
 from collective.cluster.launch.torch_stores import host_of_store
-from collective.cluster.orchestrator import query_status, serve
+from collective.cluster.orchestrator.service import query_status, serve
 from collective.devices.arrays import Arrays, Term, wide
 from collective.devices.base import Array, Device
 from collective.devices.choice import open_devices, share_of_gpus

@@ -15,7 +15,7 @@ from collective.formats import FORMATS, Format
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
 from collective.transport.executor import DONE, RUNNING, SELF, Ballot
-from collective.transport.python_executor import PythonExecutor
+from collective.transport.python_executor.executor import PythonExecutor
 from collective.transport.python_executor.frames import HEADER_BYTES, Frame, Header
 
 try:

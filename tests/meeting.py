@@ -11,7 +11,7 @@ import threading
 
 import uvloop
 
-from collective.cluster.orchestrator import query_status, serve
+from collective.cluster.orchestrator.service import query_status, serve
 from collective.cluster.rendezvous import Rendezvous
 from collective.config import Config
 from collective.errors import PeerLostError

@@ -13,7 +13,8 @@ from collective.actors.reform import Gathering
 from collective.actors.runtime import Runtime
 from collective.calls.call import WAITING, Control
 from collective.calls.queue import CallQueue
-from collective.cluster.rendezvous import Formation, Rendezvous
+from collective.cluster.formation import Formation
+from collective.cluster.rendezvous import Rendezvous
 from collective.devices.base import Device
 from collective.errors import CollectiveError, name_all
 from collective.protocol.departures import Drain

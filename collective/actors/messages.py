@@ -11,7 +11,7 @@ from collective.calls.call import Call, Control, Interrupted
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Cancelled, Envelope, Reclaimed
-from collective.cluster.rendezvous import Formation
+from collective.cluster.formation import Formation
 from collective.devices.base import Device
 from collective.protocol.departures import Drain
 from collective.protocol.fault import Fault

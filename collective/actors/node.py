@@ -98,7 +98,7 @@ class Node:
 
     def _make_executor(self, compiled: bool, arena: Arena | None) -> Executor:
         if not compiled:
-            from collective.transport.python_executor import PythonExecutor
+            from collective.transport.python_executor.executor import PythonExecutor
 
             return PythonExecutor(self)
         from collective.transport.compiled import CompiledExecutor

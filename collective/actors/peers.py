@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from collective.cluster.rendezvous import Formation
+from collective.cluster.formation import Formation
 from collective.protocol.messages import Bye, Packet, PeerMessage, Ping, Pong
 from collective.transport.codec import encode
 from collective.transport.executor import SELF, Executor

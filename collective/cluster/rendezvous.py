@@ -15,7 +15,7 @@ from collective.cluster.formation import Formation, LateError, form_epoch
 from collective.cluster.launch.bootstrap import BootstrapStore, as_guest, as_host, write_notice
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.client import OrchestratorClient
-from collective.cluster.orchestrator.messages import Delay, Member
+from collective.cluster.orchestrator.messages import Delay
 from collective.cluster.orchestrator.seeker import Seeker
 from collective.config import Config, entry_timeout
 from collective.errors import (
@@ -31,8 +31,6 @@ from collective.transport import hosts
 from collective.transport.codec import ProtocolError
 from collective.transport.mesh import Mesh
 from collective.transport.waiting import Tasks, patience, until
-
-__all__ = ["Formation", "Member", "Rendezvous"]
 
 # The orchestrator has this long to confirm that this node has left.
 _LEAVE_SECONDS = 0.5

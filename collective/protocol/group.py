@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from collective.cluster.rendezvous import Formation
+from collective.cluster.formation import Formation
 from collective.config import Config
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting

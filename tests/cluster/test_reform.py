@@ -7,7 +7,8 @@ import time
 import msgpack
 import pytest
 
-from collective.cluster.orchestrator import client, membership, query_status, server
+from collective.cluster.orchestrator import client, membership, server
+from collective.cluster.orchestrator.service import query_status
 from collective.config import Config
 from collective.errors import ClosedError, CollectiveTimeoutError, PeerLostError, UsageError
 from collective.transport import mesh, sockets

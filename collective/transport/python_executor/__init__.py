@@ -2,7 +2,3 @@
 
 It puts the same bytes on a TCP connection as the C core does, and computes the same bits.
 """
-
-from collective.transport.python_executor.executor import PythonExecutor
-
-__all__ = ["PythonExecutor"]
