@@ -1,6 +1,6 @@
 """Non-blocking sockets that a forked child does not inherit.
 
-The loop's own `sock_*` calls and servers are avoided: they resolve names in a pool of threads that
+The loop's own ways to dial and listen are avoided: they resolve names in a pool of threads that
 outlives them, and they hide their descriptors from the fork hook.
 """
 
@@ -150,15 +150,9 @@ async def _ready(fd: int, watch: Callable[..., object], unwatch: Callable[[int],
 
 async def receive_some(sock: socket.socket, limit: int) -> bytes:
     """Read between 1 and `limit` bytes. The end of the stream is a ConnectionResetError."""
-    while True:
-        try:
-            data = sock.recv(limit)
-        except BlockingIOError:
-            await readable(sock)
-            continue
-        if not data:
-            raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
+    if data := await asyncio.get_running_loop().sock_recv(sock, limit):
         return data
+    raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
 
 
 async def receive(sock: socket.socket, size: int) -> bytes:

@@ -128,17 +128,14 @@ class Site:
         dials = [asyncio.create_task(self._dial(ip, silence)) for ip in ips]
         winner = None
         try:
-            pending = set(dials)
-            while pending and winner is None:
-                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                winner = next((dial for dial in done if dial.exception() is None), None)
+            for ended in asyncio.as_completed(dials):
+                with contextlib.suppress(Exception):
+                    winner = await ended
+                    return winner
         finally:
             for dial in dials:
-                if dial is not winner:
-                    dial.add_done_callback(_close_loser)
-                    dial.cancel()
-        if winner is not None:
-            return winner.result()
+                dial.add_done_callback(lambda done: _close_loser(done, winner))
+                dial.cancel()
         errors = [error for dial in dials if (error := dial.exception())]
         raise max(errors, key=lambda e: bool(e.verdict) if isinstance(e, UnreachableError) else 2)
 
@@ -181,6 +178,6 @@ def _foreign(address: Address, evidence: str) -> ConfigError:
     return ConfigError(f"another service holds {address}: {evidence}. Choose another port.")
 
 
-def _close_loser(dial: "asyncio.Task[socket.socket]") -> None:
-    if not dial.cancelled() and dial.exception() is None:
+def _close_loser(dial: "asyncio.Task[socket.socket]", winner: socket.socket | None) -> None:
+    if not dial.cancelled() and dial.exception() is None and dial.result() is not winner:
         dial.result().close()
