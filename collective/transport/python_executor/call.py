@@ -10,14 +10,9 @@ import numpy as np
 from collective.buffers import Bytes
 from collective.numpy_kernels import reduce
 from collective.program import TEMPORARY, Kind, Place
+from collective.transport.codec import ProtocolError
 from collective.transport.executor import DONE, MISMATCHED, RUNNING
-from collective.transport.python_executor.frames import (
-    AGREED,
-    MISMATCH,
-    Frame,
-    Header,
-    ProtocolError,
-)
+from collective.transport.python_executor.frames import AGREED, MISMATCH, Frame, Header
 from collective.transport.python_executor.plan import Submission
 from collective.transport.python_executor.stream import FrameStream
 

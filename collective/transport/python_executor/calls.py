@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from collective.buffers import Bytes
+from collective.transport.codec import ProtocolError
 from collective.transport.executor import ABORTED, NO_MEMORY, Listener, epochs_ahead
 from collective.transport.python_executor.call import Call, Task
-from collective.transport.python_executor.frames import AGREED, Frame, Header, ProtocolError
+from collective.transport.python_executor.frames import AGREED, Frame, Header
 from collective.transport.python_executor.plan import PythonPlan, Submission
 from collective.transport.python_executor.stream import FrameStream, Transfer
 

@@ -4,6 +4,8 @@ import struct
 from enum import IntEnum
 from typing import Final, NamedTuple, Self
 
+from collective.transport.codec import ProtocolError
+
 
 class Frame(IntEnum):
     """The kinds of frame.
@@ -33,10 +35,6 @@ MAX_EARLY_BYTES: Final = 1 << 20
 
 _LAYOUT = struct.Struct("<HHIIIQQQ")
 HEADER_BYTES: Final = _LAYOUT.size
-
-
-class ProtocolError(Exception):
-    """A frame that no correct peer sends. It ends its connection."""
 
 
 class Header(NamedTuple):
