@@ -1,4 +1,4 @@
-/* Runs a reduction block by block, so that memory is passed once and partial results stay in L1. */
+/* Runs a reduction block by block. Memory is read once, and partial results stay in L1. */
 #include "reduce.h"
 
 #include <math.h>
@@ -38,8 +38,6 @@ int reduce_supports(int op, int accumulator, int format) {
     return loops->combine[op] && (format == accumulator || loops->load[format]);
 }
 
-/* Instruction sets. */
-
 enum { MOST_SETS = 3 };
 InstructionSet offered_sets[MOST_SETS + 1];
 const Kernels *_Atomic selected_kernels;
@@ -60,9 +58,8 @@ __attribute__((constructor)) static void find_instruction_sets(void) {
     selected_kernels = offered_sets->kernels;
 }
 
-/* Cursors. One moves to its next piece only to reach a byte there, since there may be none. */
-
-/* Passes the next `bytes` and returns them: where they lie, or else gathered into `bounce`. */
+/* Advances past the next `bytes` and returns them. They are gathered into `bounce` unless they are
+ * contiguous. */
 static inline const char *take(Cursor *at, size_t bytes, char *bounce) {
     size_t run;
     const char *data = cursor_locate(at, &run);
@@ -107,9 +104,7 @@ static void clear(Reduction *reduce) {
     }
 }
 
-/* Arithmetic. */
-
-/* `first` and `last` are the outermost of the sources that are not left out. */
+/* `first` and `last` are the first and the last source whose weight is not 0. */
 typedef struct {
     const Kernels *kernels;
     Source *first, *last;
@@ -119,7 +114,7 @@ typedef struct {
 typedef struct {
     _Alignas(64) char total[BLOCK_BYTES];
     char operand[BLOCK_BYTES], result[BLOCK_BYTES];
-    /* A source that lies in several pieces is gathered here: the first one, or any later one. */
+    /* A source in several pieces is gathered into `first` if it is the first, or else `bounce`. */
     char first[BLOCK_BYTES], bounce[BLOCK_BYTES];
 } Scratch;
 
@@ -132,8 +127,8 @@ static inline double rounded(const Reduction *reduce, double factor) {
 
 static inline int fusable(int format) { return (unsigned)(format - FIRST_FUSED) < FUSED_FORMATS; }
 
-/* Both of the following reduce the next `count` elements into `out`, which may be a source's, and
- * so is not written before the last source is read. */
+/* The next two functions reduce the next `count` elements into `out`. That may be a source's
+ * memory, so neither writes it before the last source is read. */
 
 /* This takes two or more sources in float32. Each after the first costs one loop, which includes
  * the conversions and factors. */

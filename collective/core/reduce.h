@@ -1,4 +1,4 @@
-/* The CPU's arithmetic: one fused pass from n sources to m targets. */
+/* A reduction on the CPU is one fused pass from any number of sources to any number of targets. */
 #pragma once
 
 #include <stddef.h>
@@ -15,15 +15,15 @@ enum {
     FORMAT_COUNT
 };
 
-/* One array of a buffer, which holds bytes [start, end) of the concatenation. It is never empty,
- * and may have any alignment. */
+/* A piece is one array of a buffer, and holds bytes [start, end) of the concatenation. It is never
+ * empty, and may have any alignment. */
 typedef struct {
     char *data;
     size_t start, end;
 } Piece;
 
-/* A position in a buffer. Byte `offset` is in `piece` or in a later one; those follow it in memory.
- * reduce_run advances `offset` exactly, and may leave `piece` behind it. */
+/* A cursor is a position in a buffer. Byte `offset` is in `piece` or in one that follows it in the
+ * table. `piece` advances only to reach a byte, because there may be no next piece. */
 typedef struct {
     const Piece *piece;
     size_t offset;
@@ -31,14 +31,14 @@ typedef struct {
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
-/* Returns the cursor's byte, which must exist, and sets `*run` to how many lie in a row from it. */
+/* Returns the cursor's byte, which must exist, and sets `*run` to the contiguous bytes from it. */
 static inline char *cursor_locate(Cursor *at, size_t *run) {
     while (at->offset >= at->piece->end) at->piece++;
     *run = at->piece->end - at->offset;
     return at->piece->data + (at->offset - at->piece->start);
 }
 
-/* Passes up to `most` bytes that lie in a row. Returns them, and sets `*run` to their number. */
+/* Advances past up to `most` contiguous bytes. Returns them, and sets `*run` to their number. */
 static inline char *cursor_take(Cursor *at, size_t most, size_t *run) {
     char *data = cursor_locate(at, run);
     *run = smaller(*run, most);
@@ -53,9 +53,9 @@ typedef struct {
     double weight;
 } Source;
 
-/* Each target = (((w0 s0 op w1 s1) op w2 s2) ...) / divisor, computed in `accumulator` and rounded
- * once to `format`. A target may be a source exactly, and otherwise overlaps nothing. A divisor
- * of 1 means no division. reduce_run advances the cursors of the sources and the targets. */
+/* Each target is set to (((w0 s0 op w1 s1) op w2 s2) ...) / divisor, computed in `accumulator` and
+ * rounded once to `format`. A target may be a source exactly, and otherwise overlaps nothing. A
+ * divisor of 1 means no division. reduce_run advances the sources' and the targets' cursors. */
 typedef struct {
     int op, accumulator, format;
     size_t count;

@@ -1,15 +1,16 @@
-/* The loops that reduce_run strings together, as one table for each instruction set. */
+/* Each instruction set has one table of the kernels that reduce_run calls. */
 #pragma once
 
 #include "reduce.h"
 
-/* The elements that share a scale in FORMAT_SCALED_INT8. */
+/* This many elements share a scale in FORMAT_SCALED_INT8. */
 enum { SCALED_BLOCK = 256 };
 
-/* FLOAT16, BFLOAT16 and FLOAT32: the consecutive formats that `fused` converts in registers. */
+/* The fused kernels convert FLOAT16, BFLOAT16 and FLOAT32, whose codes are consecutive. */
 enum { FIRST_FUSED = FORMAT_FLOAT16, FUSED_FORMATS = 3 };
 
-/* (a_weight * a op b_weight * b) / divisor. A factor that is NaN must be the default NaN. */
+/* A formula computes (a_weight * a op b_weight * b) / divisor. A factor that is NaN must be the
+ * default NaN. */
 typedef struct {
     int op;
     float a_weight, b_weight, divisor;
@@ -21,7 +22,7 @@ typedef void Combine(void *out, const void *a, const void *b, size_t count);
 typedef void Rescale(void *out, const void *in, size_t count, double by);
 typedef void Fused(void *out, const void *a, const void *b, size_t count, const Formula *formula);
 
-/* What one accumulator can do; the rest is NULL, as are the conversions to its own format. */
+/* An entry is NULL if the accumulator cannot do it, or if it would convert a format to itself. */
 typedef struct {
     Combine *combine[OP_COUNT];
     Convert *load[FORMAT_COUNT], *store[FORMAT_COUNT];
@@ -30,7 +31,7 @@ typedef struct {
 
 typedef struct Kernels {
     Accumulator accumulators[FORMAT_COUNT];
-    /* A formula in float32, by the formats of a, b and out. */
+    /* These compute a formula in float32, and are indexed by the formats of a, b and out. */
     Fused *fused[FUSED_FORMATS][FUSED_FORMATS][FUSED_FORMATS];
 } Kernels;
 

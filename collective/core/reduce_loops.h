@@ -5,8 +5,8 @@
 #include "reduce_kernels.h"
 #include "reduce_vectors.h"
 
-/* Working in place ties no iteration to another, but would fail the compiler's overlap test and
- * get the scalar loop. */
+/* The iterations are independent even in place. Without this promise, the compiler's test for
+ * overlap would send an in-place reduction to the scalar loop. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define EACH(i, count) \
@@ -28,12 +28,11 @@
         EACH(i, count) ((to *)out)[i] = (to)((const from *)in)[i];               \
     }
 
-/* Booleans and integers. Unsigned arithmetic wraps, and serves the signed formats too. */
-
 COMBINE(and_bool, u8, (a != 0) & (b != 0))
 COMBINE(or_bool, u8, (a | b) != 0)
 COMBINE(xor_bool, u8, (a != 0) ^ (b != 0))
 
+/* Unsigned arithmetic wraps, so it serves the signed formats too. */
 #define INTEGER_LOOPS(bits)                      \
     COMBINE(sum_u##bits, u##bits, a + b)         \
     COMBINE(prod_u##bits, u##bits, 1u * a * b)   \
@@ -51,8 +50,6 @@ INTEGER_LOOPS(8)
 INTEGER_LOOPS(16)
 INTEGER_LOOPS(32)
 INTEGER_LOOPS(64)
-
-/* Real and complex floats. */
 
 enum { STAGED_PRODUCTS = 128 };
 
@@ -106,7 +103,7 @@ FLOAT_LOOPS(f64, u64, c128)
 CAST(f32, f64)
 CAST(f64, f32)
 
-/* float32 arithmetic on operands that may be 16-bit floats. */
+/* The next kernels compute in float32, on operands that may be 16-bit floats. */
 
 enum { f16_format = FORMAT_FLOAT16, bf16_format = FORMAT_BFLOAT16, f32_format = FORMAT_FLOAT32 };
 
@@ -135,7 +132,7 @@ INLINE Floats apply(Formula formula, Floats a, Floats b) {
     return (a * formula.a_weight + b * formula.b_weight) / formula.divisor;
 }
 
-/* Does as many whole vectors as there are, and returns the elements done. */
+/* Computes all of the whole vectors, and returns how many elements they held. */
 INLINE size_t fuse_vectors(int from_a, int from_b, int to, void *out, const void *a, const void *b,
                            size_t count, Formula formula) {
     size_t i = 0;
@@ -189,9 +186,7 @@ INLINE void fuse(int from_a, int from_b, int to, void *out, const void *a, const
 
 EACH_TRIPLE(FUSE)
 
-/* Block-scaled int8. */
-
-/* The largest float32 that is still finite when multiplied by 127. */
+/* This is the largest float32 that is still finite when multiplied by 127. */
 #define LARGEST_SCALE 0x1.020406p+121f
 
 typedef union {
@@ -200,7 +195,7 @@ typedef union {
 } Float;
 
 INLINE void quantize(u8 *out, const f32 *in, size_t count) {
-    /* Magnitudes order as their bits do, with infinity and then NaN on top. */
+    /* Magnitudes order as their bits do, with infinity and then NaN last. */
     int32_t top = 0;
     for (size_t i = 0; i < count; i++) {
         int32_t magnitude = ((const i32 *)in)[i] & 0x7fffffff;
@@ -262,8 +257,6 @@ TARGET static void scaled_to_f32(void *out, const void *in, size_t count) {
 BY_WAY_OF_FLOAT32(f16, 2 * SCALED_BLOCK)
 BY_WAY_OF_FLOAT32(bf16, 2 * SCALED_BLOCK)
 BY_WAY_OF_FLOAT32(scaled, sizeof(f32) + SCALED_BLOCK)
-
-/* The table. */
 
 #define INTEGER(sign, bits)                                                                     \
     {.combine = {[OP_SUM] = sum_u##bits, [OP_PROD] = prod_u##bits, [OP_MIN] = min_##sign##bits, \

@@ -1,5 +1,5 @@
-/* The thread's floating-point mode. Libraries turn on flush-to-zero behind their callers' backs;
- * the kernels need subnormals, rounding to nearest and no traps. */
+/* The kernels need subnormals, rounding to nearest and no traps. Some libraries turn on
+ * flush-to-zero for the whole thread, so a reduction sets the default mode and then restores it. */
 #pragma once
 
 #if defined(__x86_64__)

@@ -1,4 +1,4 @@
-/* Vectors of LANES float32, and their conversions from and to the 16-bit floats. */
+/* Defines vectors of LANES float32, and their conversions from and to the 16-bit floats. */
 #include <stdint.h>
 
 #include "reduce.h"
@@ -9,7 +9,7 @@
 
 #define INLINE TARGET static inline __attribute__((always_inline))
 
-/* Users' memory is reached only through these types, which assume nothing about it. */
+/* Users' memory is reached only through these types, which allow any alignment and aliasing. */
 #define LOOSE __attribute__((aligned(1), may_alias))
 typedef int8_t LOOSE i8;
 typedef int16_t LOOSE i16;
@@ -34,7 +34,7 @@ INLINE Words choose(Ints mask, Words yes, Words no) {
     return ((Words)mask & yes) | (~(Words)mask & no);
 }
 
-/* `extend` and `shorten` move 16-bit values between the two lane widths. */
+/* `extend` and `shorten` move 16-bit values between 16-bit and 32-bit SIMD lanes. */
 #if LANES == 16
 
 INLINE Words extend(Halves h) { return (Words)_mm512_cvtepu16_epi32((__m256i)h); }
@@ -91,7 +91,7 @@ INLINE Halves to_float16(Floats x) {
 /* Leaves the nearest bfloat16 in each upper half. A NaN's lower half must be zero. */
 INLINE Words round_to_bfloat16(Floats x) { return (Words)x + 0x7fff + ((Words)x >> 16 & 1); }
 
-/* Element `i` of `in` and, if `whole`, the LANES - 1 after it. */
+/* Returns element `i` of `in` as float32 and, if `whole`, the LANES - 1 elements after it. */
 INLINE Floats widen(int format, const void *in, size_t i, int whole) {
     if (format == FORMAT_FLOAT32) {
         const f32 *at = (const f32 *)in + i;
@@ -104,6 +104,7 @@ INLINE Floats widen(int format, const void *in, size_t i, int whole) {
     return format == FORMAT_FLOAT16 ? from_float16(h) : (Floats)(extend(h) << 16);
 }
 
+/* Stores the first element of `x` as element `i` of `out` and, if `whole`, the rest after it. */
 INLINE void narrow(int format, void *out, size_t i, int whole, Floats x) {
     if (format == FORMAT_FLOAT32) {
         f32 *at = (f32 *)out + i;
@@ -111,7 +112,7 @@ INLINE void narrow(int format, void *out, size_t i, int whole, Floats x) {
         else *at = x[0];
         return;
     }
-    /* All ones is a NaN. */
+    /* Rounding could turn a NaN into a number, so a NaN becomes all ones, which is a NaN too. */
     Halves h = format == FORMAT_FLOAT16 ? to_float16(x)
                                         : shorten((round_to_bfloat16(x) | (Words)(x != x)) >> 16);
     u16 *at = (u16 *)out + i;

@@ -1,4 +1,4 @@
-"""Weighted sums of dense arrays, and copies, in host memory. `cuda.arrays` has them for a GPU."""
+"""Weighted sums and copies of arrays in host memory. `cuda.arrays` does the same on a GPU."""
 
 import math
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ Term = tuple[Array, float]
 
 
 class Arrays:
-    """Operations whose results lie on the host, even if `device`, the user's arrays', is a GPU.
+    """Computes in host memory, even if the user's arrays lie on a `device` that is a GPU.
 
-    An array is ready if it is dense, in native byte order, and lies where the results do.
+    An array is *ready* if it is dense, in native byte order, and lies where the results do.
     """
 
     on_gpu = False
@@ -43,13 +43,13 @@ class Arrays:
         return np.may_share_memory(a, b)
 
     def order(self) -> None:
-        """Put this thread's streams after all that was queued before any earlier `order`."""
+        """Make this thread's streams wait for all work that was queued before earlier calls."""
 
     def blend(self, target: Array, terms: Sequence[Term], divisor: float = 1.0) -> None:
         """Set `target = Σ factor · array / divisor`, in one pass, at float32's precision or more.
 
-        All are ready and of one size. A factor of 0 leaves its array unread, and no terms give
-        zeros. The target may be one of the arrays, and otherwise overlaps none.
+        The arrays are ready and of one size. An array with a factor of 0 is not read, and with no
+        terms the result is zero. The target may be one of the arrays, and otherwise overlaps none.
         """
         sources = [(FORMATS[array.dtype], [_bytes(array)], factor) for array, factor in terms]
         formats = FORMATS[wide(target.dtype)], FORMATS[target.dtype]
@@ -60,7 +60,7 @@ class Arrays:
         return not reals.size or (math.isfinite(reals.min()) and math.isfinite(reals.max()))
 
     def copy(self, target: Array, source: Array) -> Array:
-        """Copy between any strides, byte orders and memories, block, and return the target."""
+        """Return the target once it is filled. Strides, byte orders and devices may differ."""
         if isinstance(target, np.ndarray) and isinstance(source, np.ndarray):
             CPU.copy([(target, source)], None)
         else:

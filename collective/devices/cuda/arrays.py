@@ -1,4 +1,4 @@
-"""`Arrays` for a GPU: the back end's reduce kernel, queued on the caller's stream."""
+"""Weighted sums on a GPU. They queue the back end's reduce kernel on the caller's stream."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -19,10 +19,10 @@ _CHECKED_ON_HOST = 1 << 14
 
 
 class GpuArrays(Arrays):
-    """Only `copy` and `is_finite` wait for the GPU. One thread at a time may use it.
+    """Computes on a GPU, and waits for it only in `copy` and `is_finite`.
 
-    A step's work is queued by several threads, each with streams of its own, CuPy's and torch's.
-    One chain of events puts it all in the order in which it was queued.
+    Several threads queue a training step's work, one at a time, and each has its own CuPy and torch
+    streams. One chain of stream events makes all of that work run in the order of queueing.
     """
 
     on_gpu = True
@@ -69,7 +69,7 @@ class GpuArrays(Arrays):
         with self._gpu.current():
             kernel = self._gpu.function(launch.kernel)
             kernel((min(launch.tiles, MAX_BLOCKS),), (kernels.THREADS,), (argument,))
-        # After this, the streams that own the arrays may free them.
+        # The arrays' own streams must wait for the kernel, since they may free the arrays.
         self.order()
 
     def is_finite(self, flat: Array) -> bool:
