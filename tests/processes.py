@@ -106,7 +106,7 @@ def _run_forked(code, args, variables, quiet, stdin, stdout):
 def orchestrator(address="127.0.0.1:0", prefix=(), **options):
     """A stand-alone orchestrator's process and address."""
     code = (
-        "import asyncio, json, sys, collective, collective.cluster.orchestrator as o\n"
+        "import asyncio, json, sys, collective, collective.extension as o\n"
         "config = collective.Config(**json.loads(sys.argv[1]))\n"
         "asyncio.run(o.serve(config, lambda address: print(address, flush=True)))"
     )

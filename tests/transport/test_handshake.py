@@ -9,6 +9,7 @@ import tracemalloc
 from typing import Any
 
 import pytest
+import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -108,19 +109,20 @@ async def test_another_version_is_named_and_learns_ours(magic, side):
 
 
 OPENINGS = [b"", b"coll"] + [
-    magic + rest for magic in (handshake.HELLO, handshake.GREETING) for rest in (b"", b"\0\1\2")
+    magic + rest
+    for magic in (handshake.HELLO, handshake.GREETING)
+    for rest in (b"", struct.pack("!HB", handshake.PROTOCOL_VERSION, 2))
 ]
 
 
 @fuzz
 @given(st.sampled_from(OPENINGS), st.binary(max_size=40), st.integers(0, 100))
 def test_no_bytes_pass_for_a_handshake(opening, rest, padding):
-    # All the bytes and the end of the stream are there, so neither side ever waits.
     for side in (challenge, introduce):
         with pair() as (a, b), pytest.raises((handshake.HandshakeError, ConnectionError)):
             a.send(opening + rest + bytes(padding))
             a.shutdown(socket.SHUT_WR)
-            side(b, Purpose.CONNECTION, "t").send(None)
+            uvloop.run(side(b, Purpose.CONNECTION, "t"))
 
 
 plain = st.recursive(
