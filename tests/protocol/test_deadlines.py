@@ -1,0 +1,106 @@
+"""Whom a time-out names, and when a peer counts as silent."""
+
+import pytest
+
+from collective.protocol.deadlines import Deadlines, Silence
+from collective.protocol.fault import Cause, Fault
+from collective.protocol.messages import Answer, Question
+from tests.protocol.kit import WORLD, Call, subgroup, world
+
+MADE, BUSY = (True, "waits in it"), (False, "is in scan")
+
+
+def asking(group):
+    """A machine that asked about an overdue call at the time 10, and that call."""
+    deadlines, call = Deadlines(group), Call(name="loss", sequence=3)
+    assert deadlines.review(10, [call]) == Question(group.id, call.id, "loss", 3)
+    return deadlines, call
+
+
+def test_nobody_is_asked_while_nothing_is_overdue():
+    assert Deadlines(world([1, 1])).review(10, []) is None
+
+
+def test_the_verdict_names_the_absent_as_soon_as_every_rank_has_answered():
+    deadlines, call = asking(world([1, 2]))
+    assert not deadlines.hear(Answer(WORLD, call.id, {0: MADE}))
+    assert deadlines.review(10, [call]) is None
+    assert deadlines.hear(Answer(WORLD, call.id, {1: BUSY, 2: MADE}))
+    details = (0, "waits in it"), (1, "is in scan"), (2, "waits in it")
+    verdict = Fault(Cause.ABSENT, (1,), "barrier", seconds=5, details=details)
+    assert deadlines.review(10, [call]) == verdict
+
+
+def test_a_node_that_does_not_answer_in_time_counts_as_absent():
+    deadlines, call = asking(world([1, 2]))
+    deadlines.hear(Answer(WORLD, call.id, {0: MADE}))
+    assert deadlines.review(10.1, [call]) is None
+    fault = deadlines.review(11, [call])
+    assert (fault.ranks, dict(fault.details)[2]) == ((1, 2), "does not answer")
+
+
+def test_if_every_rank_made_the_call_nobody_is_named_and_only_its_group_breaks():
+    deadlines, call = asking(world([1, 1]))
+    deadlines.hear(Answer(WORLD, call.id, {0: MADE, 1: MADE}))
+    verdict = Fault(Cause.UNFINISHED, (), "barrier", seconds=5, group=WORLD)
+    assert deadlines.review(10, [call]) == verdict
+
+
+def test_a_sub_groups_verdict_counts_in_world_ranks():
+    group = subgroup(world([1, 1, 1]), [2, 0])
+    deadlines, call = asking(group)
+    deadlines.hear(Answer(group.id, call.id, {0: BUSY, 1: MADE}))
+    fault = deadlines.review(10, [call])
+    assert (fault.ranks, fault.subject) == ((2,), "barrier of a sub-group")
+
+
+def test_a_call_that_ends_after_all_blames_nobody():
+    deadlines, call = asking(world([1, 1]))
+    deadlines.hear(Answer(WORLD, call.id, {0: MADE, 1: BUSY}))
+    assert deadlines.review(11, []) is None
+
+
+def test_answers_about_one_call_do_not_count_for_the_next():
+    deadlines, call = asking(world([1, 1]))
+    deadlines.hear(Answer(WORLD, call.id, {1: BUSY}))
+    following = Call(id=4)
+    assert deadlines.review(11, [following]) == Question(WORLD, 4, None, 0)
+    assert not deadlines.hear(Answer(WORLD, 4, {0: MADE}))
+    assert not deadlines.hear(Answer(WORLD, call.id, {1: BUSY}))
+    assert deadlines.review(11.1, [following]) is None
+
+
+def test_one_call_is_in_question_at_a_time():
+    deadlines, call = asking(world([1, 1]))
+    assert deadlines.review(10.1, [Call(id=4), call]) is None
+
+
+def test_a_peer_is_silent_only_past_the_timeout_and_after_a_second_look():
+    silence, last_heard = Silence(10, 3), {1: 0, 2: 9}
+    found = [silence.review(now, last_heard) for now in (9, 10, 10.5, 10.6, 11)]
+    assert found == [[], [], [], [], [1]]
+
+
+def test_a_process_that_was_itself_stopped_blames_nobody_whom_it_then_hears():
+    silence = Silence(10, 2)
+    assert silence.review(100, {1: 0}) == silence.review(101, {1: 100}) == []
+    assert silence.review(200, {1: 100}) == []
+
+
+def test_peers_that_were_cut_off_together_are_named_together():
+    silence = Silence(20, 320)
+    last_heard = {3: 0, 1: silence.heartbeat, 2: 20}
+    silence.review(21, last_heard)
+    assert silence.review(22, last_heard) == [1, 3]
+
+
+def test_a_node_without_peers_finds_no_silence():
+    silence = Silence(10, 1)
+    assert silence.review(100, {}) == silence.review(200, {}) == []
+
+
+@pytest.mark.parametrize(
+    ("timeout", "nodes", "heartbeat"), [(10, 2, 0.5), (10, 64, 2), (10, 1024, 2.5), (1, 2, 0.25)]
+)
+def test_heartbeats_thin_out_in_a_large_job_but_four_fit_the_timeout(timeout, nodes, heartbeat):
+    assert Silence(timeout, nodes).heartbeat == heartbeat
