@@ -38,6 +38,9 @@ from collective.work import Work
 class Client:
     """One rank. Any thread and any loop may use it.
 
+        async def main(client: collective.Client) -> None:
+            total = await client.all_reduce(client.rank)
+
     Every call is registered when it is made, and returns a `Work`. Until that is done, leave the
     call's input and `out` alone. After a failure that breaks the group, `out` is undefined; after
     any other, nothing has been changed.

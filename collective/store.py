@@ -15,6 +15,8 @@ from collective.work import Work
 class Store:
     """Plain data under string keys, shared by all ranks and all epochs of a job.
 
+        await client.store.set("checkpoint", path)
+
     It lives in the orchestrator. One client's requests are applied in the order of making. They
     take no place among the collectives, and a broken group does not stop them.
 

@@ -9,12 +9,14 @@ A latecomer adds COLLECTIVE_JOIN=1.
 """
 
 import hashlib
+import itertools
 import os
 import socket
 import subprocess
 import sys
 
 import numpy as np
+from numpy.typing import NDArray
 
 import collective
 from collective.train import sync_state
@@ -22,14 +24,16 @@ from collective.train import sync_state
 STEPS, BATCH, FEATURES, NODES = 300, 64, 32, 3
 TRUTH = np.linspace(-1, 1, FEATURES)
 
+Array = NDArray[np.float64]
 
-def gradient(weights, step, client):
+
+def gradient(weights: Array, step: int, client: collective.Client) -> tuple[Array, int]:
     """Of the squared error on this rank's share of the step's batch, and the share's size."""
     x = np.random.default_rng(step).normal(size=(BATCH, FEATURES))[client.rank :: client.world_size]
     return 2 * x.T @ (x @ weights - x @ TRUTH) / len(x), len(x)
 
 
-def train(client):
+def train(client: collective.Client) -> Array:
     weights, step = (np.zeros(FEATURES), 0) if client.epoch == 0 else (None, -1)
     while True:
         try:
@@ -50,7 +54,7 @@ def train(client):
         client = client.reform().wait()
 
 
-def node():
+def node() -> None:
     with collective.connect() as coordinator:
         weights = train(coordinator.client)
         digest = hashlib.sha256(weights.tobytes()).hexdigest()[:16]
@@ -61,7 +65,7 @@ def node():
 # The rest stages the show. A real job has none of it.
 
 
-def await_fate(client, step):
+def await_fate(client: collective.Client, step: int) -> None:
     """These steps take microseconds, so the job would be over before anything could befall it."""
     if "STAGED" not in os.environ:
         return
@@ -72,28 +76,34 @@ def await_fate(client, step):
         pass
 
 
-def show():
+def read(process: subprocess.Popen[str], lines: int | None = None) -> str:
+    """Return the next lines of its output, or all that is left."""
+    assert process.stdout is not None
+    return "".join(itertools.islice(process.stdout, lines))
+
+
+def show() -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     started = []
 
-    def start(*command, **options):
+    def start(*arguments: str, **options: object) -> subprocess.Popen[str]:
         options = {"address": address, "num_nodes": NODES, "serve": False, **options}
         variables = {f"COLLECTIVE_{name.upper()}": str(value) for name, value in options.items()}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        environment = os.environ | variables | {"STAGED": "1"}
-        started.append(subprocess.Popen([sys.executable, *command], env=environment, **pipes))
+        env = os.environ | variables | {"STAGED": "1"}
+        command, pipe = [sys.executable, *arguments], subprocess.PIPE
+        started.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env))
         return started[-1]
 
     try:
         start("-m", "collective", "serve", "--address", address, serve=True)
         victim, *nodes = [start(__file__, "node", node_rank=rank) for rank in range(NODES)]
-        print(victim.stdout.readline() + victim.stdout.readline() + f"kill -9 {victim.pid}")
+        print(read(victim, 2) + f"kill -9 {victim.pid}")
         victim.kill()
-        print(nodes[0].stdout.readline() + nodes[0].stdout.readline() + "starting a joiner")
+        print(read(nodes[0], 2) + "starting a joiner")
         nodes.append(start(__file__, "node", join=True))
-        outputs = [each.stdout.read() for each in nodes]
+        outputs = [read(each) for each in nodes]
         print(*outputs, sep="", end="")
         if any(each.wait() for each in nodes) or len({text.split()[-1] for text in outputs}) != 1:
             sys.exit("the ranks did not end with the same weights")

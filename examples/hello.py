@@ -9,7 +9,7 @@ srun -n 2 python examples/hello.py
 import collective
 
 
-async def main(client):
+async def main(client: collective.Client) -> None:
     total = await client.all_reduce(client.rank)
     print(f"rank {client.rank} of {client.world_size}: the ranks add up to {total}\n", end="")
 

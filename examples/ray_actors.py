@@ -5,15 +5,15 @@ python examples/ray_actors.py
 
 import numpy as np
 import ray
+from numpy.typing import NDArray
 
 import collective.ray
 
 WORKERS = 2
 
 
-@ray.remote
 class Worker:
-    async def fit(self, rank, size):
+    async def fit(self, rank: int, size: int) -> NDArray[np.float64]:
         x = np.random.default_rng(rank).normal(size=(256, 2))
         y = x @ [2.0, -3.0]
         weights = np.zeros(2)
@@ -24,8 +24,9 @@ class Worker:
         return weights
 
 
-def main():
-    workers = [Worker.remote() for _ in range(WORKERS)]
+def main() -> None:
+    actor = ray.remote(Worker)
+    workers = [actor.remote() for _ in range(WORKERS)]
     fits = [worker.fit.remote(rank, WORKERS) for rank, worker in enumerate(workers)]
     for rank, weights in enumerate(ray.get(fits)):
         print(f"rank {rank}: weights {weights.round(3).tolist()}")

@@ -8,23 +8,30 @@ stay equal to the last bit. GPUs compute only that mean; the small network stays
 """
 
 import argparse
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.progress import track
 from sklearn.datasets import load_digits
 
 import collective
+from collective.annotations import Compression
 from collective.train import GradientReducer, print_main, shard_batch
 
 EPOCHS, BATCH, HIDDEN, LEARNING_RATE, HELD_OUT = 30, 64, 128, 0.3, 360
 
+Array = NDArray[np.float32]
+Labels = NDArray[np.int64]
+Weights = dict[str, Array]
 
-def forward(weights, x):
+
+def forward(weights: Weights, x: Array) -> tuple[Array, Array]:
     hidden = np.maximum(x @ weights["w1"] + weights["b1"], 0)
     return hidden, hidden @ weights["w2"] + weights["b2"]
 
 
-def backward(weights, x, y, add):
+def backward(weights: Weights, x: Array, y: Labels, add: Callable[[str, Array], None]) -> None:
     """Gives `add` each gradient of the mean cross-entropy, as soon as it is known."""
     hidden, logits = forward(weights, x)
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -35,10 +42,12 @@ def backward(weights, x, y, add):
         add("w" + layer, inputs.T @ errors)
 
 
-async def train(client, images, labels, compress):
+async def train(
+    client: collective.Client, images: Array, labels: Labels, compress: Compression | None
+) -> None:
     rng = np.random.default_rng(0)  # the same on every rank, and so are the weights and batches
     held_out, training = np.split(rng.permutation(len(labels)), [HELD_OUT])
-    shapes = {"w1": (64, HIDDEN), "b1": HIDDEN, "w2": (HIDDEN, 10), "b2": 10}
+    shapes = {"w1": (64, HIDDEN), "b1": (HIDDEN,), "w2": (HIDDEN, 10), "b2": (10,)}
     weights = {name: rng.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
     reducer = GradientReducer(client, weights, compress=compress)
 

@@ -10,8 +10,10 @@ import asyncio
 import multiprocessing
 import socket
 import sys
+from typing import TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 import collective
 
@@ -20,7 +22,13 @@ VERSIONS = 10
 WIDTH = 1024
 
 
-def blank_model():
+class Model(TypedDict):
+    version: int
+    weight: NDArray[np.float32]
+    bias: NDArray[np.float32]
+
+
+def blank_model() -> Model:
     return {
         "version": 0,
         "weight": np.zeros((WIDTH, WIDTH), np.float32),
@@ -28,7 +36,7 @@ def blank_model():
     }
 
 
-async def train(client):
+async def train(client: collective.Client) -> None:
     model = blank_model()
     for version in range(1, VERSIONS + 1):
         # A stand-in for a training step, after which the answer to any request is known.
@@ -40,21 +48,21 @@ async def train(client):
 
 
 class Worker:
-    def __init__(self):
+    def __init__(self) -> None:
         self.model = blank_model()
 
-    def answer(self, request):
+    def answer(self, request: NDArray[np.float32]) -> tuple[int, NDArray[np.float32]]:
         """It does not await, so the model cannot be swapped half-way."""
         return self.model["version"], self.model["weight"] @ request + self.model["bias"]
 
-    async def follow(self, client):
+    async def follow(self, client: collective.Client) -> None:
         spare = blank_model()
         while self.model["version"] < VERSIONS:
             await client.broadcast(out=spare)
             self.model, spare = spare, self.model
 
 
-async def serve(client):
+async def serve(client: collective.Client) -> None:
     worker, answered, wrong = Worker(), 0, 0
     following = asyncio.create_task(worker.follow(client))
     while not following.done():
@@ -69,12 +77,12 @@ async def serve(client):
     )
 
 
-def node(address, node_rank):
+def node(address: str, node_rank: int) -> None:
     role = train if node_rank == 0 else serve
     collective.run(role, address=address, num_nodes=1 + WORKERS, node_rank=node_rank)
 
 
-def main():
+def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     spawn = multiprocessing.get_context("spawn")

@@ -52,7 +52,11 @@ class GradientAccumulator:
 
     @property
     def ready(self) -> bool:
-        """Whether `steps` or more have been added, as in `if accumulator.ready: ...`."""
+        """Whether `steps` or more have been added.
+
+        if accumulator.ready:
+            means = accumulator.finish()
+        """
         return self._count >= self._steps
 
     def reset(self) -> None:
