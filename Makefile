@@ -70,12 +70,15 @@ lint: $(call needs,dev plots torch)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy examples
+	$(BIN)/lint-imports
 
 bench: $(call needs,bench examples torch)
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 clean:
-	rm -rf .venv build dist *.egg-info $(CORE) .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv build dist *.egg-info $(CORE) .hypothesis
+	rm -rf .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
 
 # Set-up. An extra's requirements are installed by name, so that the core is compiled only once.

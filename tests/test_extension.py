@@ -1,4 +1,7 @@
-"""What is built on the runtime uses only its public modules and `collective.extension`."""
+"""What is built on the runtime uses none of its private names.
+
+Which modules it may import is a contract in pyproject.toml, which `make lint` checks.
+"""
 
 import ast
 import subprocess
@@ -8,18 +11,6 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "collective"
-PUBLIC = {
-    "annotations",
-    "client",
-    "config",
-    "errors",
-    "extension",
-    "runner",
-    "startup",
-    "stats",
-    "store",
-    "work",
-}
 PARTS = {name: sorted((PACKAGE / name).glob("*.py")) for name in ("train", "torch", "cli")}
 PARTS["ray"] = [PACKAGE / "ray.py"]
 
@@ -37,7 +28,7 @@ def private_names(paths):
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_it_imports_only_public_names_and_the_extension(part):
+def test_it_imports_no_private_name(part):
     imported = []
     for node in nodes(PARTS[part]):
         if isinstance(node, ast.ImportFrom):
@@ -45,8 +36,7 @@ def test_it_imports_only_public_names_and_the_extension(part):
         elif isinstance(node, ast.Import):
             imported += [alias.name for alias in node.names]
     ours = [name.split(".") for name in imported if name.partition(".")[0] == "collective"]
-    assert ours and ["collective"] not in ours
-    assert [path for path in ours if path[1] not in {part, *PUBLIC} or path[-1][0] == "_"] == []
+    assert ours and [path for path in ours if path[-1][0] == "_"] == []
 
 
 @pytest.mark.parametrize("part", PARTS)
