@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
 
 
 class CollectiveError(Exception):
@@ -20,9 +19,6 @@ class CollectiveError(Exception):
     def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks: tuple[int, ...] = tuple(sorted(set(ranks)))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.ranks), self.__dict__
 
 
 class ConfigError(CollectiveError, ValueError):

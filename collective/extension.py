@@ -9,9 +9,10 @@ Calls:
     functions below do to a client or a `Work` what their public methods cannot.
 
 Arrays:
-    A `Device`, such as `CPU`, views, allocates and copies an `Array`. `Arrays` adds up weighted
-    `Term`s, in the dtype that `wide` gives. `FORMATS` and `NAMES` hold the dtypes that can travel,
-    `dtype_of` and `compression_name` read their spellings, and `MAX_DEPTH` limits nesting.
+    A `Device`, from `device_named` or `device_of`, views, allocates and copies an `Array`. `Arrays`
+    adds up weighted `Term`s, in the dtype that `wide` gives. `FORMATS` and `NAMES` hold the
+    `native` dtypes that can travel. `dtype_of`, `compression_name`, `checked_weight` and
+    `is_tensor` read users' arguments, and `MAX_DEPTH` limits their nesting.
 
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
@@ -20,7 +21,7 @@ Starting a job:
     one about its jobs.
 
 Diagnosis:
-    `has_compiled_core`, `count_gpus`, `survey_gpus` and `CUPY_ADVICE` say what a machine offers.
+    `has_compiled_core`, `count_gpus`, `describe_gpu` and `CUPY_ADVICE` say what a machine offers.
 """
 
 import threading
@@ -40,15 +41,16 @@ from collective.cluster.launch.torch_bootstrap import TorchBootstrap
 from collective.cluster.launch.torch_stores import host_of_store
 from collective.cluster.orchestrator.service import query_status, serve
 from collective.devices.arrays import Arrays, Term, wide
-from collective.devices.base import Array, Device
-from collective.devices.choice import open_devices, share_of_gpus
+from collective.devices.base import Array, Device, is_tensor
+from collective.devices.choice import device_named, device_of, share_of_gpus
 from collective.devices.cpu import CPU
 from collective.devices.cuda import INSTALL as CUPY_ADVICE
+from collective.devices.cuda import describe as describe_gpu
 from collective.devices.cuda import device_count as count_gpus
-from collective.devices.cuda.survey import survey as survey_gpus
-from collective.formats import FORMATS, NAMES, dtype_of
+from collective.formats import FORMATS, NAMES, dtype_of, native
 from collective.planning.arithmetic import compression_name
 from collective.requests.mismatch import Mismatch, agree_on
+from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request
 from collective.transport.arena import Arena
 from collective.values.plain import MAX_DEPTH
@@ -131,11 +133,6 @@ def require_equal(method: str, what: str, claims: Sequence[str], sites: Sequence
         agree_on(ranks, what, claims)
     except Mismatch as mismatch:
         raise mismatch.error(method, ranks) from None
-
-
-def device_named(name: str) -> Device:
-    """Return the device "cpu" or "cuda:N", or raise `ConfigError`."""
-    return open_devices([name])[0]
 
 
 def arrays_for(device: Device, views: Iterable[Array]) -> Arrays:

@@ -106,3 +106,8 @@ def dtype_of(spelling: Any) -> np.dtype[Any]:
         return DTYPES[Format.BFLOAT16]
     dtype: np.dtype[Any] = np.dtype(spelling)
     return dtype
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype in this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -16,6 +16,7 @@ from collective.actors.serial import Serial
 from collective.calls.call import Outlets
 from collective.devices.base import Array
 from collective.requests.request import Request
+from collective.transport.waiting import Tasks
 
 log = logging.getLogger("collective")
 
@@ -42,16 +43,10 @@ class Runtime:
         self.outlets = Outlets(
             mail.coordinator.put, mail.lifecycle.put, self._callbacks.submit, self._chains.submit
         )
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.spawn = Tasks(failed=self._crash).spawn
         self.thread = threading.Thread(
             target=self._run, args=(main, ended), name="collective", daemon=True
         )
-
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = self.loop.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
 
     def copy(
         self,
@@ -86,11 +81,6 @@ class Runtime:
         if error is not None:
             log.error("internal error", exc_info=error)
             self.mail.lifecycle.put(Crashed(error))
-
-    def _reap(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            self._crash(task.exception())
 
     def _run(
         self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]

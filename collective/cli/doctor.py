@@ -16,8 +16,10 @@ from rich.text import Text
 
 import collective.extension as extension
 from collective.cli.cases import Inputs, on_host
+from collective.client import Client
 from collective.config import Options
 from collective.errors import CollectiveError, ConfigError, printable
+from collective.runner import run
 from collective.startup import connect
 
 Finding = tuple[str, str]
@@ -50,8 +52,8 @@ def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
     yield "GPUs", _gpus
     # If there are none, `_gpus` has just said why.
     with contextlib.suppress(ConfigError):
-        for device, description, problem in extension.survey_gpus():
-            yield device, partial(_gpu, description, problem)
+        for index in range(extension.count_gpus()):
+            yield f"cuda:{index}", partial(check_gpu, index)
     yield "launcher", _launcher
     yield "settings", _settings
     for transport in "tcp", "shm":
@@ -102,10 +104,26 @@ def _gpus() -> Finding:
     return OK, f"{count} visible; {self_test([[f'cuda:{index}' for index in range(count)]] * 2)}"
 
 
-def _gpu(description: str, problem: str | None) -> Finding:
-    if problem is None:
-        return OK, f"{description}; its kernel gives the CPU's bits"
-    return FAILED, "; ".join(filter(None, [description, problem]))
+def check_gpu(index: int) -> Finding:
+    """Compare a mean in place, of numbers from the subnormal to the large, with NumPy's."""
+    description = extension.describe_gpu(index)
+    bits = np.random.default_rng(0).integers(0, 0x7E00_0000, (2, 100_003), np.uint32)
+    bits[:, ::2] >>= 8
+    values = bits.view(np.float32)
+
+    def is_right(client: Client) -> bool:
+        x = Inputs(client, values.dtype, shared=False).place(values[client.rank])
+        mean = on_host(client.all_reduce(x, "mean", out=x).wait())
+        return np.array_equal(mean, (values[0] + values[1]) / np.float32(2))
+
+    # The GPU before it takes part, so that the path between GPUs is tried too.
+    devices = [f"cuda:{index}", f"cuda:{max(index - 1, 0)}"]
+    try:
+        if all(run(is_right, devices=devices, timeout=_SELF_TEST_SECONDS, environ=False)):
+            return OK, f"{description}; its kernel gives the CPU's bits"
+    except (CollectiveError, RuntimeError) as error:
+        return FAILED, f"{description}; {error}"
+    return FAILED, f"{description}; its mean of two arrays differs from the CPU's"
 
 
 def _launcher() -> Finding:

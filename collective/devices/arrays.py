@@ -8,7 +8,7 @@ import numpy as np
 
 from collective.devices.base import Array, Device
 from collective.devices.cpu import CPU
-from collective.formats import FORMATS, Format, Op
+from collective.formats import FORMATS, Format, Op, native
 
 try:
     from collective._core import reduce
@@ -72,7 +72,7 @@ class Arrays:
         """Return the array if it is ready, or else a copy that is."""
         if self.is_ready(array):
             return array
-        return self.copy(self.empty(array.shape, array.dtype.newbyteorder("=")), array)
+        return self.copy(self.empty(array.shape, native(array.dtype)), array)
 
     def on_host(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):

@@ -1,5 +1,6 @@
 """What the runtime asks of a device."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -10,6 +11,23 @@ from collective.program import Program
 # An array is NumPy's or CuPy's.
 Array = Any
 Done = Callable[[BaseException | None], None]
+
+# These are DLPack's codes for plain and for managed GPU memory.
+_DLPACK_GPU = (2, 13)
+
+
+def is_tensor(value: Any) -> bool:
+    """Return whether it is torch's, without importing torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def gpu_of(value: Any) -> int | None:
+    """Return the index of the GPU on which a user's value lies, if it does."""
+    if is_tensor(value):
+        return int(value.device.index) if value.is_cuda else None
+    kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
+    return index if kind in _DLPACK_GPU else None
 
 
 class DeviceError(RuntimeError):

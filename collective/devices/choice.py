@@ -2,20 +2,26 @@
 
 from collections.abc import Sequence
 
-from collective.devices.base import Device
+from collective.devices import cuda
+from collective.devices.base import Device, gpu_of
 from collective.devices.cpu import CPU
 
 
 def open_devices(option: int | str | Sequence[str]) -> list[Device]:
     if isinstance(option, int):
         return [CPU] * option
-    if all(name == "cpu" for name in option):
-        return [CPU] * len(option)
-    from collective.devices import cuda
-
     if isinstance(option, str):
         return [cuda.open_device(index) for index in range(cuda.device_count())]
-    return [CPU if name == "cpu" else cuda.open_device(int(name[5:])) for name in option]
+    return [device_named(name) for name in option]
+
+
+def device_named(name: str) -> Device:
+    """Return the device "cpu" or "cuda:N", or raise `ConfigError`."""
+    return CPU if name == "cpu" else cuda.open_device(int(name[5:]))
+
+
+def device_of(value: object) -> Device:
+    return CPU if (index := gpu_of(value)) is None else cuda.open_device(index)
 
 
 def share_of_gpus(local_rank: int | None, local_size: int | None) -> list[str]:
@@ -23,8 +29,6 @@ def share_of_gpus(local_rank: int | None, local_size: int | None) -> list[str]:
 
     A process that does not know its place takes all, and one that knows only its rank takes one.
     """
-    from collective.devices import cuda
-
     gpus = cuda.device_count()
     if local_rank is None:
         start, stop = 0, gpus

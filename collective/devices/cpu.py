@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from collective.devices.base import Array, StreamEvent
+from collective.devices.base import Array, StreamEvent, is_tensor
 from collective.devices.dlpack import from_dlpack
 from collective.formats import DTYPES, NAMES, is_bfloat16
 
@@ -36,9 +36,8 @@ class Cpu:
         what = type(value).__name__
         if isinstance(value, np.ndarray):
             raise TypeError(f"a {what} would lose meaning as a plain array; pass its data")
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(value, torch.Tensor):
-            return _view_tensor(torch, value)
+        if is_tensor(value):
+            return _view_tensor(sys.modules["torch"], value)
         if hasattr(value, "__dlpack__"):
             if value.__dlpack_device__()[0] not in _DLPACK_HOST:
                 raise ValueError(f"this {what} is on a GPU, but the client's device is the CPU")

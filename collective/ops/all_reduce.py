@@ -8,7 +8,7 @@ from collective.planning import schedules
 from collective.planning.arithmetic import compression_name
 from collective.planning.flow import Flow, split
 from collective.planning.tuning import Setting
-from collective.requests.reduction import Bucket, Reduction, buckets
+from collective.requests.reduction import Bucket, Reduction, buckets, checked_weight
 from collective.requests.request import Description, RankContext, Signature
 
 
@@ -24,7 +24,7 @@ class AllReduce(Reduction):
         if weight is not None:
             if self.terms["op"] != "mean":
                 raise ValueError(f'weight goes with op="mean", not with {self.terms["op"]!r}')
-            self.own = _weight(weight)
+            self.own = checked_weight(weight)
         if compress is not None and context.reproducible:
             raise ValueError("compress cannot go with reproducible=True: it depends on the layout")
         if compress is not None and self.terms["op"] not in ("sum", "mean"):
@@ -47,16 +47,6 @@ class AllReduce(Reduction):
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         return [_flow(bucket, setting) for bucket in buckets(*signature)]
-
-
-def _weight(weight: Any) -> float:
-    try:
-        number = math.nan if isinstance(weight, str | bytes) else float(weight)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r:.60}")
-    return number
 
 
 def _flow(bucket: Bucket, setting: Setting) -> Flow:

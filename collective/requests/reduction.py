@@ -48,6 +48,17 @@ def buckets(
         output_start += rules.result.nbytes(count)
 
 
+def checked_weight(weight: Any, earlier: float = 0.0) -> float:
+    """Return a weight as a float. Its sum with the `earlier` ones must be finite too."""
+    try:
+        number = math.nan if isinstance(weight, str | bytes) else float(weight)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not (number >= 0 and math.isfinite(earlier + number)):
+        raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r:.60}")
+    return number
+
+
 @cache
 def _result_format(op: str, format: int) -> int:
     return arithmetic(op, Format(format)).result.value

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from collective.client import Client
-from collective.extension import CPU, Device, Steps, chain, device_named, reserved
+from collective.extension import Device, Steps, chain, device_of, reserved
 from collective.torch.options import CallOptions
 from collective.torch.tensors import Outputs, movable, one_for_each, only, split_rows
 from collective.torch.work import Finish
@@ -147,7 +147,7 @@ def recv(client: Client, tensors: Sequence[Any], src: int | None, tag: int) -> S
 
 
 def _with_host_buffer(tensor: Any) -> tuple[Device, Any, Any]:
-    device = device_named(str(tensor.device)) if tensor.is_cuda else CPU
+    device = device_of(tensor)
     array = device.view(tensor)
     return device, array, np.empty(array.shape, array.dtype)
 

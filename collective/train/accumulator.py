@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collective.extension import Arrays, arrays_for, wide
+from collective.extension import Arrays, arrays_for, device_of, is_tensor, native, wide
 from collective.train.arguments import checking, integer, refusal
-from collective.train.arrays import describe, device_of, is_inexact, is_tensor, native, view
+from collective.train.arrays import describe, is_inexact, view
 from collective.train.nested import Path, map_leaves, subscripts
 from collective.train.sparse import SparseRows, as_result, coalesce, host_rows, merge
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from collective.annotations import Compression
 from collective.client import Client
-from collective.extension import Array, Arrays, Term, wide
-from collective.train.arrays import describe, native, view
+from collective.extension import Array, Arrays, Term, native, wide
+from collective.train.arrays import describe, view
 from collective.train.parameters import Parameter
 from collective.train.sparse import SparseRows
 from collective.train.weights import Weights, unit

@@ -10,16 +10,24 @@ from weakref import WeakKeyDictionary
 
 from collective.annotations import Compression
 from collective.client import Client
-from collective.extension import Array, Device, arrays_for, compression_name, device_named
+from collective.extension import (
+    Array,
+    Device,
+    arrays_for,
+    checked_weight,
+    compression_name,
+    device_named,
+    is_tensor,
+    native,
+)
 from collective.train.arguments import checking, refusal
-from collective.train.arrays import is_inexact, is_tensor, native, view
+from collective.train.arrays import is_inexact, view
 from collective.train.assignment import assign_buckets, checked_limits
 from collective.train.dense import DenseBucket
 from collective.train.feedback import Feedback
 from collective.train.parameters import Parameter, manifest
 from collective.train.sparse import SparseBucket
 from collective.train.step import Bucket, Model, Step
-from collective.train.weights import checked_weight
 
 _numbers: WeakKeyDictionary[Client, Iterator[int]] = WeakKeyDictionary()
 

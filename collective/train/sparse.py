@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collective.client import Client
-from collective.extension import Array, Arrays, wide
-from collective.train.arrays import describe, native, view
+from collective.extension import Array, Arrays, native, wide
+from collective.train.arrays import describe, view
 from collective.train.parameters import Parameter
 from collective.train.weights import Weights, unit
 from collective.work import Work

@@ -6,7 +6,7 @@ mean of that. Where all have one step of one weight, the contribution is the gra
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Weights(NamedTuple):
@@ -34,13 +34,3 @@ class Weights(NamedTuple):
 def unit(weight: float) -> float:
     """Return a power of two near it. Counted in these, weights neither round nor overflow."""
     return math.ldexp(0.5, math.frexp(weight)[1])
-
-
-def checked_weight(weight: Any, earlier: float) -> float:
-    try:
-        number = math.nan if isinstance(weight, str | bytes) else float(weight)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not (number >= 0 and math.isfinite(earlier + number)):
-        raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r:.60}")
-    return number

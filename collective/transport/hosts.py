@@ -7,13 +7,13 @@ import ipaddress
 import os
 import socket
 import struct
-import threading
-from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from collective.address import Address, as_ip, canonical_host, is_loopback, is_wildcard
 from collective.errors import ConfigError
 from collective.transport import sockets
+from collective.transport.waiting import on_own_thread
 
 _SIOCGIFADDR = 0x8915
 
@@ -33,33 +33,14 @@ def is_own_name(host: str) -> bool:
 
 
 async def look_up(host: str) -> list[str]:
-    """Return the IP addresses of `host`, best first, or raise OSError.
-
-    A look-up cannot be interrupted, so it gets a thread of its own that ends with it.
-    """
+    """Return the IP addresses of `host`, best first, or raise OSError."""
     if as_ip(host) is not None:
         return [host]
     if is_loopback(host):
         return ["::1"] if host.startswith("ip6-") else ["127.0.0.1", "::1"]
-    loop = asyncio.get_running_loop()
-    done = asyncio.Event()
-    found: Future[list[str]] = Future()
-
-    def ask() -> None:
-        try:
-            answers = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
-            found.set_result(list(dict.fromkeys(str(answer[4][0]) for answer in answers)))
-        except OSError as error:
-            found.set_exception(error)
-        # The loop may have closed meanwhile.
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(done.set)
-
-    thread = threading.Thread(target=ask, name="collective-look-up", daemon=True)
-    thread.start()
-    await done.wait()
-    thread.join()
-    return found.result()
+    ask = partial(socket.getaddrinfo, host.encode(), None, type=socket.SOCK_STREAM)
+    answers = await asyncio.wrap_future(on_own_thread(ask, "collective-look-up"))
+    return list(dict.fromkeys(str(answer[4][0]) for answer in answers))
 
 
 async def interface_hosts(interface: str) -> list[str]:

@@ -4,19 +4,32 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("collective.transport")
 
 _SLICE = 0.25
 
 
-class Tasks:
-    """The owner of some background tasks. Its `parent` owns them as well."""
+def _log_failure(error: BaseException) -> None:
+    log.error("a background task failed", exc_info=error)
 
-    def __init__(self, parent: "Tasks | None" = None) -> None:
-        self._parent = parent
+
+class Tasks:
+    """The owner of some background tasks.
+
+    Its `parent` owns them as well. Where there is none, `failed` hears of what they raise.
+    """
+
+    def __init__(
+        self, parent: "Tasks | None" = None, failed: Callable[[BaseException], None] = _log_failure
+    ) -> None:
+        self._parent, self._failed = parent, failed
         self._running: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -38,7 +51,22 @@ class Tasks:
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
         if self._parent is None and not task.cancelled() and (error := task.exception()):
-            log.error("a background task failed", exc_info=error)
+            self._failed(error)
+
+
+def on_own_thread(job: Callable[[], T], name: str) -> Future[T]:
+    """Start a job that cannot be interrupted. Its thread holds up neither a close nor the exit."""
+    outcome = Future[T]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return outcome
 
 
 @contextlib.asynccontextmanager

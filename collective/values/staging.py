@@ -7,6 +7,7 @@ import numpy as np
 
 from collective.devices.base import Array, Device
 from collective.devices.cpu import CPU
+from collective.formats import native
 
 
 class Staging(NamedTuple):
@@ -49,9 +50,8 @@ def _not_dense(arrays: Sequence[Array]) -> list[int]:
 
 
 def _dense_like(array: Array, device: Device) -> Array:
-    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     home = CPU if isinstance(array, np.ndarray) else device
-    return home.empty(array.shape, dtype)
+    return home.empty(array.shape, native(array.dtype))
 
 
 def _spans(arrays: Sequence[Array], device: Device) -> list[tuple[int, int]]:

@@ -1,7 +1,6 @@
 """Users' values taken apart into arrays and plain data, and put together again."""
 
 import math
-import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from collective.devices.base import Array, Device
+from collective.devices.base import Array, Device, is_tensor
 from collective.devices.cpu import CPU
-from collective.formats import DTYPES, FORMATS, NAMES, Format
+from collective.formats import DTYPES, FORMATS, NAMES, Format, native
 from collective.values import plain
 
 MAX_ARRAYS = 65_536
@@ -146,8 +145,7 @@ class _Flattener:
             self.find_home(parent, index)
         else:
             array = self.device.view(value)
-            torch = sys.modules.get("torch")
-            kind = TENSOR if torch is not None and isinstance(value, torch.Tensor) else NATIVE
+            kind = TENSOR if is_tensor(value) else NATIVE
         return self.add(array, kind)
 
     def add(self, array: Array, kind: int) -> Structure:
@@ -177,10 +175,7 @@ def _is_huge(value: Any) -> bool:
 
 
 def _format_of(dtype: np.dtype[Any]) -> int:
-    format = FORMATS.get(dtype)
-    if format is None and not dtype.isnative:
-        format = FORMATS.get(dtype.newbyteorder("="))
-    if format is None:
+    if (format := FORMATS.get(native(dtype))) is None:
         raise TypeError(f"dtype {dtype} is not one of {', '.join(NAMES)}")
     return int(format)
 

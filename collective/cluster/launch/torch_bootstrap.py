@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.errors import ConfigError, printable
+from collective.transport.waiting import on_own_thread
 
 T = TypeVar("T")
 
@@ -69,20 +69,13 @@ class TorchBootstrap(BootstrapStore):
 
     async def _in_thread(self, poll: Callable[[KeyValueStore, Iterator[None]], T]) -> T:
         """Run `poll` on a daemon thread. Its turns end when this is cancelled."""
-        stop, outcome = threading.Event(), Future[T]()
+        stop = threading.Event()
 
         def turns(seconds: float = 0.001) -> Iterator[None]:
             while not stop.wait(seconds := min(seconds * 1.2, 0.1)):
                 yield
 
-        def attempt() -> None:
-            try:
-                outcome.set_result(poll(self._open_store(), turns()))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        outcome.set_running_or_notify_cancel()
-        threading.Thread(target=attempt, name="collective-bootstrap", daemon=True).start()
+        outcome = on_own_thread(lambda: poll(self._open_store(), turns()), "collective-bootstrap")
         try:
             return await asyncio.wrap_future(outcome)
         except Exception as error:

@@ -38,6 +38,19 @@ def device_count() -> int:
     )
 
 
+def describe(index: int) -> str:
+    from cupy.cuda import runtime
+
+    facts = runtime.getDeviceProperties(index)
+    others = (other for other in range(device_count()) if other != index)
+    peers = [f"cuda:{other}" for other in others if runtime.deviceCanAccessPeer(index, other)]
+    return (
+        f"{facts['name'].decode(errors='replace')}, {facts['totalGlobalMem'] / 2**30:.0f} GiB,"
+        f" compute capability {facts['major']}.{facts['minor']},"
+        f" peer access to {', '.join(peers) or 'no other GPU'}"
+    )
+
+
 def open_device(index: int) -> Device:
     """Return `cuda:index`, ready for use, or raise `ConfigError`. It blocks while CUDA starts."""
     count = device_count()

@@ -10,16 +10,13 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from collective.devices.base import Array, DeviceError, StreamEvent
+from collective.devices.base import Array, DeviceError, StreamEvent, gpu_of, is_tensor
 from collective.devices.cpu import CPU
 from collective.devices.cuda import strided
 from collective.devices.cuda.delegate import CudaDelegate
 from collective.devices.cuda.events import Events, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.results import Results
-
-# These are DLPack's codes for plain and for managed GPU memory.
-DLPACK_GPU_MEMORY = (2, 13)
 
 
 class CudaDevice:
@@ -45,17 +42,14 @@ class CudaDevice:
         if isinstance(value, cupy.ndarray):
             self._require(value.data.device_id if value.size else self.gpu.index)
             return value
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(value, torch.Tensor):
-            return self._view_tensor(torch, value) if value.is_cuda else CPU.view(value)
-        kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
-        if kind not in DLPACK_GPU_MEMORY:
+        if (index := gpu_of(value)) is None:
             return CPU.view(value)
         self._require(index)
+        if is_tensor(value):
+            return self._view_tensor(sys.modules["torch"], value)
         return self._import(value)
 
     def _view_tensor(self, torch: Any, tensor: Any) -> Array:
-        self._require(tensor.device.index)
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             raise TypeError("a sparse, nested or quantized tensor is no plain array")
         if tensor.is_conj() or tensor.is_neg():

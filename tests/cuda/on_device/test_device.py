@@ -7,13 +7,13 @@ import cupy
 import numpy as np
 import pytest
 
+from collective.cli.doctor import OK, check_gpu
 from collective.devices import cuda
 from collective.devices.base import DeviceError
 from collective.devices.cuda import strided
-from collective.devices.cuda.survey import survey
 from collective.errors import ConfigError
 from collective.formats import DTYPES
-from tests.cuda.gpus import assign, get, held_stream, indices, names, put
+from tests.cuda.gpus import assign, get, held_stream, indices, put
 from tests.cuda.host_checks import random_array, random_view
 
 INT32 = np.dtype(np.int32)
@@ -166,6 +166,5 @@ def test_running_out_of_memory_names_the_gpu(device):
 
 
 def test_every_gpu_passes_the_self_test():
-    findings = survey()
-    assert [finding.device for finding in findings] == names(cuda.device_count())
-    assert all(f.problem is None and "compute capability" in f.description for f in findings)
+    for verdict, text in map(check_gpu, range(cuda.device_count())):
+        assert verdict == OK and "compute capability" in text

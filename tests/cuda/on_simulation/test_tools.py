@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 
-from collective.devices.cuda.survey import survey
+from collective.cli.doctor import FAILED, OK, check_gpu
 from tests.cuda.host import HERE
 
 
@@ -14,9 +14,9 @@ def python(*args):
 
 def test_the_self_test_names_a_gpu_that_fails(machine):
     machine.crash(3)
-    *sound, failed = survey()
-    assert [finding.problem for finding in sound] == [None] * 3
-    assert "cuda:3 failed" in failed.problem and "Simulated GPU" in failed.description
+    verdicts, texts = zip(*map(check_gpu, range(4)), strict=True)
+    assert verdicts == (OK,) * 3 + (FAILED,)
+    assert "cuda:3 failed" in texts[3] and "Simulated GPU" in texts[3]
 
 
 def test_the_kernel_benchmark_runs_and_checks_its_sums():
@@ -26,7 +26,8 @@ def test_the_kernel_benchmark_runs_and_checks_its_sums():
 
 def test_doctor_describes_and_tests_each_gpu():
     lines = python("-m", "collective", "doctor").splitlines()
-    assert sum(line.startswith("ok   cuda:") and "Simulated GPU" in line for line in lines) == 4
+    described = [line.split()[:2] for line in lines if "Simulated GPU" in line]
+    assert described == [["ok", f"cuda:{index}"] for index in range(4)]
     assert any("4 visible; 8 ranks on 2 nodes got the right sums" in line for line in lines)
 
 
