@@ -10,7 +10,7 @@ import socket
 import struct
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -73,7 +73,10 @@ class Parser:
 
 
 class Channel(ABC):
-    """An ordered stream of messages. Neither callback runs inside `send`, or after `close`."""
+    """An ordered stream of messages. Whoever makes one calls `start` before the loop's next turn.
+
+    Neither callback runs inside `send`, or after `close`.
+    """
 
     def __init__(self) -> None:
         self.closed = False
@@ -88,7 +91,7 @@ class Channel(ABC):
 
         Any other message, or a ProtocolError from `receive`, ends the channel through `lost`.
         """
-        self._on_message, self._on_lost = receive, lost
+        self._parser, self._on_message, self._on_lost = Parser(expected), receive, lost
 
     @abstractmethod
     def send(self, message: Message, attachment: bytes = b"") -> None:
@@ -97,10 +100,10 @@ class Channel(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def _received(self, frames: Iterable[tuple[Message, bytes]]) -> None:
+    def _received(self, data: bytes) -> None:
         self.activity += 1
         try:
-            for message, attachment in frames:
+            for message, attachment in self._parser.feed(data):
                 if self.closed:
                     return
                 self._on_message(message, attachment)
@@ -122,12 +125,6 @@ class SocketChannel(Channel):
         self._throttled = throttled
         self._unsent: deque[memoryview] = deque()
         self._reading = self._writing = self._rereading = False
-
-    def start(
-        self, expected: Any, receive: Callable[[Any, bytes], None], lost: Callable[[str], None]
-    ) -> None:
-        super().start(expected, receive, lost)
-        self._parser = Parser(expected)
         self._watch()
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
@@ -168,7 +165,7 @@ class SocketChannel(Channel):
         if not data:
             return self._lose("the connection was closed")
         self._read_again_soon()
-        return self._received(self._parser.feed(data))
+        return self._received(data)
 
     def _read_again_soon(self) -> None:
         # After a reset uvloop calls a socket's reader once, and never again. So reading goes on
@@ -203,7 +200,7 @@ class SocketChannel(Channel):
 
 
 class LocalChannel(Channel):
-    """One end of a pair within one loop. Messages cross as they are, under the same limits."""
+    """One end of a pair within one loop, so that a lone node opens no socket."""
 
     _other: "LocalChannel"
 
@@ -214,9 +211,9 @@ class LocalChannel(Channel):
         return near, far
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
-        _check_sizes(len(encode(message)), len(attachment))
+        data = frame(message, attachment) + attachment
         if not self.closed:
-            self._loop.call_soon(self._other._received, [(message, attachment)])
+            self._loop.call_soon(self._other._received, data)
 
     def close(self) -> None:
         if not self.closed:
