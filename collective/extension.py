@@ -12,7 +12,8 @@ Arrays:
     A `Device`, from `device_named` or `device_of`, views, allocates and copies an `Array`. `Arrays`
     adds up weighted `Term`s, in the dtype that `wide` gives. `FORMATS` and `NAMES` hold the
     `native` dtypes that can travel. `dtype_of`, `compression_name`, `checked_weight` and
-    `is_tensor` read users' arguments, and `MAX_DEPTH` limits their nesting.
+    `is_tensor` read users' arguments, and `MAX_DEPTH` limits their nesting. `split` cuts a length
+    into the ranks' shares.
 
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
@@ -49,6 +50,7 @@ from collective.devices.cuda import describe as describe_gpu
 from collective.devices.cuda import device_count as count_gpus
 from collective.formats import FORMATS, NAMES, dtype_of, native
 from collective.planning.arithmetic import compression_name
+from collective.planning.flow import split
 from collective.requests.mismatch import Mismatch, agree_on
 from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request

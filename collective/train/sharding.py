@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collective.client import Client
-from collective.extension import reserved
+from collective.extension import reserved, split
 from collective.train.arguments import checking, integer, refusal
 from collective.train.nested import Path, map_leaves, subscripts
 from collective.work import Work
@@ -192,9 +192,7 @@ class Lockstep(Iterator[T | None], AsyncIterator[T | None]):
 
 
 def _share(client: Client, total: int) -> slice:
-    size, longer = divmod(total, client.world_size)
-    start = client.rank * size + min(client.rank, longer)
-    return slice(start, start + size + (client.rank < longer))
+    return slice(*split(total, client.world_size)[client.rank])
 
 
 def _digest(purpose: str, *numbers: int) -> bytes:
