@@ -13,6 +13,7 @@ import pytest
 
 from collective.formats import FORMATS, Format
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
+from collective.transport import executor
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
 from collective.transport.executor import DONE, RUNNING, SELF, Ballot
 from collective.transport.python_executor.executor import PythonExecutor
@@ -63,6 +64,15 @@ class Endpoint:
         self.outcomes, self.messages, self.losses, self.reductions = {}, [], {}, []
         self.slots = [SELF if node == rank else node for node in range(size)]
         self._used = 0
+
+    def hear(self, event):
+        methods = {
+            executor.Finished: self.finished,
+            executor.Arrived: self.message,
+            executor.Disconnected: self.lost,
+            executor.Reducible: self.reduce,
+        }
+        methods[type(event)](*event)
 
     def finished(self, group, call, state):
         assert (group, call) not in self.outcomes
@@ -116,9 +126,9 @@ class Cluster:
             if node.rank in bare:
                 continue
             if self.flavour == "python" or (self.flavour == "mixed" and node.rank % 2):
-                node.executor = PythonExecutor(node)
+                node.executor = PythonExecutor(node.hear)
             else:
-                node.executor = CompiledExecutor(node, node.arena)
+                node.executor = CompiledExecutor(node.hear, node.arena)
             node.executor.begin_epoch(epoch, heartbeat, workers, False)
         for a, b in combinations(nodes, 2):
             self.join(a, b.rank, b, a.rank)

@@ -19,7 +19,7 @@ from collective.protocol.departures import Departures
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.messages import Answer, Descriptions, GroupMessage, Left, Offer, Question
 from collective.requests.point_to_point import Recv, Send
-from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY
+from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, Finished
 
 # A rank that raises its MismatchError must not turn it into a PeerLostError for a slower one, whose
 # last descriptions are by then on their way.
@@ -67,7 +67,7 @@ class Communicator:
         elif isinstance(call, Receive) and isinstance(call.request, Recv):
             self.messaging.receive(call, call.request)
 
-    def finished(self, finished: m.Finished) -> None:
+    def finished(self, finished: Finished) -> None:
         """The executor has ended a call that the fast path launched."""
         call = self.queues[self.group.local[0]].pending.get(finished.call)
         if call is None or call.state is not LAUNCHED or call.done() or finished.state == DONE:

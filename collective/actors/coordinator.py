@@ -23,6 +23,7 @@ from collective.protocol.fault import Cause, Fault
 from collective.protocol.faults import Break, Effect, Faults, Suspect, Tell
 from collective.protocol.group import Group
 from collective.protocol.messages import Bye, Leaving, Left
+from collective.transport.executor import Finished
 
 log = logging.getLogger("collective")
 
@@ -68,7 +69,7 @@ class Coordinator:
                 message.fail()
             case m.Ran() if communicator := find(message.run.plans.group.id):
                 communicator.ran(message)
-            case m.Finished() if communicator := find(message.group):
+            case Finished() if communicator := find(message.group):
                 communicator.finished(message)
             case m.Heard():
                 self._hear(message)

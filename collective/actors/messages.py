@@ -1,4 +1,4 @@
-"""The messages of the three actors. `calls/` declares those that a rank's own queue sends."""
+"""The messages of the three actors. A rank's queue and the executor declare their own."""
 
 import asyncio
 import time
@@ -19,6 +19,7 @@ from collective.protocol.faults import Blame, Suspect
 from collective.protocol.group import Group
 from collective.protocol.messages import PeerMessage
 from collective.requests.request import Description, Request, Signature
+from collective.transport.executor import Event, Finished, Reducible
 from collective.work import Work
 
 
@@ -101,33 +102,6 @@ class Stop:
     """Wait for the peers no longer."""
 
 
-class Finished(NamedTuple):
-    """The executor has ended a call. The node passes this on unless the call is one of its runs."""
-
-    group: int
-    call: int
-    state: int
-
-
-class Arrived(NamedTuple):
-    slot: int
-    data: bytes
-
-
-class Disconnected(NamedTuple):
-    slot: int
-    errno: int
-
-
-class Reducible(NamedTuple):
-    """A reduction that a device is to do can run."""
-
-    group: int
-    call: int
-    instruction: int
-    step: int
-
-
 class Reduced(NamedTuple):
     reduction: Reducible
     error: BaseException | None
@@ -142,7 +116,7 @@ class Staged(NamedTuple):
 
 ToNode = (
     Begin | Run | Veto | Post | Abort | Forget | Probe | HangUp | Stop | Tick
-    | Finished | Arrived | Disconnected | Reducible | Reduced | Staged
+    | Event | Reduced | Staged
 )  # fmt: skip
 
 

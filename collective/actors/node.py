@@ -19,7 +19,7 @@ from collective.protocol.group import Group
 from collective.protocol.messages import Bye, Packet, Ping, Pong
 from collective.transport.arena import Arena
 from collective.transport.codec import ProtocolError, decode
-from collective.transport.executor import Executor
+from collective.transport.executor import Arrived, Disconnected, Executor, Finished, Reducible
 
 # The peers get this long to read this node's last bytes.
 _LINGER_SECONDS = 5.0
@@ -53,9 +53,9 @@ class Node:
                 self._runs.start(message)
             case m.Staged():
                 self._runs.staged(message)
-            case m.Finished():
+            case Finished():
                 self._runs.finished(message)
-            case m.Arrived(slot, data):
+            case Arrived(slot, data):
                 self._read(peers.by_slot[slot], data)
             case m.Post(epoch, nodes, content) if epoch == peers.epoch:
                 peers.post([peers.by_node[node] for node in nodes], content)
@@ -63,7 +63,7 @@ class Node:
                 plans.veto.submit(call, [[], []], (), 1.0, None, 0)
             case m.Forget(group, call):
                 self._executor.forget(group, call)
-            case m.Reducible():
+            case Reducible():
                 self._runs.reduce(message)
             case m.Reduced():
                 self._runs.reduced(message)
@@ -71,7 +71,7 @@ class Node:
                 self._check_silence()
             case m.Abort(group):
                 self._executor.abort(group)
-            case m.Disconnected(slot, number) if slot in peers.by_slot:
+            case Disconnected(slot, number) if slot in peers.by_slot:
                 self._disconnected(peers.release(slot, number))
             case m.Probe(member, reply):
                 self._probe(peers.by_member.get(member), reply)
@@ -82,28 +82,14 @@ class Node:
             case m.Stop():
                 self._stop()
 
-    # The node is its executor's listener, and hears from it through its own mailbox.
-
-    def finished(self, group: int, call: int, state: int) -> None:
-        self._mail.node.put_now(m.Finished(group, call, state))
-
-    def message(self, slot: int, data: bytes) -> None:
-        self._mail.node.put_now(m.Arrived(slot, data))
-
-    def lost(self, slot: int, error: int) -> None:
-        self._mail.node.put_now(m.Disconnected(slot, error))
-
-    def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
-        self._mail.node.put_now(m.Reducible(group, call, instruction, step))
-
     def _make_executor(self, compiled: bool, arena: Arena | None) -> Executor:
         if not compiled:
             from collective.transport.python_executor.executor import PythonExecutor
 
-            return PythonExecutor(self)
+            return PythonExecutor(self._mail.node.put_now)
         from collective.transport.compiled import CompiledExecutor
 
-        return CompiledExecutor(self, arena.memory if arena else None)
+        return CompiledExecutor(self._mail.node.put_now, arena.memory if arena else None)
 
     def _begin(self, begin: m.Begin) -> None:
         formation = begin.formation

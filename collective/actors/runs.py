@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collective.actors.messages import Finished, Raised, Ran, Reduced, Reducible, Run, Staged
+from collective.actors.messages import Raised, Ran, Reduced, Run, Staged
 from collective.actors.runtime import Runtime
 from collective.devices.base import Delegate, DeviceError
 from collective.requests.request import Request
+from collective.transport import executor
 from collective.transport.executor import ABORTED, DONE, NO_MEMORY, RUNNING, Executor, Ticket
 from collective.values.staging import Staging
 
@@ -43,14 +44,14 @@ class Runs:
             return self._fail(run, staged.error, run.requests)
         self._go_on(self._active[run.plans.group.id, run.id])
 
-    def finished(self, finished: Finished) -> None:
+    def finished(self, finished: executor.Finished) -> None:
         progress = self._active.get(finished[:2])
         if progress is None:
             self._mail.coordinator.put(finished)
         elif progress.ticket is not None:
             self._finish(progress, finished.state)
 
-    def reduce(self, reduction: Reducible) -> None:
+    def reduce(self, reduction: executor.Reducible) -> None:
         delegate = self._active[reduction[:2]].delegate
         assert delegate is not None
 

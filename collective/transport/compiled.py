@@ -9,6 +9,7 @@ from functools import partial
 
 from collective import _core
 from collective.program import Program
+from collective.transport import executor
 from collective.transport.connection import Connection
 from collective.transport.executor import Ballot, Listener, Plan, plan_epoch, slot_of
 
@@ -72,13 +73,13 @@ class CompiledExecutor:
             while events:
                 kind, number, detail, group, call, data = events.popleft()
                 if kind == _FINISHED:
-                    listener.finished(group, call, detail)
+                    listener(executor.Finished(group, call, detail))
                 elif kind == _MESSAGE:
-                    listener.message(number, data)
+                    listener(executor.Arrived(number, data))
                 elif kind == _LOST:
-                    listener.lost(number, detail)
+                    listener(executor.Disconnected(number, detail))
                 else:
-                    listener.reduce(group, call, number, detail)
+                    listener(executor.Reducible(group, call, number, detail))
         finally:
             if events:
                 self._loop.call_soon(self._tell)

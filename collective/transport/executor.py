@@ -2,7 +2,7 @@
 
 An executor lives from a node's `connect` to its `close`, across epochs. It knows each peer by a
 *slot*, a small number that the node chooses. The node may give a slot to another connection once it
-has heard `lost` for it, but not in an epoch whose plans name that slot.
+has heard `Disconnected` for it, but not in an epoch whose plans name that slot.
 
 Every call opens with an agreement among its nodes on a digest. Gated instructions wait for it, so a
 call on which the nodes differ changes no buffer. A call is known by its group and its id, each
@@ -15,7 +15,7 @@ because a peer may begin that epoch first on a connection that was kept.
 The C core (`compiled.py`) and the Python executor put the same bytes on a TCP connection.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, Protocol
 
 from collective.latch import Latch
@@ -124,24 +124,44 @@ class Plan(Protocol):
         """
 
 
-class Listener(Protocol):
-    """Hears from an executor: on the runtime's loop, in order, and inside no call but `stop`."""
+class Finished(NamedTuple):
+    """A call has ended that was watched, or that did not end as DONE."""
 
-    def finished(self, group: int, call: int, state: int) -> None:
-        """A call has ended that was watched, or that did not end as DONE."""
+    group: int
+    call: int
+    state: int
 
-    def message(self, slot: int, data: bytes, /) -> None:
-        """The peer has posted a message."""
 
-    def lost(self, slot: int, error: int, /) -> None:
-        """A connection has ended, with this errno or 0. This comes once for each `connect`.
+class Arrived(NamedTuple):
+    """The peer has posted a message."""
 
-        The executor has let go of the socket, the mappings and the slot. The calls that need the
-        connection stall until they are aborted.
-        """
+    slot: int
+    data: bytes
 
-    def reduce(self, group: int, call: int, instruction: int, step: int) -> None:
-        """A delegated reduction can run. Even an aborted call does not end before `resume`."""
+
+class Disconnected(NamedTuple):
+    """A connection has ended, with this errno or 0. This comes once for each `connect`.
+
+    The executor has let go of the socket, the mappings and the slot. The calls that need the
+    connection stall until they are aborted.
+    """
+
+    slot: int
+    errno: int
+
+
+class Reducible(NamedTuple):
+    """A delegated reduction can run. Even an aborted call does not end before `resume`."""
+
+    group: int
+    call: int
+    instruction: int
+    step: int
+
+
+Event = Finished | Arrived | Disconnected | Reducible
+# It hears an executor's events on the runtime's loop, in order, and inside no call but `stop`.
+Listener = Callable[[Event], None]
 
 
 class Executor(Protocol):
@@ -165,17 +185,17 @@ class Executor(Protocol):
         """Put a connection in a free slot. `lower` must be true at exactly one of its two ends.
 
         The caller may close `connection.rings` and `connection.arena` on return. The socket is
-        borrowed until `lost` is heard for the slot, or until `stop`, after which this does nothing.
+        borrowed until the slot is `Disconnected`, or until `stop`, after which this does nothing.
 
         Raises:
-            OSError: The connection could not be opened. The slot stays free, and no `lost` follows.
+            OSError: The connection could not be opened. The slot stays free, with no event.
             ValueError: The slot is not free.
         """
 
     def disconnect(self, slot: int) -> None:
         """End a connection, after writing as much of its queue as it takes without waiting.
 
-        Its zero-copy descriptors are revoked, and `lost` follows. A slot that is not open is left.
+        Its zero-copy descriptors are revoked, and `Disconnected` follows, if the slot is open.
         """
 
     def plan(self, program: Program, ballot: Ballot, slots: Sequence[int]) -> Plan:
@@ -205,13 +225,13 @@ class Executor(Protocol):
     def last_heard(self, slot: int, /) -> float:
         """Return when a byte last came or, before any, when the slot was connected.
 
-        The clock is `time.monotonic`. The answer means nothing once `lost` has been heard.
+        The clock is `time.monotonic`. The answer means nothing once `Disconnected` has been heard.
         """
 
     def hang_up(self) -> None:
         """Abort every group for good, and end each connection after what is queued for it.
 
-        `lost` follows for each connection when its peer has ended it too.
+        `Disconnected` follows for each connection when its peer has ended it too.
         """
 
     def stop(self) -> None:

@@ -2,15 +2,16 @@
 
 import errno
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from collective.buffers import Bytes
+from collective.transport import executor
 from collective.transport.codec import ProtocolError
-from collective.transport.executor import ABORTED, NO_MEMORY, Listener, epochs_ahead
+from collective.transport.executor import ABORTED, NO_MEMORY, Finished, Reducible, epochs_ahead
 from collective.transport.python_executor.call import Call, Task
 from collective.transport.python_executor.frames import AGREED, Frame, Header
 from collective.transport.python_executor.plan import PythonPlan, Submission
@@ -33,12 +34,10 @@ class _Early(NamedTuple):
 
 
 class Calls:
-    """The table of calls. `tell` has a method of the listener called later, in order."""
+    """The table of calls. What it gives to `tell`, the listener hears later, in order."""
 
-    def __init__(
-        self, streams: Mapping[int, FrameStream], listener: Listener, tell: Callable[..., None]
-    ) -> None:
-        self._streams, self._listener, self._tell = streams, listener, tell
+    def __init__(self, streams: Mapping[int, FrameStream], tell: executor.Listener) -> None:
+        self._streams, self._tell = streams, tell
         self._active: dict[Key, Call] = {}
         self._early: dict[Key, list[_Early]] = {}
         self.ready: deque[Task] = deque()
@@ -50,7 +49,7 @@ class Calls:
         key = (submission.plan.group, submission.call)
         if self._cannot_run(submission.plan) or key in self._active:
             submission.ticket.end(ABORTED)
-            self._tell(self._listener.finished, *key, ABORTED)
+            self._tell(Finished(*key, ABORTED))
             return
         early = len(self._active) < _MAX_EARLY_CALLS
         call = self._active[key] = Call(submission, early, self._streams, self.ready, self._ended)
@@ -129,7 +128,7 @@ class Calls:
         del self._active[call.key]
         self._early.pop(call.key, None)
         if call.ticket.end(call.outcome):
-            self._tell(self._listener.finished, *call.key, call.outcome)
+            self._tell(Finished(*call.key, call.outcome))
 
     def _run(self, task: Task) -> None:
         call = task.call
@@ -139,7 +138,7 @@ class Calls:
             if task.instruction.has_temporary:
                 task.open_targets()
             call.delegated[task.index, task.step] = task
-            return self._tell(self._listener.reduce, *call.key, task.index, task.step)
+            return self._tell(Reducible(*call.key, task.index, task.step))
         try:
             task.reduce()
         except MemoryError:

@@ -11,6 +11,7 @@ import numpy as np
 
 from collective.latch import Latch, SleepingLatch
 from collective.program import Program
+from collective.transport import executor
 from collective.transport.connection import Connection
 from collective.transport.executor import ABORTED, MAX_SLOTS, Ballot, Listener, Plan
 from collective.transport.python_executor.calls import Calls
@@ -32,12 +33,12 @@ class PythonExecutor:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
-        self._events: deque[Callable[[], None]] = deque()
+        self._events: deque[executor.Event] = deque()
         self._inbox: deque[Callable[[], None]] = deque()
         self._turn_due = self._stopped = False
-        # A slot is in this table from `connect` until the listener hears `lost`.
+        # A slot is in this table from `connect` until the listener hears `Disconnected`.
         self._streams: dict[int, FrameStream] = {}
-        self._calls = Calls(self._streams, listener, self._tell)
+        self._calls = Calls(self._streams, self._tell)
         self._timer = self._loop.call_later(_MAX_SLEEP_SECONDS, self._beat, _MAX_SLEEP_SECONDS)
 
     def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
@@ -111,10 +112,10 @@ class PythonExecutor:
         if header.kind != Frame.MESSAGE:
             return self._calls.accept(slot, header)
         data = np.empty(header.length, np.uint8)
-        return Transfer([data], lambda: self._tell(self._listener.message, slot, data.tobytes()))
+        return Transfer([data], lambda: self._tell(executor.Arrived(slot, data.tobytes())))
 
     def lost(self, slot: int, error: int) -> None:
-        self._tell(self._free_slot, slot, error)
+        self._tell(executor.Disconnected(slot, error))
 
     def turn(self) -> None:
         """Do a bounded share of the work, and come back if there is more."""
@@ -127,10 +128,6 @@ class PythonExecutor:
             if not self._turn_due and self._has_work():
                 self._turn_due = True
                 self._loop.call_soon(self._take_turn)
-
-    def _free_slot(self, slot: int, error: int) -> None:
-        del self._streams[slot]
-        self._listener.lost(slot, error)
 
     def _has_work(self) -> bool:
         writable = any(stream.can_write() for stream in self._streams.values())
@@ -185,10 +182,12 @@ class PythonExecutor:
                 stream.send(Header(Frame.HEARTBEAT))
         self.turn()
 
-    def _tell(self, method: Callable[..., None], *args: object) -> None:
-        self._events.append(partial(method, *args))
+    def _tell(self, event: executor.Event) -> None:
+        self._events.append(event)
         self._loop.call_soon(self._tell_next)
 
     def _tell_next(self) -> None:
         if self._events:
-            self._events.popleft()()
+            if isinstance(event := self._events.popleft(), executor.Disconnected):
+                del self._streams[event.slot]
+            self._listener(event)
