@@ -419,8 +419,8 @@ class Client:
             CollectiveTimeoutError: No message came. The group goes on.
 
         Cancelling an await loses no message. A call that has none yet is withdrawn. One that has
-        still fills `out`, and the message keeps its place for whoever asks first: this `Work`,
-        awaited again, or another `recv`.
+        may go on filling `out`, and the message keeps its place for whoever asks first: this
+        `Work`, awaited again, or another `recv`.
         """
         return self._queue.submit(Recv, (src, tag, out), None, timeout, Receive, "recv")
 

@@ -138,7 +138,7 @@ class Store:
 def _key(key: object) -> str:
     if not isinstance(key, str) or len(key.encode()) > 4096:
         raise ValueError(f"a key must be a string of up to 4,096 bytes, not {key!r:.60}")
-    return key
+    return plain.plain_text(key)
 
 
 def _keys(keys: Iterable[str]) -> list[str]:

@@ -88,9 +88,8 @@ class Communicator:
         last = max((call.started for call in run.calls), default=0)
         seconds, latest = (run.started - last, run.latest) if run.descriptions else ran[2:]
         for call, request in zip(run.calls, run.requests, strict=False):
-            call.state = WAITING
             call.count_wait(last - call.started + seconds, latest)
-            call.end(request.result(), nbytes=request.nbytes)
+            call.succeed(request, request.nbytes)
 
     def hear(self, node: int, message: GroupMessage) -> None:
         match message:

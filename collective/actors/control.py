@@ -56,9 +56,9 @@ class ControlRequests:
         return plain.unpack(answer) if request.op == "get" else answer
 
     def _reap(self, call: Call) -> None:
-        del self._tasks[call]
+        task, queue = self._tasks.pop(call), call.queue
         if not call.done():
-            call.end(error=call.queue.closed_error(call.label))
+            call.end(error=queue.closed_error(call.label) if task.cancelled() else task.exception())
 
 
 def awaited_keys(call: Call) -> object:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from collective.actors import messages as m
 from collective.actors.communicator import Communicator
 from collective.actors.runtime import Runtime
-from collective.calls.call import LAUNCHED, NEW, Call, Collective, Control, Interrupted
+from collective.calls.call import ENDED, LAUNCHED, NEW, Call, Collective, Control, Interrupted
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Cancelled, Reclaimed
@@ -242,7 +242,7 @@ class Coordinator:
 
     def _interrupted(self, call: Call, error: BaseException) -> None:
         """A collective may have taken its number, and then the rank's order is lost."""
-        if isinstance(call, Collective) and not call.done():
+        if isinstance(call, Collective) and call.state is not ENDED:
             self._blame(call.queue.group, [call.rank], error)
         if call.state is NEW or (call.state is LAUNCHED and call.ticket is None):
             call.fail()
@@ -251,13 +251,12 @@ class Coordinator:
 
     def _drain(self, leave: m.Leave) -> None:
         family = [queue for queue in leave.queue.family() if queue.group.id in self._groups]
+        making = any(queue.is_making for queue in family)
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
         busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}
         step = leave.drain.next(
             time.monotonic(),
-            making=any(
-                q.entering or (q.chains and not q.announced and not q.fault) for q in family
-            ),
+            making=making,
             in_flight=bool(busy),
             requests=any(queue.closed and type(call) is Control for queue, call in calls),
         )

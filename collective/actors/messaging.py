@@ -16,7 +16,7 @@ from collective.calls.call import STARTED, WAITING, Call
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Envelope, Receive
-from collective.devices.base import Array
+from collective.devices.base import Array, Device
 from collective.errors import CollectiveTimeoutError, name_all
 from collective.protocol.departures import Departures
 from collective.protocol.fault import Cause, Fault
@@ -153,10 +153,10 @@ class Messaging:
             return self._give_up(envelope)
         if pairs := receive.fill():
             return self._copy(envelope, receive.request, pairs)
-        envelope.receive, receive.source = None, offer.source
-        receive.end(receive.request.result(), nbytes=offer.layout.nbytes)
+        envelope.receive, receive.source, filled = None, offer.source, receive.request.results[0]
+        receive.succeed(receive.request, offer.layout.nbytes)
         if receive.spare is not None:
-            self._arrived(receive.spare, envelope.value)
+            self._arrived(receive.spare, envelope.value, filled)
 
     def _present(self, envelope: Envelope) -> None:
         """Give an envelope to the oldest request that it fits, or else keep it."""
@@ -182,8 +182,13 @@ class Messaging:
     def _match(self, envelope: Envelope, receive: Receive) -> bool:
         """Return False if the envelope is a spare, and its first request has the message."""
         assert isinstance(receive.request, Recv)
-        if envelope.spare_of is not None and not envelope.spare_of.surrender():
-            return False
+        if (earlier := envelope.spare_of) is not None:
+            if not earlier.surrender():
+                return False
+            if earlier.envelope is not None and _only_waits(earlier):
+                # The new request takes its place, so that polling builds up no line of them.
+                envelope = earlier.envelope
+                earlier.end(error=earlier.withdrawn_error())
         envelope.receive, envelope.spare_of = receive, None
         receive.envelope, receive.state = envelope, STARTED
         if not envelope.coming:
@@ -207,8 +212,12 @@ class Messaging:
         run = Run(self._plans, offer.id, requests, signature, nodes=nodes, envelope=envelope)
         self._mail.node.put(run)
 
-    def _arrived(self, envelope: Envelope, value: Value) -> None:
-        """If the transfer has filled other arrays than the request's `out`, copy them there."""
+    def _arrived(self, envelope: Envelope, value: Value, filled: Value | None = None) -> None:
+        """If the transfer has filled other arrays than the request's `out`, copy them there.
+
+        A cancelled request has just `filled` its own `out`. Where that is this one's too, copying
+        again could outlast every poll.
+        """
         envelope.value, offer = value, envelope.offer
         if envelope.receive is None or (request := envelope.receive.request) is None:
             return
@@ -218,7 +227,10 @@ class Messaging:
             return self.copied(envelope, None)
         request.results = [allocate(offer.layout, offer.tree_spec, request.context.device, out)]
         request.results[0].blob = value.blob
-        self._copy(envelope, request, list(zip(out.arrays, value.arrays, strict=True)))
+        pairs = list(zip(out.arrays, value.arrays, strict=True))
+        device = request.context.device
+        is_filled = filled is not None and _places(filled, device) == _places(out, device)
+        self._copy(envelope, request, [] if is_filled else pairs)
 
     def _copy(self, envelope: Envelope, request: Request, pairs: list[tuple[Array, Array]]) -> None:
         put = self._mail.coordinator.put
@@ -250,6 +262,16 @@ def _fits(envelope: Envelope, receive: Receive) -> bool:
         complaint = f"{error}. Rank {envelope.offer.source}'s message can still be received"
         receive.end(error=receive.usage_error(complaint))
     return not receive.done()
+
+
+def _only_waits(receive: Receive) -> bool:
+    """Return whether a matched request is not done, and nothing has begun to fill its arrays."""
+    request = receive.request
+    return isinstance(request, Recv) and not (request.offered or request.results)
+
+
+def _places(value: Value, device: Device) -> list[object]:
+    return [(device.address(array), array.strides, array.dtype) for array in value.arrays]
 
 
 def _senders(receive: Receive, source: int | None) -> list[int]:

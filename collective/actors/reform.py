@@ -19,6 +19,7 @@ class Gathering:
 
     def add(self, call: Call) -> bool:
         """Return whether the call was accepted."""
+        self.drop_closed()
         if call.queue.closed:
             call.end(error=call.queue.closed_error(call.label))
         elif self.calls.setdefault(call.rank, call) is not call:

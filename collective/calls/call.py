@@ -141,6 +141,15 @@ class Call(Work[Any]):
         self.request = self.ticket = None
         self._complete(value, error)
 
+    def succeed(self, request: Request, nbytes: int | None) -> None:
+        """End with the request's result. Building that runs the code of users' containers."""
+        try:
+            value = request.result()
+        except Exception as error:
+            complaint = f"{self.label} on rank {self.rank}: its result cannot be built: {error!r}."
+            return self.end(error=CollectiveError(complaint, [self.rank]))
+        self.end(value, None, nbytes)
+
     def count_wait(self, seconds: float, rank: int) -> None:
         """The call has waited this long for that rank to make it too."""
         if seconds > _LEAST_WAIT and rank != self.rank:
@@ -183,11 +192,11 @@ class Collective(Call):
             if request is None:
                 self.end(self._value, None, args[0].nbytes)
             else:
-                self.end(request.result(), None, request.nbytes)
+                self.succeed(request, request.nbytes)
         except BaseException:
             # Ctrl-C has struck. Once the call is out of `pending`, nobody else would end it.
             if request or args:
-                self.end(request.result() if request else self._value)
+                self.succeed(request, None) if request else self.end(self._value)
             raise
         return True
 
@@ -202,7 +211,7 @@ class Collective(Call):
         if ticket is not None and timeout is None:
             while (state := ticket.wait(SIGNAL_CHECK_SECONDS)) == RUNNING:
                 pass
-            if state == DONE and self.harvest(ticket):
+            if state == DONE and self.harvest(ticket) and self._error is None:
                 return self._value
         return super().wait(timeout)
 

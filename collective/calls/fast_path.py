@@ -38,11 +38,12 @@ class FastPath:
 
     def repeat(self, call: Collective) -> bool:
         """Launch a call on NumPy arrays like an earlier one's, whose checks and plan still hold."""
+        args = call.args
         try:
-            plan, shape, dtype, in_place = self._repeats[_likeness(call)]
+            plan, shape, dtype, in_place = self._repeats[_likeness(call.kind, args)]
         except (KeyError, TypeError):
             return False
-        x, out = call.args[0], call.args[-1]
+        x, out = args[0], args[-1]
         target = out if out is not None else np.empty(shape or (), dtype)
         if not in_place and np.may_share_memory(x, target):
             return False
@@ -54,7 +55,7 @@ class FastPath:
 
     def launch(self, call: Collective) -> bool:
         """Launch a checked call, if it can assume its signature and needs no staging copies."""
-        request, likeness = call.request, _likeness(call)
+        request, likeness = call.request, _likeness(call.kind, call.args)
         if request is None or (signature := request.assume()) is None:
             return False
         if request.context.size > _MAX_RANKS_TO_PLAN and not self._plans.has(request, signature):
@@ -81,13 +82,12 @@ class FastPath:
         return True
 
 
-def _likeness(call: Collective) -> object:
+def _likeness(kind: type, args: tuple[Any, ...]) -> object:
     """Return what two calls with the arguments `(x, *terms, out)` share if their checks are alike.
 
     `True` and `1.0` equal the rank 1 but are refused as one, so a term's type counts too. It is
     enough to look at the first and the last, because no call has a number between them.
     """
-    args = call.args
     if not args or type(x := args[0]) is not ndarray:
         return None
     out = args[-1]
@@ -97,4 +97,4 @@ def _likeness(call: Collective) -> object:
         into = out.dtype, out.shape
     else:
         return None
-    return call.kind, x.dtype, x.shape, into, args[1:-1], type(args[1]), type(args[-2])
+    return kind, x.dtype, x.shape, into, args[1:-1], type(args[1]), type(args[-2])

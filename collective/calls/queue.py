@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from collective.calls.call import Call, Collective, Control, Interrupted, Outlets
+from collective.calls.call import NEW, Call, Collective, Control, Interrupted, Outlets
 from collective.calls.fast_path import FastPath
 from collective.calls.plans import PlanCache
 from collective.calls.sites import call_site
@@ -81,6 +81,13 @@ class CallQueue:
     def left(self) -> Leaving | None:
         """Why the rank makes no more calls in its group."""
         return self.closed or (Leaving.REFORMING if self.reforming else None)
+
+    @property
+    def is_making(self) -> bool:
+        """Whether a call is on its way to the coordinator, or a chain will make another."""
+        if self.announced or self.entering or (self.chains and not self.fault):
+            return not self.announced
+        return any(call.state is NEW and type(call) is not Control for call in self.calls())
 
     def submit(
         self,

@@ -41,7 +41,8 @@ class Send(_Delivery):
 class Recv(_Delivery):
     # The two ends must arrive at the same digest, so they share the name.
     call = "send"
-    offered: tuple[Layout, TreeSpec]
+    # It is set once a transfer is to fill this request's own arrays.
+    offered: tuple[Layout, TreeSpec] | None = None
 
     def __init__(self, context: RankContext, src: object, tag: object, out: Any) -> None:
         super().__init__(context)
@@ -49,4 +50,4 @@ class Recv(_Delivery):
         self.take_out(out, carries=True)
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        return [self.allocate(*self.offered)]
+        return [self.allocate(*self.offered)] if self.offered else []

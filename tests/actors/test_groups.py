@@ -141,3 +141,10 @@ def test_the_weight_sync_example_runs_over_real_processes():
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("serves version 10") == done.stdout.count(", 0 wrong") == 2
+
+
+def test_a_store_key_may_be_a_subclass_of_str():
+    key = np.array(["best"])[0]
+    with cluster([1, 1]) as (a, b):
+        a.store.set(key, 7).wait(30)
+        assert b.store.check([key]).wait(30) and b.store.get("best").wait(30) == 7

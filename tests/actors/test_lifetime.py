@@ -108,8 +108,9 @@ def interrupted(point, handler, make):
         sys.setprofile(None)
 
 
+@pytest.mark.parametrize("whole", [False, True], ids=["the client", "the coordinator"])
 @pytest.mark.parametrize("waits", [False, True])
-def test_a_signal_handler_can_close_in_the_middle_of_a_call(waits):
+def test_a_signal_handler_can_close_in_the_middle_of_a_call(waits, whole):
     x = np.arange(4.0)
     for point in itertools.count():
         with nodes([1, 1]) as (ours, theirs):
@@ -117,7 +118,7 @@ def test_a_signal_handler_can_close_in_the_middle_of_a_call(waits):
             other = theirs.client.all_reduce(x)
 
             def close():
-                closing = ours.close(timeout=0 if waits else None)
+                closing = (ours if whole else ours.client).close(timeout=0 if waits else None)
                 return closing.wait(PROMPT) or closing if waits else closing
 
             work, closings = interrupted(point, close, partial(ours.client.all_reduce, x))

@@ -2,12 +2,15 @@ import asyncio
 import contextlib
 import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
 
 from collective import CollectiveTimeoutError, UsageError
+from collective.devices.cpu import CPU
 from tests.jobs import cluster, each
+from tests.processes import eventually, outcome
 
 MIB = 1 << 20
 LAYOUTS = {
@@ -213,6 +216,30 @@ async def test_polling_with_wait_for_gets_every_message_once_and_in_order(client
             got.append((x.min(), x.max()))
     await producer
     assert got == [(number, number) for number in range(count)]
+
+
+async def test_polling_through_one_slow_copy_builds_up_no_calls_and_no_copies(monkeypatch):
+    copies, allowed, copy = [], threading.Event(), CPU.copy
+
+    def slow_copy(pairs, after):
+        copies.append(len(pairs))
+        assert allowed.wait(60)
+        copy(pairs, after)
+
+    with cluster([1, 1]) as (a, b):
+        out = np.zeros(MIB, np.int64)
+        await a.send(np.arange(MIB), 1)
+        flush(a, b)
+        monkeypatch.setattr(CPU, "copy", slow_copy)
+        polls = []
+        for _ in range(600):
+            polls.append(b.recv(0, out=out[:]))
+            await cancel_an_await(polls[-1])
+        last = b.recv(0, out=out)
+        eventually(lambda: all(work.done() for work in polls[1:]))
+        allowed.set()
+        assert np.array_equal(last.wait(30), np.arange(MIB)) and copies == [1]
+        assert {type(outcome(work)) for work in polls} == {UsageError}
 
 
 def test_thousands_of_unreceived_messages_are_kept_in_order():

@@ -209,3 +209,20 @@ def test_a_callback_that_exits_stops_no_other(clients, caplog):
     assert seen.get(timeout=30) is work
     assert "SystemExit" in caplog.text
     caplog.clear()
+
+
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("it is frozen")
+
+
+def test_a_result_that_cannot_be_built_fails_that_call_alone(clients):
+    a, b = clients
+    a.send({"loss": 1.0}, 1)
+    works = [b.recv(out=Frozen(loss=0.0)), a.all_reduce({"loss": 1.0}, out=Frozen(loss=0.0))]
+    assert b.all_reduce({"loss": 2.0}).wait(30) == {"loss": 3.0}
+    for rank, work in zip((1, 0), works, strict=True):
+        with pytest.raises(collective.CollectiveError, match="it is frozen") as raised:
+            work.wait()
+        assert raised.value.ranks == (rank,)
+    assert each(clients, lambda client: client.all_reduce(1)) == [2, 2]
