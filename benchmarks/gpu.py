@@ -26,7 +26,7 @@ import collective
 from collective.devices import cuda
 from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import Batch
-from collective.formats import DTYPES, Format, Op
+from collective.formats import Format, Op, numpy_dtype
 
 PARTS = ("kernel", "adds", "gloo")
 SHAPES = [(Format.FLOAT32, 2), (Format.FLOAT32, 8), (Format.BFLOAT16, 2), (Format.FLOAT16, 8)]
@@ -56,7 +56,7 @@ class Reduction:
 
     def __init__(self, gpu, format, n, nbytes):
         self.gpu, self.format, self.nbytes = gpu, format, nbytes
-        dtype = DTYPES[format]
+        dtype = numpy_dtype(format)
         base = np.arange(nbytes // dtype.itemsize, dtype=np.uint32) % 13
         self.sources = [cupy.asarray((base + k).astype(dtype)) for k in range(n)]
         self.expected = (n * base + sum(range(n))).astype(dtype)
@@ -100,7 +100,9 @@ def compare_kernel(gpu, nbytes, rounds):
         copy, fused = reduction.against(reduction.copy, rounds)
         copy, fused = 2 * nbytes / copy / 1e9, (n + 1) * nbytes / fused / 1e9
         verdict = "" if fused >= TARGET * copy else "  below the target"
-        print(f"{DTYPES[format]!s:>9} {n:6} {copy:9.1f} {fused:9.1f} {fused / copy:6.0%}{verdict}")
+        print(
+            f"{numpy_dtype(format)!s:>9} {n:6} {copy:9.1f} {fused:9.1f} {fused / copy:6.0%}{verdict}"
+        )
 
 
 def compare_adds(gpu, nbytes, rounds):
@@ -108,7 +110,7 @@ def compare_adds(gpu, nbytes, rounds):
     for format, n in SHAPES:
         reduction = Reduction(gpu, format, n, nbytes)
         adds, fused = (1e6 * seconds for seconds in reduction.against(reduction.adds, rounds))
-        print(f"{DTYPES[format]!s:>9} {n:6} {adds:9.1f} {fused:9.1f} {adds / fused:5.2f}x")
+        print(f"{numpy_dtype(format)!s:>9} {n:6} {adds:9.1f} {fused:9.1f} {adds / fused:5.2f}x")
 
 
 def compare_gloo(nbytes, rounds):

@@ -15,7 +15,7 @@ from collective.calls.call import Call, Control
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Receive
 from collective.errors import UsageError
-from collective.formats import FORMATS, dtype_of
+from collective.formats import NAMES, dtype_of
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
 from collective.ops.all_to_all import AllToAll
@@ -484,7 +484,7 @@ class Client:
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
             kind = dtype_of(dtype)
-            if kind not in FORMATS or any(size < 0 for size in sizes):
+            if kind.name not in NAMES or not kind.isnative or any(size < 0 for size in sizes):
                 raise ValueError(f"there is no array of shape {shape} and dtype {kind} to send")
         except (TypeError, ValueError) as error:
             raise UsageError(f"empty on rank {self.rank}: {error}.", [self.rank]) from None

@@ -10,10 +10,12 @@ Calls:
 
 Arrays:
     A `Device`, from `device_named` or `device_of`, views, allocates and copies an `Array`. `Arrays`
-    adds up weighted `Term`s, in the dtype that `wide` gives. `FORMATS` and `NAMES` hold the
-    `native` dtypes that can travel. `dtype_of`, `compression_name`, `checked_weight` and
-    `is_tensor` read users' arguments, and `MAX_DEPTH` limits their nesting. `split` cuts a length
-    into the ranks' shares.
+    adds up weighted `Term`s, in the dtype that `wide` gives. `NAMES` holds the dtypes that can
+    travel, and `native` puts one in this machine's byte order. `split` cuts a length into shares.
+
+Arguments:
+    `dtype_of`, `compression_name`, `checked_weight` and `is_tensor` read what users pass, and
+    `MAX_DEPTH` limits its nesting.
 
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
@@ -48,7 +50,7 @@ from collective.devices.cpu import CPU
 from collective.devices.cuda import INSTALL as CUPY_ADVICE
 from collective.devices.cuda import describe as describe_gpu
 from collective.devices.cuda import device_count as count_gpus
-from collective.formats import FORMATS, NAMES, dtype_of, native
+from collective.formats import NAMES, dtype_of, native
 from collective.planning.arithmetic import compression_name
 from collective.planning.flow import split
 from collective.requests.mismatch import Mismatch, agree_on

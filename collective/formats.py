@@ -1,9 +1,9 @@
 """The element formats and operators that all kernels share. `core/reduce.h` has the same codes."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import importlib
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -47,63 +47,32 @@ class Format(IntEnum):
 
 BLOCK = 256
 
-K = TypeVar("K")
-V = TypeVar("V")
+# The names are spelt as NumPy and torch spell them.
+NAMES: dict[str, Format] = {f.name.lower(): f for f in Format if f is not Format.SCALED_INT8}
+_SIZES = [2 if name == "bfloat16" else np.dtype(name).itemsize for name in NAMES]
 
-_dtypes: dict[Format, np.dtype[Any]] = {
-    format: np.dtype(format.name.lower())
-    for format in Format
-    if format not in (Format.BFLOAT16, Format.SCALED_INT8)
-}
-_formats = {dtype: format for format, dtype in _dtypes.items()}
-_SIZES = {format: dtype.itemsize for format, dtype in _dtypes.items()} | {Format.BFLOAT16: 2}
+
+@functools.cache
+def numpy_dtype(format: int) -> np.dtype[Any]:
+    return dtype_of(Format(format).name.lower())
+
+
+@functools.cache
+def format_of(dtype: np.dtype[Any]) -> Format:
+    """Return the format of a dtype in either byte order, or raise TypeError."""
+    if dtype.name not in NAMES:
+        raise TypeError(f"dtype {dtype} is not one of {', '.join(NAMES)}")
+    return NAMES[dtype.name]
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__name__ == "bfloat16"
 
 
-@functools.cache
-def _add_bfloat16() -> None:
-    import ml_dtypes
-
-    dtype = np.dtype(ml_dtypes.bfloat16)
-    _dtypes[Format.BFLOAT16], _formats[dtype] = dtype, Format.BFLOAT16
-
-
-class _Table(Mapping[K, V]):
-    """A table that gains bfloat16 on demand, as importing ml_dtypes can take most of a second."""
-
-    def __init__(self, known: dict[K, V], is_late: Callable[[K], bool]) -> None:
-        self._known, self._is_late = known, is_late
-
-    def __getitem__(self, key: K) -> V:
-        if key not in self._known and self._is_late(key):
-            _add_bfloat16()
-        return self._known[key]
-
-    def get(self, key: K, default: Any = None) -> Any:
-        found = self._known.get(key)
-        return super().get(key, default) if found is None else found
-
-    def __iter__(self) -> Iterator[K]:
-        _add_bfloat16()
-        return iter(self._known)
-
-    def __len__(self) -> int:
-        return len(_SIZES)
-
-
-DTYPES = _Table(_dtypes, lambda format: format == Format.BFLOAT16)
-FORMATS = _Table(_formats, is_bfloat16)
-# The names are spelt as NumPy and torch spell them.
-NAMES = {format.name.lower(): format for format in sorted(_SIZES)}
-
-
 def dtype_of(spelling: Any) -> np.dtype[Any]:
-    """Call `numpy.dtype`, which knows the name bfloat16 only once ml_dtypes has been imported."""
+    """Call `numpy.dtype`. Only bfloat16 needs ml_dtypes, whose import can take most of a second."""
     if isinstance(spelling, str) and spelling == "bfloat16":
-        return DTYPES[Format.BFLOAT16]
+        spelling = importlib.import_module("ml_dtypes").bfloat16
     dtype: np.dtype[Any] = np.dtype(spelling)
     return dtype
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collective.buffers import Buffer, Bytes
-from collective.formats import BLOCK, DTYPES, NAMES, Format, Op
+from collective.formats import BLOCK, NAMES, Format, Op, numpy_dtype
 
 Array = NDArray[Any]
 Pieces = Sequence[Bytes]
@@ -115,7 +115,7 @@ def _check(
         if not supports(op, accumulator, kind):
             raise ValueError(f"{op.name} in {accumulator.name} cannot load {kind.name}")
     scaled = divisor != 1 or any(weight != 1 for _, _, weight in sources)
-    if scaled and not (op is Op.SUM and DTYPES[accumulator].kind in "fc"):
+    if scaled and not (op is Op.SUM and numpy_dtype(accumulator).kind in "fc"):
         raise ValueError("only a floating-point sum takes weights or a divisor")
     for kind, pieces in [*(source[:2] for source in sources), *((format, t) for t in targets)]:
         if (size := sum(piece.nbytes for piece in pieces)) != kind.nbytes(count):
@@ -162,10 +162,10 @@ def _load(data: Array, format: Format, accumulator: Format, count: int) -> Array
         blocks.view(np.uint8)[: data.size] = data
         values = (blocks["steps"] * blocks["scale"][:, None]).reshape(-1)[:count]
     else:
-        values = data.view(DTYPES[format])
+        values = data.view(numpy_dtype(format))
         if format in _COMPRESSED:
             values = values.astype(np.float32)
-    return values.astype(DTYPES[accumulator], copy=False)
+    return values.astype(numpy_dtype(accumulator), copy=False)
 
 
 def _weigh(values: Array, weight: np.floating[Any]) -> Array:
@@ -194,7 +194,7 @@ def _store(values: Array, format: Format) -> Array:
         values = values.astype(np.float32, copy=False)
     if format is Format.SCALED_INT8:
         return _quantize(values)
-    return values.astype(DTYPES[format], copy=False).view(np.uint8)
+    return values.astype(numpy_dtype(format), copy=False).view(np.uint8)
 
 
 def _quantize(values: Array) -> Array:

@@ -5,8 +5,9 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from collective.formats import BLOCK, DTYPES, Format, Op
+from collective.formats import BLOCK, Format, Op
 from collective.numpy_kernels import supports
+from tests.formats import DTYPES
 
 INTEGERS = [format for format, dtype in DTYPES.items() if dtype.kind in "iu"]
 PAIRS = [(op, format) for format in Format for op in Op if supports(op, format, format)]

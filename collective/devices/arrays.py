@@ -8,7 +8,7 @@ import numpy as np
 
 from collective.devices.base import Array, Device
 from collective.devices.cpu import CPU
-from collective.formats import FORMATS, Format, Op, native
+from collective.formats import Op, format_of, is_bfloat16, native
 
 try:
     from collective._core import reduce
@@ -29,9 +29,7 @@ class Arrays:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return np.empty(shape, dtype)
+        self.empty = (device if self.on_gpu else CPU).empty
 
     def is_ready(self, array: Array) -> bool:
         """Return whether `blend` can read the array as it is."""
@@ -40,7 +38,7 @@ class Arrays:
 
     def overlap(self, a: Array, b: Array) -> bool:
         """Return whether two ready arrays share memory."""
-        return np.may_share_memory(a, b)
+        return bool(-b.nbytes < self.device.address(b) - self.device.address(a) < a.nbytes)
 
     def order(self) -> None:
         """Make this thread's streams wait for all work that was queued before earlier calls."""
@@ -51,8 +49,8 @@ class Arrays:
         The arrays are ready and of one size. An array with a factor of 0 is not read, and with no
         terms the result is zero. The target may be one of the arrays, and otherwise overlaps none.
         """
-        sources = [(FORMATS[array.dtype], [_bytes(array)], factor) for array, factor in terms]
-        formats = FORMATS[wide(target.dtype)], FORMATS[target.dtype]
+        sources = [(format_of(array.dtype), [_bytes(array)], factor) for array, factor in terms]
+        formats = format_of(wide(target.dtype)), format_of(target.dtype)
         reduce(Op.SUM, formats[0], target.size, sources, formats[1], [[_bytes(target)]], divisor)
 
     def is_finite(self, flat: Array) -> bool:
@@ -82,8 +80,7 @@ class Arrays:
 
 def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the dtype in which arrays of this one are added up."""
-    half = FORMATS.get(dtype) in (Format.FLOAT16, Format.BFLOAT16)
-    return np.dtype(np.float32) if half else dtype
+    return np.dtype(np.float32) if dtype == np.float16 or is_bfloat16(dtype) else dtype
 
 
 def _bytes(array: Array) -> Array:

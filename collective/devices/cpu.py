@@ -10,7 +10,7 @@ import numpy as np
 
 from collective.devices.base import Array, StreamEvent, is_tensor
 from collective.devices.dlpack import from_dlpack
-from collective.formats import DTYPES, NAMES, is_bfloat16
+from collective.formats import NAMES, is_bfloat16, numpy_dtype
 
 try:
     from collective._core import address as _address
@@ -101,7 +101,7 @@ def _view_tensor(torch: Any, tensor: Any) -> Array:
 @functools.cache
 def _dtype_of(torch_dtype: Any) -> np.dtype[Any] | None:
     format = NAMES.get(str(torch_dtype).removeprefix("torch."))
-    return None if format is None else DTYPES[format]
+    return None if format is None else numpy_dtype(format)
 
 
 def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from collective.devices.base import Array
-from collective.formats import DTYPES, Format
+from collective.formats import Format, numpy_dtype
 
 # These come from dlpack.h: where the type code lies in each kind of capsule, and two of the codes.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -38,4 +38,4 @@ def from_dlpack(producer: Any) -> Array:
     """Return an array that shares the producer's memory."""
     relabelling: Any = _Relabelling(producer)
     array = np.from_dlpack(relabelling)
-    return array.view(DTYPES[Format.BFLOAT16]) if relabelling.relabelled else array
+    return array.view(numpy_dtype(Format.BFLOAT16)) if relabelling.relabelled else array

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from collective.formats import DTYPES, Format
+from collective.formats import numpy_dtype
 from collective.planning.flow import Chunk, Flow, direct
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
@@ -42,7 +42,7 @@ class AllToAll(Request):
         if any(layout.structure == ARRAY for layout in layouts):
             agree(descriptions, layouts)
             return False, rows[:1]
-        dtypes = [sorted({str(DTYPES[Format(format)]) for format, _ in row}) for row in rows]
+        dtypes = [sorted({str(numpy_dtype(format)) for format, _ in row}) for row in rows]
         agree_on(descriptions, "dtype", [" and ".join(names) for names in dtypes])
         columns = zip(*rows, strict=True)
         fit_outs(descriptions, [[alone(spec) for spec in column] for column in columns])

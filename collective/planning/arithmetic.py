@@ -3,7 +3,7 @@
 from typing import NamedTuple, cast
 
 from collective.annotations import Compression
-from collective.formats import DTYPES, Format, Op
+from collective.formats import Format, Op, numpy_dtype
 
 _OPS = {op.name.lower(): op for op in Op} | {"mean": Op.SUM}
 _ALIASES = {"avg": "mean", "product": "prod"}
@@ -54,9 +54,9 @@ def arithmetic(
     if given is Format.BOOL and op in ("sum", "mean", "prod"):
         raise ValueError(f'{op} is not defined on bool; use "or" or "and", or convert to integers')
     if given in _COMPLEX and op in ("min", "max"):
-        raise ValueError(f"{op} is not defined on {DTYPES[given]}, which has no order")
+        raise ValueError(f"{op} is not defined on {numpy_dtype(given)}, which has no order")
     if inexact and op in ("and", "or", "xor"):
-        raise ValueError(f"{op!r} is bitwise, and not defined on {DTYPES[given]}")
+        raise ValueError(f"{op!r} is bitwise, and not defined on {numpy_dtype(given)}")
     result = Format.FLOAT64 if op == "mean" and not inexact else given
     accumulator = Format.FLOAT32 if given in _HALVES else result
     compressed = _COMPRESSIONS[compress] if compress and given in _FLOATS else None

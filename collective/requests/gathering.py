@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from collective.formats import DTYPES, Format
+from collective.formats import numpy_dtype
 from collective.planning.flow import Chunk
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
 from collective.requests.request import Description, Request, Signature, only_array
@@ -41,7 +41,7 @@ class Gathering(Request):
             return (layouts[0],), *terms.values()
         agree(descriptions)
         if all(_is_bare_array(each) for each in descriptions):
-            agree_on(descriptions, "dtype", [str(DTYPES[Format(x.arrays[0][0])]) for x in layouts])
+            agree_on(descriptions, "dtype", [str(numpy_dtype(x.arrays[0][0])) for x in layouts])
         fit_outs(descriptions, [layouts] * len(layouts))
         return tuple(layouts), *terms.values()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from collective.extension import FORMATS, Array, Device, wide
+from collective.extension import NAMES, Array, Device, wide
 
 
 def view(device: Device, value: Any) -> Array:
@@ -15,7 +15,7 @@ def view(device: Device, value: Any) -> Array:
 
 
 def is_inexact(dtype: np.dtype[Any]) -> bool:
-    return dtype in FORMATS and wide(dtype).kind in "fc"
+    return dtype.name in NAMES and wide(dtype).kind in "fc"
 
 
 def describe(dtype: np.dtype[Any], shape: Sequence[int]) -> str:

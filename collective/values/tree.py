@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from collective.devices.base import Array, Device, is_tensor
 from collective.devices.cpu import CPU
-from collective.formats import DTYPES, FORMATS, NAMES, Format, native
+from collective.formats import NAMES, Format, format_of, numpy_dtype
 from collective.values import plain
 
 MAX_ARRAYS = 65_536
@@ -155,7 +155,7 @@ class _Flattener:
         if self.writable:
             _check_writable(array)
         self.arrays.append(array)
-        self.specs.append((_format_of(array.dtype), array.shape))
+        self.specs.append((int(format_of(array.dtype)), array.shape))
         self.kinds.append(kind)
         return ARRAY
 
@@ -172,12 +172,6 @@ class _Flattener:
 
 def _is_huge(value: Any) -> bool:
     return type(value) is int and not -(1 << 63) <= value < 1 << 63
-
-
-def _format_of(dtype: np.dtype[Any]) -> int:
-    if (format := FORMATS.get(native(dtype))) is None:
-        raise TypeError(f"dtype {dtype} is not one of {', '.join(NAMES)}")
-    return int(format)
 
 
 def _check_writable(array: Array) -> None:
@@ -215,7 +209,7 @@ def allocate(
     if out is not None:
         return Value(layout, out.tree_spec, out.arrays, blob, out.given, homes=out.homes)
     arrays = [
-        (np.empty if kind >= NUMPY_SCALAR else device.empty)(shape, DTYPES[format])  # type: ignore[index]
+        (np.empty if kind >= NUMPY_SCALAR else device.empty)(shape, numpy_dtype(format))
         for (format, shape), kind in zip(layout.arrays, tree_spec.kinds, strict=True)
     ]
     return Value(layout, tree_spec, arrays, blob)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from collective.formats import DTYPES, Format
+from collective.formats import numpy_dtype
 from collective.values.tree import ARRAY, PLAIN, SEQUENCE, ArraySpec, Layout, paths
 
 
 def spec_text(spec: ArraySpec) -> str:
-    return f"{DTYPES[Format(spec[0])]}[{','.join(map(str, spec[1]))}]"
+    return f"{numpy_dtype(spec[0])}[{','.join(map(str, spec[1]))}]"
 
 
 def layout_text(layout: Layout) -> str:

@@ -9,9 +9,10 @@ from itertools import pairwise
 import numpy as np
 
 from collective.devices.cuda.kernels import FEW_OPERANDS, MOVE
-from collective.formats import DTYPES, Format, Op
+from collective.formats import Format, Op
 from collective.numpy_kernels import reduce
 from tests.cuda.host import HostKernels
+from tests.formats import DTYPES
 from tests.reduce_cases import PAIRS, Case, Scattered, assert_same_bits, cases, random_operand
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from collective.devices import cuda
 from collective.devices.cpu import CPU
-from collective.formats import FORMATS, Format
+from collective.formats import Format
 from collective.program import CALL_DIVISOR, TEMPORARY, Instruction, Kind, Place, Program
 from tests.cuda.gpus import PATIENCE, get, put
+from tests.formats import FORMATS
 from tests.reduce_cases import GUARD, GUARD_BYTE
 
 

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from collective import numpy_kernels
-from collective.formats import BLOCK, DTYPES, FORMATS, Format, Op
+from collective.formats import BLOCK, Format, Op
+from tests.formats import DTYPES, FORMATS
 from tests.reduce_cases import (
     INTEGERS,
     PAIRS,

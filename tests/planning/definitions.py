@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collective.devices.cpu import CPU
-from collective.formats import DTYPES, FORMATS, Format, Op
+from collective.formats import Format, Op
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
 from collective.ops.all_to_all import AllToAll
@@ -22,6 +22,7 @@ from collective.planning.lowering import lower
 from collective.requests.mismatch import resolve
 from collective.requests.point_to_point import Send
 from collective.requests.request import RankContext
+from tests.formats import DTYPES, FORMATS
 from tests.planning.program_checker import APART, Copy, Rank, Total
 
 REDUCING = ["all_reduce", "reduce", "reduce_scatter", "scan", "exclusive scan"]

@@ -7,10 +7,11 @@ from collections import Counter
 
 import pytest
 
-from collective.formats import DTYPES, Format, Op
+from collective.formats import Format, Op
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
 from collective.program import TEMPORARY, Instruction, Kind, Place
+from tests.formats import DTYPES
 from tests.model import STRATEGIES, ops_of
 from tests.planning.definitions import COMPRESSIONS, MOVING, REDUCING, Case, lowered
 from tests.planning.program_checker import ProgramError, prove

@@ -13,7 +13,7 @@ from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import MAX_BLOCKS
 from collective.devices.cuda.device import CudaDevice
 from collective.devices.cuda.events import current_streams, record
-from collective.formats import FORMATS, Op
+from collective.formats import Op, format_of
 
 _CHECKED_ON_HOST = 1 << 14
 
@@ -33,12 +33,6 @@ class GpuArrays(Arrays):
         self._gpu = device.gpu
         self._latest: Any = None
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return self.device.empty(shape, dtype)
-
-    def overlap(self, a: Array, b: Array) -> bool:
-        return bool(a.data.ptr < b.data.ptr + b.nbytes and b.data.ptr < a.data.ptr + a.nbytes)
-
     def order(self) -> None:
         with self._gpu.current():
             first, *others = current_streams(self._gpu.index)
@@ -57,7 +51,7 @@ class GpuArrays(Arrays):
         sources = [_operand(array, factor) for array, factor in terms if real(factor)]
         launch = kernels.reduce(
             Op.SUM,
-            FORMATS[accumulator],
+            format_of(accumulator),
             target.size,
             sources,
             [_operand(target, 1.0)],
@@ -83,7 +77,7 @@ class GpuArrays(Arrays):
 
 
 def _operand(array: cupy.ndarray, factor: float) -> kernels.Operand:
-    return kernels.Operand([(array.data.ptr, array.nbytes)], FORMATS[array.dtype], factor)
+    return kernels.Operand([(array.data.ptr, array.nbytes)], format_of(array.dtype), factor)
 
 
 def _no_table(data: bytes) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collective.formats import BLOCK, DTYPES, Format, Op
+from collective.formats import BLOCK, NAMES, Format, Op
 from collective.numpy_kernels import LARGEST_SCALE
 
 # A block has this many threads.
@@ -68,9 +68,7 @@ def _reduce_kernel(accumulator: Format, width: int) -> Kernel:
 
 
 _HALVES = (Format.FLOAT16, Format.BFLOAT16)
-_REDUCTIONS = {
-    f: _reduce_kernel(f, 16 // dtype.itemsize) for f, dtype in DTYPES.items() if f not in _HALVES
-}
+_REDUCTIONS = {f: _reduce_kernel(f, 16 // f.nbytes(1)) for f in NAMES.values() if f not in _HALVES}
 # Twice the width keeps the accesses to 2-byte elements at 16 bytes.
 _REDUCE_HALVES = _reduce_kernel(Format.FLOAT32, 8)
 MOVE = Kernel("move_bytes", "move<4>", "Reduction", THREADS * 4 * 16)
@@ -81,7 +79,7 @@ KERNELS = (*_REDUCTIONS.values(), _REDUCE_HALVES, MOVE, STRIDED, QUANTIZE)
 
 def source(kernels: Iterable[Kernel]) -> str:
     """Return one translation unit that defines the given kernels."""
-    sizes = sum((dtype.itemsize.bit_length() - 1) << 4 * f for f, dtype in DTYPES.items())
+    sizes = sum((f.nbytes(1).bit_length() - 1) << 4 * f for f in NAMES.values())
     codes = {code.name: int(code) for code in (*Format, *Op)}
     codes |= {"FORMATS": len(Format), "OPS": len(Op), "BLOCK": BLOCK}
     codes |= {"THREADS": THREADS, "FEW_OPERANDS": FEW_OPERANDS}

@@ -12,7 +12,6 @@ import pytest
 
 import collective
 from collective.devices import cuda
-from collective.formats import DTYPES, FORMATS
 from tests.cuda.gpus import (
     PATIENCE,
     assign,
@@ -23,6 +22,7 @@ from tests.cuda.gpus import (
     put,
     wait_until,
 )
+from tests.formats import DTYPES, FORMATS
 from tests.jobs import cluster, each, errors
 from tests.reduce_cases import as_bytes, assert_same_bits, random_operand
 

@@ -12,9 +12,9 @@ from collective.devices import cuda
 from collective.devices.base import DeviceError
 from collective.devices.cuda import strided
 from collective.errors import ConfigError
-from collective.formats import DTYPES
 from tests.cuda.gpus import assign, get, held_stream, indices, put
 from tests.cuda.host_checks import random_array, random_view
+from tests.formats import DTYPES
 
 INT32 = np.dtype(np.int32)
 

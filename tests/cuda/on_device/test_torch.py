@@ -16,8 +16,8 @@ import pytest
 import torch
 
 import collective
-from collective.formats import DTYPES
 from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
+from tests.formats import DTYPES
 from tests.jobs import cluster, each
 
 
