@@ -99,10 +99,9 @@ def compare_kernel(gpu, nbytes, rounds):
         reduction = Reduction(gpu, format, n, nbytes)
         copy, fused = reduction.against(reduction.copy, rounds)
         copy, fused = 2 * nbytes / copy / 1e9, (n + 1) * nbytes / fused / 1e9
+        dtype = numpy_dtype(format)
         verdict = "" if fused >= TARGET * copy else "  below the target"
-        print(
-            f"{numpy_dtype(format)!s:>9} {n:6} {copy:9.1f} {fused:9.1f} {fused / copy:6.0%}{verdict}"
-        )
+        print(f"{dtype!s:>9} {n:6} {copy:9.1f} {fused:9.1f} {fused / copy:6.0%}{verdict}")
 
 
 def compare_adds(gpu, nbytes, rounds):

@@ -28,7 +28,7 @@ from collective.ops.scan import Scan
 from collective.ops.scatter import Scatter
 from collective.ops.split import Split
 from collective.protocol.messages import Leaving
-from collective.requests.control import Joiners, Reform
+from collective.requests.control import Query, Reform
 from collective.requests.point_to_point import Recv, Send
 from collective.stats import Stats
 from collective.store import Store
@@ -439,7 +439,9 @@ class Client:
 
         A call whose await was cancelled still counts as the k-th.
         """
-        return self._queue.submit(Joiners, (next(self._questions),), None, timeout, Control)
+        queue = self._queue
+        args = self.epoch, queue.group.id, next(self._questions)
+        return queue.submit(Query, ("joiners", lambda: args), None, timeout, Control, "joiners")
 
     def reform(self, *, min_nodes: int = 1, timeout: Timeout = None) -> "Work[Client]":
         """Get this rank's client in the next epoch: the survivors in order, and then the joiners.

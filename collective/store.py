@@ -1,13 +1,13 @@
 """The job's key-value store."""
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from collective.annotations import Timeout
 from collective.calls.call import Control
 from collective.calls.queue import CallQueue
-from collective.requests.control import StoreAccess
+from collective.requests.control import Query
+from collective.requests.request import int64
 from collective.values import plain
 from collective.work import Work
 
@@ -80,7 +80,9 @@ class Store:
 
         After a cancelled await the amount is still added, and the `Work` still holds the sum.
         """
-        return self._ask("add", timeout, lambda: (_key(key), _amount(n)))
+        return self._ask(
+            "add", timeout, lambda: (_key(key), int64(n, "n must be an integer of 64 bits"))
+        )
 
     def check(self, keys: Iterable[str], *, timeout: Timeout = None) -> Work[bool]:
         """Return whether all of the keys are set now.
@@ -132,7 +134,7 @@ class Store:
         return self._ask("delete", timeout, lambda: (_key(key),))
 
     def _ask(self, op: str, timeout: object, check: Callable[[], tuple[Any, ...]]) -> Work[Any]:
-        return self._queue.submit(StoreAccess, (op, check), None, timeout, Control, f"store.{op}")
+        return self._queue.submit(Query, (op, check), None, timeout, Control, f"store.{op}")
 
 
 def _key(key: object) -> str:
@@ -143,9 +145,3 @@ def _key(key: object) -> str:
 
 def _keys(keys: Iterable[str]) -> list[str]:
     return [_key(keys)] if isinstance(keys, str) else [_key(key) for key in keys]
-
-
-def _amount(n: int) -> int:
-    if not -(1 << 63) <= (amount := operator.index(n)) < 1 << 63:
-        raise ValueError("n must fit 64 bits")
-    return amount

@@ -82,6 +82,12 @@ class Node(Rendezvous):
     async def reform(self, devices=("cpu",), min_nodes=1, timeout=20):
         return self._keep(await super().reform(devices, min_nodes, timeout))
 
+    store = Rendezvous.request
+
+    async def joiners(self, group, count):
+        epoch = self.formation.epoch if self.formation else 0
+        return await self.request("joiners", epoch, group, count)
+
     async def close(self):
         self._keep(None)
         await super().close()

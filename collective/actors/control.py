@@ -8,7 +8,7 @@ from collective.actors.runtime import Runtime
 from collective.calls.call import Call
 from collective.cluster.rendezvous import Rendezvous
 from collective.errors import CollectiveError, CollectiveTimeoutError, UsageError
-from collective.requests.control import Joiners, StoreAccess
+from collective.requests.control import Query
 from collective.transport.waiting import until
 from collective.values import plain
 
@@ -49,10 +49,8 @@ class ControlRequests:
 
     async def _ask(self, call: Call) -> Any:
         request = call.request
-        if isinstance(request, Joiners):
-            return await self._rendezvous.joiners(call.queue.group.id, request.number)
-        assert isinstance(request, StoreAccess)
-        answer = await self._rendezvous.store(request.op, *request.args)
+        assert isinstance(request, Query)
+        answer = await self._rendezvous.request(request.op, *request.args)
         return plain.unpack(answer) if request.op == "get" else answer
 
     def _reap(self, call: Call) -> None:
@@ -64,4 +62,4 @@ class ControlRequests:
 def awaited_keys(call: Call) -> object:
     """Return the key or keys that the call waits for somebody to set, or None."""
     request = call.request
-    return request.args[0] if isinstance(request, StoreAccess) and request.waits_for_keys else None
+    return request.args[0] if isinstance(request, Query) and request.waits_for_keys else None

@@ -38,7 +38,7 @@ _LEAVE_SECONDS = 0.5
 _FIRST_MESH_SECONDS = 10.0
 _LATER_MESH_SECONDS = 2.0
 
-_STORE_REQUESTS = {kind.__name__.lower(): kind for kind in get_args(messages.StoreRequest)}
+_REQUESTS = {kind.__name__.lower(): kind for kind in get_args(messages.MemberRequest)}
 
 
 class Rendezvous:
@@ -137,18 +137,13 @@ class Rendezvous:
             why += f" (missing: {name_all(ranks)})"
         raise CollectiveTimeoutError(f"reform: after {timeout:g} s, {why}.", ranks)
 
-    async def joiners(self, group: int, count: int) -> int:
-        """Return how many nodes waited when a group first asked for the `count`-th time."""
-        client, roster = self._entered()
-        return int((await client.call(messages.Joiners(roster.epoch, group, count)))[0])
-
-    async def store(self, op: str, *args: Any) -> Any:
-        """Make the store request that `op` names. Values go in and come out encoded.
+    async def request(self, op: str, *args: Any) -> Any:
+        """Make the `MemberRequest` that `op` names. The store's values go in and come out encoded.
 
         Requests are applied in the order in which their coroutines start.
         """
         client, _ = self._entered()
-        kind = _STORE_REQUESTS[op]
+        kind = _REQUESTS[op]
         *fields, value = args if kind is messages.Set else (*args, b"")
         try:
             # A malformed request would cost this node its connection, so it is validated here too.

@@ -1,13 +1,11 @@
 """split: the ranks tell one another their colors and keys. The coordinator makes the groups."""
 
-import contextlib
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from collective.requests.request import Description, RankContext, Request, Signature
+from collective.requests.request import Description, RankContext, Request, Signature, int64
 from collective.values.plain import plain_text
 
 
@@ -16,14 +14,15 @@ class Split(Request):
 
     def __init__(self, context: RankContext, color: Any, key: Any) -> None:
         super().__init__(context)
+        color, key = (int(each) if isinstance(each, np.bool_) else each for each in (color, key))
         if isinstance(color, str) and len(color) <= 1024:
             color = plain_text(color)
         elif color is not None:
-            color = _whole(color, "color must be an integer, a short string or None")
+            color = int64(color, "color must be an integer, a short string or None")
         if isinstance(key, float | np.floating) and key == key:
             key = float(key)
         else:
-            key = context.rank if key is None else _whole(key, "key must be a number or None")
+            key = context.rank if key is None else int64(key, "key must be a number or None")
         self.own = color, key
 
     @classmethod
@@ -33,11 +32,3 @@ class Split(Request):
         for rank in sorted(range(len(descriptions)), key=lambda rank: descriptions[rank].own[1]):
             colors.setdefault(descriptions[rank].own[0], []).append(rank)
         return tuple((color, tuple(ranks)) for color, ranks in colors.items() if color is not None)
-
-
-def _whole(number: Any, complaint: str) -> int:
-    with contextlib.suppress(TypeError):
-        whole = int(number) if isinstance(number, int | np.bool_) else operator.index(number)
-        if -(1 << 63) <= whole < 1 << 63:
-            return whole
-    raise ValueError(f"{complaint}, not {number!r:.60}")

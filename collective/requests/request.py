@@ -6,6 +6,7 @@ or if they did not, the ranks share their descriptions, and each one `resolve`s 
 signature, or into the same Mismatch.
 """
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -133,13 +134,9 @@ class Request:
 
     def take_rank(self, rank: Any, name: str) -> int:
         size = self.context.size
-        try:
-            number = -1 if isinstance(rank, bool) else operator.index(rank)
-        except TypeError:
-            number = -1
-        if not 0 <= number < size:
-            raise ValueError(f"{name} must be a rank from 0 to {size - 1}, not {rank!r:.60}")
-        return number
+        # No bool is a rank, so a bool is held against an empty range.
+        stop = 0 if isinstance(rank, bool) else size
+        return int64(rank, f"{name} must be a rank from 0 to {size - 1}", 0, stop)
 
     def take_out(self, out: Any, needed: Layout | None = None, *, carries: bool = False) -> None:
         """Take `out`, and check it now if the result's layout is known."""
@@ -169,6 +166,14 @@ class Request:
     def allocate(self, layout: Layout, tree_spec: TreeSpec, index: int = 0) -> Value:
         """Return the value that the result with this index is received into."""
         return tree.allocate(layout, tree_spec, self.context.device, self.out(index))
+
+
+def int64(value: Any, complaint: str, least: int = -(1 << 63), stop: int = 1 << 63) -> int:
+    """Return an integer in `range(least, stop)`, or raise ValueError with the complaint."""
+    with contextlib.suppress(TypeError):
+        if least <= (number := operator.index(value)) < stop:
+            return number
+    raise ValueError(f"{complaint}, not {value!r:.60}")
 
 
 def only_array(x: Value) -> ArraySpec:

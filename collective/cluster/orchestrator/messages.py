@@ -139,8 +139,8 @@ class Status(Message, frozen=True):
     """Reply with each job's `JobStatus` attached. It takes the place of a `Profile`."""
 
 
-StoreRequest = Set | Get | Delete | Add | Check | Wait
-Request = StoreRequest | Joiners | Leave | Status
+MemberRequest = Set | Get | Delete | Add | Check | Wait | Joiners
+Request = MemberRequest | Leave | Status
 
 
 class _Numbered(Message, frozen=True):
