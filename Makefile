@@ -34,9 +34,11 @@ test-torch: $(call needs,dev torch)
 	$(PYTEST) -q -n $(WORKERS) tests/torch_backend/pytorch_suite.py $(ARGS)
 
 # The real torchrun, mpirun, Slurm and Ray, in namespaces that reach nothing. It takes root.
+# Ray is installed only here, so its part of the released interface is checked here.
 test-launchers: $(call needs,dev bench ray torch)
 	tests/launchers/install-slurm
 	$(PYTEST) -q -n $(WORKERS) --dist loadfile tests/launchers/check_*.py $(ARGS)
+	$(PYTEST) -q tests/test_released_interface.py
 
 # No GPU: the kernels' machine code, their source under sanitizers, and the back end on a simulation.
 test-cuda: $(call needs,dev examples cuda cuda-tools torch)

@@ -27,7 +27,7 @@ def predict(hosts: int, nbytes: int, strategy: str) -> float:
     segment = setting.segment_bytes(reduced=True)
     sent: Counter[int] = Counter()
     received: Counter[int] = Counter()
-    first_lap = 0.0
+    first_step = 0.0
     for transfers in flow.schedule:
         links: Counter[int] = Counter()
         for source, target, chunk, _ in transfers:
@@ -35,10 +35,10 @@ def predict(hosts: int, nbytes: int, strategy: str) -> float:
             received[target] += sizes[chunk]
             links[source] += min(sizes[chunk], segment)
             links[~target] += min(sizes[chunk], segment)
-        first_lap += LATENCY + max(links.values()) / BYTES_PER_SECOND
-    later_laps = max(*sent.values(), *received.values()) * max(0, 1 - segment / max(sizes))
+        first_step += LATENCY + max(links.values()) / BYTES_PER_SECOND
+    later_steps = max(*sent.values(), *received.values()) * max(0, 1 - segment / max(sizes))
     agreement = (hosts - 1).bit_length() * LATENCY  # small calls run beside it
-    cost = first_lap + later_laps / BYTES_PER_SECOND
+    cost = first_step + later_steps / BYTES_PER_SECOND
     return max(cost, agreement) if setting.is_small(nbytes) else cost + agreement
 
 

@@ -115,7 +115,7 @@ def test_it_installs_with_its_core(venv, source, request, tmp_path):
     assert re.search(r"ok +self-test, shm", report)
 
 
-def test_without_a_compiler_it_runs_on_the_twin_and_says_so(venv, sdist, tmp_path):
+def test_without_a_compiler_it_runs_on_the_python_executor_and_says_so(venv, sdist, tmp_path):
     report = install_and_run(venv, sdist, tmp_path, CC=str(tmp_path / "no-compiler"))
     assert re.search(r"slow +compiled core +none, so the slower Python executor runs", report)
     assert re.search(r"ok +self-test, tcp", report)

@@ -39,7 +39,7 @@ def test_a_name_that_is_being_used_is_refused(found):
     assert found["taken"].startswith("ConfigError") and "its own name" in found["taken"]
 
 
-def test_options_that_ray_settles_are_refused(found):
+def test_options_that_ray_decides_are_refused(found):
     assert found["address"].startswith("ConfigError") and "address=" in found["address"]
 
 
