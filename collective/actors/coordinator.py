@@ -18,6 +18,7 @@ from collective.config import Config
 from collective.devices.base import AbandonedError, Device
 from collective.errors import name_all, printable
 from collective.protocol.agreement import Agreed
+from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Step
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.faults import Break, Effect, Faults, Suspect, Tell
@@ -57,12 +58,13 @@ class Coordinator:
         self._groups: dict[int, Communicator] = {}
         # Another node may finish a split first, and write to a group that is yet to be made here.
         self._held: list[m.Heard] = []
-        self._next_review = 0.0
 
     def handle(self, message: m.ToCoordinator) -> None:
         """A message about a group that is gone is dropped: none of its calls is left."""
         find = self._groups.get
         match message:
+            case m.Tick():
+                self._review()
             case Call() if communicator := find(message.queue.group.id):
                 communicator.register(message)
             case Call():
@@ -81,8 +83,6 @@ class Coordinator:
                 communicator.messaging.cancelled(call)
             case Reclaimed(call) if communicator := self._healthy(call.queue.group.id):
                 communicator.messaging.reclaimed(call)
-            case m.Tick():
-                self._review()
             case m.Found(group, fault) if self._healthy(group):
                 self._apply(self._faults.declare(fault))
             case m.Raised(group, ranks, error):
@@ -113,11 +113,9 @@ class Coordinator:
         return [each for each in self._groups.values() if not each.retired]
 
     def _review(self) -> None:
-        if time.monotonic() < self._next_review:
-            return
         communicators = list(self._groups.values())
         pending = sum(len(q.pending) for each in communicators for q in each.queues.values())
-        self._next_review = time.monotonic() + pending * _PAUSE_PER_CALL
+        self._mail.coordinator.put_later(max(TICK_SECONDS, pending * _PAUSE_PER_CALL), m.Tick())
         for communicator in communicators:
             communicator.tick()
         self._retire([each for each in communicators if each.retired])

@@ -17,6 +17,7 @@ from collective.cluster.formation import Formation
 from collective.cluster.rendezvous import Rendezvous
 from collective.devices.base import Device
 from collective.errors import CollectiveError, name_all
+from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Drain
 from collective.protocol.faults import Blame, Suspect
 from collective.protocol.messages import Leaving
@@ -82,6 +83,8 @@ class Lifecycle:
         match message:
             case Control():
                 self._request(message)
+            case m.Tick() if self._gathering.calls:
+                self._mail.lifecycle.put_later(TICK_SECONDS, message)
             case m.Drained(leave):
                 self._leaving.remove(leave)
                 family = leave.queue.family()
@@ -126,6 +129,7 @@ class Lifecycle:
         elif self._gathering.add(call):
             queue = next(queue for queue in self.world.values() if queue is call.queue)
             self._leave(queue, Leaving.REFORMING, None, None)
+            self._mail.lifecycle.put(m.Tick())
 
     # Epochs are formed.
 

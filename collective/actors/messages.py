@@ -24,7 +24,7 @@ from collective.work import Work
 
 
 class Tick:
-    """Time has passed. Every actor gets this, many times a second."""
+    """Time has passed. An actor sends this to itself, for when it next has to look at the clock."""
 
 
 # The node's messages.

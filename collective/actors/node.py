@@ -144,10 +144,10 @@ class Node:
             reply.set_result(False)
 
     def _check_silence(self) -> None:
-        peers = self._peers.awaited()
+        now, peers = time.monotonic(), self._peers.awaited()
         last_heard = {node: self._executor.last_heard(peer.slot) for node, peer in peers.items()}
-        silent = self._silence.review(time.monotonic(), last_heard)
-        self._lose([peers[node] for node in silent], Cause.SILENT)
+        self._mail.node.put_later(self._silence.pause(now, last_heard), m.Tick())
+        self._lose([peers[node] for node in self._silence.review(now, last_heard)], Cause.SILENT)
 
     def _disconnected(self, peer: Peer) -> None:
         how = "its connection ended, as when a process dies"

@@ -28,8 +28,6 @@ from collective.work import Work
 
 log = logging.getLogger("collective")
 
-_TICK_SECONDS = 0.05
-
 
 class _Closing(Work[None]):
     """Is done when the runtime's thread is."""
@@ -129,15 +127,9 @@ class ActorSystem:
             self._lifecycle.entry_error = error
             return
         self._mail.node.handle = node.handle
-        ticking = self._runtime.spawn(self._tick())
+        for mailbox in self._mail.node, self._mail.coordinator:
+            mailbox.put(m.Tick())
         await self._lifecycle.live()
-        ticking.cancel()
-
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            for mailbox in self._mail:
-                mailbox.put_now(m.Tick())
 
     def _ended(self) -> None:
         if self.arena is not None:

@@ -7,6 +7,8 @@ from collective.protocol.fault import Cause, Fault
 from collective.protocol.group import Group
 from collective.protocol.messages import Answer, Question
 
+# A deadline is noticed at most this long after it has passed.
+TICK_SECONDS = 0.05
 _ANSWER_SECONDS = 0.4
 # A peer counts as silent only if it still is this much later. This process may itself have been
 # stopped, and not yet have read what came meanwhile.
@@ -75,3 +77,7 @@ class Silence:
             least = self.timeout - self.heartbeat
             return sorted(node for node, then in last_heard.items() if now - then > least)
         return []
+
+    def pause(self, now: float, last_heard: Mapping[int, float]) -> float:
+        """Return how long the next `review` can wait: until a peer may have timed out."""
+        return max(TICK_SECONDS, min(last_heard.values(), default=now) + self.timeout - now)
