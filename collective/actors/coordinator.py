@@ -116,8 +116,10 @@ class Coordinator:
         communicators = list(self._groups.values())
         pending = sum(len(q.pending) for each in communicators for q in each.queues.values())
         self._mail.coordinator.put_later(max(TICK_SECONDS, pending * _PAUSE_PER_CALL), m.Tick())
-        for communicator in communicators:
-            communicator.tick()
+        # Only a pending call has a deadline, so an idle job skips this.
+        if pending:
+            for communicator in communicators:
+                communicator.tick()
         self._retire([each for each in communicators if each.retired])
         self._release_held()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from collective.protocol.deadlines import Deadlines, Silence
+from collective.protocol.deadlines import TICK_SECONDS, Deadlines, Silence
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.messages import Answer, Question
 from tests.protocol.kit import WORLD, Call, subgroup, world
@@ -92,6 +92,13 @@ def test_peers_that_were_cut_off_together_are_named_together():
     last_heard = {3: 0, 1: silence.heartbeat, 2: 20}
     silence.review(21, last_heard)
     assert silence.review(22, last_heard) == [1, 3]
+
+
+def test_the_next_look_is_when_a_peer_may_time_out_and_soon_while_one_is_in_doubt():
+    silence, last_heard = Silence(10, 3), {1: 2, 2: 5}
+    pauses = [silence.pause(now, last_heard) for now in (5, 11, 12, 13)]
+    assert pauses == [7, 1, TICK_SECONDS, TICK_SECONDS]
+    assert silence.pause(5, {}) == 10
 
 
 def test_a_node_without_peers_finds_no_silence():
