@@ -19,3 +19,12 @@ def no_stray_errors(caplog):
     yield
     records = [record for phase in ("setup", "call") for record in caplog.get_records(phase)]
     assert [record.getMessage() for record in records if record.levelno >= logging.ERROR] == []
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """`collective serve` raises the level of detail, which must not reach the next test."""
+    logger = logging.getLogger("collective")
+    level = logger.level
+    yield
+    logger.setLevel(level)
