@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
-.PHONY: chaos chaos-short lint bench clean
+.PHONY: chaos chaos-short lint bench bench-peers clean
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -78,8 +78,15 @@ lint: $(call needs,dev plots torch)
 bench: $(call needs,bench examples torch)
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
+# Optional peers. Each MPI has its own mpiexec and libmpi, so each gets an environment.
+bench-peers: .venv-mpich/bin/mpiexec .venv-impi/bin/mpiexec
+
+.venv-%/bin/mpiexec:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install -qq --disable-pip-version-check $(patsubst impi,impi-rt,$*)
+
 clean:
-	rm -rf .venv build dist *.egg-info $(CORE) .hypothesis
+	rm -rf .venv .venv-mpich .venv-impi build dist *.egg-info $(CORE) .hypothesis
 	rm -rf .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
 

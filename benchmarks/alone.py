@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -18,12 +19,19 @@ def all_reduce(client: collective.Client, nbytes: int, rounds: int) -> dict[str,
 
 
 def idle(client: collective.Client) -> dict[str, float]:
-    """The share of a core that a process uses while its job makes no calls."""
-    client.barrier().wait()
-    before = time.process_time()
-    time.sleep(_IDLE_SECONDS)
-    share = (time.process_time() - before) / _IDLE_SECONDS
-    return {"cores": client.all_reduce(share, "max").wait()}
+    """The share of a core that a process uses with no call pending, and while a call waits."""
+
+    def share(pause: Callable[[], object]) -> float:
+        client.barrier().wait()
+        before = time.process_time()
+        pause()
+        return client.all_reduce((time.process_time() - before) / _IDLE_SECONDS, "max").wait()
+
+    def late_barrier() -> None:
+        time.sleep(_IDLE_SECONDS if client.is_main else 0)
+        client.barrier().wait()
+
+    return {"no call": share(lambda: time.sleep(_IDLE_SECONDS)), "waiting": share(late_barrier)}
 
 
 if __name__ == "__main__":

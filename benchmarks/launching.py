@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.mpis import MPIS
+
 ROOT = Path(__file__).resolve().parent.parent
 
 ENVIRONMENT = os.environ | {
@@ -16,10 +18,7 @@ ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
-_BTL = {"tcp": "self,tcp --mca btl_tcp_if_include lo", "shm": "self,sm"}
 
 
 def free_address() -> str:
@@ -28,18 +27,20 @@ def free_address() -> str:
 
 
 def measure(
-    processes: int, transport: str, rounds: int, planned: Sequence[Sequence[Any]]
+    processes: int,
+    transport: str,
+    rounds: int,
+    planned: Sequence[Sequence[Any]],
+    peer: str = "openmpi",
 ) -> list[dict[str, float]]:
-    """The figures of each (scenario, *arguments). Open MPI uses the same `transport` as we do."""
-    mpirun = Path(sys.executable).with_name("mpirun")
-    options = (
-        f"-n {processes} --oversubscribe --bind-to none --mca pml ob1 --mca btl {_BTL[transport]}"
-    )
-    worker = [sys.executable, "-m", "benchmarks.worker", json.dumps([transport, rounds, planned])]
+    """The figures of each (scenario, *arguments). The MPI uses the same `transport` as we do."""
+    mpi = MPIS[peer]
+    orders = json.dumps([mpi.vendor, transport, rounds, planned])
     output = subprocess.run(
-        [mpirun, *options.split(), *worker],
+        [*mpi.launcher(processes, transport), sys.executable, "-m", "benchmarks.worker", orders],
         cwd=ROOT,
         env=ENVIRONMENT,
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         text=True,
         check=True,

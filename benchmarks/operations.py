@@ -1,22 +1,22 @@
-"""Each operation as Gloo, Open MPI and collective spell it, on float32 arrays given in advance.
+"""Each operation as Gloo, MPI and collective spell it, on float32 arrays given in advance.
 
 An operation's size is that of the largest array that one rank holds.
 """
 
-import asyncio
+import contextlib
+import functools
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
-import uvloop
 from mpi4py import MPI
 
 import collective
-from benchmarks.timing import Contender, repeating
+from benchmarks.timing import Contender, awaiting, repeating
 
 IN_PLACE = ("all_reduce", "reduce", "broadcast")
+CLEAN_UP = contextlib.ExitStack()
 
 Call = Callable[[], object]
 
@@ -84,8 +84,23 @@ def mpi(client: collective.Client, op: str, x: np.ndarray, y: np.ndarray) -> Cal
     }[op]
 
 
+@functools.cache
+def _started_gloo() -> Any:
+    """torch takes seconds to import, so only a run that races Gloo waits for it."""
+    import torch.distributed as dist
+
+    world = MPI.COMM_WORLD
+    folder = world.bcast(CLEAN_UP.enter_context(tempfile.TemporaryDirectory()))
+    dist.init_process_group("gloo", f"file://{folder}/gloo", rank=world.rank, world_size=world.size)
+    CLEAN_UP.callback(world.Barrier)
+    CLEAN_UP.callback(dist.destroy_process_group)
+    return dist
+
+
 def gloo(client: collective.Client, op: str, x: np.ndarray, y: np.ndarray) -> Call:
-    rank, size = client.rank, client.world_size
+    import torch
+
+    rank, size, dist = client.rank, client.world_size, _started_gloo()
     a, b = torch.from_numpy(x), torch.from_numpy(y)
     given, got = (list(each.chunk(size)) if rank == 0 else None for each in (a, b))
 
@@ -114,16 +129,7 @@ def contender(name: str, client: collective.Client, op: str, nbytes: int) -> Con
     x = allocate(count // size if op in ("all_gather", "gather") else count, np.float32)
     y = x if op in IN_PLACE else allocate(count // size if "scatter" in op else count, np.float32)
     call = {"gloo": gloo, "mpi": mpi}.get(name, ours)(client, op, x, y)
-    repeat = repeating(call)
-    if name == "awaited":
-        loop = uvloop.new_event_loop()
-
-        async def awaiting(times: int) -> None:
-            for _ in range(times):
-                await client.all_reduce(x, out=x)
-
-        def repeat(times: int) -> None:
-            loop.run_until_complete(asyncio.ensure_future(awaiting(times), loop=loop))
+    repeat = awaiting(lambda: client.all_reduce(x, out=x)) if name == "awaited" else repeating(call)
 
     def check() -> bool:
         y[:] = -1

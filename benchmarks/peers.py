@@ -1,22 +1,27 @@
-"""collective against Gloo and Open MPI, in the same processes and in alternating rounds.
+"""collective against Gloo and three MPIs, in the same processes and in alternating rounds.
 
-Times are microseconds for one call. A ratio is the faster peer's time over ours, so more is better.
-Every contender's result is checked first. Run nothing else meanwhile.
+Times are microseconds for one call. A ratio is the peer's time over ours, so more is better.
+Every contender's result is checked. Run nothing else meanwhile.
 """
 
 import argparse
+import inspect
+import re
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import model, plot, tables, training_tables
+from benchmarks import model, tables, training_tables
 
 SECTIONS = {
-    "all_reduce": tables.all_reduce,
+    "fastest": tables.fastest,
+    "calls": tables.calls,
+    "clients": tables.clients,
     "crowded": tables.crowded,
     "operations": tables.operations,
     "behaviour": tables.behaviour,
+    "idle": tables.idle,
     "line_rate": tables.line_rate,
     "reducer": training_tables.reducer,
     "ddp": training_tables.ddp,
@@ -24,20 +29,63 @@ SECTIONS = {
 }
 
 
+def size(text: str) -> int:
+    """Bytes, written as 8, 64k or 16M. Each of two ranks must get whole float32 elements."""
+    match = re.fullmatch(r"(\d+)([km]?)", text.lower())
+    nbytes = int(match[1]) * {"": 1, "k": tables.KIB, "m": tables.MIB}[match[2]] if match else 0
+    if not nbytes or nbytes % 8:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a multiple of 8 like 8, 64k or 16M")
+    return nbytes
+
+
+# An option narrows the sections that have a parameter of its name.
+OPTIONS = {
+    "rows": {"choices": tables.CALLS},
+    "ops": {"choices": ("all_reduce", *tables.OPERATIONS)},
+    "sizes": {"type": size},
+    "transports": {"choices": tables.TRANSPORTS},
+    "peers": {"choices": tables.PEERS},
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--plot", metavar="FILE", help="draw the all_reduce section")
+    parser.add_argument("--plot", metavar="FILE", help="draw the all-reduces of section fastest")
+    takers = {
+        option: [
+            n for n, section in SECTIONS.items() if option in inspect.signature(section).parameters
+        ]
+        for option in OPTIONS
+    }
+    for option, rules in OPTIONS.items():
+        parser.add_argument(
+            f"--{option}", nargs="+", help=f"for {', '.join(takers[option])}", **rules
+        )
     arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(SECTIONS):
+    sections = arguments.sections or list(SECTIONS)
+    if unknown := set(sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
-    for name in arguments.sections or SECTIONS:
-        found = SECTIONS[name](arguments.rounds)
-        for table in found:
+    if arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    given = {option: chosen for option in OPTIONS if (chosen := getattr(arguments, option))}
+    for option in given:
+        if not set(sections) & set(takers[option]):
+            parser.error(f"--{option} is only for {', '.join(takers[option])}")
+    drawn = []
+    for name in sections:
+        options = {option: chosen for option, chosen in given.items() if name in takers[option]}
+        for table in SECTIONS[name](arguments.rounds, **options):
             print(table.markdown(), flush=True)
-        if name == "all_reduce" and arguments.plot:
-            plot.plot(found, arguments.plot)
+            drawn += [table] if table.figures else []
+    if arguments.plot:
+        if not drawn:
+            parser.error("--plot found no all-reduce of section fastest to draw")
+        # matplotlib takes longer to import than one row takes to measure.
+        from benchmarks.plot import plot
+
+        plot(drawn, arguments.plot)
 
 
 if __name__ == "__main__":

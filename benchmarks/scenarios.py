@@ -1,7 +1,7 @@
 """What is measured apart from the plain operations. Each returns its figures by name."""
 
 import asyncio
-import threading
+import contextlib
 import time
 from typing import Any
 
@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import collective
-from benchmarks import operations
+from benchmarks import calls, clients, operations
 from benchmarks.timing import Contender, race, summing
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -27,6 +27,11 @@ def operation(
     return race(
         client, {name: operations.contender(name, client, op, nbytes) for name in names}, rounds
     )
+
+
+def short_call(client: collective.Client, rounds: int, row: str, *arguments: int) -> Figures:
+    ours, mpi = getattr(calls, row)(client, *arguments)
+    return race(client, {"mpi": mpi, "ours": ours}, rounds)
 
 
 def halves(client: collective.Client, rounds: int) -> Figures:
@@ -53,27 +58,15 @@ def busy_caller(client: collective.Client, rounds: int) -> Figures:
     return race(client, {"idle": _in_place(client, x), "busy": busy}, rounds)
 
 
-def local_clients(client: collective.Client, rounds: int) -> Figures:
-    """One process's clients, each called from its own thread, against as many MPI ranks."""
-    size = client.world_size
-    arrays = [np.empty(4 * MIB, np.float32) for _ in range(size if client.is_main else 0)]
-    with collective.connect(devices=size, environ=False) as coordinator:
-
-        def calls(local: collective.Client, x: np.ndarray, times: int) -> None:
-            for _ in range(times):
-                local.all_reduce(x, out=x).wait()
-
-        def repeat(times: int) -> None:
-            jobs = zip(coordinator.clients, arrays, strict=False)
-            threads = [threading.Thread(target=calls, args=(*job, times)) for job in jobs]
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
-
-        ours = Contender(repeat, summing(lambda: repeat(1), arrays, size).check)
-        mpi = operations.contender("mpi", client, "all_reduce", 16 * MIB)
-        return race(client, {"ours": ours, "mpi": mpi}, rounds)
+def layouts(client: collective.Client, rounds: int, transport: str, nbytes: int) -> Figures:
+    """An all-reduce by this job's processes, and by as many ranks in one process and in two."""
+    contenders = {
+        name: operations.contender(name, client, "all_reduce", nbytes) for name in ("mpi", "ours")
+    }
+    with contextlib.ExitStack() as stack:
+        for processes in 1, 2:
+            contenders |= clients.contenders(client, processes, transport, nbytes, stack)
+        return race(client, contenders, rounds)
 
 
 def memory(client: collective.Client, rounds: int) -> Figures:

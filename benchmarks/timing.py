@@ -2,14 +2,16 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import uvloop
 
 import collective
 
 ROUND_SECONDS = 0.03
+_MANY_CALLS = 10
 
 
 class Contender(NamedTuple):
@@ -25,19 +27,33 @@ def repeating(call: Callable[[], object]) -> Callable[[int], None]:
     return repeat
 
 
+def awaiting(call: Callable[[], Awaitable[object]]) -> Callable[[int], None]:
+    async def repeat(times: int) -> None:
+        for _ in range(times):
+            await call()
+
+    loop = uvloop.new_event_loop()
+    return lambda times: loop.run_until_complete(repeat(times))
+
+
 def summing(call: Callable[[], object], arrays: list[np.ndarray], size: int) -> Contender:
     """A contender whose call sums these arrays in place over `size` ranks."""
+    return checked_sum(repeating(call), arrays, size)
+
+
+def checked_sum(repeat: Callable[[int], object], arrays: list[np.ndarray], size: int) -> Contender:
+    """As `summing`, for a call that `repeat` makes."""
 
     def check() -> bool:
         for array in arrays:
-            array[:] = np.resize(np.arange(31), array.size)
-        call()
-        right = all(np.array_equal(a, np.resize(np.arange(31) * size, a.size)) for a in arrays)
+            array[:] = np.resize(np.arange(1, 32), array.size)
+        repeat(1)
+        right = all(np.array_equal(a, np.resize(np.arange(1, 32) * size, a.size)) for a in arrays)
         for array in arrays:
             array[:] = 0
         return right
 
-    return Contender(repeating(call), check)
+    return Contender(repeat, check)
 
 
 def race(
@@ -56,10 +72,13 @@ def race(
         contender.repeat(times)
         return float(judge.all_reduce((time.perf_counter() - start) / times, "max").wait())
 
+    def check(name: str) -> None:
+        if not judge.all_reduce(np.bool_(contenders[name].check()), "and").wait():
+            raise SystemExit(f"{name} gave a wrong result")
+
     counts = {}
     for name, contender in contenders.items():
-        if not judge.all_reduce(np.bool_(contender.check()), "and").wait():
-            raise SystemExit(f"{name} gave a wrong result")
+        check(name)
         counts[name] = 1
         for _ in range(2):
             counts[name] = max(
@@ -70,6 +89,10 @@ def race(
     samples = np.array(
         [[seconds(each, counts[name]) for name, each in contenders.items()] for _ in range(rounds)]
     )
+    # A short call may take another path once it has been repeated.
+    for name in contenders:
+        if counts[name] >= _MANY_CALLS:
+            check(name)
     paces = np.exp(np.log(samples).mean(axis=1, keepdims=True))
     medians = np.median(samples / paces, axis=0) * np.median(paces)
     return dict(zip(contenders, medians.tolist(), strict=True))

@@ -4,9 +4,8 @@ import re
 
 from benchmarks import shaped
 from benchmarks.launching import json_lines, run_nodes
-from benchmarks.tables import MIB, Table
+from benchmarks.tables import MIB, TRANSPORTS, Table
 
-_TRANSPORTS = {"shm": "shared memory", "tcp": "TCP"}
 _GIGABIT = 1e9
 
 
@@ -16,7 +15,7 @@ def _millis(seconds: float) -> str:
 
 def ddp(rounds: int) -> list[Table]:
     rows = []
-    for transport, name in _TRANSPORTS.items():
+    for transport, name in TRANSPORTS.items():
         found = json_lines(run_nodes(2, transport, "-m", "benchmarks.ddp", str(rounds)))
         for options, times in zip(("default", "`gradient_as_bucket_view`"), found, strict=True):
             gloo = times["gloo"]
@@ -28,7 +27,7 @@ def ddp(rounds: int) -> list[Table]:
 
 def reducer(rounds: int) -> list[Table]:
     rows = []
-    for transport, name in _TRANSPORTS.items():
+    for transport, name in TRANSPORTS.items():
         output = run_nodes(2, transport, "-m", "benchmarks.training", "buckets", str(rounds))
         (found,) = json_lines(output)
         step, allocated = found["reducer"], found["allocated"] / MIB
