@@ -25,6 +25,7 @@ from collective.protocol.messages import Left, Offer
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Request, check_out
 from collective.transport.executor import DONE
+from collective.values.staging import paired
 from collective.values.tree import Value, allocate
 
 # Holding a message costs fresh memory and a second copy. A large one first waits about that long
@@ -227,7 +228,7 @@ class Messaging:
             return self.copied(envelope, None)
         request.results = [allocate(offer.layout, offer.tree_spec, request.context.device, out)]
         request.results[0].blob = value.blob
-        pairs = list(zip(out.arrays, value.arrays, strict=True))
+        pairs = paired(out.arrays, value.arrays)
         device = request.context.device
         is_filled = filled is not None and _places(filled, device) == _places(out, device)
         self._copy(envelope, request, [] if is_filled else pairs)

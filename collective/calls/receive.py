@@ -12,6 +12,7 @@ from collective.calls.call import Call
 from collective.devices.base import Array
 from collective.errors import UsageError
 from collective.protocol.messages import Offer
+from collective.values.staging import paired
 from collective.values.tree import Value, allocate
 
 # Holding an envelope costs this much, however small its message is.
@@ -84,7 +85,7 @@ class Receive(Call):
         borrowed, offer = envelope.value, envelope.offer
         envelope.value = allocate(offer.layout, offer.tree_spec, self.queue.context.device)
         envelope.value.blob = borrowed.blob
-        return list(zip(envelope.value.arrays, borrowed.arrays, strict=True))
+        return paired(envelope.value.arrays, borrowed.arrays)
 
     def _cancelled(self) -> None:
         if self._error or "message" in self._winners or not self._wins("cancel", object()):

@@ -45,7 +45,8 @@ class Scatter(Request):
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
         root, specs = signature
-        spec, kind = specs[self.context.rank], NATIVE
+        spec = specs[self.context.rank]
+        kind: int | tuple[int, ...] = NATIVE
         if self.outs is None:
             sent = descriptions[root] if descriptions else self.describe("")
             assert sent.given is not None and sent.tree_spec is not None

@@ -7,7 +7,7 @@ from collective.values.tree import ARRAY, SEQUENCE, ArraySpec, Layout, Value, fl
 
 
 def take_parts(parts: Any, context: RankContext) -> Value:
-    value = flatten(parts, context.device, "parts")
+    value = flatten(parts, context.device, "parts", packs=False)
     structure, wrong_length = value.layout.structure, f"parts must have length {context.size}"
     if structure == ARRAY:
         if (shape := value.layout.arrays[0][1])[:1] != (context.size,):

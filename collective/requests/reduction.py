@@ -7,11 +7,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from collective.devices.base import Array
-from collective.formats import Format
+from collective.formats import Format, format_of
 from collective.planning.arithmetic import Arithmetic, arithmetic, op_name
 from collective.planning.flow import Chunk
 from collective.requests.mismatch import agree, givens
 from collective.requests.request import Description, RankContext, Request, Signature
+from collective.values.staging import paired
 from collective.values.tree import Layout, Value, flatten
 
 
@@ -105,6 +106,5 @@ class Reduction(Request):
     def buffer(self, values: Sequence[Value]) -> list[Array]:
         if not self.mixed:
             return super().buffer(values)
-        specs = self.value.layout.arrays
-        order = sorted(range(len(specs)), key=lambda index: specs[index][0])
-        return [value.arrays[index] for value in values for index in order]
+        pairs = [pair for value in values for pair in paired(value.arrays, self.value.arrays)]
+        return [array for array, _ in sorted(pairs, key=lambda pair: format_of(pair[1].dtype))]

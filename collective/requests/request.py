@@ -184,6 +184,6 @@ def only_array(x: Value) -> ArraySpec:
 
 
 def check_out(out: Value, needed: Layout) -> None:
-    if out.layout[:2] != needed[:2]:
+    if out.layout[:2] != needed[:2] and out.layout[:2] != tree.repacked(needed)[:2]:
         _, where, (found, wanted) = contrast([out.layout, needed])
         raise ValueError(f"out{where} is {found}, but the result{where} is {wanted}")

@@ -3,6 +3,7 @@
 What is unpacked is what was packed, type for type, and unpacking runs nobody's code.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
@@ -12,15 +13,50 @@ MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
 
 _TUPLE, _HUGE, _COMPLEX = range(3)
+_CONTAINERS = dict, list, tuple
 # File names can hold lone surrogates.
 _TEXT_ERRORS = "surrogatepass"
 
 
 def pack(data: Any) -> bytes:
     """Return the packed data, or raise TypeError or ValueError in words for the user."""
+    if isinstance(data, _CONTAINERS):
+        check_items(data)
     packed = _pack(_simplify(data, MAX_DEPTH))
     check_size(len(packed))
     return packed
+
+
+def pack_leaves(leaves: list[Any]) -> bytes:
+    """Do as `pack`, for a list of `None`, text, bytes and integers whose size has been checked."""
+    try:
+        packed = _pack(leaves)
+    except OverflowError:
+        return pack(leaves)
+    check_size(len(packed))
+    return packed
+
+
+def check_items(data: Any, skip: Callable[[Any], bool] = lambda _: False) -> None:
+    """Raise ValueError if containers hold more items than the limit has bytes.
+
+    One that is held many times counts each time but is visited once, so `x = [x, x]`, repeated, is
+    refused at once. The items of a sequence do not count if `skip` is true of it.
+    """
+    counts: dict[int, int] = {}
+
+    def count(container: Any, depth: int) -> int:
+        # A cycle, like any other value that is too deep, is refused by whoever walks it.
+        if depth and id(container) not in counts:
+            counts[id(container)] = 0
+            if isinstance(container, dict) or not skip(container):
+                items = container.values() if isinstance(container, dict) else container
+                inner = [count(item, depth - 1) for item in items if isinstance(item, _CONTAINERS)]
+                counts[id(container)] = len(container) + sum(inner)
+        return counts.get(id(container), 0)
+
+    if (total := count(data, MAX_DEPTH)) > MAX_BYTES:
+        raise ValueError(f"its {total:,} items, at a byte each, are over the limit of 64 MiB")
 
 
 def check_size(nbytes: int) -> None:
@@ -63,7 +99,7 @@ def _simplify(data: Any, depth: int) -> Any:
         return data
     if isinstance(data, complex):
         return msgpack.ExtType(_COMPLEX, _pack([data.real, data.imag]))
-    if not isinstance(data, dict | list | tuple):
+    if not isinstance(data, _CONTAINERS):
         raise TypeError(f"a {type(data).__name__} is not plain data, and nothing is ever pickled")
     if depth == 0:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep, which is the limit")

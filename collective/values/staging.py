@@ -45,6 +45,22 @@ def stage(
     return staging
 
 
+def paired(first: Sequence[Array], second: Sequence[Array]) -> list[tuple[Array, Array]]:
+    """Return the arrays of two values that match, in pairs of equal shape.
+
+    Where one has a packed list as a vector and the other has its items, the vector is cut up.
+    """
+    pairs, ours, theirs = [], iter(first), iter(second)
+    for a, b in zip(ours, theirs, strict=True):
+        if a.shape == b.shape:
+            pairs.append((a, b))
+        elif a.shape:
+            pairs += [(a[i, ...], next(theirs) if i else b) for i in range(a.size)]
+        else:
+            pairs += [(next(ours) if i else a, b[i, ...]) for i in range(b.size)]
+    return pairs
+
+
 def _not_dense(arrays: Sequence[Array]) -> list[int]:
     return [i for i, a in enumerate(arrays) if not (a.flags.c_contiguous and a.dtype.isnative)]
 
@@ -67,6 +83,9 @@ def _overlap(staging: Staging, copied: Container[int], device: Device, shift: in
     read = _spans(inputs, device)
     spans: list[tuple[int, int, bool]] = []
     for index, (start, stop) in enumerate(_spans(outputs, device)):
+        if 0 < index < len(read) and inputs[index - 1].size != outputs[index - 1].size:
+            # Only one side has a packed list as a vector, so equal indexes no longer correspond.
+            shift = None
         if start == stop or index in copied:
             continue
         if shift is not None and index < len(read):

@@ -1,9 +1,11 @@
 """Users' values taken apart into arrays and plain data, and put together again."""
 
+import functools
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import countOf
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -13,21 +15,42 @@ from collective.devices.base import Array, Device, is_tensor
 from collective.devices.cpu import CPU
 from collective.formats import NAMES, Format, format_of, numpy_dtype
 from collective.values import plain
+from collective.values.keys import restore_keys, sort_keys
 
 MAX_ARRAYS = 65_536
+# A walk that has met this many containers looks ahead once, to see whether it would ever end.
+_MANY_CONTAINERS = 4096
 
 # A structure is a leaf, (SEQUENCE, children), or (MAPPING, children, packed keys), with a dict's
-# items in the order of those keys.
-ARRAY, PLAIN, SEQUENCE, MAPPING = range(4)
+# items in the order of those keys. A sequence of only int64 scalars, or only float64 scalars, is
+# the leaf PACKED, with the spec of a vector. That holds whatever kind of scalar each item was given
+# as, so two values match exactly if their layouts are equal.
+ARRAY, PLAIN, SEQUENCE, MAPPING, PACKED = range(5)
 Structure = Any
 _Items = Iterator[Any]
 # An array's kind says what it was given as, and so what it comes back as.
-NATIVE, TENSOR, NUMPY_SCALAR, PYTHON_SCALAR = range(4)
-_PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+NATIVE, TENSOR, NUMPY_SCALAR, PYTHON_SCALAR, PYTHON_NUMBERS = range(5)
+_Home = tuple[Any, Any, Array | None, int]
+
+# These are the dtype and the spec that each type of Python scalar travels as.
+_PYTHON_SCALARS: dict[type, tuple[np.dtype[Any], "ArraySpec"]] = {
+    own_type: (np.dtype(name), (int(NAMES[name]), ()))
+    for own_type, name in {
+        bool: "bool",
+        int: "int64",
+        float: "float64",
+        complex: "complex128",
+    }.items()
+}
+_PACKED_SPECS = _PYTHON_SCALARS[int][1], _PYTHON_SCALARS[float][1]
+_INT_MIN, _INT_MAX = -(1 << 63), (1 << 63) - 1
+# A union that is spelt out in a call of `isinstance` is made anew each time.
+_CONTAINERS, _MUTABLE, _TEXTS = (dict, list, tuple), (dict, list), (str, bytes)
+_SCALARS = float, int, np.generic, complex
 
 # Layouts and tree specs travel in messages, and msgspec checks these bounds when they arrive.
 _Size = Annotated[int, Meta(ge=0)]
-_Kind = Annotated[int, Meta(ge=NATIVE, le=PYTHON_SCALAR)]
+_Kind = Annotated[int, Meta(ge=NATIVE, le=PYTHON_NUMBERS)]
 # An array is specified by the code of its format and by its shape.
 ArraySpec = tuple[Annotated[int, Meta(ge=0, lt=len(NAMES))], tuple[_Size, ...]]
 
@@ -57,12 +80,13 @@ class TreeSpec(NamedTuple):
     """How a value looked to its maker, which need not be the same on all ranks.
 
     Attributes:
-        kinds: The kind of each array.
+        kinds: The kind for each spec. A packed list that does not hold only Python's own numbers
+            has a tuple, with the kind of each item.
         containers: For each container, outermost first, a dict's order of keys, or whether a
             sequence is a tuple.
     """
 
-    kinds: tuple[_Kind, ...]
+    kinds: tuple[_Kind | tuple[_Kind, ...], ...]
     containers: tuple[Any, ...] = ()
 
 
@@ -71,11 +95,13 @@ class Value:
     """A user's value, taken apart.
 
     Attributes:
+        arrays: One for each spec, except that a packed list with a tuple of kinds has a 0-d array
+            for each item. End to end, their bytes are the same either way.
         blob: One array with the packed plain data, if there is any.
         given: The user's own object.
         types: The type of each container, where those are known.
-        homes: For each scalar and plain leaf of an `out`, the container and the key at which it
-            is replaced, and a scalar's index among the arrays.
+        homes: For each scalar, list of Python numbers and plain leaf of an `out`, the container and
+            the key or slice at which it is replaced, its array if it has one, and its kind.
     """
 
     layout: Layout
@@ -84,94 +110,169 @@ class Value:
     blob: list[Array] = field(default_factory=list)
     given: Any = None
     types: Sequence[type] = ()
-    homes: Sequence[tuple[Any, Any, int | None]] = ()
+    homes: Sequence[_Home] = ()
+
+
+class _WholeValueError(ValueError):
+    """The value as a whole is over a limit, so no one item of it is to blame."""
 
 
 class _Flattener:
-    def __init__(self, device: Device, name: str, carries: bool, writable: bool) -> None:
-        self.device, self.name, self.carries, self.writable = device, name, carries, writable
+    """Walks one value. After an error, `path` has the keys that lead to it, innermost first."""
+
+    __slots__ = (
+        *("arrays", "carries", "containers", "device", "given", "homes", "kinds", "path"),
+        *("plain", "plain_bytes", "specs", "types", "writable"),
+    )
+
+    def __init__(self, given: Any, device: Device, carries: bool, writable: bool) -> None:
+        self.given, self.device, self.carries, self.writable = given, device, carries, writable
         self.arrays: list[Array] = []
         self.specs: list[ArraySpec] = []
-        self.kinds: list[int] = []
+        self.kinds: list[Any] = []
         self.plain: list[Any] = []
         self.containers: list[Any] = []
         self.types: list[type] = []
-        self.homes: list[tuple[Any, Any, int | None]] = []
+        self.homes: list[_Home] = []
         self.path: list[Any] = []
         # Plain data and keys are counted on the way, to refuse too much before it is packed.
         self.plain_bytes = 0
 
-    def walk(self, value: Any, parent: Any) -> Structure:
-        if not isinstance(value, dict | list | tuple):
-            return self.leaf(value, parent)
-        if len(self.path) >= plain.MAX_DEPTH:
+    def container(self, value: Any, depth: int, packs: bool = True) -> Structure:
+        if depth >= plain.MAX_DEPTH:
             raise ValueError(f"it is nested more than {plain.MAX_DEPTH} deep, which is the limit")
         self.types.append(type(value))
-        if not isinstance(value, dict):
-            self.containers.append(isinstance(value, tuple))
-            return SEQUENCE, self.children(value, range(len(value)))
-        keys = list(value)
-        packed = [plain.pack_key(key) for key in keys]
-        self.count(sum(map(len, packed)))
-        order = sorted(range(len(keys)), key=packed.__getitem__)
-        self.containers.append(tuple(order))
-        children = self.children(value, [keys[i] for i in order])
-        return MAPPING, children, tuple([packed[i] for i in order])
+        if len(self.types) == _MANY_CONTAINERS:
+            self.check_repeats()
+        if isinstance(value, dict):
+            keys, packed, places, nbytes = sort_keys(tuple(value))
+            self.count(nbytes)
+            self.containers.append(places)
+            return MAPPING, self.children(value, keys, depth), packed
+        self.containers.append(isinstance(value, tuple))
+        if packs and self.pack(value):
+            return PACKED
+        children = self.children(value, range(len(value)), depth)
+        if packs and (spec := _packed_spec(children, self.specs)):
+            start = -len(children)
+            self.specs[start:], self.kinds[start:] = [spec], [tuple(self.kinds[start:])]
+            return PACKED
+        return SEQUENCE, children
 
-    def children(self, container: Any, keys: Sequence[Any]) -> tuple[Structure, ...]:
+    def pack(self, items: Any) -> bool:
+        """Take a sequence as one new array, if it holds only `int`s that fit, or only `float`s."""
+        if not _only_numbers(items) or (self.writable and not isinstance(items, list)):
+            return False
+        dtype, (format, _) = _PYTHON_SCALARS[type(items[0])]
+        try:
+            array = np.fromiter(items, dtype, len(items))
+        except OverflowError:
+            return False
+        self.arrays.append(array)
+        self.specs.append((format, array.shape))
+        self.kinds.append(PYTHON_NUMBERS)
+        if self.writable:
+            self.homes.append((items, slice(None), array, PYTHON_NUMBERS))
+        return True
+
+    def children(self, container: Any, keys: Iterable[Any], depth: int) -> tuple[Structure, ...]:
+        """The commonest leaves are taken in this loop, where a call would cost as much again."""
+        arrays, specs, kinds, writable = self.arrays, self.specs, self.kinds, self.writable
         children = []
-        self.path.append(None)
-        for self.path[-1] in keys:
-            child = container[self.path[-1]]
-            quick = type(child) is np.ndarray and self.device is CPU
-            children.append(self.add(child, NATIVE) if quick else self.walk(child, container))
-        self.path.pop()
+        for key in keys:
+            child = container[key]
+            own_type, structure = type(child), ARRAY
+            try:
+                if own_type is np.ndarray and self.device is CPU:
+                    if writable:
+                        _check_writable(child)
+                    arrays.append(child)
+                    specs.append((_format_code(child.dtype), child.shape))
+                    kinds.append(NATIVE)
+                elif own_type is float or (own_type is int and _INT_MIN <= child <= _INT_MAX):
+                    dtype, spec = _PYTHON_SCALARS[own_type]
+                    arrays.append(np.array(child, dtype))
+                    specs.append(spec)
+                    kinds.append(PYTHON_SCALAR)
+                    if writable:
+                        self.find_home(container, key, arrays[-1], PYTHON_SCALAR)
+                elif isinstance(child, _CONTAINERS):
+                    structure = self.container(child, depth + 1)
+                else:
+                    structure = self.leaf(child, container, key)
+            except (TypeError, ValueError):
+                self.path.append(key)
+                raise
+            if len(arrays) > MAX_ARRAYS:
+                text = f"it holds more than {MAX_ARRAYS:,} arrays, which is the limit"
+                raise _WholeValueError(text)
+            children.append(structure)
         return tuple(children)
 
-    def leaf(self, value: Any, parent: Any) -> Structure:
-        kind, index = NATIVE, len(self.arrays)
-        if type(value) is np.ndarray:
-            array = self.device.view(value)
-        elif value is None or isinstance(value, str | bytes) or _is_huge(value):
+    def leaf(self, value: Any, parent: Any, key: Any) -> Structure:
+        if value is None or isinstance(value, _TEXTS) or _is_huge(value):
             if not self.carries:
                 raise TypeError(f"{value!r:.40} is not a number that fits an array")
-            self.find_home(parent, None)
-            self.count(len(value) if isinstance(value, str | bytes) else 1)
+            if self.writable:
+                self.find_home(parent, key, None, NATIVE)
+            self.count(len(value) if isinstance(value, _TEXTS) else 1)
             self.plain.append(value)
             return PLAIN
-        elif isinstance(value, np.generic | int | float | complex):
+        if isinstance(value, _SCALARS):
             kind = NUMPY_SCALAR if isinstance(value, np.generic) else PYTHON_SCALAR
-            array = np.array(value, _PYTHON_SCALARS.get(type(value)))
-            self.find_home(parent, index)
+            known = _PYTHON_SCALARS.get(type(value))
+            array = np.array(value, known[0] if known else None)
+            if self.writable:
+                self.find_home(parent, key, array, kind)
         else:
             array = self.device.view(value)
             kind = TENSOR if is_tensor(value) else NATIVE
-        return self.add(array, kind)
-
-    def add(self, array: Array, kind: int) -> Structure:
-        if len(self.arrays) == MAX_ARRAYS:
-            self.path.clear()
-            raise ValueError(f"it holds more than {MAX_ARRAYS:,} arrays, which is the limit")
-        if self.writable:
-            _check_writable(array)
+            if self.writable:
+                _check_writable(array)
         self.arrays.append(array)
-        self.specs.append((int(format_of(array.dtype)), array.shape))
+        self.specs.append((_format_code(array.dtype), array.shape))
         self.kinds.append(kind)
         return ARRAY
 
     def count(self, nbytes: int) -> None:
         self.plain_bytes += nbytes
-        plain.check_size(self.plain_bytes)
+        if self.plain_bytes > plain.MAX_BYTES:
+            plain.check_size(self.plain_bytes)
 
-    def find_home(self, parent: Any, index: int | None) -> None:
-        if self.writable:
-            if not isinstance(parent, dict | list):
-                raise ValueError("it cannot be written to; put it in an array, a dict or a list")
-            self.homes.append((parent, self.path[-1], index))
+    def check_repeats(self) -> None:
+        try:
+            plain.check_items(self.given, skip=_only_numbers)
+        except ValueError as error:
+            raise _WholeValueError(error) from None
+
+    def find_home(self, parent: Any, key: Any, array: Array | None, kind: int) -> None:
+        if not isinstance(parent, _MUTABLE):
+            raise ValueError("it cannot be written to; put it in an array, a dict or a list")
+        self.homes.append((parent, key, array, kind))
+
+
+@functools.cache
+def _format_code(dtype: np.dtype[Any]) -> int:
+    return int(format_of(dtype))
+
+
+def _only_numbers(items: Any) -> bool:
+    """Return whether a sequence holds only `int`s or only `float`s. No subclass of them counts."""
+    first = type(items[0]) if items else None
+    return (first is float or first is int) and countOf(map(type, items), first) == len(items)
+
+
+def _packed_spec(children: Sequence[Structure], specs: Sequence[ArraySpec]) -> ArraySpec | None:
+    """Return a sequence's one spec, if it is packed. Its children's are the last of `specs`."""
+    count = len(children)
+    if not count or children[-1] != ARRAY or (last := specs[-1]) not in _PACKED_SPECS:
+        return None
+    alike = children.count(ARRAY) == count and specs[-count:].count(last) == count
+    return (last[0], (count,)) if alike else None
 
 
 def _is_huge(value: Any) -> bool:
-    return type(value) is int and not -(1 << 63) <= value < 1 << 63
+    return type(value) is int and not _INT_MIN <= value <= _INT_MAX
 
 
 def _check_writable(array: Array) -> None:
@@ -183,22 +284,55 @@ def _check_writable(array: Array) -> None:
 
 
 def flatten(
-    given: Any, device: Device, name: str, *, carries: bool = False, writable: bool = False
+    given: Any,
+    device: Device,
+    name: str,
+    *,
+    carries: bool = False,
+    writable: bool = False,
+    packs: bool = True,
 ) -> Value:
     """Take apart the argument called `name`, copying no array. Raises ValueError.
 
-    Only a value that `carries` may hold `str`, `bytes`, `None` and integers beyond 64 bits.
+    Only a value that `carries` may hold `str`, `bytes`, `None` and integers beyond 64 bits. Unless
+    it `packs`, a value that is itself a list of numbers keeps an array for each.
     """
-    taken = _Flattener(device, name, carries, writable)
+    taken = _Flattener(given, device, carries, writable)
     try:
-        structure = taken.walk(given, None)
-        blob = [np.frombuffer(plain.pack(taken.plain), np.uint8)] if taken.plain else []
+        if isinstance(given, _CONTAINERS):
+            structure = taken.container(given, 0, packs)
+        else:
+            structure = taken.leaf(given, None, None)
+        blob = [np.frombuffer(plain.pack_leaves(taken.plain), np.uint8)] if taken.plain else []
     except (TypeError, ValueError) as error:
-        where = "".join(f"[{key!r:.60}]" for key in taken.path)
+        path = () if isinstance(error, _WholeValueError) else reversed(taken.path)
+        where = "".join(f"[{key!r:.60}]" for key in path)
         raise ValueError(f"{name}{where}: {error}") from None
-    layout = Layout(structure, tuple(taken.specs), blob[0].size if blob else 0)
-    tree_spec = TreeSpec(tuple(taken.kinds), tuple(taken.containers))
+    # A named tuple's own constructor is Python code, and takes twice as long.
+    layout = tuple.__new__(Layout, (structure, tuple(taken.specs), blob[0].size if blob else 0))
+    tree_spec = tuple.__new__(TreeSpec, (tuple(taken.kinds), tuple(taken.containers)))
     return Value(layout, tree_spec, taken.arrays, blob, given, taken.types, taken.homes)
+
+
+def repacked(layout: Layout) -> Layout:
+    """Return a layout whose formats were changed as `flatten` would give it.
+
+    The mean of `[1, 2.5]` is a list of only floats, so it is packed although its input is not.
+    """
+    given, specs = iter(layout.arrays), list[ArraySpec]()
+
+    def visit(structure: Structure) -> Structure:
+        if structure in (ARRAY, PACKED):
+            specs.append(next(given))
+        if isinstance(structure, int):
+            return structure
+        children = tuple(map(visit, structure[1]))
+        if structure[0] == SEQUENCE and (spec := _packed_spec(children, specs)):
+            specs[-len(children) :] = [spec]
+            return PACKED
+        return structure[0], children, *structure[2:]
+
+    return Layout(visit(layout.structure), tuple(specs), layout.plain_bytes)
 
 
 def allocate(
@@ -207,53 +341,82 @@ def allocate(
     """Return a value to receive into: `out`'s arrays if there is one, or else new ones."""
     blob = [np.empty(layout.plain_bytes, np.uint8)] if layout.plain_bytes else []
     if out is not None:
-        return Value(layout, out.tree_spec, out.arrays, blob, out.given, homes=out.homes)
-    arrays = [
-        (np.empty if kind >= NUMPY_SCALAR else device.empty)(shape, numpy_dtype(format))
-        for (format, shape), kind in zip(layout.arrays, tree_spec.kinds, strict=True)
-    ]
+        return Value(layout, out.tree_spec, out.arrays, blob, out.given, (), out.homes)
+    arrays = []
+    host, native = np.empty, np.empty if device is CPU else device.empty
+    for (format, shape), kind in zip(layout.arrays, tree_spec.kinds, strict=True):
+        dtype = numpy_dtype(format)
+        if isinstance(kind, int):
+            arrays.append((host if kind >= NUMPY_SCALAR else native)(shape, dtype))
+        else:
+            arrays += [(host if each >= NUMPY_SCALAR else native)((), dtype) for each in kind]
     return Value(layout, tree_spec, arrays, blob)
 
 
 def rebuild(value: Value, device: Device) -> Any:
     """Return what the user gets for a value that has been received into."""
     leaves = iter(plain.unpack(value.blob[0].data) if value.blob else ())
-    arrays, (kinds, containers) = value.arrays, value.tree_spec
     if value.given is not None:
-        for home, key, i in value.homes:
-            home[key] = next(leaves) if i is None else _as_kind(arrays[i], kinds[i], device)
+        for home, key, array, kind in value.homes:
+            home[key] = next(leaves) if array is None else _as_kind(array, kind, device)
         return value.given
-    results = (_as_kind(array, kind, device) for array, kind in zip(arrays, kinds, strict=True))
-    return _build(value.layout.structure, [results, leaves], iter(containers), iter(value.types))
+    structure, (kinds, containers) = value.layout.structure, value.tree_spec
+    arrays, results = iter(value.arrays), list[Any]()
+    for own in kinds:
+        if own == NATIVE:
+            results.append(next(arrays))
+        elif own == PYTHON_SCALAR:
+            results.append(next(arrays).item())
+        elif isinstance(own, int):
+            results.append(_as_kind(next(arrays), own, device))
+        else:
+            results.append([_as_kind(next(arrays), each, device) for each in own])
+    if structure == ARRAY:
+        return results[0]
+    if structure == PLAIN:
+        return next(leaves)
+    return _build(structure, iter(results), leaves, iter(containers), iter(value.types))
 
 
 def _as_kind(array: Array, kind: int, device: Device) -> Any:
+    if kind >= PYTHON_SCALAR:
+        return array.tolist()
     if kind == TENSOR:
         try:
             return device.to_torch(array)
         except ImportError:
             # The sender has torch, and this process has not.
             return array
-    return array if kind == NATIVE else array[()] if kind == NUMPY_SCALAR else array.item()
+    return array if kind == NATIVE else array[()]
 
 
-def _build(structure: Structure, leaves: list[_Items], containers: _Items, types: _Items) -> Any:
-    """Build a structure from the next items. `leaves` has the arrays, and then the plain data."""
-    if structure in (ARRAY, PLAIN):
-        return next(leaves[structure])
+def _build(
+    structure: Structure, results: _Items, leaves: _Items, containers: _Items, types: _Items
+) -> Any:
+    """Build a container from the next items: `results` for its specs, `leaves` for plain data."""
     container, own_type = next(containers), next(types, None)
-    children = [_build(child, leaves, containers, types) for child in structure[1]]
-    if structure[0] == SEQUENCE:
-        make = getattr(own_type, "_make", tuple)
-        return make(children) if container else children
-    items = sorted(zip(container, structure[2], children, strict=True), key=lambda item: item[0])
-    built = {plain.unpack(key): child for _, key, child in items}
-    return OrderedDict(built) if own_type is OrderedDict else built
+    if structure == PACKED:
+        children = next(results)
+    else:
+        children = []
+        for child in structure[1]:
+            if child == ARRAY:
+                children.append(next(results))
+            elif child == PLAIN:
+                children.append(next(leaves))
+            else:
+                children.append(_build(child, results, leaves, containers, types))
+        if structure[0] == MAPPING:
+            built = OrderedDict[Any, Any]() if own_type is OrderedDict else {}
+            for key, index in restore_keys(structure[2], container):
+                built[key] = children[index]
+            return built
+    return getattr(own_type, "_make", tuple)(children) if container else children
 
 
 def paths(structure: Structure, prefix: str = "") -> Iterator[tuple[str, Structure]]:
-    """Yield every leaf and empty container, with the subscripts that reach it."""
-    if structure in (ARRAY, PLAIN) or not structure[1]:
+    """Yield every leaf, packed list and empty container, with the subscripts that reach it."""
+    if structure in (ARRAY, PLAIN, PACKED) or not structure[1]:
         yield prefix, structure
         return
     for index, child in enumerate(structure[1]):

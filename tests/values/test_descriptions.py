@@ -47,6 +47,7 @@ DESCRIPTIONS = [
     AllReduce(CONTEXT, deepest(), "mean", 0.5, "int8", None).describe(""),
     AllToAll(CONTEXT, [np.ones(1), np.ones(2)], [np.ones(1), np.ones(3)]).describe(""),
     Broadcast(CONTEXT, NESTED, None, None).describe(""),
+    Broadcast(CONTEXT, [[1, 2], (np.array(1.0), 2.0)], 0, None).describe(""),
     Split(CONTEXT, SURROGATE, float("inf")).describe(""),
     Split(CONTEXT, np.str_("red"), np.float32(1)).describe(""),
     Split(CONTEXT, Color.RED, -(2**63)).describe(""),
@@ -78,7 +79,8 @@ def test_a_layout_and_a_tree_spec_arrive_equal_and_hashable(tag):
         {"given": Layout(ARRAY, ((15, (1,)),))},
         {"given": Layout(ARRAY, ((0, (-1,)),))},
         {"expected": (Layout(ARRAY, (), -1),)},
-        {"tree_spec": TreeSpec((4,))},
+        {"tree_spec": TreeSpec((5,))},
+        {"tree_spec": TreeSpec(((0, 5),))},
     ],
     ids=str,
 )

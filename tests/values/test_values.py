@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
+from collective import UsageError
 from tests.jobs import cluster, each
 from tests.model import BFLOAT16, assert_same
 
@@ -196,3 +197,19 @@ def test_a_transfer_of_more_than_4_gib():
         a.send(x, 1)
         got = b.recv(0).wait(100)
         assert got[probes].tolist() == [1, 2, 3, 4] and np.count_nonzero(got) == 4
+
+
+def test_keys_that_are_equal_but_of_other_types_come_back_as_they_were(clients):
+    for x in ({1: 0, "a": 1}, {True: 0, "a": 1}, {1.0: 0, "a": 1}, {"a": 1, 1: 0}):
+        assert repr(each(clients, lambda c, x=x: c.broadcast(None if c.rank else x))) == repr(
+            [x] * 3
+        )
+
+
+@pytest.mark.parametrize("x", [[], [None], {"a": "b"}], ids=repr)
+def test_a_list_that_doubles_at_every_level_is_refused_without_being_walked(clients, x):
+    for _ in range(30):
+        x = [x, x]
+    for work in (clients[0].send(x, 1), clients[0].store.set("key", x)):
+        with pytest.raises(UsageError, match="items, at a byte each, are over the limit"):
+            work.wait(30)

@@ -1,0 +1,56 @@
+"""The order in which a dict's items travel, which is that of their packed keys.
+
+Programs pass dicts with the same keys again and again, so small ones' orders are remembered.
+"""
+
+from typing import Any, NamedTuple
+
+from collective.values import plain
+
+# Together these bound each cache to a few MiB.
+_MAX_DICTS = 256
+_MAX_KEYS = 128
+_MAX_KEY_BYTES = 8192
+
+
+class KeyOrder(NamedTuple):
+    """A dict's keys in the order of travel. `places` has the index of each in the dict itself."""
+
+    keys: tuple[Any, ...]
+    packed: tuple[bytes, ...]
+    places: tuple[int, ...]
+    nbytes: int
+
+
+_sorted: dict[tuple[Any, ...], KeyOrder] = {}
+_restored: dict[tuple[Any, ...], list[tuple[Any, int]]] = {}
+
+
+def sort_keys(keys: tuple[Any, ...]) -> KeyOrder:
+    """Return the order of travel, or raise TypeError or ValueError for a key that cannot travel."""
+    if (order := _sorted.get(keys)) is not None:
+        return order
+    packed = [plain.pack_key(key) for key in keys]
+    places = tuple(sorted(range(len(keys)), key=packed.__getitem__))
+    in_order = tuple([packed[i] for i in places])
+    order = KeyOrder(tuple([keys[i] for i in places]), in_order, places, sum(map(len, packed)))
+    # Other keys can be equal and yet pack differently, as 1, 1.0 and True do.
+    if all(type(key) is str for key in keys):
+        _remember(_sorted, keys, order, in_order)
+    return order
+
+
+def restore_keys(packed: tuple[bytes, ...], places: tuple[int, ...]) -> list[tuple[Any, int]]:
+    """Return the keys in the dict's own order, each with its index in the order of travel."""
+    if (keys := _restored.get((packed, places))) is None:
+        indexes = sorted(range(len(packed)), key=places.__getitem__)
+        keys = [(plain.unpack(packed[index]), index) for index in indexes]
+        _remember(_restored, (packed, places), keys, packed)
+    return keys
+
+
+def _remember(cache: dict[Any, Any], key: Any, found: Any, packed: tuple[bytes, ...]) -> None:
+    if len(packed) <= _MAX_KEYS and sum(map(len, packed)) <= _MAX_KEY_BYTES:
+        if len(cache) >= _MAX_DICTS:
+            cache.clear()
+        cache[key] = found
