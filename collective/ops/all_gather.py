@@ -18,8 +18,7 @@ class AllGather(Gathering):
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
-        topology, ranks = setting.topology, range(setting.topology.size)
-        chunks = gathered(signature[0], topology.size, ranks)
+        size = setting.topology.size
+        chunks = gathered(signature[0], size, range(size))
         shapes = setting.shapes(sum(chunk.elements for chunk in chunks), one_root=False)
-        trees = (schedules.broadcast(topology, shapes, rank, rank) for rank in ranks)
-        return [Flow(chunks, schedules.together(trees))]
+        return [Flow(chunks, schedules.Broadcast(shapes))]

@@ -6,7 +6,7 @@ from typing import Any
 
 from collective.planning import schedules
 from collective.planning.arithmetic import compression_name
-from collective.planning.flow import Flow, split
+from collective.planning.flow import Flow, Schedule, split
 from collective.planning.tuning import Setting
 from collective.requests.reduction import Bucket, Reduction, buckets, checked_weight
 from collective.requests.request import Description, RankContext, Signature
@@ -50,12 +50,14 @@ class AllReduce(Reduction):
 
 
 def _flow(bucket: Bucket, setting: Setting) -> Flow:
-    topology, size = setting.topology, setting.topology.size
-    owners = setting.owners(bucket.nbytes)
-    shapes = setting.shapes(bucket.nbytes, one_root=len(owners) == 1)
-    if setting.exchanges(bucket.nbytes) and bucket.arithmetic.compressed is None:
-        owners, schedule = [0], schedules.exchange(topology, shapes)
-    else:
-        schedule = schedules.all_reduce(topology, shapes, owners)
-    chunks = [bucket.chunk(*cut, size, range(size)) for cut in split(bucket.elements, len(owners))]
+    everybody, nbytes = range(setting.topology.size), bucket.nbytes
+    owners = setting.owners(nbytes)
+    shapes = setting.shapes(nbytes, one_root=len(owners) == 1)
+    schedule: Schedule = schedules.AllReduce(shapes)
+    if setting.exchanges(nbytes) and bucket.arithmetic.compressed is None:
+        owners, schedule = [0], schedules.Exchange(shapes)
+    chunks = [
+        bucket.chunk(start, stop, everybody, everybody, owner)
+        for owner, (start, stop) in zip(owners, split(bucket.elements, len(owners)), strict=True)
+    ]
     return Flow(chunks, schedule, bucket.arithmetic)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from collective.formats import numpy_dtype
-from collective.planning.flow import Chunk, Flow, direct
+from collective.planning import schedules
+from collective.planning.flow import Flow, Pairs
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
 from collective.requests.parts import part_specs, take_parts
@@ -61,15 +62,9 @@ class AllToAll(Request):
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
-        size = setting.topology.size
-        sizes = [[spec_bytes(spec) for spec in row] for row in signature[1]]
-        sizes *= size // len(sizes)
-        received, chunks = [0] * size, {}
-        for source, row in enumerate(sizes):
-            sent = 0
-            for target, nbytes in enumerate(row):
-                chunks[source, target] = Chunk(nbytes, {source: sent}, {target: received[target]})
-                sent, received[target] = sent + nbytes, received[target] + nbytes
-        # Each rank starts with its successor, so that no rank is everybody's first target.
-        routes = sorted(chunks, key=lambda route: (route[1] - route[0]) % size)
-        return [direct([chunks[route] for route in routes])]
+        rows = signature[1]
+
+        def nbytes(source: int, target: int) -> int:
+            return spec_bytes(rows[source % len(rows)][target])
+
+        return [Flow(Pairs(setting.topology.size, nbytes), schedules.Direct())]

@@ -5,7 +5,7 @@ from typing import Any
 
 from collective.errors import name_all
 from collective.planning import schedules
-from collective.planning.flow import Chunk, Flow
+from collective.planning.flow import Chunk, Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import Mismatch, agree
 from collective.requests.request import Description, RankContext, Request, Signature
@@ -69,7 +69,5 @@ class Broadcast(Request):
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         root, layout, _ = signature
-        nbytes, topology = layout.nbytes, setting.topology
-        chunk = Chunk(nbytes, {root: 0}, dict.fromkeys(range(topology.size), 0))
-        shapes = setting.shapes(nbytes, one_root=True)
-        return [Flow([chunk], schedules.broadcast(topology, shapes, root))]
+        chunk = Chunk(layout.nbytes, only(root), range(setting.topology.size), root=root)
+        return [Flow([chunk], schedules.Broadcast(setting.shapes(chunk.elements, one_root=True)))]

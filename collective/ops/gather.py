@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from collective.planning.flow import Flow, direct
+from collective.planning import schedules
+from collective.planning.flow import Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.gathering import Gathering, gathered
 from collective.requests.request import RankContext, Signature
@@ -20,4 +21,4 @@ class Gather(Gathering):
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         layouts, root, _ = signature
-        return [direct(gathered(layouts, setting.topology.size, [root]))]
+        return [Flow(gathered(layouts, setting.topology.size, only(root)), schedules.Direct())]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from collective.planning import schedules
-from collective.planning.flow import Flow
+from collective.planning.flow import Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.reduction import Reduction, buckets
 from collective.requests.request import RankContext, Signature
@@ -20,9 +20,9 @@ class Reduce(Reduction):
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         layout, op, root = signature
-        topology, flows = setting.topology, []
+        everybody, flows = range(setting.topology.size), []
         for bucket in buckets(layout, op):
-            chunk = bucket.chunk(0, bucket.elements, topology.size, [root])
+            chunk = bucket.chunk(0, bucket.elements, everybody, only(root), root)
             shapes = setting.shapes(bucket.nbytes, one_root=True)
-            flows.append(Flow([chunk], schedules.reduce(topology, shapes, root), bucket.arithmetic))
+            flows.append(Flow([chunk], schedules.Reduce(shapes), bucket.arithmetic))
         return flows

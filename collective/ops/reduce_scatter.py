@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from collective.planning import schedules
-from collective.planning.flow import Flow, split
+from collective.planning.flow import Flow, only, split
 from collective.planning.tuning import Setting
 from collective.requests.reduction import Reduction, buckets
 from collective.requests.request import RankContext, Signature, only_array
@@ -31,11 +31,12 @@ class ReduceScatter(Reduction):
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         layout, op = signature
         (bucket,), (_, shape) = buckets(layout, op), layout.arrays[0]
-        topology, row = setting.topology, math.prod(shape[1:])
+        everybody, row = range(setting.topology.size), math.prod(shape[1:])
         chunks = [
-            bucket.chunk(start * row, stop * row, topology.size, ())._replace(sinks={rank: 0})
-            for rank, (start, stop) in enumerate(split(shape[0], topology.size))
+            bucket.chunk(start * row, stop * row, everybody, only(rank), rank)._replace(
+                sink_offset=0
+            )
+            for rank, (start, stop) in enumerate(split(shape[0], len(everybody)))
         ]
         shapes = setting.shapes(bucket.nbytes, one_root=False)
-        trees = (schedules.reduce(topology, shapes, rank, rank) for rank in range(topology.size))
-        return [Flow(chunks, schedules.together(trees), bucket.arithmetic)]
+        return [Flow(chunks, schedules.Reduce(shapes), bucket.arithmetic)]

@@ -27,10 +27,8 @@ class Scan(Reduction):
         """
         layout, op, exclusive = signature
         size = setting.topology.size
-        prefixes = {rank: count for count, rank in enumerate(range(exclusive, size), start=1)}
-        schedule = schedules.reduce_in_order(len(prefixes), size - 1) if prefixes else []
-        flows = []
+        sources, sinks, flows = range(size - exclusive), range(exclusive, size), []
         for bucket in buckets(layout, op):
-            chunk = bucket.chunk(0, bucket.elements, len(prefixes), prefixes)
-            flows.append(Flow([chunk._replace(prefixes=prefixes)], schedule, bucket.arithmetic))
+            chunk = bucket.chunk(0, bucket.elements, sources, sinks, size - 1)
+            flows.append(Flow([chunk], schedules.InOrder(), bucket.arithmetic, prefixes=True))
         return flows

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from collective.planning.flow import Chunk, Flow, direct
+from collective.planning import schedules
+from collective.planning.flow import Chunk, Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, fit_outs
 from collective.requests.parts import part_specs, take_parts
@@ -62,4 +63,5 @@ class Scatter(Request):
         root, specs = signature
         sizes = [spec_bytes(spec) for spec in specs]
         starts = accumulate(sizes, initial=0)
-        return [direct([Chunk(n, {root: next(starts)}, {rank: 0}) for rank, n in enumerate(sizes)])]
+        chunks = [Chunk(n, only(root), only(rank), next(starts)) for rank, n in enumerate(sizes)]
+        return [Flow(chunks, schedules.Direct())]

@@ -1,39 +1,97 @@
-"""A flow: a call's chunks, where each starts and must end, and the schedule that gets it there."""
+"""A flow: a call's chunks, where each starts and must end, and the schedule that gets it there.
 
-from collections.abc import Mapping
+A flow is the same on every node, and its size is at most linear in the ranks.
+"""
+
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from collective.planning.arithmetic import Arithmetic
-from collective.planning.schedules import Schedule, Transfer
+from collective.planning.levels import Transfer, View
 
 
 class Chunk(NamedTuple):
     """A run of elements that travels as one.
 
     Attributes:
-        sources: The ranks that contribute, each with the byte offset into its input buffer.
-        sinks: The ranks that get a result, each with the byte offset into its output buffer.
-        prefixes: The sinks that get the reduction of only the first so many sources. The schedule
-            must then reduce in rank order, and such a sink must form or receive its prefix.
+        sources: The ranks that contribute, from `source_offset` bytes into their input buffers.
+        sinks: The ranks that get a result, at `sink_offset` bytes into their output buffers.
+        root: The rank to which it is reduced, or from which it is broadcast.
     """
 
     elements: int
-    sources: Mapping[int, int]
-    sinks: Mapping[int, int]
-    prefixes: Mapping[int, int] = {}
+    sources: range
+    sinks: range
+    source_offset: int = 0
+    sink_offset: int = 0
+    root: int = 0
+
+
+class Schedule(Protocol):
+    def part(self, view: View, chunk: Chunk) -> Sequence[Transfer]:
+        """Return the chunk's transfers from or to one node's ranks, in the order of the rounds."""
+
+
+class Pairs(NamedTuple):
+    """A chunk of `nbytes(source, target)` for every pair of `size` ranks, too many to list.
+
+    Each rank's chunks lie end to end in its buffers, in the order of the ranks at their other ends.
+    """
+
+    size: int
+    nbytes: Callable[[int, int], int]
+
+    def of(self, ranks: Sequence[int]) -> list[Chunk]:
+        """Return the chunks from or to these ranks. Any other rank's offset is given as -1."""
+        size, nbytes = self
+        everybody = range(size)
+        sent = {a: [0, *accumulate(nbytes(a, b) for b in everybody)] for a in ranks}
+        received = {b: [0, *accumulate(nbytes(a, b) for a in everybody)] for b in ranks}
+        singles, chunks = [only(rank) for rank in everybody], []
+        # Each rank starts with its successor, so that no rank is everybody's first target.
+        for distance in everybody:
+            for a in sorted({*ranks, *[(b - distance) % size for b in ranks]}):
+                b = (a + distance) % size
+                row, column = sent.get(a), received.get(b)
+                count = row[b + 1] - row[b] if row else received[b][a + 1] - received[b][a]
+                offsets = row[b] if row else -1, column[a] if column else -1
+                chunks.append(Chunk(count, singles[a], singles[b], *offsets))
+        return chunks
 
 
 class Flow(NamedTuple):
-    chunks: list[Chunk]
+    """With `prefixes`, a chunk's k-th sink gets the reduction of only its first k sources.
+
+    The schedule must then reduce in rank order, and each sink must form or receive its prefix.
+    """
+
+    chunks: list[Chunk] | Pairs
     schedule: Schedule
     arithmetic: Arithmetic = Arithmetic()
+    prefixes: bool = False
+
+    def chunks_of(self, ranks: Sequence[int]) -> list[Chunk]:
+        """Return, in the order of all nodes, at least the chunks that concern these ranks."""
+        return self.chunks.of(ranks) if isinstance(self.chunks, Pairs) else self.chunks
+
+    def step_elements(self, segment: int, size: int) -> float:
+        """Return how many elements an average one of `size` ranks handles in the first step.
+
+        All nodes must come to the same number. Among pairs, rank 0 stands for the average.
+        """
+        if isinstance(self.chunks, Pairs):
+            return sum([min(segment, self.chunks.nbytes(0, rank)) for rank in range(size)])
+        involved = [
+            min(segment, chunk.elements) * min(len(chunk.sources) + len(chunk.sinks) - 1, size)
+            for chunk in self.chunks
+        ]
+        return sum(involved) / size
 
 
-def direct(chunks: list[Chunk]) -> Flow:
-    """Send each chunk from its one source to its one sink, all in a single round."""
-    routes = ((*chunk.sources, *chunk.sinks) for chunk in chunks)
-    return Flow(chunks, [[Transfer(a, b, k, False) for k, (a, b) in enumerate(routes) if a != b]])
+def only(rank: int) -> range:
+    """Return one rank as a chunk's sources or sinks."""
+    return range(rank, rank + 1)
 
 
 def split(length: int, parts: int) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ Every node of a group must choose alike, so these depend only on what all of the
 
 from typing import NamedTuple
 
-from collective.planning.schedules import Shapes
+from collective.planning.levels import Shapes
 from collective.planning.topology import Topology
 from collective.planning.trees import Shape, binomial, chain, shape_of, star
 

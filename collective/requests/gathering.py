@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from collective.formats import numpy_dtype
-from collective.planning.flow import Chunk
+from collective.planning.flow import Chunk, only
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
 from collective.requests.request import Description, Request, Signature, only_array
 from collective.values.tree import ARRAY, NATIVE, TENSOR, Layout, TreeSpec, Value, alone, flatten
@@ -64,8 +64,8 @@ def _is_bare_array(description: Description) -> bool:
     return bool(given and spec and given.structure == ARRAY and spec.kinds[0] in (NATIVE, TENSOR))
 
 
-def gathered(layouts: Sequence[Layout], size: int, sinks: Sequence[int]) -> list[Chunk]:
+def gathered(layouts: Sequence[Layout], size: int, sinks: range) -> list[Chunk]:
     """Return one chunk for each rank, end to end in every sink's output."""
     sizes = [layout.nbytes for layout in layouts] * (size // len(layouts))
     starts = accumulate(sizes, initial=0)
-    return [Chunk(n, {rank: 0}, dict.fromkeys(sinks, next(starts))) for rank, n in enumerate(sizes)]
+    return [Chunk(n, only(rank), sinks, 0, next(starts), rank) for rank, n in enumerate(sizes)]

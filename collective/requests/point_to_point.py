@@ -4,7 +4,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from collective.planning.flow import Chunk, Flow, direct
+from collective.planning import schedules
+from collective.planning.flow import Chunk, Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.request import Description, RankContext, Request, Signature
 from collective.values.plain import plain_text
@@ -25,7 +26,7 @@ class _Delivery(Request):
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         source, target, nbytes = signature
-        return [direct([Chunk(nbytes, {source: 0}, {target: 0})])]
+        return [Flow([Chunk(nbytes, only(source), only(target))], schedules.Direct())]
 
 
 class Send(_Delivery):

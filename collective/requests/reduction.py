@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -28,11 +28,11 @@ class Bucket(NamedTuple):
     def nbytes(self) -> int:
         return self.arithmetic.given.nbytes(self.elements)
 
-    def chunk(self, start: int, stop: int, size: int, sinks: Iterable[int]) -> Chunk:
-        """Return these elements as a chunk to which the first `size` ranks contribute."""
+    def chunk(self, start: int, stop: int, sources: range, sinks: range, root: int) -> Chunk:
+        """Return these elements as a chunk."""
         source = self.input_start + self.arithmetic.given.nbytes(start)
         sink = self.output_start + self.arithmetic.result.nbytes(start)
-        return Chunk(stop - start, dict.fromkeys(range(size), source), dict.fromkeys(sinks, sink))
+        return Chunk(stop - start, sources, sinks, source, sink, root)
 
 
 def buckets(

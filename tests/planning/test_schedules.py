@@ -18,7 +18,7 @@ from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
 from collective.values.tree import alone
 from tests.model import STRATEGIES
-from tests.planning.schedule_checker import ScheduleError, prove
+from tests.planning.schedule_checker import ScheduleError, prove, whole
 
 # Each rank has this many elements.
 SMALL, LARGE = 1, 1 << 22
@@ -27,22 +27,25 @@ SLOW = pytest.mark.slow
 
 def flows(setting, each, root):
     size = setting.topology.size
-    part, whole = (Format.FLOAT32.value, (each,)), (Format.FLOAT32.value, (each * size,))
+    part, total = (Format.FLOAT32.value, (each,)), (Format.FLOAT32.value, (each * size,))
     signatures = {
-        AllReduce: (alone(whole), "sum", False, None),
-        Reduce: (alone(whole), "sum", root),
-        Broadcast: (root, alone(whole), ()),
+        AllReduce: (alone(total), "sum", False, None),
+        Reduce: (alone(total), "sum", root),
+        Broadcast: (root, alone(total), ()),
         AllGather: ((alone(part),), False),
         Gather: ((alone(part),), root, False),
         Scatter: (root, (part,) * size),
-        ReduceScatter: (alone(whole), "sum"),
+        ReduceScatter: (alone(total), "sum"),
         AllToAll: (False, ((part,) * size,)),
     }
     return {kind.call: kind.flows(signature, setting)[0] for kind, signature in signatures.items()}
 
 
-def transfers(flow):
-    return [transfer for step in flow.schedule for transfer in step]
+def proved(flow, topology):
+    routes = whole(flow, topology)
+    for chunk, transfers in routes:
+        prove(chunk, transfers)
+    return routes
 
 
 def uneven(seed):
@@ -59,13 +62,14 @@ def uneven(seed):
     [n if n < 20 or n in (31, 32, 33, 64) else pytest.param(n, marks=SLOW) for n in range(1, 65)],
 )
 def test_every_strategy_counts_every_rank_once(n):
-    topology, proved = Topology.of([[1]] * n if n % 2 else [[1] * n]), []
+    topology, seen = Topology.of([[1]] * n if n % 2 else [[1] * n]), set()
     cases = [("auto", SMALL), *((strategy, LARGE) for strategy in STRATEGIES)]
     for strategy, each in cases:
-        for flow in flows(Setting(topology, "auto", strategy), each, n // 3).values():
-            if flow.schedule not in proved:
-                prove(flow)
-                proved.append(flow.schedule)
+        for name, flow in flows(Setting(topology, "auto", strategy), each, n // 3).items():
+            key = name, type(flow.schedule), *getattr(flow.schedule, "shapes", ()), len(flow.chunks)
+            if key not in seen:
+                proved(flow, topology)
+                seen.add(key)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -75,14 +79,15 @@ def test_on_uneven_layouts_a_chunk_enters_each_node_and_host_once_in_each_phase(
         setting = Setting(topology, STRATEGIES[(index + seed) % len(STRATEGIES)], strategy)
         for each in (SMALL, LARGE):
             for name, flow in flows(setting, each, seed % topology.size).items():
-                prove(flow)
-                for place in (topology.node_of, topology.host_of):
-                    moves = [t for t in transfers(flow) if place[t.source] != place[t.target]]
-                    pairs = [(place[t.source], place[t.target], *t[2:]) for t in moves]
-                    copies = [(t.chunk, place[t.target]) for t in moves if not t.reduce]
-                    assert len(set(pairs)) == len(pairs) and len(set(copies)) == len(copies), name
+                for _, transfers in proved(flow, topology):
+                    for place in (topology.node_of, topology.host_of):
+                        moves = [t for t in transfers if place[t.source] != place[t.target]]
+                        pairs = [(place[t[1]], place[t[2]], not t.contributors) for t in moves]
+                        copies = [place[t.target] for t in moves if not t.contributors]
+                        assert len(set(pairs)) == len(pairs), name
+                        assert len(set(copies)) == len(copies), name
     for flow in flows(Setting(topology, reproducible=True), LARGE, 0).values():
-        prove(flow)
+        proved(flow, topology)
 
 
 @pytest.mark.parametrize("devices", [1, 3])
@@ -90,35 +95,51 @@ def test_on_uneven_layouts_a_chunk_enters_each_node_and_host_once_in_each_phase(
 @pytest.mark.parametrize("one_host", [False, True])
 def test_large_calls_move_the_fewest_bytes_possible(n, devices, one_host):
     topology = Topology.of([[devices] * n] if one_host else [[devices]] * n)
-    whole = 4 * LARGE * n * devices
-    others = whole * (n - 1) // n
-    least = {"all_reduce": 2 * others, "reduce": whole, "broadcast": whole}
+    total = 4 * LARGE * n * devices
+    others = total * (n - 1) // n
+    least = {"all_reduce": 2 * others, "reduce": total, "broadcast": total}
     least["all_to_all"] = others * devices
     for name, flow in flows(Setting(topology), LARGE, 1).items():
         load = Counter()
-        for transfer in transfers(flow):
-            source, target = (topology.node_of[rank] for rank in transfer[:2])
-            if source != target:
-                nbytes = flow.arithmetic.given.nbytes(flow.chunks[transfer.chunk].elements)
-                load.update({("out", source): nbytes, ("in", target): nbytes})
+        for chunk, transfers in whole(flow, topology):
+            nbytes = flow.arithmetic.given.nbytes(chunk.elements)
+            for transfer in transfers:
+                source, target = (topology.node_of[rank] for rank in transfer[1:3])
+                if source != target:
+                    load.update({("out", source): nbytes, ("in", target): nbytes})
         assert max(load.values()) == least.get(name, others), name
 
 
 @pytest.mark.parametrize("n", [2, 5, 8, 9, 33, 64])
 def test_small_calls_take_logarithmic_rounds(n):
-    for name, flow in flows(Setting(Topology.of([[1]] * n)), SMALL, 1).items():
+    topology = Topology.of([[1]] * n)
+    for name, flow in flows(Setting(topology), SMALL, 1).items():
         limit = (n - 1).bit_length() * (2 if name == "all_reduce" else 1)
-        assert len(flow.schedule) <= limit, name
+        assert all(t.round < limit for _, route in whole(flow, topology) for t in route), name
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_the_checker_catches_every_dropped_doubled_or_flipped_transfer(strategy):
-    for flow in flows(Setting(Topology.of([[2], [1, 1]]), strategy, strategy), LARGE, 1).values():
-        for number, step in enumerate(flow.schedule):
-            for index, transfer in enumerate(step):
-                rest = step[:index] + step[index + 1 :]
-                flipped = transfer._replace(reduce=not transfer.reduce)
-                for faulty in (rest, [*step, transfer], [*rest, flipped]):
-                    schedule = [*flow.schedule[:number], faulty, *flow.schedule[number + 1 :]]
+def test_the_checker_catches_every_dropped_doubled_or_mislabelled_transfer(strategy):
+    topology = Topology.of([[2], [1, 1]])
+    for flow in flows(Setting(topology, strategy, strategy), LARGE, 1).values():
+        for chunk, transfers in whole(flow, topology):
+            for index, t in enumerate(transfers):
+                rest = transfers[:index] + transfers[index + 1 :]
+                wrong = [t._replace(contributors=t.contributors + 1)]
+                if t.contributors:
+                    wrong += [t._replace(contributors=0), t._replace(lowest=t.lowest + 1)]
+                for faulty in (rest, [*transfers, t], *([*rest, each] for each in wrong)):
                     with pytest.raises(ScheduleError):
-                        prove(flow._replace(schedule=schedule))
+                        prove(chunk, faulty)
+
+
+def test_the_checker_catches_a_transfer_that_only_one_end_knows_of():
+    topology = Topology.of([[1, 1]])
+    flow = flows(Setting(topology), SMALL, 0)["broadcast"]
+
+    class Deaf:
+        def part(self, view, chunk):
+            return () if view.node else flow.schedule.part(view, chunk)
+
+    with pytest.raises(ScheduleError, match="only one end"):
+        whole(flow._replace(schedule=Deaf()), topology)
