@@ -64,7 +64,7 @@ class Endpoint:
         self.connections, self.arena, self.arena_file, self.executor = {}, None, None, None
         self.outcomes, self.messages, self.losses, self.reductions = {}, [], {}, []
         self.slots = [SELF if node == rank else node for node in range(size)]
-        self._used = 0
+        self.wanted, self._used = [], 0
 
     def hear(self, event):
         methods = {
@@ -72,6 +72,7 @@ class Endpoint:
             executor.Arrived: self.message,
             executor.Disconnected: self.lost,
             executor.Reducible: self.reduce,
+            executor.Wanted: self.wanted.append,
         }
         methods[type(event)](*event)
 

@@ -67,7 +67,7 @@ void calls_abort(Engine *engine) {
                 plan_aborted(engine, entry->call->plan))
                 entry->call->outcome = ABORTED;
     reductions_withdraw(engine);
-    FOR_OPEN_CONNECTIONS (conn, engine) conn_withdraw(conn, 1);
+    FOR_SLOTS (conn, engine) conn_withdraw(conn, 1);
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         for (Entry *entry = engine->entries[bucket], *next; entry; entry = next) {
             next = entry->next;

@@ -120,7 +120,7 @@ static int may_drive(const Engine *engine) { return engine->driver == NOBODY && 
 static int has_work(const Engine *engine) { return engine->active || engine->pending; }
 
 static int has_output(Engine *engine) {
-    FOR_OPEN_CONNECTIONS (conn, engine)
+    FOR_BUSY_CONNECTIONS (conn, engine)
         if (conn_has_output(conn)) return 1;
     return 0;
 }
@@ -266,7 +266,7 @@ void engine_stop(Engine *engine) {
     engine_hang_up(engine);
     do engine_pass(engine);
     while (engine->pending);
-    FOR_OPEN_CONNECTIONS (conn, engine) conn_lose(engine, conn, 0);
+    FOR_SLOTS (conn, engine) conn_lose(engine, conn, 0);
     engine_pass(engine); /* This frees the connections. */
     for (int i = 0; i < SIZE_CLASSES; i++)
         for (Item *block; (block = queue_pop(&engine->spare[i]));) free(block);

@@ -12,6 +12,8 @@
 #define TICK_SECONDS 0.01
 /* With this few sockets, trying them is cheaper than asking the poller. */
 #define MAX_UNPOLLED_SOCKETS 1
+/* With this few connections, looking at all of them is cheaper than letting some go quiet. */
+#define FEW_CONNECTIONS 8
 
 Engine *engine_new(void) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -70,13 +72,25 @@ int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int l
     return -1;
 }
 
-static void conn_install(Engine *engine, int slot) {
+static Connection *take_slot(Engine *engine, int slot) {
     Connection *conn = &engine->conns[slot];
-    entries_forget_slot(engine, slot);
     conn->slot = slot;
-    conn->open = 1;
-    engine->nsockets += !stream_shared(&conn->stream);
     if (engine->conns_end <= conn) engine->conns_end = conn + 1;
+    return conn;
+}
+
+static void conn_install(Engine *engine, int slot) {
+    Connection *conn = take_slot(engine, slot);
+    entries_forget_slot(engine, slot);
+    conn->open = 1;
+    conn->reserved = conn->wanted = 0;
+    engine->nopen++;
+    engine->nsockets += !stream_shared(&conn->stream);
+    conn_stir(engine, conn);
+}
+
+static void reserve(Engine *engine, uint32_t slot) {
+    if (slot < MAX_SLOTS && !engine->conns[slot].open) take_slot(engine, slot)->reserved = 1;
 }
 
 /* The engine must have stopped, with no call left. */
@@ -106,16 +120,18 @@ void engine_emit(Engine *engine, Event event) {
 
 /* Calls that need the connection stall. The node decides whose fault that is, and aborts them. */
 void conn_lose(Engine *engine, Connection *conn, int error) {
+    for (int i = 0; i < QUEUE_COUNT; i++)
+        for (Frame *frame; (frame = queue_pop(&conn->queued[i]));) frame_free(frame);
+    conn->reserved = conn->wanted = 0;
     if (!conn->open) return;
     conn->open = 0;
+    engine->nopen--;
     conn->stream.error = error;
     engine->nsockets -= !stream_shared(&conn->stream);
     conn_revoke(conn);
     epoll_ctl(engine->poller, EPOLL_CTL_DEL, conn->stream.fd, NULL);
     shutdown(conn->stream.fd, SHUT_RDWR);
     for (Frame *frame; (frame = queue_pop(&conn->sending));) frame_free(frame);
-    for (int i = 0; i < QUEUE_COUNT; i++)
-        for (Frame *frame; (frame = queue_pop(&conn->queued[i]));) frame_free(frame);
     if (conn->collecting) frame_free(conn->collecting);
     conn->collecting = NULL;
     conn->receiving = NULL;
@@ -129,8 +145,6 @@ static void free_closed(Engine *engine) {
     for (Connection *conn; (conn = queue_pop(&engine->closed));) {
         Event lost = {.kind = EVENT_LOST, .number = conn->slot, .detail = conn->stream.error};
         conn_free(conn);
-        while (engine->conns_end > engine->conns && !engine->conns_end[-1].open)
-            engine->conns_end--;
         engine_emit(engine, lost);
     }
 }
@@ -146,13 +160,14 @@ void engine_poll(Engine *engine, int milliseconds) {
         if (flags & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) conn->stream.hung_up = 1;
         if (flags & ~EPOLLOUT) conn->stream.readable = 1;
         if (flags & EPOLLOUT) conn->stream.writable = 1;
+        conn_stir(engine, conn);
     }
 }
 
 /* Asks the shared-memory peers for wakeups, before a sleep. Returns 0 if work has come already. */
 int engine_arm(Engine *engine) {
     engine->armed = 1;
-    FOR_OPEN_CONNECTIONS (conn, engine)
+    FOR_BUSY_CONNECTIONS (conn, engine)
         if (conn->stream.readable || !stream_arm(&conn->stream, conn_has_output(conn))) return 0;
     return 1;
 }
@@ -160,7 +175,7 @@ int engine_arm(Engine *engine) {
 void engine_disarm(Engine *engine) {
     if (!engine->armed) return;
     engine->armed = 0;
-    FOR_OPEN_CONNECTIONS (conn, engine) stream_disarm(&conn->stream);
+    FOR_BUSY_CONNECTIONS (conn, engine) stream_disarm(&conn->stream);
 }
 
 void engine_resume(Engine *engine, const Command *command) {
@@ -172,6 +187,7 @@ void engine_resume(Engine *engine, const Command *command) {
 
 void engine_hang_up(Engine *engine) {
     engine->hanging_up = 1;
+    FOR_OPEN_CONNECTIONS (conn, engine) conn_stir(engine, conn);
     calls_abort(engine);
 }
 
@@ -200,6 +216,7 @@ static void run_command(Engine *engine, Command *command) {
     case DO_CONNECT: return conn_install(engine, command->number);
     case DO_BEGIN_EPOCH: begin_epoch(engine, command); break;
     case DO_DISCONNECT: disconnect(engine, command->number); break;
+    case DO_RESERVE: reserve(engine, command->number); break;
     case DO_POST: send_message(engine, command->number, command->data, command->detail); break;
     case DO_ABORT: group_abort(engine, command->group); break;
     case DO_FORGET: entry_forget(engine, command->group, command->id); break;
@@ -238,8 +255,28 @@ static void tick(Engine *engine) {
 
 static int flush_all(Engine *engine) {
     int progress = 0;
-    FOR_OPEN_CONNECTIONS (conn, engine) progress |= conn_flush(engine, conn);
+    FOR_BUSY_CONNECTIONS (conn, engine) progress |= conn_flush(engine, conn);
     return progress;
+}
+
+/* A socket goes quiet once it is drained. A ring does so after a tick without traffic, since its
+ * writer then has to send a wakeup. */
+static int goes_quiet(const Engine *engine, Connection *conn) {
+    if (conn->reads || conn->stream.readable || conn_has_output(conn)) return 0;
+    if (!stream_shared(&conn->stream)) return 1;
+    return engine->now - fmax(conn->last_sent, conn->last_heard) > TICK_SECONDS &&
+           stream_arm(&conn->stream, 0);
+}
+
+static void sift_busy(Engine *engine) {
+    int many = engine->nopen > FEW_CONNECTIONS && !engine->hanging_up, kept = 0;
+    if (!many && !engine->closed.head) return;
+    for (int i = 0; i < engine->nbusy; i++) {
+        Connection *conn = engine->busy[i];
+        conn->busy = conn->open && !(many && goes_quiet(engine, conn));
+        if (conn->busy) engine->busy[kept++] = conn;
+    }
+    engine->nbusy = kept;
 }
 
 /* Does a bounded share of every kind of work. Returns whether anything happened. */
@@ -248,15 +285,16 @@ int engine_pass(Engine *engine) {
     if (engine->now >= engine->next_tick) tick(engine);
     int progress = run_pending(engine);
     progress |= flush_all(engine);
-    int unpolled = engine->nsockets <= MAX_UNPOLLED_SOCKETS;
+    int unpolled = engine->nsockets <= MAX_UNPOLLED_SOCKETS && engine->nbusy >= engine->nopen;
     if (!unpolled) engine_poll(engine, 0);
-    FOR_OPEN_CONNECTIONS (conn, engine) {
+    FOR_BUSY_CONNECTIONS (conn, engine) {
         if (unpolled && !stream_shared(&conn->stream))
             conn->stream.readable = conn->stream.writable = 1;
         progress |= conn_receive(engine, conn);
     }
     progress |= reductions_run(engine);
     progress |= flush_all(engine);
+    sift_busy(engine);
     free_closed(engine);
     return progress;
 }

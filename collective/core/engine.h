@@ -52,9 +52,9 @@ static inline Queue queue_take(Queue *queue) {
 enum { RUNNING, DONE, MISMATCHED, ABORTED, NO_MEMORY, WATCHED };
 
 /* transport/compiled.py repeats the next two lines. The commands of the third hold pointers. */
-enum { EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE };
-enum { DO_BEGIN_EPOCH, DO_ABORT, DO_FORGET, DO_RESUME, DO_DISCONNECT, DO_HANG_UP };
-enum { DO_POST = DO_HANG_UP + 1, DO_CONNECT, DO_START };
+enum { EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE, EVENT_WANTED };
+enum { DO_BEGIN_EPOCH, DO_ABORT, DO_FORGET, DO_RESUME, DO_DISCONNECT, DO_HANG_UP, DO_RESERVE };
+enum { DO_POST = DO_RESERVE + 1, DO_CONNECT, DO_START };
 
 typedef struct Call Call;
 
@@ -67,6 +67,7 @@ typedef struct Call Call;
  *   FINISHED              group   call                  state
  *   REDUCE, RESUME        group   call    instruction   step
  *   CONNECT, DISCONNECT                   slot
+ *   RESERVE, WANTED                       slot
  *   LOST                                  slot          errno
  *   POST, MESSAGE                         slot          length                bytes, which it owns
  *   START                                                                     call
@@ -158,13 +159,14 @@ typedef struct Entry {
 enum { QUEUE_CONTROL, QUEUE_ONWARD, QUEUE_FRESH, QUEUE_COUNT };
 
 /* A slot is `in_use` from engine_connect until its EVENT_LOST. Within that time it is `open` from
- * the driver's running of `install` until conn_lose. */
+ * the driver's running of `install` until conn_lose. Before that it may be `reserved`: frames then
+ * wait in its queues, and the node is told once that the connection is `wanted`. */
 typedef struct {
     Item item;
     _Atomic int in_use;
     Command install;
     Stream stream;
-    int slot, open;
+    int slot, open, reserved, wanted, busy;
     double last_sent;
     _Atomic double last_heard;
     Queue queued[QUEUE_COUNT], sending;
@@ -193,12 +195,12 @@ typedef struct {
     size_t arena_bytes;
     int poller, driver_wakeup, thread_wakeup, event_wakeup;
 
-    /* These belong to the driver. No connection from `conns_end` on is open, and the `closed` ones
-     * are freed at the end of the pass. */
+    /* These belong to the driver. No slot from `conns_end` on is open or reserved, and the `closed`
+     * ones are freed at the end of the pass. */
     Connection *conns_end;
     Queue closed;
     int64_t epoch;
-    int nsockets, crowded;
+    int nopen, nsockets, nbusy, crowded;
     /* A quiet connection gets a heartbeat within two of these intervals and a tick. */
     double heartbeat_interval;
     Entry *entries[BUCKETS];
@@ -224,6 +226,8 @@ typedef struct {
 
     /* The table never moves, and its pages take memory only once their slots are used. */
     Connection conns[MAX_SLOTS];
+    /* A pass looks at these alone. The poller speaks for the others, which are quiet. */
+    Connection *busy[MAX_SLOTS];
 } Engine;
 
 /* engine.c */
@@ -267,9 +271,22 @@ void call_credit(Engine *engine, Call *call, int partner, uint32_t steps);
 void task_finish(Engine *engine, Task *task);
 void task_complete(Engine *engine, Task *task);
 
+#define FOR_SLOTS(conn, engine)                                                                    \
+    for (Connection *conn = (engine)->conns; conn < (engine)->conns_end; conn++)
+
 #define FOR_OPEN_CONNECTIONS(conn, engine)                                                         \
-    for (Connection *conn = (engine)->conns; conn < (engine)->conns_end; conn++)                   \
+    FOR_SLOTS (conn, engine)                                                                       \
         if (conn->open)
+
+#define FOR_BUSY_CONNECTIONS(conn, engine)                                                         \
+    for (Connection **at = (engine)->busy, *conn; at < (engine)->busy + (engine)->nbusy; at++)     \
+        if ((conn = *at)->open)
+
+static inline void conn_stir(Engine *engine, Connection *conn) {
+    if (conn->busy || !conn->open) return;
+    conn->busy = 1;
+    engine->busy[engine->nbusy++] = conn;
+}
 
 static inline int call_state(const Call *call) {
     int state = atomic_load(&call->state);

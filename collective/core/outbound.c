@@ -53,22 +53,29 @@ int cursor_parts(Cursor *from, size_t bytes, struct iovec *parts, int room, size
 }
 
 /* A frame for a connection that has gone is dropped. Its call stalls until the node aborts it. */
-static void enqueue(Connection *conn, int queue, Frame *frame) {
-    int usable = conn->open && !conn->stream.write_closed;
-    if (frame && usable) queue_push(&conn->queued[queue], &frame->item);
-    else if (frame) frame_free(frame);
-    else if (usable) stream_fail(&conn->stream, ENOMEM);
+static void enqueue(Engine *engine, Connection *conn, int queue, Frame *frame) {
+    if (conn->open ? conn->stream.write_closed : !conn->reserved) {
+        if (frame) frame_free(frame);
+        return;
+    }
+    if (frame) queue_push(&conn->queued[queue], &frame->item);
+    else if (conn->open) stream_fail(&conn->stream, ENOMEM);
+    else return conn_lose(engine, conn, ENOMEM); /* No later frame may follow the missing one. */
+    conn_stir(engine, conn);
+    if (conn->open || conn->wanted) return;
+    conn->wanted = 1;
+    engine_emit(engine, (Event){.kind = EVENT_WANTED, .number = conn->slot});
 }
 
 void send_header(Engine *engine, int slot, Header header) {
-    enqueue(&engine->conns[slot], QUEUE_CONTROL, frame_new(header));
+    enqueue(engine, &engine->conns[slot], QUEUE_CONTROL, frame_new(header));
 }
 
 void send_message(Engine *engine, int slot, char *data, uint32_t length) {
     Frame *frame = frame_new((Header){.kind = FRAME_MESSAGE});
     if (frame) frame_own(frame, data, frame->header.length = length);
     else free(data);
-    enqueue(&engine->conns[slot], QUEUE_CONTROL, frame);
+    enqueue(engine, &engine->conns[slot], QUEUE_CONTROL, frame);
 }
 
 /* A reduction's segments are likely to be in this core's cache. The peer reads them faster from the
@@ -105,7 +112,7 @@ static int send_zero_copy(Engine *engine, Connection *conn, Task *task, Header h
     conn->unacked[desc.serial % MAX_DESCRIPTORS] = task;
     atomic_store(&conn->stream.out.counters->valid_serials[desc.serial % MAX_DESCRIPTORS],
                  desc.serial);
-    enqueue(conn, QUEUE_CONTROL, frame);
+    enqueue(engine, conn, QUEUE_CONTROL, frame);
     return 1;
 }
 
@@ -132,7 +139,7 @@ void send_segment(Engine *engine, Task *task) {
     if (send_zero_copy(engine, conn, task, header, payload)) return;
     Frame *frame = malloc(sizeof *frame);
     if (frame) *frame = (Frame){.header = header, .task = task, .payload = payload};
-    enqueue(conn, instr->nafter ? QUEUE_ONWARD : QUEUE_FRESH, frame);
+    enqueue(engine, conn, instr->nafter ? QUEUE_ONWARD : QUEUE_FRESH, frame);
 }
 
 int conn_has_output(const Connection *conn) {
@@ -248,10 +255,9 @@ void conn_revoke(Connection *conn) {
 
 /* After this the connection, and the peer behind it, make no use of any stopping call's memory. */
 void conn_withdraw(Connection *conn, int revoke) {
-    if (!conn->open) return;
     drop_frames(conn, &conn->sending);
     drop_frames(conn, &conn->queued[QUEUE_ONWARD]);
     drop_frames(conn, &conn->queued[QUEUE_FRESH]);
     if (task_withdrawn(conn->receiving)) conn->receiving = NULL;
-    if (revoke) conn_revoke(conn);
+    if (revoke && conn->open) conn_revoke(conn);
 }

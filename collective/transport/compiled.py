@@ -14,8 +14,8 @@ from collective.transport.connection import Connection
 from collective.transport.executor import Ballot, Listener, Plan, plan_epoch, slot_of
 
 # These are the codes of `core/engine.h`.
-_FINISHED, _MESSAGE, _LOST, _REDUCE = range(4)
-_BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP = range(6)
+_FINISHED, _MESSAGE, _LOST, _REDUCE, _WANTED = range(5)
+_BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP, _RESERVE = range(7)
 
 
 class CompiledExecutor:
@@ -46,6 +46,9 @@ class CompiledExecutor:
     def connect(self, slot: int, connection: Connection, lower: bool) -> None:
         rings, arena = (-1 if fd is None else fd for fd in (connection.rings, connection.arena))
         self._engine.connect(slot, connection.socket.fileno(), rings, arena, lower)
+
+    def reserve(self, slot: int) -> None:
+        self._engine.command(_RESERVE, 0, 0, slot)
 
     def disconnect(self, slot: int) -> None:
         self._engine.command(_DISCONNECT, 0, 0, slot)
@@ -78,6 +81,8 @@ class CompiledExecutor:
                     listener(executor.Arrived(number, data))
                 elif kind == _LOST:
                     listener(executor.Disconnected(number, detail))
+                elif kind == _WANTED:
+                    listener(executor.Wanted(number))
                 else:
                     listener(executor.Reducible(group, call, number, detail))
         finally:

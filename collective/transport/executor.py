@@ -159,7 +159,13 @@ class Reducible(NamedTuple):
     step: int
 
 
-Event = Finished | Arrived | Disconnected | Reducible
+class Wanted(NamedTuple):
+    """Something waits to be sent to a reserved slot. This comes once for each reservation."""
+
+    slot: int
+
+
+Event = Finished | Arrived | Disconnected | Reducible | Wanted
 # It hears an executor's events on the runtime's loop, in order, and inside no call but `stop`.
 Listener = Callable[[Event], None]
 
@@ -181,14 +187,21 @@ class Executor(Protocol):
             crowded: The host has more nodes than cores, so a waiting thread yields at once.
         """
 
+    def reserve(self, slot: int) -> None:
+        """Let a free slot stand for a peer that is not connected yet.
+
+        What is sent to it waits, in order, until `connect`. `disconnect` drops that and ends the
+        reservation, with no event.
+        """
+
     def connect(self, slot: int, connection: Connection, lower: bool) -> None:
-        """Put a connection in a free slot. `lower` must be true at exactly one of its two ends.
+        """Put a connection in a free or reserved slot. `lower` is true at just one of its ends.
 
         The caller may close `connection.rings` and `connection.arena` on return. The socket is
         borrowed until the slot is `Disconnected`, or until `stop`, after which this does nothing.
 
         Raises:
-            OSError: The connection could not be opened. The slot stays free, with no event.
+            OSError: The connection could not be opened. The slot stays as it was, with no event.
             ValueError: The slot is not free.
         """
 
@@ -208,7 +221,7 @@ class Executor(Protocol):
         """Return a latch whose waiter, like a ticket's, may do the executor's work meanwhile."""
 
     def post(self, slot: int, message: bytes, /) -> None:
-        """Send a message, or drop it if the slot is not open.
+        """Send a message, or drop it if the slot is neither open nor reserved.
 
         It follows the votes sent so far, and overtakes queued segments.
         """

@@ -36,7 +36,7 @@ class PythonExecutor:
         self._events: deque[executor.Event] = deque()
         self._inbox: deque[Callable[[], None]] = deque()
         self._turn_due = self._stopped = False
-        # A slot is in this table from `connect` until the listener hears `Disconnected`.
+        # A slot is in this table from `reserve` or `connect` until it is heard `Disconnected`.
         self._streams: dict[int, FrameStream] = {}
         self._calls = Calls(self._streams, self._tell)
         self._timer = self._loop.call_later(_MAX_SLEEP_SECONDS, self._beat, _MAX_SLEEP_SECONDS)
@@ -46,19 +46,26 @@ class PythonExecutor:
             self._calls.begin_epoch(epoch)
             self._beat(min(heartbeat / 3, _MAX_SLEEP_SECONDS))
 
+    def reserve(self, slot: int) -> None:
+        if self._catch_up() and slot not in self._streams:
+            self._streams[slot] = FrameStream(slot, self)
+
     def connect(self, slot: int, connection: Connection, lower: bool) -> None:
         if connection.rings is not None:
             raise ValueError("shared-memory connections need the C core")
-        if not 0 <= slot < MAX_SLOTS or slot in self._streams:
+        if not 0 <= slot < MAX_SLOTS or (slot in self._streams and self._streams[slot].attached):
             raise ValueError(f"slot {slot} is not free")
         if self._catch_up():
             self._calls.forget_slot(slot)
-            self._streams[slot] = FrameStream(slot, connection.socket, self)
+            self._streams.setdefault(slot, FrameStream(slot, self)).attach(connection.socket)
             self.turn()
 
     def disconnect(self, slot: int) -> None:
-        if stream := self._streams.get(slot):
+        stream = self._streams.get(slot)
+        if stream and stream.attached:
             self._command(stream.close)
+        elif stream and self._catch_up():
+            del self._streams[slot]
 
     def plan(self, program: Program, ballot: Ballot, slots: Sequence[int]) -> Plan:
         return PythonPlan(program, ballot, slots, self._calls.epoch, self._launch)
@@ -104,7 +111,7 @@ class PythonExecutor:
         while self._events:
             self._tell_next()
 
-    # The streams call the next three methods.
+    # The streams call the next four methods.
 
     def accept(self, slot: int, header: Header) -> Transfer | None:
         if header.kind == Frame.HEARTBEAT:
@@ -116,6 +123,9 @@ class PythonExecutor:
 
     def lost(self, slot: int, error: int) -> None:
         self._tell(executor.Disconnected(slot, error))
+
+    def wanted(self, slot: int) -> None:
+        self._tell(executor.Wanted(slot))
 
     def turn(self) -> None:
         """Do a bounded share of the work, and come back if there is more."""
@@ -178,7 +188,8 @@ class PythonExecutor:
         self._timer.cancel()
         self._timer = self._loop.call_later(interval, self._beat, interval)
         for stream in self._streams.values():
-            if time.monotonic() - stream.last_sent >= interval and not stream.has_output():
+            quiet = time.monotonic() - stream.last_sent >= interval
+            if quiet and stream.attached and not stream.has_output():
                 stream.send(Header(Frame.HEARTBEAT))
         self.turn()
 

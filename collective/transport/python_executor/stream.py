@@ -73,18 +73,25 @@ class Owner(Protocol):
 
     def lost(self, slot: int, error: int) -> None: ...
 
+    def wanted(self, slot: int) -> None: ...
+
     def turn(self) -> None:
         """Do the work that the connection has made possible, and flush."""
 
 
 class FrameStream:
-    """Borrows a socket until it tells its owner `lost`. It never waits for a call."""
+    """Borrows a socket from `attach` until it tells its owner `lost`. It never waits for a call.
 
-    def __init__(self, slot: int, sock: socket.socket, owner: Owner) -> None:
-        self.last_heard = self.last_sent = time.monotonic()
-        self._slot, self._socket, self._owner = slot, sock, owner
-        self._fd = sock.fileno()
-        self._open = True
+    Until it is attached, it only queues what is sent.
+    """
+
+    _socket: socket.socket
+    _fd: int
+
+    def __init__(self, slot: int, owner: Owner) -> None:
+        self.last_heard = self.last_sent = 0.0
+        self._slot, self._owner = slot, owner
+        self.attached = self._open = self._wanted = False
         self._write_closed = False
         # The socket is full, and the loop watches it for room.
         self._blocked = False
@@ -100,6 +107,11 @@ class FrameStream:
         self._incoming: Transfer | None = None
         self._skip = 0
         self._loop = asyncio.get_running_loop()
+
+    def attach(self, sock: socket.socket) -> None:
+        self.last_heard = self.last_sent = time.monotonic()
+        self._socket, self._fd = sock, sock.fileno()
+        self.attached = self._open = True
         self._loop.add_reader(self._fd, self._readable)
 
     def send(self, header: Header, payload: bytes = b"") -> None:
@@ -117,16 +129,19 @@ class FrameStream:
         )
 
     def can_write(self) -> bool:
-        return not self._blocked and self.has_output()
+        return self._open and not self._blocked and self.has_output()
 
     def flush(self, *, last: bool = False) -> None:
         """Write what the socket takes of one batch. With `last`, an empty queue ends the output."""
+        if not (self.attached or self._wanted) and self.has_output():
+            self._wanted = True
+            self._owner.wanted(self._slot)
         if self.can_write():
             if not self._sending:
                 self._fill_batch()
             if self._sending:
                 self._write()
-        if last and not self._write_closed and not self.has_output():
+        if last and self._open and not self._write_closed and not self.has_output():
             self._shut(socket.SHUT_WR)
 
     def close(self) -> None:
