@@ -1,5 +1,6 @@
 """Starts a benchmark's processes, all on loopback."""
 
+import functools
 import json
 import os
 import socket
@@ -26,6 +27,16 @@ def free_address() -> str:
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
+@functools.cache
+def _loopback_only() -> list[str]:
+    """A prefix that gives a command a network of its own, or nothing where that is not allowed.
+
+    The MPIs are told to dial only loopback, but their launchers listen on every interface.
+    """
+    prefix = ["env", "unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    return [] if subprocess.run([*prefix, "true"], capture_output=True).returncode else prefix
+
+
 def measure(
     processes: int,
     transport: str,
@@ -36,8 +47,9 @@ def measure(
     """The figures of each (scenario, *arguments). The MPI uses the same `transport` as we do."""
     mpi = MPIS[peer]
     orders = json.dumps([mpi.vendor, transport, rounds, planned])
+    worker = [sys.executable, "-m", "benchmarks.worker", orders]
     output = subprocess.run(
-        [*mpi.launcher(processes, transport), sys.executable, "-m", "benchmarks.worker", orders],
+        [*_loopback_only(), *mpi.launcher(processes, transport), *worker],
         cwd=ROOT,
         env=ENVIRONMENT,
         stdin=subprocess.DEVNULL,

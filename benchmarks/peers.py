@@ -60,9 +60,9 @@ def main() -> None:
         for option in OPTIONS
     }
     for option, rules in OPTIONS.items():
-        parser.add_argument(
-            f"--{option}", nargs="+", help=f"for {', '.join(takers[option])}", **rules
-        )
+        allowed = "%(choices)s" if "choices" in rules else "8, 64k, 16M and so on"
+        text = f"for {', '.join(takers[option])}: {allowed}"
+        parser.add_argument(f"--{option}", nargs="+", metavar="X", help=text, **rules)
     arguments = parser.parse_args()
     sections = arguments.sections or list(SECTIONS)
     if unknown := set(sections) - set(SECTIONS):
