@@ -14,7 +14,7 @@ _IDLE_SECONDS = 3
 
 def all_reduce(client: collective.Client, nbytes: int, rounds: int) -> dict[str, float]:
     x = np.empty(nbytes // 4, np.float32)
-    ours = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client.world_size)
+    ours = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client)
     return race(client, {"ours": ours}, rounds)
 
 

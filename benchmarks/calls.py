@@ -49,29 +49,32 @@ def _cycling(call: Callable[[Any], Any], cases: Sequence[tuple[Any, Any]]) -> Co
     return Contender(repeat, check)
 
 
-def _mpi_in_place() -> Contender:
-    x = np.zeros(2, np.float32)
-    return summing(lambda: _WORLD.Allreduce(_IN_PLACE, x), [x], 2)
+def _against_mpi(client: collective.Client, x: np.ndarray, repeat: Callable[[int], None]) -> Pair:
+    """Our sum of `x` in place, against MPI's."""
+    mpi = summing(lambda: _WORLD.Allreduce(_IN_PLACE, x), [x], client)
+    return checked_sum(repeat, [(client, x)]), mpi
 
 
 def repeated(client: collective.Client) -> Pair:
     x = np.zeros(2, np.float32)
-    return summing(lambda: client.all_reduce(x, out=x).wait(), [x], 2), _mpi_in_place()
+    return _against_mpi(client, x, repeating(lambda: client.all_reduce(x, out=x).wait()))
 
 
 def name(client: collective.Client) -> Pair:
     x = np.zeros(2, np.float32)
-    return summing(lambda: client.all_reduce(x, out=x, name="x").wait(), [x], 2), _mpi_in_place()
+    return _against_mpi(client, x, repeating(lambda: client.all_reduce(x, out=x, name="x").wait()))
 
 
 def timeout(client: collective.Client) -> Pair:
     x = np.zeros(2, np.float32)
-    return summing(lambda: client.all_reduce(x, out=x, timeout=60).wait(), [x], 2), _mpi_in_place()
+    return _against_mpi(
+        client, x, repeating(lambda: client.all_reduce(x, out=x, timeout=60).wait())
+    )
 
 
 def awaited(client: collective.Client) -> Pair:
     x = np.zeros(2, np.float32)
-    return checked_sum(awaiting(lambda: client.all_reduce(x, out=x)), [x], 2), _mpi_in_place()
+    return _against_mpi(client, x, awaiting(lambda: client.all_reduce(x, out=x)))
 
 
 def tensor(client: collective.Client) -> Pair:
@@ -79,8 +82,8 @@ def tensor(client: collective.Client) -> Pair:
 
     x = torch.zeros(2)
     return (
-        summing(lambda: client.all_reduce(x, out=x).wait(), [x.numpy()], 2),
-        summing(lambda: _WORLD.Allreduce(_IN_PLACE, x), [x.numpy()], 2),
+        summing(lambda: client.all_reduce(x, out=x).wait(), [x.numpy()], client),
+        summing(lambda: _WORLD.Allreduce(_IN_PLACE, x), [x.numpy()], client),
     )
 
 

@@ -10,13 +10,12 @@ import uvloop
 
 import collective
 from benchmarks.launching import free_address
-from benchmarks.timing import Contender, checked_sum
+from benchmarks.timing import Contender, Held, checked_sum
 
-Rank = tuple[collective.Client, np.ndarray]
 Repeat = Callable[[int], object]
 
 
-def _threads(ranks: Sequence[Rank], stack: ExitStack) -> Repeat:
+def _threads(ranks: Sequence[Held], stack: ExitStack) -> Repeat:
     def calls(client: collective.Client, x: np.ndarray, times: int) -> None:
         for _ in range(times):
             client.all_reduce(x, out=x).wait()
@@ -29,7 +28,7 @@ def _threads(ranks: Sequence[Rank], stack: ExitStack) -> Repeat:
     return repeat
 
 
-def _tasks(ranks: Sequence[Rank], stack: ExitStack) -> Repeat:
+def _tasks(ranks: Sequence[Held], stack: ExitStack) -> Repeat:
     async def calls(client: collective.Client, x: np.ndarray, times: int) -> None:
         for _ in range(times):
             await client.all_reduce(x, out=x)
@@ -58,10 +57,5 @@ def contenders(
         transport=transport,
         environ=False,
     )
-    clients = stack.enter_context(job).clients
-    arrays = [np.zeros(nbytes // 4, np.float32) for _ in clients]
-    ranks = list(zip(clients, arrays, strict=True))
-    return {
-        name: checked_sum(driver(ranks, stack), arrays, judge.world_size)
-        for name, driver in drivers.items()
-    }
+    ranks = [(c, np.zeros(nbytes // 4, np.float32)) for c in stack.enter_context(job).clients]
+    return {name: checked_sum(driver(ranks, stack), ranks) for name, driver in drivers.items()}

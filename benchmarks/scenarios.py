@@ -5,7 +5,6 @@ import contextlib
 import time
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import collective
@@ -18,7 +17,7 @@ Figures = dict[str, float]
 
 def _in_place(client: collective.Client, value: Any) -> Contender:
     arrays = list(value.values()) if isinstance(value, dict) else [value]
-    return summing(lambda: client.all_reduce(value, out=value).wait(), arrays, client.world_size)
+    return summing(lambda: client.all_reduce(value, out=value).wait(), arrays, client)
 
 
 def operation(
@@ -35,6 +34,8 @@ def short_call(client: collective.Client, rounds: int, row: str, *arguments: int
 
 
 def halves(client: collective.Client, rounds: int) -> Figures:
+    import ml_dtypes  # It is slow to load, and no other scenario needs it.
+
     dtypes = [np.dtype(each) for each in (np.float32, np.float16, ml_dtypes.bfloat16)]
     arrays = {str(dtype): np.empty(16 * MIB // dtype.itemsize, dtype) for dtype in dtypes}
     return race(client, {name: _in_place(client, x) for name, x in arrays.items()}, rounds)
@@ -54,7 +55,7 @@ def busy_caller(client: collective.Client, rounds: int) -> Figures:
         while not work.done():
             sum(i * i for i in range(2000))
 
-    busy = summing(compute_meanwhile, [x], client.world_size)
+    busy = summing(compute_meanwhile, [x], client)
     return race(client, {"idle": _in_place(client, x), "busy": busy}, rounds)
 
 

@@ -13,6 +13,8 @@ import collective
 ROUND_SECONDS = 0.03
 _MANY_CALLS = 10
 
+Held = tuple[collective.Client, np.ndarray]  # An array and the rank that holds it.
+
 
 class Contender(NamedTuple):
     repeat: Callable[[int], object]  # makes the call this many times
@@ -36,20 +38,24 @@ def awaiting(call: Callable[[], Awaitable[object]]) -> Callable[[int], None]:
     return lambda times: loop.run_until_complete(repeat(times))
 
 
-def summing(call: Callable[[], object], arrays: list[np.ndarray], size: int) -> Contender:
-    """A contender whose call sums these arrays in place over `size` ranks."""
-    return checked_sum(repeating(call), arrays, size)
+def summing(
+    call: Callable[[], object], arrays: list[np.ndarray], client: collective.Client
+) -> Contender:
+    """A contender whose call sums these arrays in place over the client's group."""
+    return checked_sum(repeating(call), [(client, array) for array in arrays])
 
 
-def checked_sum(repeat: Callable[[int], object], arrays: list[np.ndarray], size: int) -> Contender:
-    """As `summing`, for a call that `repeat` makes."""
+def checked_sum(repeat: Callable[[int], object], held: Sequence[Held]) -> Contender:
+    """As `summing`, for a call that `repeat` makes on the arrays of one or more local ranks."""
+    pattern, size = np.arange(31), held[0][0].world_size
+    total = sum(pattern + rank for rank in range(size))
 
     def check() -> bool:
-        for array in arrays:
-            array[:] = np.resize(np.arange(1, 32), array.size)
+        for client, array in held:
+            array[:] = np.resize(pattern + client.rank, array.size)
         repeat(1)
-        right = all(np.array_equal(a, np.resize(np.arange(1, 32) * size, a.size)) for a in arrays)
-        for array in arrays:
+        right = all(np.array_equal(array, np.resize(total, array.size)) for _, array in held)
+        for _, array in held:
             array[:] = 0
         return right
 

@@ -82,7 +82,7 @@ def buckets(client: collective.Client, rounds: int) -> Figures:
     """The reducer against one all-reduce of as many bytes, and the most that a step allocates."""
     grads = resnet50()
     x = np.empty(sum(grad.size for grad in grads.values()), np.float32)
-    in_place = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client.world_size)
+    in_place = summing(lambda: client.all_reduce(x, out=x).wait(), [x], client)
     apart = _flat(client, grads)
     reducer = _stepping(client, grads)
     figures = race(client, {"reducer": reducer, "in place": in_place, "apart": apart}, rounds)
