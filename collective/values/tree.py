@@ -10,10 +10,11 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta
+from numpy import ndarray
 
 from collective.devices.base import Array, Device, is_tensor
 from collective.devices.cpu import CPU
-from collective.formats import NAMES, Format, format_of, numpy_dtype
+from collective.formats import NAMES, format_of, numpy_dtype
 from collective.values import plain
 from collective.values.keys import restore_keys, sort_keys
 
@@ -43,10 +44,13 @@ _PYTHON_SCALARS: dict[type, tuple[np.dtype[Any], "ArraySpec"]] = {
     }.items()
 }
 _PACKED_SPECS = _PYTHON_SCALARS[int][1], _PYTHON_SCALARS[float][1]
+_ITEM_BYTES = [format.nbytes(1) for format in NAMES.values()]
 _INT_MIN, _INT_MAX = -(1 << 63), (1 << 63) - 1
 # A union that is spelt out in a call of `isinstance` is made anew each time.
 _CONTAINERS, _MUTABLE, _TEXTS = (dict, list, tuple), (dict, list), (str, bytes)
 _SCALARS = float, int, np.generic, complex
+# A named tuple's own constructor is Python code, and takes twice as long as this.
+_new = tuple.__new__
 
 # Layouts and tree specs travel in messages, and msgspec checks these bounds when they arrive.
 _Size = Annotated[int, Meta(ge=0)]
@@ -56,7 +60,7 @@ ArraySpec = tuple[Annotated[int, Meta(ge=0, lt=len(NAMES))], tuple[_Size, ...]]
 
 
 def spec_bytes(spec: ArraySpec) -> int:
-    return Format(spec[0]).nbytes(math.prod(spec[1]))
+    return _ITEM_BYTES[spec[0]] * math.prod(spec[1])
 
 
 class Layout(NamedTuple):
@@ -68,7 +72,10 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(map(spec_bytes, self.arrays)) + self.plain_bytes
+        total = self.plain_bytes
+        for format, shape in self.arrays:
+            total += _ITEM_BYTES[format] * math.prod(shape) if shape else _ITEM_BYTES[format]
+        return total
 
 
 def alone(spec: ArraySpec) -> Layout:
@@ -88,6 +95,11 @@ class TreeSpec(NamedTuple):
 
     kinds: tuple[_Kind | tuple[_Kind, ...], ...]
     containers: tuple[Any, ...] = ()
+
+
+_ONE_ARRAY = TreeSpec((NATIVE,))
+_ONE_SCALAR = TreeSpec((PYTHON_SCALAR,))
+_SCALAR_LAYOUTS = {own_type: alone(spec) for own_type, (_, spec) in _PYTHON_SCALARS.items()}
 
 
 @dataclass(eq=False, slots=True)
@@ -183,7 +195,7 @@ class _Flattener:
             child = container[key]
             own_type, structure = type(child), ARRAY
             try:
-                if own_type is np.ndarray and self.device is CPU:
+                if own_type is ndarray and self.device is CPU:
                     if writable:
                         _check_writable(child)
                     arrays.append(child)
@@ -276,7 +288,7 @@ def _is_huge(value: Any) -> bool:
 
 
 def _check_writable(array: Array) -> None:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
+    if isinstance(array, ndarray) and not array.flags.writeable:
         raise ValueError("it is read-only")
     strides, shape = array.strides, array.shape
     if 0 in strides and array.size and any(shape[i] > 1 and not s for i, s in enumerate(strides)):
@@ -297,20 +309,29 @@ def flatten(
     Only a value that `carries` may hold `str`, `bytes`, `None` and integers beyond 64 bits. Unless
     it `packs`, a value that is itself a list of numbers keeps an array for each.
     """
-    taken = _Flattener(given, device, carries, writable)
+    own_type, taken = type(given), None
     try:
+        # The commonest values need no walk.
+        if own_type is ndarray and device is CPU:
+            if writable:
+                _check_writable(given)
+            specs = ((_format_code(given.dtype), given.shape),)
+            return Value(_new(Layout, (ARRAY, specs, 0)), _ONE_ARRAY, [given], [], given)
+        if own_type in _SCALAR_LAYOUTS and not writable and not _is_huge(given):
+            array = np.array(given, _PYTHON_SCALARS[own_type][0])
+            return Value(_SCALAR_LAYOUTS[own_type], _ONE_SCALAR, [array], [], given)
+        taken = _Flattener(given, device, carries, writable)
         if isinstance(given, _CONTAINERS):
             structure = taken.container(given, 0, packs)
         else:
             structure = taken.leaf(given, None, None)
         blob = [np.frombuffer(plain.pack_leaves(taken.plain), np.uint8)] if taken.plain else []
     except (TypeError, ValueError) as error:
-        path = () if isinstance(error, _WholeValueError) else reversed(taken.path)
+        path = () if taken is None or isinstance(error, _WholeValueError) else reversed(taken.path)
         where = "".join(f"[{key!r:.60}]" for key in path)
         raise ValueError(f"{name}{where}: {error}") from None
-    # A named tuple's own constructor is Python code, and takes twice as long.
-    layout = tuple.__new__(Layout, (structure, tuple(taken.specs), blob[0].size if blob else 0))
-    tree_spec = tuple.__new__(TreeSpec, (tuple(taken.kinds), tuple(taken.containers)))
+    layout = _new(Layout, (structure, tuple(taken.specs), blob[0].size if blob else 0))
+    tree_spec = _new(TreeSpec, (tuple(taken.kinds), tuple(taken.containers)))
     return Value(layout, tree_spec, taken.arrays, blob, given, taken.types, taken.homes)
 
 
@@ -342,10 +363,10 @@ def allocate(
     blob = [np.empty(layout.plain_bytes, np.uint8)] if layout.plain_bytes else []
     if out is not None:
         return Value(layout, out.tree_spec, out.arrays, blob, out.given, (), out.homes)
-    arrays = []
+    arrays, kinds = [], tree_spec.kinds
     host, native = np.empty, np.empty if device is CPU else device.empty
-    for (format, shape), kind in zip(layout.arrays, tree_spec.kinds, strict=True):
-        dtype = numpy_dtype(format)
+    for index, (format, shape) in enumerate(layout.arrays):
+        dtype, kind = numpy_dtype(format), kinds[index]
         if isinstance(kind, int):
             arrays.append((host if kind >= NUMPY_SCALAR else native)(shape, dtype))
         else:
@@ -355,13 +376,17 @@ def allocate(
 
 def rebuild(value: Value, device: Device) -> Any:
     """Return what the user gets for a value that has been received into."""
+    structure, (kinds, containers) = value.layout.structure, value.tree_spec
+    if structure == ARRAY and value.given is None and isinstance(own := kinds[0], int):
+        return _as_kind(value.arrays[0], own, device)
     leaves = iter(plain.unpack(value.blob[0].data) if value.blob else ())
     if value.given is not None:
         for home, key, array, kind in value.homes:
             home[key] = next(leaves) if array is None else _as_kind(array, kind, device)
         return value.given
-    structure, (kinds, containers) = value.layout.structure, value.tree_spec
-    arrays, results = iter(value.arrays), list[Any]()
+    if structure == PLAIN:
+        return next(leaves)
+    arrays, results = iter(value.arrays), []
     for own in kinds:
         if own == NATIVE:
             results.append(next(arrays))
@@ -371,10 +396,6 @@ def rebuild(value: Value, device: Device) -> Any:
             results.append(_as_kind(next(arrays), own, device))
         else:
             results.append([_as_kind(next(arrays), each, device) for each in own])
-    if structure == ARRAY:
-        return results[0]
-    if structure == PLAIN:
-        return next(leaves)
     return _build(structure, iter(results), leaves, iter(containers), iter(value.types))
 
 
@@ -407,7 +428,7 @@ def _build(
             else:
                 children.append(_build(child, results, leaves, containers, types))
         if structure[0] == MAPPING:
-            built = OrderedDict[Any, Any]() if own_type is OrderedDict else {}
+            built: dict[Any, Any] = OrderedDict() if own_type is OrderedDict else {}
             for key, index in restore_keys(structure[2], container):
                 built[key] = children[index]
             return built

@@ -186,6 +186,14 @@ def test_nested_values_with_scalars_and_plain_data(groups):
     check(groups, lambda c: c.broadcast([nested(c), b"\0", None] if c.rank == 0 else None))
 
 
+def test_a_packed_list_matches_a_list_of_arrays_on_the_device(groups):
+    def numbers(c):
+        return [0.5, 2.0] if c.rank else [values(c, (), np.float64, seed=n) for n in (1, 2)]
+
+    check(groups, lambda c: c.all_reduce({"short": numbers(c), "long": [c.rank] * 70_000}))
+    check(groups, lambda c: c.all_gather(numbers(c), ragged=True))
+
+
 VIEWS = {
     "column": lambda a: a[:, 0],
     "every other": lambda a: a[::2],
