@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import model, tables, training_tables
+from benchmarks import model, planning, tables, training_tables
 
 SECTIONS = {
     "fastest": tables.fastest,
@@ -26,6 +26,7 @@ SECTIONS = {
     "reducer": training_tables.reducer,
     "ddp": training_tables.ddp,
     "model": model.model,
+    "planning": planning.planning,
 }
 
 

@@ -5,14 +5,19 @@ each host and each node once. A node finds its edges by arithmetic on its positi
 at anybody else's.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
-from collective.planning.topology import Ranks, Topology
+from collective.planning.topology import Position, Ranks, Topology
 from collective.planning.trees import Shape, depth
+
+# A tree broadcasts to its root's successors, and reduces from its root's predecessors.
+OUTWARD, INWARD = +1, -1
+
+_ROUND = itemgetter(0)
 
 
 class Transfer(NamedTuple):
@@ -21,6 +26,8 @@ class Transfer(NamedTuple):
     A partial result is the reduction of so many `contributors`, of which `lowest` is the lowest
     rank, and the target combines it with what it holds. Without `contributors` the value is the
     chunk's final one, and replaces what the target holds.
+
+    Rounds count from the top of the tree: a reduction's are negative, and a broadcast's positive.
     """
 
     round: int
@@ -28,6 +35,10 @@ class Transfer(NamedTuple):
     target: int
     contributors: int = 0
     lowest: int = 0
+
+
+# This makes one from all of its fields, in half the time that its constructor takes.
+_transfer: Callable[[tuple[int, ...]], Transfer] = partial(tuple.__new__, Transfer)
 
 
 class Shapes(NamedTuple):
@@ -42,62 +53,74 @@ class Shapes(NamedTuple):
 class Level:
     """The participants of a level, each of which is a list of nodes' ranks, by their lowest rank.
 
-    This node is part of the participant `own` or, if that is None, holds them all. `index` numbers
-    the level from the top, and `widest` is the most participants that it has on any host or node.
+    This node, with its `ranks`, is part of the participant `own` or, if that is None, holds them
+    all. `index` numbers the level from the top, and `widest` is the most participants that it has
+    on any host or node.
     """
 
     def __init__(
-        self, index: int, participants: Sequence[Sequence[Ranks]], own: int | None, widest: int
+        self,
+        index: int,
+        participants: Sequence[Sequence[Ranks]],
+        ranks: Ranks,
+        own: int | None,
+        widest: int,
     ) -> None:
         self.index, self.participants, self.own, self.widest = index, participants, own, widest
+        self._ranks = ranks
         self.sizes = [sum(map(len, nodes)) for nodes in participants]
         # Two laps let a run that wraps round the end be read as one slice.
         self._laps = self.sizes * 2
         self._totals = list(accumulate(self._laps, initial=0))
+        self._leaders: dict[tuple[int, int], list[int]] = {}
+        self._local: dict[tuple[Shape, int, int, int], list[Transfer]] = {}
 
-    def broadcast(self, shape: Shape, root: Sequence[int], first: int) -> list[Transfer]:
-        """Return the edges from the `root` position to its successors, from the round `first`."""
-        width, transfers = len(self.sizes), []
+    def fan(self, shape: Shape, root: Position, direction: int, round: int) -> Sequence[Transfer]:
+        """Return this node's edges in the tree of the rank at the position `root`.
+
+        A broadcast starts in `round`, and a reduction ends in it.
+        """
+        width, own = len(self.sizes), self.own
         start = root[self.index] % width
-        for child in self._children(shape, start, +1):
-            round, parent = shape.edge(child)
-            source = self._leader((start + parent) % width, root)
-            target = self._leader((start + child) % width, root)
-            transfers.append(Transfer(first + round, source, target))
+        leaders = self._leaders.get(root[1:]) or self._choose_leaders(root[1:])
+        if own is None:
+            # Within the node, all the roots that have one position on their nodes share a tree.
+            if (found := self._local.get(key := (shape, start, direction, round))) is not None:
+                return found
+            children: Sequence[int] = range(1, width)
+        elif leaders[own] not in self._ranks:
+            # Another of this host's nodes leads it.
+            return ()
+        elif position := direction * (own - start) % width:
+            children = position, *shape.children(position, width)
+        else:
+            children = shape.children(0, width)
+        transfers = []
+        for child in children:
+            step, parent = shape.edge(child)
+            upper = leaders[(start + direction * parent) % width]
+            lower = leaders[(start + direction * child) % width]
+            if direction == OUTWARD:
+                transfers.append(_transfer((round + step, upper, lower, 0, 0)))
+            else:
+                contributors, lowest = self._gathered(shape.subtree(child, width), start, width)
+                transfers.append(_transfer((round - step, lower, upper, contributors, lowest)))
+        if direction == INWARD:
+            transfers.sort(key=_ROUND)
+        if own is None:
+            self._local[key] = transfers
         return transfers
 
-    def reduce(self, shape: Shape, root: Sequence[int], last: int) -> list[Transfer]:
-        """Return the edges to the `root` position from its predecessors, up to the round `last`."""
-        width, transfers = len(self.sizes), []
-        start = root[self.index] % width
-        for child in self._children(shape, start, -1):
-            round, parent = shape.edge(child)
-            source = self._leader((start - child) % width, root)
-            target = self._leader((start - parent) % width, root)
-            contributors, lowest = self._gathered(shape.subtree(child, width), start)
-            transfers.append(Transfer(last - round, source, target, contributors, lowest))
-        transfers.sort(key=itemgetter(0))
-        return transfers
-
-    def _children(self, shape: Shape, start: int, direction: int) -> Sequence[int]:
-        """Return the lower end of each edge that touches this node, as the shape numbers it."""
-        width = len(self.sizes)
-        if self.own is None:
-            return range(1, width)
-        position = direction * (self.own - start) % width
-        children = shape.children(position, width)
-        return (position, *children) if position else children
-
-    def _leader(self, participant: int, root: Sequence[int]) -> int:
+    def _choose_leaders(self, position: tuple[int, int]) -> list[int]:
         """Each host and node is led from the root's position, which spreads the roots' loads."""
-        nodes = self.participants[participant]
-        ranks = nodes[root[1] % len(nodes)]
-        return ranks[root[2] % len(ranks)]
+        n, r = position
+        nodes = [nodes[n % len(nodes)] for nodes in self.participants]
+        leaders = self._leaders[position] = [ranks[r % len(ranks)] for ranks in nodes]
+        return leaders
 
-    def _gathered(self, runs: Sequence[range], start: int) -> tuple[int, int]:
+    def _gathered(self, runs: Sequence[range], start: int, width: int) -> tuple[int, int]:
         """Return how many ranks lie these distances before participant `start`, and the lowest."""
-        width = lowest = len(self.sizes)
-        contributors = 0
+        contributors, lowest = 0, width
         for run in runs:
             step, low, high = run.step, width + start - run[-1], width + start - run.start
             if step == 1:
@@ -106,78 +129,52 @@ class Level:
                 contributors += sum(self._laps[low : high + 1 : step])
             # A run that wraps has its lowest participant at the start of the second lap.
             least = (low - width) % step if low < width <= high else low % width
-            lowest = min(lowest, least, low)
+            if least < lowest:
+                lowest = least
         return contributors, self.participants[lowest][0][0]
 
 
 class View:
     """A topology as one of its nodes sees it. Any thread may use it.
 
-    `ranks` are the node's own. Edges depend on no size, so each tree's are found only once.
+    `ranks` are the node's own, and `levels` those that have any edges, from the top.
     """
 
     def __init__(self, topology: Topology, node: int) -> None:
         self.node, self.node_of, self._positions = node, topology.node_of, topology.positions
         hosts, (h, n, _) = topology.hosts, topology.positions[topology.node_of.index(node)]
-        self.ranks = hosts[h][n]
+        self.ranks = ranks = hosts[h][n]
         levels = (
-            Level(0, hosts, h, len(hosts)),
-            Level(1, [(ranks,) for ranks in hosts[h]], n, max(map(len, hosts))),
-            Level(2, [((rank,),) for rank in self.ranks], None, max(map(len, topology.nodes))),
+            Level(0, hosts, ranks, h, len(hosts)),
+            Level(1, [(each,) for each in hosts[h]], ranks, n, max(map(len, hosts))),
+            Level(2, [((rank,),) for rank in ranks], ranks, None, max(map(len, topology.nodes))),
         )
-        # These are the levels that have any edges, from the top.
         self.levels = [level for level in levels if level.widest > 1]
-        self._host, self._place = hosts[h], n
-        self._found: dict[tuple[Shapes, int, int, int | None], tuple[Transfer, ...]] = {}
-        self._local: dict[tuple[Shape, int, int, bool], list[Transfer]] = {}
-        self._depths: dict[tuple[Shapes, int], list[int]] = {}
+        self._stages: dict[tuple[Shapes, int], list[tuple[Level, Shape, int]]] = {}
+        self._found: dict[tuple[Shapes, int, int, int], Sequence[Transfer]] = {}
 
-    def rounds(self, shapes: Shapes, top: int = 0) -> int:
-        """Return how many rounds a broadcast or a reduction takes, from `levels[top]` down."""
-        return self._starts(shapes, top)[-1]
+    def tree(self, shapes: Shapes, root: int, direction: int, top: int = 0) -> Sequence[Transfer]:
+        """Return this node's edges in the root's tree, from `levels[top]` down.
 
-    def broadcast(self, shapes: Shapes, root: int, first: int, top: int = 0) -> Sequence[Transfer]:
-        """Return the edges by which every rank gets the root's chunk, from the round `first` on."""
-        return self._tree(shapes, root, top, first)
-
-    def reduce(self, shapes: Shapes, root: int, top: int = 0) -> Sequence[Transfer]:
-        """Return the edges by which the root gets the reduction, from round 0 on."""
-        return self._tree(shapes, root, top, None)
-
-    def _starts(self, shapes: Shapes, top: int) -> list[int]:
-        """Return the round of a broadcast in which each level starts, and then its end."""
-        if (starts := self._depths.get((shapes, top))) is None:
-            depths = [depth(shapes[:3][each.index], each.widest) for each in self.levels[top:]]
-            starts = self._depths[shapes, top] = list(accumulate(depths, initial=0))
-        return starts
-
-    def _tree(self, shapes: Shapes, root: int, top: int, first: int | None) -> Sequence[Transfer]:
-        """Return a broadcast that starts in the round `first`, or without one a reduction."""
-        if (found := self._found.get(key := (shapes, root, top, first))) is not None:
-            return found
-        position, starts, found = self._positions[root], self._starts(shapes, top), ()
-        for level, start in zip(self.levels[top:], starts, strict=False):
-            if level.index == 0 and position[1] % len(self._host) != self._place:
-                # Another of this host's nodes leads it.
-                continue
-            shape = shapes[:3][level.index]
-            if first is None:
-                found = (*self._fan(level, shape, position, starts[-1] - 1 - start, True), *found)
-            else:
-                found = (*found, *self._fan(level, shape, position, first + start, False))
-        self._found[key] = found
+        Edges depend on no size, so each tree's are found only once.
+        """
+        if (found := self._found.get(key := (shapes, root, direction, top))) is None:
+            position, found = self._positions[root], ()
+            for level, shape, round in self._stages.get((shapes, top)) or self._stage(shapes, top):
+                edges = level.fan(shape, position, direction, direction * round)
+                found = (*found, *edges) if direction == OUTWARD else (*edges, *found)
+            self._found[key] = found
         return found
 
-    def _fan(
-        self, level: Level, shape: Shape, root: Sequence[int], round: int, reduces: bool
-    ) -> list[Transfer]:
-        fan = level.reduce if reduces else level.broadcast
-        if level.own is not None:
-            return fan(shape, root, round)
-        # Within the node, all the roots that are in one position on theirs share a tree.
-        if (key := (shape, root[2], round, reduces)) not in self._local:
-            self._local[key] = fan(shape, root, round)
-        return self._local[key]
+    def _stage(self, shapes: Shapes, top: int) -> list[tuple[Level, Shape, int]]:
+        """Return each level with its shape, and the round in which a broadcast gets to it."""
+        stages, round = [], 1
+        for level in self.levels[top:]:
+            shape = shapes[:3][level.index]
+            stages.append((level, shape, round))
+            round += depth(shape, level.widest)
+        self._stages[shapes, top] = stages
+        return stages
 
 
 @lru_cache(maxsize=32)

@@ -6,7 +6,9 @@ until the value must cross a connection or reach a sink. So however a schedule t
 the local ranks, it costs one fused pass.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from collective.formats import BLOCK, Format, Op
 from collective.planning.flow import Chunk, Flow
@@ -16,6 +18,11 @@ from collective.program import CALL_DIVISOR, TEMPORARY, Instruction, Kind, Place
 
 # Looking up an enum's member takes as long as a call, and these are needed for every instruction.
 _SEND, _RECV, _REDUCE, _SUM, _BYTES = Kind.SEND, Kind.RECV, Kind.REDUCE, Op.SUM, Format.UINT8
+# These take all the fields as a tuple, and half the time of the constructors.
+_place: Callable[[tuple[int, int, Format, int]], Place] = partial(tuple.__new__, Place)
+_instruction: Callable[[tuple[Any, ...]], Instruction] = partial(tuple.__new__, Instruction)
+# A transfer leaves the fields after its tag at their defaults.
+_NO_ARITHMETIC = Instruction(_SEND, 0, 0)[Instruction._fields.index("tag") + 1 :]
 
 
 class _Value:
@@ -93,6 +100,7 @@ class _Route:
 
     # These are the current chunk's.
     chunk: Chunk
+    count: int
     sources: int
     due: dict[int, list[int]]
     prefixes: dict[int, _Value]
@@ -107,7 +115,8 @@ class _Route:
 
     def follow(self, chunk: Chunk, transfers: Sequence[Transfer]) -> None:
         writer, arithmetic, node, node_of = self.writer, self.arithmetic, self.node, self.node_of
-        self.chunk, self.sources, self.due = chunk, len(chunk.sources), {}
+        self.chunk, self.count, self.sources = chunk, chunk.elements, len(chunk.sources)
+        self.due = {}
         for rank in writer.outputs:
             if rank in chunk.sinks:
                 wanted = rank - chunk.sinks.start + 1 if self.scans else self.sources
@@ -121,8 +130,8 @@ class _Route:
             if rank in chunk.sources:
                 value = held[rank] = _Value(1, rank)
                 weight = rank if arithmetic.weighted else -1
-                value.place = Place(buffer, chunk.source_offset, arithmetic.given, weight)
-        current = -1
+                value.place = _place((buffer, chunk.source_offset, arithmetic.given, weight))
+        current = 0
         operands: dict[int, list[_Value]] = {}
         for round, source, target, contributors, lowest in transfers:
             if operands and round != current:
@@ -134,7 +143,7 @@ class _Route:
             if node_of[source] == node:
                 value = held[source]
             else:
-                value = _Value(contributors, lowest) if contributors else self.final_value()
+                value = _Value(contributors or self.sources, lowest)
                 self.receive(value, node_of[source])
             if contributors:
                 operands.setdefault(target, [held[target]]).append(value)
@@ -146,9 +155,6 @@ class _Route:
         while self.due:
             wanted = max(self.due)
             self.deliver(self.prefixes.get(wanted) or held[self.due[wanted][0]])
-
-    def final_value(self) -> _Value:
-        return _Value(self.sources, self.chunk.sources.start)
 
     def combine(self, held: dict[int, _Value], operands: dict[int, list[_Value]]) -> None:
         """End a round: each rank now holds the reduction of its `operands`, which are cleared."""
@@ -189,12 +195,12 @@ class _Route:
         """Return the outputs that wait for the value, which the caller must now fill."""
         outputs, offset = self.writer.outputs, self.chunk.sink_offset
         format, ranks = self.arithmetic.result, self.due.pop(value.contributors)
-        return [Place(outputs[rank], offset, format) for rank in ranks]
+        return [_place((outputs[rank], offset, format, -1)) for rank in ranks]
 
     def temporary(self, value: _Value, format: Format) -> Place:
         """Return the next instruction's temporary. An input keeps its weight until reduced."""
         weight = value.lowest if self.arithmetic.weighted and value.contributors == 1 else -1
-        return Place(TEMPORARY, len(self.instructions), format, weight)
+        return _place((TEMPORARY, len(self.instructions), format, weight))
 
     def receive(self, value: _Value, peer: int) -> None:
         writer, others = self.writer, None
@@ -205,15 +211,13 @@ class _Route:
             value.place = self.temporary(value, self.wire_format(value))
         value.instruction, gated = len(self.instructions), direct or not writer.early
         writer.receives[peer] = (tag := writer.receives.get(peer, 0)) + 1
-        count, targets = self.chunk.elements, (value.place,)
-        self.instructions.append(
-            Instruction(_RECV, count, self.segment, (), targets, (), gated, peer, tag)
-        )
+        fields = _RECV, self.count, self.segment, (), (value.place,), (), gated, peer, tag
+        self.instructions.append(_instruction(fields + _NO_ARITHMETIC))
         if others:
             self.convert(value, others)
 
     def send(self, value: _Value, peer: int) -> None:
-        writer, format, count = self.writer, self.wire_format(value), self.chunk.elements
+        writer, format, count = self.writer, self.wire_format(value), self.count
         if self.travels_as_result(value):
             self.deliver(value)
         elif value.operands:
@@ -228,10 +232,8 @@ class _Route:
             self.input_readers.append(len(self.instructions))
         after = () if value.instruction is None else (value.instruction,)
         writer.sends[peer] = (tag := writer.sends.get(peer, 0)) + 1
-        sources, gated = (value.place,), not writer.early
-        self.instructions.append(
-            Instruction(_SEND, count, self.segment, sources, (), after, gated, peer, tag)
-        )
+        fields = _SEND, count, self.segment, (value.place,), (), after, not writer.early, peer, tag
+        self.instructions.append(_instruction(fields + _NO_ARITHMETIC))
 
     def compute(self, value: _Value, format: Format) -> None:
         self.compute_operands(value)
@@ -262,8 +264,10 @@ class _Route:
         assert arithmetic.op is not None
         if divide and arithmetic.mean:
             divisor = CALL_DIVISOR if arithmetic.weighted else value.contributors
-        sources = [operand.place for operand in value.operands]
-        writers = {operand.instruction for operand in value.operands}
+        sources, writers = [], set()
+        for operand in value.operands:
+            sources.append(operand.place)
+            writers.add(operand.instruction)
         value.instruction = self.emit(
             sources, writers, targets, arithmetic.op, arithmetic.accumulator, divisor
         )
@@ -282,7 +286,7 @@ class _Route:
     def emit(
         self,
         sources: list[Place],
-        writers: set[int | None],
+        writers: set[Any],
         targets: list[Place],
         op: Op = _SUM,
         accumulator: Format = _BYTES,
@@ -293,7 +297,7 @@ class _Route:
 
         If it copies elements of the format `copied`, it counts their bytes.
         """
-        index, count, segment = len(self.instructions), self.chunk.elements, self.segment
+        index, count, segment = len(self.instructions), self.count, self.segment
         if copied is not None:
             count, segment = copied.nbytes(count), copied.nbytes(segment)
         to_sinks = targets[0].buffer != TEMPORARY
@@ -301,14 +305,11 @@ class _Route:
             # In place a sink is an input, which must have been read first.
             writers.update(self.input_readers)
         if None in writers:
+            writers.remove(None)
             self.input_readers.append(index)
-        after = tuple(sorted([writer for writer in writers if writer is not None]))
-        places, gated = (tuple(sources), tuple(targets)), to_sinks or not self.writer.early
-        self.instructions.append(
-            Instruction(
-                _REDUCE, count, segment, *places, after, gated, -1, -1, op, accumulator, divisor
-            )
-        )
+        after, gated = tuple(sorted(writers)), to_sinks or not self.writer.early
+        fields = _REDUCE, count, segment, tuple(sources), tuple(targets), after, gated, -1, -1
+        self.instructions.append(_instruction((*fields, op, accumulator, divisor)))
         return index
 
 
@@ -318,5 +319,6 @@ def _reduction(values: list[_Value]) -> _Value:
     contributors, lowest = 0, values[0].lowest
     for value in values:
         contributors += value.contributors
-        lowest = min(lowest, value.lowest)
+        if value.lowest < lowest:
+            lowest = value.lowest
     return _Value(contributors, lowest, values)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from collective.planning.flow import Chunk
-from collective.planning.levels import Shapes, Transfer, View
+from collective.planning.levels import INWARD, OUTWARD, Shapes, Transfer, View
 
 
 class Direct:
@@ -27,9 +27,9 @@ class InOrder:
     def part(self, view: View, chunk: Chunk) -> Sequence[Transfer]:
         last, root = len(chunk.sources) - 1, chunk.root
         senders = sorted({a for rank in view.ranks for a in (rank - 1, rank) if 0 <= a < last})
-        transfers = [Transfer(a, a, a + 1, a + 1) for a in senders]
+        transfers = [Transfer(a - last - 1, a, a + 1, a + 1) for a in senders]
         if 0 <= last != root and view.node in (view.node_of[last], view.node_of[root]):
-            transfers.append(Transfer(last, last, root))
+            transfers.append(Transfer(-1, last, root))
         return transfers
 
 
@@ -39,7 +39,7 @@ class Broadcast(NamedTuple):
     shapes: Shapes
 
     def part(self, view: View, chunk: Chunk) -> Sequence[Transfer]:
-        return view.broadcast(self.shapes, chunk.root, 0)
+        return view.tree(self.shapes, chunk.root, OUTWARD)
 
 
 class Reduce(NamedTuple):
@@ -50,7 +50,7 @@ class Reduce(NamedTuple):
     def part(self, view: View, chunk: Chunk) -> Sequence[Transfer]:
         if self.shapes.in_order:
             return InOrder().part(view, chunk)
-        return view.reduce(self.shapes, chunk.root)
+        return view.tree(self.shapes, chunk.root, INWARD)
 
 
 class AllReduce(NamedTuple):
@@ -60,11 +60,8 @@ class AllReduce(NamedTuple):
 
     def part(self, view: View, chunk: Chunk) -> Sequence[Transfer]:
         shapes, root = self.shapes, chunk.root
-        if shapes.in_order:
-            inward, rounds = InOrder().part(view, chunk), len(chunk.sources)
-        else:
-            inward, rounds = view.reduce(shapes, root), view.rounds(shapes)
-        return (*inward, *view.broadcast(shapes, root, rounds))
+        inward = InOrder().part(view, chunk) if shapes.in_order else view.tree(shapes, root, INWARD)
+        return (*inward, *view.tree(shapes, root, OUTWARD))
 
 
 class Exchange(NamedTuple):
@@ -73,13 +70,12 @@ class Exchange(NamedTuple):
     shapes: Shapes
 
     def part(self, view: View, chunk: Chunk) -> Sequence[Transfer]:
-        top, round = view.levels[0], view.rounds(self.shapes, top=1)
+        top, shapes = view.levels[0], self.shapes
         heads, own = [nodes[0][0] for nodes in top.participants], view.ranks[0]
         swap = [
-            Transfer(round, source, target, size, source)
+            Transfer(0, source, target, size, source)
             for source, size in zip(heads, top.sizes, strict=True)
             for target in (heads if source == own else (own,))
             if source != target and own in heads
         ]
-        inward = view.reduce(self.shapes, 0, top=1)
-        return (*inward, *swap, *view.broadcast(self.shapes, 0, round + 1, top=1))
+        return (*view.tree(shapes, 0, INWARD, top=1), *swap, *view.tree(shapes, 0, OUTWARD, top=1))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 Ranks = tuple[int, ...]
+# These are a rank's three indices into a topology's `hosts`.
+Position = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,7 @@ class Topology:
         return tuple(node for host in self.hosts for node in host)
 
     @cached_property
-    def positions(self) -> dict[int, tuple[int, int, int]]:
-        """Each rank maps to its three indices into `hosts`."""
+    def positions(self) -> dict[int, Position]:
         return {
             rank: (h, n, r)
             for h, host in enumerate(self.hosts)

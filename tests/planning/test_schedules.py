@@ -25,10 +25,9 @@ SMALL, LARGE = 1, 1 << 22
 SLOW = pytest.mark.slow
 
 
-def flows(setting, each, root):
-    size = setting.topology.size
+def signatures(size, each, root):
     part, total = (Format.FLOAT32.value, (each,)), (Format.FLOAT32.value, (each * size,))
-    signatures = {
+    return {
         AllReduce: (alone(total), "sum", False, None),
         Reduce: (alone(total), "sum", root),
         Broadcast: (root, alone(total), ()),
@@ -38,7 +37,11 @@ def flows(setting, each, root):
         ReduceScatter: (alone(total), "sum"),
         AllToAll: (False, ((part,) * size,)),
     }
-    return {kind.call: kind.flows(signature, setting)[0] for kind, signature in signatures.items()}
+
+
+def flows(setting, each, root):
+    calls = signatures(setting.topology.size, each, root).items()
+    return {kind.call: kind.flows(signature, setting)[0] for kind, signature in calls}
 
 
 def proved(flow, topology):
@@ -115,7 +118,7 @@ def test_small_calls_take_logarithmic_rounds(n):
     topology = Topology.of([[1]] * n)
     for name, flow in flows(Setting(topology), SMALL, 1).items():
         limit = (n - 1).bit_length() * (2 if name == "all_reduce" else 1)
-        assert all(t.round < limit for _, route in whole(flow, topology) for t in route), name
+        assert len({t.round for _, route in whole(flow, topology) for t in route}) <= limit, name
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
