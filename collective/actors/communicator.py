@@ -16,14 +16,18 @@ from collective.ops.split import Split
 from collective.protocol.agreement import Agreed, Agreement, Disagreed, Effect, VoteAgainst
 from collective.protocol.deadlines import Deadlines
 from collective.protocol.departures import Departures
+from collective.protocol.dissemination import Forward, rounds
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.messages import Answer, Descriptions, GroupMessage, Left, Offer, Question
 from collective.requests.point_to_point import Recv, Send
 from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, Finished
 
 # A rank that raises its MismatchError must not turn it into a PeerLostError for a slower one, whose
-# last descriptions are by then on their way.
+# last descriptions are by then on their way. They get this long for each of their rounds.
 _DESCRIPTION_SECONDS = 0.15
+# A node's early segments go straight to their receivers, and its descriptions by way of others. The
+# segments of a call that has been decided may therefore come this much later.
+_STRAGGLER_SECONDS = 2.0
 
 
 class Communicator:
@@ -140,7 +144,7 @@ class Communicator:
             queue.fault, queue.fast_path = fault, None
         self.messaging.clear()
         if fault.cause is Cause.RAISED_MISMATCH:
-            self._descriptions_until = now + _DESCRIPTION_SECONDS
+            self._descriptions_until = now + _DESCRIPTION_SECONDS * rounds(self.group)
         self._fail_waiting(now)
 
     def _fail_waiting(self, now: float) -> None:
@@ -179,12 +183,12 @@ class Communicator:
             match effect:
                 case Agreed():
                     self._start(effect)
-                case Descriptions():
-                    self._post(self.group.peers, effect)
+                case Forward(node, message):
+                    self._post([node], message)
                 case VoteAgainst(id) if self.group.peers:
                     self._mail.node.put(m.Veto(self.plans, id))
                 case Disagreed(calls, mismatch, descriptions):
-                    self._mail.node.put(m.Forget(self.group.id, calls[0].id))
+                    self._forget(calls[0].id)
                     for call in calls:
                         call.end(error=mismatch.error(call.label, descriptions))
 
@@ -193,7 +197,7 @@ class Communicator:
         calls, signature, latest, descriptions = agreed
         id = calls[0].id
         if descriptions:
-            self._mail.node.put(m.Forget(self.group.id, id))
+            self._forget(id)
             id += 1
         if self.fault is not None:
             return self._stopped(calls, describe=False)
@@ -204,6 +208,13 @@ class Communicator:
         requests = [call.request for call in calls if call.request]
         run = m.Run(self.plans, id, requests, signature, descriptions, latest=latest, calls=calls)
         self._mail.node.put(run)
+
+    def _forget(self, call: int) -> None:
+        """Drop the frames that were sent for a call before it had to be described."""
+        forget = m.Forget(self.group.id, call)
+        self._mail.node.put(forget)
+        if len(self.group.peers) > rounds(self.group):
+            self._mail.node.put_later(_STRAGGLER_SECONDS, forget)
 
     def _answer(self, question: Question) -> Answer:
         by_rank = {rank: report.answer(queue, question) for rank, queue in self.queues.items()}

@@ -1,8 +1,9 @@
 """How a group's ranks come to run a collective, or all to refuse it alike.
 
 If a node's ranks all assume one signature, the node runs it, and the executors compare digests on
-the way. Otherwise, or if the digests differ, every rank describes its call to all the others. Each
-node then resolves the same descriptions into the same signature, or into the same mismatch.
+the way. Otherwise, or if the digests differ, every rank describes its call, and the nodes pass the
+descriptions on until each has all. Each node then resolves the same descriptions into the same
+signature, or into the same mismatch.
 """
 
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import Generic, NamedTuple
 
 from collective.ops.split import Split
 from collective.protocol.call import C
+from collective.protocol.dissemination import Dissemination, Forward
 from collective.protocol.group import Group
 from collective.protocol.messages import Descriptions
 from collective.requests.mismatch import Mismatch, resolve
@@ -41,22 +43,22 @@ class Disagreed(NamedTuple, Generic[C]):
     descriptions: Sequence[Description]
 
 
-Effect = Descriptions | VoteAgainst | Agreed[C] | Disagreed[C]
+Effect = Forward | VoteAgainst | Agreed[C] | Disagreed[C]
 
 
 class Agreement(Generic[C]):
-    """Decides one group's collectives. A `Descriptions` effect goes to all of its peers."""
+    """Decides one group's collectives."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._arrived: defaultdict[int, list[C]] = defaultdict(list)
-        self._heard: defaultdict[int, dict[int, Description]] = defaultdict(dict)
+        self._heard: dict[int, Dissemination] = {}
         # These calls have been described, and wait for other nodes' descriptions.
         self.described: dict[int, Sequence[C]] = {}
 
     @property
     def undecided(self) -> list[int]:
-        """The ids of the calls that any rank has described."""
+        """The ids of the calls that this node has described, or has heard described."""
         return list(self._heard)
 
     @property
@@ -78,24 +80,28 @@ class Agreement(Generic[C]):
 
     def describe(self, calls: Sequence[C]) -> list[Effect[C]]:
         """The nodes' digests of a collective have differed. `calls` are all of the local ranks'."""
-        own = {call.rank: call.describe() for call in sorted(calls, key=lambda c: c.started)}
-        message = Descriptions(self._group.id, calls[0].id, own)
-        self.described[message.call] = _by_rank(calls)
-        return [message, *self.hear(message)]
+        id, own = calls[0].id, {call.rank: call.describe() for call in calls}
+        self.described[id] = _by_rank(calls)
+        return [*self._dissemination(id).start(own, _last(calls).rank), *self._decide(id)]
 
     def hear(self, message: Descriptions) -> list[Effect[C]]:
-        heard = self._heard[message.call]
-        heard.update(message.by_rank)
-        if len(heard) < len(self._group.ranks):
+        return [*self._dissemination(message.call).hear(message), *self._decide(message.call)]
+
+    def _dissemination(self, call: int) -> Dissemination:
+        if call not in self._heard:
+            self._heard[call] = Dissemination(self._group, call)
+        return self._heard[call]
+
+    def _decide(self, call: int) -> list[Effect[C]]:
+        if not self._heard[call].is_complete:
             return []
-        calls = self.described.pop(message.call)
-        del self._heard[message.call]
-        descriptions = [heard[rank] for rank in range(len(heard))]
+        calls, heard = self.described.pop(call), self._heard.pop(call)
+        descriptions = heard.descriptions()
         try:
             signature = resolve(calls[0].kind, descriptions)
         except Mismatch as mismatch:
             return [Disagreed(calls, mismatch.with_traceback(None), descriptions)]
-        return [Agreed(calls, signature, next(reversed(heard)), descriptions)]
+        return [Agreed(calls, signature, heard.latest, descriptions)]
 
 
 def _by_rank(calls: Sequence[C]) -> list[C]:

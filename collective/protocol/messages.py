@@ -1,6 +1,7 @@
 """The control messages between two nodes. msgspec validates each on arrival."""
 
 from enum import StrEnum
+from typing import Any
 
 from collective.protocol.fault import Fault
 from collective.requests.point_to_point import Tag
@@ -19,12 +20,18 @@ class Leaving(StrEnum):
     FORKED = "belongs to the process that this one was forked from"
 
 
+# Some ranks have described a call alike but for their `own` arguments, which follow by rank.
+Side = tuple[Description, dict[int, Any]]
+
+
 class Descriptions(Message, frozen=True):
-    """A node's ranks describe a collective, in the order in which they made it."""
+    """A round's share of the descriptions of a collective, which `latest` made last so far."""
 
     group: int
     call: int
-    by_rank: dict[int, Description]
+    round: int
+    latest: int
+    sides: tuple[Side, ...]
 
 
 class Offer(Message, frozen=True):

@@ -20,7 +20,7 @@ NESTED = all_reduce(world([2]), 1, {"w": np.ones((2, 3)), "more": [1, (2.5,)]}, 
 VALUE = NESTED.request.value
 OFFER = m.Offer(2**63 - 1, 4, 0, 1, TEXT, VALUE.layout, VALUE.tree_spec)
 MESSAGES = [
-    m.Descriptions(1, 2, {1: NESTED.describe(), 0: Call().describe()}),
+    m.Descriptions(1, 2, 0, 1, ((NESTED.describe(), {1: 2.0}), (Call().describe(), {0: None}))),
     OFFER,
     m.Question(1, 2, None, 3),
     m.Answer(1, 2, {0: (True, TEXT), 5: (False, "")}),
@@ -88,7 +88,7 @@ MALFORMED = {
     "an unknown reason to leave": m.Left(1, 2, "bored"),
     "a rank that is text": m.Answer(1, 2, {"0": (True, "")}),
     "a rank that is a truth value": Fault(Cause.LOST, (True,)),
-    "a description of no call": m.Descriptions(1, 2, {0: ()}),
+    "a description of no call": m.Descriptions(1, 2, 0, 0, (((), {0: None}),)),
     "a negative size": replace(OFFER, layout=Layout(ARRAY, ((0, (-1,)),))),
     "an unknown format": replace(OFFER, layout=Layout(ARRAY, ((999, (1,)),))),
     "an unknown kind of array": replace(OFFER, tree_spec=TreeSpec((99,))),
