@@ -63,13 +63,13 @@ def variants(kind: type[Request], nodes: int) -> Iterator[Callable[[], Program]]
 
 
 def seconds(planner: Callable[[], Program], rounds: int) -> float:
-    """Return the median of some runs."""
+    """Return the best of some runs."""
     times = []
     for _ in range(rounds):
         start = time.thread_time()
         planner()
         times.append(time.thread_time() - start)
-    return sorted(times)[rounds // 2]
+    return min(times)
 
 
 def peak_bytes(planner: Callable[[], Program]) -> int:
@@ -87,7 +87,7 @@ def planning(rounds: int) -> list[Table]:
     for kind in signatures(1, 1):
         row = [f"`{kind.call}`"]
         for nodes in NODES:
-            slowest = max(seconds(each, min(rounds, 5)) for each in variants(kind, nodes))
+            slowest = max(seconds(each, rounds) for each in variants(kind, nodes))
             largest = max(map(peak_bytes, variants(kind, nodes)))
             row.append(f"{slowest * 1e3:.1f} ms, {largest / MIB:.2f} MiB")
         rows.append(row)

@@ -61,9 +61,10 @@ class Pairs(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """With `prefixes`, a chunk's k-th sink gets the reduction of only its first k sources.
+    """There is at least one chunk, and all have as many sources, and as many sinks, as the first.
 
-    The schedule must then reduce in rank order, and each sink must form or receive its prefix.
+    With `prefixes`, a chunk's k-th sink gets the reduction of only its first k sources. The
+    schedule must then reduce in rank order, and each sink must form or receive its prefix.
     """
 
     chunks: list[Chunk] | Pairs
@@ -82,11 +83,9 @@ class Flow(NamedTuple):
         """
         if isinstance(self.chunks, Pairs):
             return sum([min(segment, self.chunks.nbytes(0, rank)) for rank in range(size)])
-        involved = [
-            min(segment, chunk.elements) * min(len(chunk.sources) + len(chunk.sinks) - 1, size)
-            for chunk in self.chunks
-        ]
-        return sum(involved) / size
+        first = self.chunks[0]
+        involved = min(len(first.sources) + len(first.sinks) - 1, size)
+        return sum([min(segment, chunk.elements) for chunk in self.chunks]) * involved / size
 
 
 def only(rank: int) -> range:

@@ -50,6 +50,22 @@ class Shapes(NamedTuple):
     in_order: bool
 
 
+class _Leaders(dict[int, int]):
+    """The rank that leads each participant, found when first asked for.
+
+    Each host and node is led from the root's position, which spreads the roots' loads.
+    """
+
+    def __init__(self, participants: Sequence[Sequence[Ranks]], node: int, rank: int) -> None:
+        self._participants, self._node, self._rank = participants, node, rank
+
+    def __missing__(self, participant: int) -> int:
+        nodes = self._participants[participant]
+        ranks = nodes[self._node % len(nodes)]
+        leader = self[participant] = ranks[self._rank % len(ranks)]
+        return leader
+
+
 class Level:
     """The participants of a level, each of which is a list of nodes' ranks, by their lowest rank.
 
@@ -72,7 +88,7 @@ class Level:
         # Two laps let a run that wraps round the end be read as one slice.
         self._laps = self.sizes * 2
         self._totals = list(accumulate(self._laps, initial=0))
-        self._leaders: dict[tuple[int, int], list[int]] = {}
+        self._leaders: dict[tuple[int, int], _Leaders] = {}
         self._local: dict[tuple[Shape, int, int, int], list[Transfer]] = {}
 
     def fan(self, shape: Shape, root: Position, direction: int, round: int) -> Sequence[Transfer]:
@@ -82,7 +98,9 @@ class Level:
         """
         width, own = len(self.sizes), self.own
         start = root[self.index] % width
-        leaders = self._leaders.get(root[1:]) or self._choose_leaders(root[1:])
+        # Below the hosts, a participant has no choice of nodes.
+        if (leaders := self._leaders.get(place := (0 if self.index else root[1], root[2]))) is None:
+            leaders = self._leaders[place] = _Leaders(self.participants, *place)
         if own is None:
             # Within the node, all the roots that have one position on their nodes share a tree.
             if (found := self._local.get(key := (shape, start, direction, round))) is not None:
@@ -110,13 +128,6 @@ class Level:
         if own is None:
             self._local[key] = transfers
         return transfers
-
-    def _choose_leaders(self, position: tuple[int, int]) -> list[int]:
-        """Each host and node is led from the root's position, which spreads the roots' loads."""
-        n, r = position
-        nodes = [nodes[n % len(nodes)] for nodes in self.participants]
-        leaders = self._leaders[position] = [ranks[r % len(ranks)] for ranks in nodes]
-        return leaders
 
     def _gathered(self, runs: Sequence[range], start: int, width: int) -> tuple[int, int]:
         """Return how many ranks lie these distances before participant `start`, and the lowest."""

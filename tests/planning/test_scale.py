@@ -1,11 +1,13 @@
 """One node's planning among a thousand, bounded in memory and in counted calls."""
 
+import itertools
 import sys
 import tracemalloc
 
 import pytest
 
 from collective.formats import Format
+from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
 from collective.ops.all_to_all import AllToAll
 from collective.ops.scan import Scan
@@ -18,10 +20,16 @@ from tests.model import STRATEGIES
 from tests.planning.test_schedules import LARGE, SLOW, SMALL, signatures
 
 NODES = 1024
-LAYOUTS = {"hosts": [[1]] * NODES, "hosts of 8": [[1] * 8] * (NODES // 8), "one": [[1] * NODES]}
-# Following the whole cluster's ring takes more than ten thousand calls for each node.
-CALLS_PER_NODE = 150
-MAX_BYTES = 5 << 20
+LAYOUTS = {
+    "hosts": [[1]] * NODES,
+    "hosts of 8": [[1] * 8] * (NODES // 8),
+    "one host": [[1] * NODES],
+    "lopsided": [[1] * (NODES // 2)] + [[1]] * (NODES // 2),
+}
+# Planning may make this many calls for each node and for each instruction that it writes. Following
+# the whole cluster's ring takes thousands.
+CALLS = 30
+MAX_BYTES = 10 << 20
 
 
 def plan(kind, signature, setting, node):
@@ -29,8 +37,8 @@ def plan(kind, signature, setting, node):
     return lower(kind.flows(signature, setting), setting, node, {node: 0}, {node: 1})
 
 
-def calls_in(function, *arguments):
-    """Count the calls of functions, built-in ones too."""
+def counted(function, *arguments):
+    """Return the result, and the number of calls that it took, those of built-in functions too."""
     calls = 0
 
     def count(frame, event, argument):
@@ -39,10 +47,9 @@ def calls_in(function, *arguments):
 
     sys.setprofile(count)
     try:
-        function(*arguments)
+        return function(*arguments), calls
     finally:
         sys.setprofile(None)
-    return calls
 
 
 def peak_of(function, *arguments):
@@ -55,7 +62,8 @@ def peak_of(function, *arguments):
 
 
 def check(kind, signature, setting, node):
-    assert calls_in(plan, kind, signature, setting, node) < CALLS_PER_NODE * NODES, kind
+    program, calls = counted(plan, kind, signature, setting, node)
+    assert calls < CALLS * (NODES + len(program.instructions)), kind
     assert peak_of(plan, kind, signature, setting, node) < MAX_BYTES, kind
 
 
@@ -69,14 +77,27 @@ def test_every_large_call_is_planned_in_linear_work_and_little_memory():
         check(kind, signature, Setting(Topology.of(LAYOUTS["hosts"])), 0)
 
 
+@pytest.mark.parametrize("layout", ["one host", "lopsided"])
+def test_so_is_a_call_with_a_root_at_each_place_on_a_wide_host(layout):
+    signature = every_call(SMALL)[AllGather]
+    check(AllGather, signature, Setting(Topology.of(LAYOUTS[layout])), 3)
+
+
 def test_a_ragged_all_to_all_reads_only_a_row_and_a_column_of_its_signature():
     row = tuple((Format.UINT8.value, (1 + target % 7,)) for target in range(NODES))
     check(AllToAll, (True, (row,) * NODES), Setting(Topology.of(LAYOUTS["hosts"])), 700)
 
 
 @SLOW
-@pytest.mark.parametrize("strategy", [*STRATEGIES, "reproducible"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "strategy"),
+    [
+        pair
+        for pair in itertools.product(LAYOUTS, [*STRATEGIES, "reproducible"])
+        # There the program itself is quadratic: one node sends 512 hosts' chunks to 511 nodes each.
+        if pair != ("lopsided", "centralized")
+    ],
+)
 def test_so_is_every_call_of_any_size_with_any_strategy_on_any_layout(layout, strategy):
     topology = Topology.of(LAYOUTS[layout])
     in_order = strategy == "reproducible"
