@@ -15,7 +15,7 @@ from collective.cluster.orchestrator.service import query_status, serve
 from collective.cluster.rendezvous import Rendezvous
 from collective.config import Config
 from collective.errors import PeerLostError
-from collective.transport import sockets
+from collective.transport import overlay, sockets
 from collective.transport.mesh import discard
 
 _nodes = contextvars.ContextVar("nodes")
@@ -67,13 +67,14 @@ class Node(Rendezvous):
     """
 
     def __init__(self, *, arena=None, compiled=True, report=lambda: None, **options):
-        async def probe(member):
-            return member in self.probes and await self.probes[member]()
+        async def probe(probe):
+            return probe.member in self.probes and await self.probes[probe.member]()
 
         config = Config(**options)
         super().__init__(config, arena=arena, compiled=compiled, report=report, probe=probe)
         self.probes = {}
         self.formation = None
+        self._meshes = []
         _nodes.get([]).append(self)
 
     async def enter(self, devices=("cpu",)):
@@ -91,6 +92,8 @@ class Node(Rendezvous):
     async def close(self):
         self._keep(None)
         await super().close()
+        for mesh in self._meshes:
+            await mesh.tasks.close()
 
     @property
     def id(self):
@@ -104,6 +107,9 @@ class Node(Rendezvous):
     def _keep(self, formation):
         for connection in self.formation.connections.values() if self.formation else ():
             discard(connection)
+        if self.formation:
+            self.formation.mesh.close()
+            self._meshes.append(self.formation.mesh)
         self.formation = formation
         return formation
 
@@ -155,7 +161,7 @@ async def check_mesh(*nodes):
     assert [f.node_rank for f in formations] == list(range(len(formations[0].members)))
     assert len({(f.epoch, f.members, f.key) for f in formations}) == 1
     for f in formations:
-        assert list(f.connections) == [n for n in range(len(nodes)) if n != f.node_rank]
+        assert list(f.connections) == sorted(overlay.neighbours(f.node_rank, len(nodes)))
         for peer, connection in f.connections.items():
             await sockets.send(connection.socket, bytes([f.node_rank, peer]))
     for f in formations:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from collective.actors import messages as m
 from collective.actors.messaging import Messaging
@@ -18,7 +18,15 @@ from collective.protocol.deadlines import Deadlines
 from collective.protocol.departures import Departures
 from collective.protocol.dissemination import Forward, rounds
 from collective.protocol.fault import Cause, Fault
-from collective.protocol.messages import Answer, Descriptions, GroupMessage, Left, Offer, Question
+from collective.protocol.messages import (
+    Answer,
+    Descriptions,
+    DirectMessage,
+    GroupMessage,
+    Left,
+    Offer,
+    Question,
+)
 from collective.requests.point_to_point import Recv, Send
 from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, Finished
 
@@ -101,9 +109,10 @@ class Communicator:
                 self.messaging.offered(message)
             case Descriptions() if self.fault is None or message.call in self.agreement.described:
                 self._apply(self.agreement.hear(message))
-            case Question():
-                self._post([node], self._answer(message))
-            case Answer() if self._deadlines.hear(message):
+            case Question() if self._deadlines.asked(time.monotonic(), message):
+                self._spread(answer := self._answer(message))
+                self.hear(self.group.node, answer)
+            case Answer() if self._deadlines.hear(time.monotonic(), message):
                 self.tick()
 
     def tick(self) -> None:
@@ -116,8 +125,8 @@ class Communicator:
             self.messaging.expire(call)
         match self._deadlines.review(now, [c for c in overdue if isinstance(c, Collective)]):
             case Question() as question:
-                self._post(self.group.peers, question)
-                self.hear(self.group.node, self._answer(question))
+                self._spread(question)
+                self.hear(self.group.node, question)
             case Fault() as fault:
                 self._mail.coordinator.put(m.Found(self.group.id, fault))
 
@@ -127,7 +136,8 @@ class Communicator:
         queue.announced = True
         counts, receiving = tuple(queue.counts().items()), self.messaging.close(queue)
         left = Left(self.group.id, queue.rank, queue.left, counts, receiving)
-        self._post(self.group.peers, left)
+        sends = (call.request for call in queue.calls() if isinstance(call.request, Send))
+        self._spread(left, {self.group.node_of[send.target] for send in sends})
         return left
 
     def depart(self, left: Left) -> None:
@@ -220,6 +230,10 @@ class Communicator:
         by_rank = {rank: report.answer(queue, question) for rank, queue in self.queues.items()}
         return Answer(self.group.id, question.call, by_rank)
 
-    def _post(self, nodes: Sequence[int], message: GroupMessage) -> None:
+    def _spread(self, message: Question | Answer | Left, sending_to: Collection[int] = ()) -> None:
+        if self.group.peers:
+            self._mail.node.put(m.Spread(self.group.epoch, self.group.peers, message, sending_to))
+
+    def _post(self, nodes: Sequence[int], message: DirectMessage) -> None:
         if nodes:
             self._mail.node.put(m.Post(self.group.epoch, nodes, message))

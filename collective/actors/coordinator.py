@@ -203,7 +203,7 @@ class Coordinator:
         if not is_known and self._is_splitting():
             self._held.append(heard)
         if isinstance(content, Fault):
-            self._apply(self._faults.hear(node, content))
+            self._apply(self._faults.hear(content))
             if content.group is not None:
                 self._mail.node.put(m.Abort(content.group))
         elif is_known and isinstance(content, Left):
@@ -225,7 +225,7 @@ class Coordinator:
         for effect in effects:
             match effect:
                 case Tell(nodes, fault):
-                    self._mail.node.put(m.Post(self._world.group.epoch, nodes, fault))
+                    self._mail.node.put(m.Spread(self._world.group.epoch, nodes, fault))
                 case Break(group, fault):
                     who = f"world {name_all(fault.ranks)} " if fault.ranks else ""
                     log.info("a group is broken: %s%s", who, printable(fault.reason))

@@ -100,6 +100,8 @@ class Lifecycle:
                 self._close(message)
             case Suspect(epoch, node, unreachable) if epoch == self._epoch:
                 self._rendezvous.suspect(node, unreachable=unreachable)
+            case m.Doubt(epoch, node) if epoch == self._epoch:
+                self._rendezvous.doubt(node)
             case Blame(epoch, ranks) if epoch == self._epoch:
                 self._blamed.update(ranks)
             case m.Crashed(error):

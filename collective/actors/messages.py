@@ -17,9 +17,11 @@ from collective.protocol.departures import Drain
 from collective.protocol.fault import Fault
 from collective.protocol.faults import Blame, Suspect
 from collective.protocol.group import Group
-from collective.protocol.messages import PeerMessage
+from collective.protocol.messages import Announcement, DirectMessage, PeerMessage
 from collective.requests.request import Description, Request, Signature
+from collective.transport.connector import DialError
 from collective.transport.executor import Event, Finished, Reducible
+from collective.transport.mesh import Probe
 from collective.work import Work
 
 
@@ -66,11 +68,48 @@ class Veto(NamedTuple):
 
 
 class Post(NamedTuple):
-    """Send a message to these nodes, unless their epoch is over."""
+    """Send a message straight to each of these nodes, unless their epoch is over."""
 
     epoch: int
     nodes: Collection[int]
-    content: PeerMessage
+    content: DirectMessage
+
+
+class Spread(NamedTuple):
+    """Tell these nodes over the overlay, unless their epoch is over.
+
+    A `Left` arrives after what was sent straight to them. `sending_to` has the nodes for which
+    something may be waiting in the executor before the node has heard that they are wanted.
+    """
+
+    epoch: int
+    nodes: Collection[int]
+    content: Announcement
+    sending_to: Collection[int] = ()
+
+
+class Flush:
+    """Pass on the news that has been gathered."""
+
+
+class Mend:
+    """Close the gaps that nodes have left in the overlay."""
+
+
+class DialFailed(NamedTuple):
+    """An attempt has failed, and another will follow. `overdue` says that the time is up."""
+
+    epoch: int
+    node: int
+    error: DialError
+    overdue: bool
+
+
+class Ended(NamedTuple):
+    """The connection to this node will not be made, or has ended with time for news of why."""
+
+    epoch: int
+    node: int
 
 
 class Abort(NamedTuple):
@@ -84,10 +123,10 @@ class Forget(NamedTuple):
     call: int
 
 
-class Probe(NamedTuple):
-    """Find out whether there is a working connection to the member with this id."""
+class Keep(NamedTuple):
+    """Find out whether a connection can be kept for the next epoch."""
 
-    member: int
+    probe: Probe
     reply: "asyncio.Future[bool]"
 
 
@@ -96,6 +135,10 @@ class HangUp(NamedTuple):
 
     suspects: Collection[int]
     reply: "asyncio.Future[None]"
+
+
+class Lingered:
+    """End the connections, even if nobody has taken over this node's news."""
 
 
 class Stop:
@@ -115,7 +158,8 @@ class Staged(NamedTuple):
 
 
 ToNode = (
-    Begin | Run | Veto | Post | Abort | Forget | Probe | HangUp | Stop | Tick
+    Begin | Run | Veto | Post | Spread | Abort | Forget | Keep | HangUp | Lingered | Stop | Tick
+    | Flush | Mend | DialFailed | Ended
     | Event | Reduced | Staged
 )  # fmt: skip
 
@@ -230,13 +274,22 @@ class Drained(NamedTuple):
     leave: Leave
 
 
+class Doubt(NamedTuple):
+    """Some node has lost this one, so an orchestrator in its process may never answer."""
+
+    epoch: int
+    node: int
+
+
 class Crashed(NamedTuple):
     """An actor has raised, and may have dropped a call on the way."""
 
     error: BaseException
 
 
-ToLifecycle = Control | Close | CloseClient | Returned | Drained | Crashed | Blame | Suspect | Tick
+ToLifecycle = (
+    Control | Close | CloseClient | Returned | Drained | Crashed | Blame | Suspect | Doubt | Tick
+)
 
 
 class Mailboxes(NamedTuple):

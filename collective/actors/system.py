@@ -24,6 +24,7 @@ from collective.devices.base import Device
 from collective.errors import ClosedError, UsageError
 from collective.protocol.messages import Leaving
 from collective.transport.arena import Arena
+from collective.transport.mesh import Probe
 from collective.work import Work
 
 log = logging.getLogger("collective")
@@ -116,8 +117,8 @@ class ActorSystem:
         world = self._lifecycle.world.values()
         return [queue for each in world for queue in list(each.relatives.values())]
 
-    def _probe(self, member: int) -> "asyncio.Future[bool]":
-        self._mail.node.put(m.Probe(member, reply := self._runtime.loop.create_future()))
+    def _probe(self, probe: Probe) -> "asyncio.Future[bool]":
+        self._mail.node.put(m.Keep(probe, reply := self._runtime.loop.create_future()))
         return reply
 
     async def _live(self) -> None:

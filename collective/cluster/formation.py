@@ -1,12 +1,14 @@
 """A node's part in forming one epoch: it asks, connects to the proposed nodes, and is committed."""
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.client import OrchestratorClient
 from collective.transport.connection import Connection
-from collective.transport.mesh import Mesh, MeshSpec
+from collective.transport.connector import MeshSpec
+from collective.transport.mesh import Mesh
 from collective.transport.waiting import patience, until
 
 # The orchestrator has this long to confirm that a node has given up waiting.
@@ -17,9 +19,10 @@ _WITHDRAW_SECONDS = 1.0
 class Formation:
     """An epoch. `members` and `connections` go by node rank.
 
-    `connections` holds only the new connections, which the receiver owns. Each replaces any earlier
-    one to that member, and a member without an entry keeps the one that it has. `key` is the same
-    on all nodes, and unique to this run and epoch.
+    `connections` holds only the new connections, and `mesh` makes any that are needed later. The
+    receiver owns both. Each new connection replaces any earlier one to that member, and of the
+    others those are kept that were probed for `key`. That is the same on all nodes, and unique to
+    this run and epoch.
     """
 
     epoch: int
@@ -27,6 +30,7 @@ class Formation:
     node_rank: int
     connections: dict[int, Connection]
     key: str
+    mesh: Mesh
 
 
 class LateError(Exception):
@@ -37,11 +41,16 @@ class LateError(Exception):
 
 
 async def form_epoch(
-    client: OrchestratorClient, ask: messages.Ask, mesh: Mesh, deadline: float
+    client: OrchestratorClient,
+    ask: messages.Ask,
+    mesh: Mesh,
+    used: Collection[int],
+    deadline: float,
 ) -> Formation | None:
     """See one ask through to its epoch. Return None if it is recalled, or raise LateError.
 
-    The caller closes `mesh`, which ends the task that builds it.
+    Without an epoch the caller closes `mesh`, which ends the task that builds it. The connections
+    to the members that were `used` are kept.
     """
     client.send(ask)
     proposal, withdrawn = None, False
@@ -63,10 +72,11 @@ async def form_epoch(
         match decision:
             case messages.Propose() if proposal is None:
                 proposal, roster = decision, client.proposed
-                mesh.tasks.spawn(_build(client, mesh, proposal, roster))
+                mesh.tasks.spawn(_build(client, mesh, used, proposal, roster))
             case messages.Commit() if proposal is not None and not mesh.closed:
                 client.adopt(roster, rank := proposal.node_rank)
-                return Formation(roster.epoch, roster.members, rank, mesh.take(), roster.key)
+                connections = mesh.take()
+                return Formation(roster.epoch, roster.members, rank, connections, roster.key, mesh)
             case messages.Recall() if not withdrawn:
                 return None
             case messages.Withdrawn(_, absent):
@@ -74,12 +84,16 @@ async def form_epoch(
 
 
 async def _build(
-    client: OrchestratorClient, mesh: Mesh, proposal: messages.Propose, roster: messages.Roster
+    client: OrchestratorClient,
+    mesh: Mesh,
+    used: Collection[int],
+    proposal: messages.Propose,
+    roster: messages.Roster,
 ) -> None:
     ids = [member.id for member in roster.members]
     spec = MeshSpec(roster.key, proposal.node_rank, roster.endpoints, ids)
-    if failures := await mesh.build(spec, roster.patience):
+    if failures := await mesh.build(spec, roster.patience, used):
         client.doubt(failures)
-        client.send(messages.Failed(proposal.ticket, failures, mesh.misconfigured))
+        client.send(messages.Failed(proposal.ticket, failures, mesh.connector.misconfigured))
     else:
         client.send(messages.Ready(proposal.ticket))

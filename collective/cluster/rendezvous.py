@@ -29,7 +29,7 @@ from collective.errors import (
 )
 from collective.transport import hosts
 from collective.transport.codec import ProtocolError
-from collective.transport.mesh import Mesh
+from collective.transport.mesh import Mesh, Probe
 from collective.transport.waiting import Tasks, patience, until
 
 # The orchestrator has this long to confirm that this node has left.
@@ -48,10 +48,8 @@ class Rendezvous:
     when somebody asks for the job's status, and returns plain data. With a `bootstrap`, the
     address and the token come from there.
 
-    `probe` is given a member's id, which is never reused within a job, and says whether this node's
-    connection to that member can be kept. It returns False at once if there is none, True once the
-    connection has answered a ping, and False if it ends first. It may wait for ever, and may be
-    cancelled.
+    `probe` says whether this node's connection to a member can be kept. No id of a member is reused
+    within a job.
     """
 
     def __init__(
@@ -61,7 +59,7 @@ class Rendezvous:
         arena: int | None,
         compiled: bool,
         report: Callable[[], Any],
-        probe: Callable[[int], Awaitable[bool]],
+        probe: Callable[[Probe], Awaitable[bool]],
         bootstrap: BootstrapStore | None = None,
     ) -> None:
         self._config = config
@@ -74,7 +72,12 @@ class Rendezvous:
         self._new_mesh = functools.partial(Mesh, arena=arena, compiled=compiled, probe=probe)
         self._tickets = itertools.count()
         self._client: OrchestratorClient | None = None
+        # These are the open ask's mesh, and the tasks of the last one that came to nothing.
         self._mesh: Mesh | None = None
+        self._abandoned = Tasks()
+        self._used: set[int] = set()
+        # An accusation that is not urgent waits here until this node asks for the next epoch.
+        self._accusations: list[messages.Suspect] = []
         self._closed = False
 
     @property
@@ -115,9 +118,16 @@ class Rendezvous:
         """
         if (client := self._client) and client.roster:
             accused = client.roster.members[node_rank].id
-            client.send(messages.Suspect(client.roster.epoch, accused, unreachable))
+            self._accusations.append(messages.Suspect(client.roster.epoch, accused, unreachable))
             if unreachable:
                 client.doubt([accused])
+            if unreachable or self._mesh is not None:
+                self._accuse(client)
+
+    def doubt(self, node_rank: int) -> None:
+        """Some node has lost that one. If it hosts the orchestrator, stop waiting long for that."""
+        if (client := self._client) and client.roster:
+            client.doubt([client.roster.members[node_rank].id])
 
     async def reform(self, devices: Sequence[str], min_nodes: int, timeout: float) -> Formation:
         """Return the next epoch. After a time-out or a cancellation this node may ask again."""
@@ -156,11 +166,11 @@ class Rendezvous:
     async def close(self) -> None:
         """Leave the job. Cancelling cuts the waiting short, and still frees every socket."""
         first, self._closed = not self._closed, True
-        client, orchestrator = self._client, self._seeker.orchestrator
+        client, orchestrator, mesh = self._client, self._seeker.orchestrator, self._mesh
         try:
             # A commit that is on its way must not take this node into another epoch.
-            if self._mesh is not None:
-                self._mesh.close()
+            if mesh is not None:
+                mesh.close()
             if first and client and client.roster:
                 # Once this is acknowledged, the node rank is free for this program's next run.
                 with contextlib.suppress(CollectiveError, TimeoutError):
@@ -172,6 +182,7 @@ class Rendezvous:
         finally:
             self._stop()
         await self._tasks.close()
+        await (self._abandoned if mesh is None else mesh.tasks).close()
         if orchestrator is not None:
             await orchestrator.aclose()
 
@@ -184,6 +195,11 @@ class Rendezvous:
         if self._mesh is not None:
             self._mesh.close()
         self._tasks.cancel()
+
+    def _accuse(self, client: OrchestratorClient) -> None:
+        accusations, self._accusations = self._accusations, []
+        for accusation in accusations:
+            client.send(accusation)
 
     def _entered(self) -> tuple[OrchestratorClient, messages.Roster]:
         if self._closed or self._client is None or self._client.roster is None:
@@ -281,13 +297,18 @@ class Rendezvous:
         config = self._config
         starting = client.roster is None and not config.join
         seconds = max(config.peer_timeout, _FIRST_MESH_SECONDS if starting else _LATER_MESH_SECONDS)
+        self._accuse(client)
         while True:
-            mesh = self._new_mesh(config, self._host, self._seeker.connection_hosts, self._tasks)
-            self._mesh, ticket = mesh, next(self._tickets)
+            mesh = self._new_mesh(config, self._host, self._seeker.connection_hosts)
+            self._mesh, ticket, formation = mesh, next(self._tickets), None
             try:
-                ask = messages.Ask(ticket, tuple(devices), min_nodes, seconds, mesh.endpoint)
-                if formation := await form_epoch(client, ask, mesh, deadline):
+                endpoint = mesh.connector.endpoint
+                ask = messages.Ask(ticket, tuple(devices), min_nodes, seconds, endpoint)
+                if formation := await form_epoch(client, ask, mesh, self._used, deadline):
+                    self._used = mesh.on_demand
                     return formation
             finally:
-                mesh.close()
                 self._mesh = None
+                if formation is None:
+                    mesh.close()
+                    self._abandoned = mesh.tasks

@@ -1,5 +1,6 @@
 """Deadlines and silence: nothing waits for ever, and a time-out names who was missing."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from collective.protocol.call import CallView
@@ -9,6 +10,7 @@ from collective.protocol.messages import Answer, Question
 
 # A deadline is noticed at most this long after it has passed.
 TICK_SECONDS = 0.05
+# A node that asks gives up on the others when no answer has come for this long.
 _ANSWER_SECONDS = 0.4
 # A peer counts as silent only if it still is this much later. This process may itself have been
 # stopped, and not yet have read what came meanwhile.
@@ -16,13 +18,20 @@ _CONFIRM_SECONDS = 0.3
 
 
 class Deadlines:
-    """Finds out whom one group's overdue collective waits for, by asking every node."""
+    """Finds out whom one group's overdue collective waits for, by asking every node.
+
+    Questions and answers are news for the whole group. A node answers once for all who ask at the
+    same time, and does not ask while another's question about that call is open.
+    """
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._call: CallView | None = None
-        self._asked_at = 0.0
+        self._verdict_at = 0.0
         self._answers: dict[int, tuple[bool, str]] = {}
+        # These are the latest round that is known, and the calls that were in question in it.
+        self._round, self._answered = 0, set[int]()
+        self._open_call, self._open_until = -1, -math.inf
 
     def review(self, now: float, overdue: Sequence[CallView]) -> Question | Fault | None:
         """Return a question for all of the group's nodes, or the verdict, or None while it waits.
@@ -32,16 +41,34 @@ class Deadlines:
         """
         call, size = self._call, len(self._group.ranks)
         if call is not None and call in overdue:
-            complete = len(self._answers) == size or now >= self._asked_at + _ANSWER_SECONDS
+            complete = len(self._answers) == size or now >= self._verdict_at
             return self._verdict(call) if complete else None
         self._call = call = next(iter(overdue), None)
-        self._asked_at, self._answers = now, {}
-        return Question(self._group.id, call.id, call.name, call.sequence or 0) if call else None
+        if call is None or (call.id == self._open_call and now < self._open_until):
+            self._call = None
+            return None
+        self._verdict_at, self._answers = now + _ANSWER_SECONDS, {}
+        return Question(self._group.id, call.id, call.name, call.sequence or 0, self._round + 1)
 
-    def hear(self, answer: Answer) -> bool:
+    def asked(self, now: float, question: Question) -> bool:
+        """Any node has asked. Return whether this one is to answer."""
+        self._open_call, self._open_until = question.call, now + _ANSWER_SECONDS + 2 * TICK_SECONDS
+        if question.round > self._round:
+            self._round, self._answered = question.round, set()
+        if question.round < self._round:
+            return True
+        is_new = question.call not in self._answered
+        self._answered.add(question.call)
+        return is_new
+
+    def hear(self, now: float, answer: Answer) -> bool:
         """Return whether every rank has now been heard, so that `review` has a verdict."""
-        if self._call is not None and self._call.id == answer.call:
-            self._answers.update(answer.by_rank)
+        if answer.call == self._open_call:
+            self._open_until = now + _ANSWER_SECONDS + 2 * TICK_SECONDS
+        if self._call is None or self._call.id != answer.call:
+            return False
+        self._answers.update(answer.by_rank)
+        self._verdict_at = now + _ANSWER_SECONDS
         return len(self._answers) == len(self._group.ranks)
 
     def _verdict(self, call: CallView) -> Fault:

@@ -28,14 +28,17 @@ class Cause(IntEnum):
     UNFINISHED = auto()
     UNRECEIVED = auto()
     ENDED = auto()
+    UNREACHABLE = auto()
 
 
 _TIMEOUTS = Cause.ABSENT, Cause.UNFINISHED, Cause.UNRECEIVED
+_LOSSES = Cause.LOST, Cause.SILENT, Cause.MALFORMED, Cause.UNREACHABLE
 _REASONS = {
     Cause.RAISED: "raised {subject}",
     Cause.RAISED_MISMATCH: "raised {subject}",
     Cause.LOST: "({subject}) was lost: {how}",
     Cause.SILENT: "({subject}) went silent for {seconds:g} s: stopped, or cut off",
+    Cause.UNREACHABLE: "({subject}) could not be reached for {seconds:g} s: {how}",
     Cause.MALFORMED: "({subject}) sent a message that makes no sense",
     Cause.LEFT_WHILE_NEEDED: "{how} while {subject} needed it",
     Cause.LEFT_WITH_CALLS: "{how} with calls in flight",
@@ -75,6 +78,11 @@ class Fault(Message, frozen=True):
     def reason(self) -> str:
         """What the ranks did, or a whole clause if there are none."""
         return _REASONS[self.cause].format(subject=self.subject, how=self.how, seconds=self.seconds)
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether the ranks' nodes are gone, and not only at fault."""
+        return self.cause in _LOSSES
 
     def breaks(self, group: Group) -> bool:
         if self.group is not None:

@@ -1,7 +1,7 @@
 """Which groups a fault breaks, and how every node comes to name the same cause.
 
-A node passes a fault on before it acts on it. On each connection the first cause therefore travels
-ahead of its effects, such as a neighbour that gives up next.
+A node tells of a fault before it acts on it, and news keeps the order of cause and effect. So the
+first cause arrives everywhere ahead of its effects, such as a neighbour that gives up next.
 """
 
 from collections.abc import Collection
@@ -65,25 +65,10 @@ class Faults:
 
     def declare(self, fault: Fault) -> list[Effect]:
         """This node has found a fault. Even a lost node is told, since it may wake."""
-        return [Tell(self._concerned(fault), fault), *self._apply(fault)]
+        return [Tell(self._concerned(fault), fault), *self.hear(fault)]
 
-    def hear(self, node: int, fault: Fault) -> list[Effect]:
-        """Another node has told of a fault. It is passed on if it breaks a group here."""
-        others = set(self._concerned(fault)) - {node}
-        effects = self._apply(fault)
-        is_news = any(isinstance(effect, Break) for effect in effects)
-        return [Tell(others, fault), *effects] if is_news else effects
-
-    def close(self, rank: int) -> list[Effect]:
-        """A world rank has closed."""
-        self._closed.add(rank)
-        return self._review(self._world.node_of[rank]) if self._at_fault else []
-
-    def _concerned(self, fault: Fault) -> Collection[int]:
-        group = None if fault.group is None else self._healthy.get(fault.group)
-        return (group or self._world).peers
-
-    def _apply(self, fault: Fault) -> list[Effect]:
+    def hear(self, fault: Fault) -> list[Effect]:
+        """A node has told of a fault."""
         effects: list[Effect] = []
         if fault.group is None and not self._at_fault.issuperset(fault.ranks):
             self.history.append(fault)
@@ -95,6 +80,15 @@ class Faults:
             self.remove(group)
             effects.append(Break(group.id, fault))
         return effects
+
+    def close(self, rank: int) -> list[Effect]:
+        """A world rank has closed."""
+        self._closed.add(rank)
+        return self._review(self._world.node_of[rank]) if self._at_fault else []
+
+    def _concerned(self, fault: Fault) -> Collection[int]:
+        group = None if fault.group is None else self._healthy.get(fault.group)
+        return (group or self._world).peers
 
     def _review(self, node: int) -> list[Effect]:
         ranks = set(self._world.ranks_on(node))

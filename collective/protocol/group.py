@@ -41,11 +41,12 @@ class Group:
     def world(cls, formation: Formation, config: Config) -> "Group":
         """Return the group of all of an epoch's ranks."""
         members, epoch = formation.members, formation.epoch
-        hosts = [member.host for member in members]
+        firsts: dict[str, int] = {}
+        hosts = [firsts.setdefault(member.host, node) for node, member in enumerate(members)]
         node_of = tuple(node for node, member in enumerate(members) for _ in member.devices)
         devices = tuple(name for member in members for name in member.devices)
         setting = Setting(
-            Topology(node_of, tuple(hosts.index(hosts[node]) for node in node_of)),
+            Topology(node_of, tuple(hosts[node] for node in node_of)),
             config.local_strategy,
             config.global_strategy,
             config.reproducible,

@@ -1,7 +1,9 @@
 """The control messages between two nodes. msgspec validates each on arrival."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from collective.protocol.fault import Fault
 from collective.requests.point_to_point import Tag
@@ -47,12 +49,13 @@ class Offer(Message, frozen=True):
 
 
 class Question(Message, frozen=True):
-    """A collective is overdue. Which ranks have made it?"""
+    """A collective is overdue. Which ranks have made it? Nodes that ask at once share a `round`."""
 
     group: int
     call: int
     name: str | None
     sequence: int
+    round: int = 0
 
 
 class Answer(Message, frozen=True):
@@ -78,23 +81,68 @@ class Left(Message, frozen=True):
 
 
 class Bye(Message, frozen=True):
-    """The sender is about to end the connection, and that will be no fault."""
+    """As news, the origin has closed. On a connection, the end of that will be no fault."""
+
+
+class Passed(Message, frozen=True):
+    """The origin stays, and has heard the goodbye of the nodes that this is for. They may go."""
+
+
+# These go to many nodes, over the overlay.
+Announcement = Question | Answer | Left | Fault | Bye | Passed
+
+
+class Notice(Struct, array_like=True, frozen=True):
+    """An item's content, which a node decodes only the first time that it gets the item."""
+
+    content: Announcement
+
+
+class Item(Struct, array_like=True, frozen=True):
+    """The `serial`-th encoded `Notice` of the node `origin` in this epoch.
+
+    `among` has a bit set for each node that it is for, and `fenced` for each that is sent a fence.
+    """
+
+    origin: Annotated[int, Meta(ge=0)]
+    serial: int
+    among: bytes
+    fenced: bytes | None
+    notice: bytes
+
+
+class News(Message, frozen=True):
+    """Items to pass on. It is also a fence."""
+
+    items: tuple[Item, ...]
+    fence: int
+
+
+class Fence(Message, frozen=True):
+    """What the sender sent here before its item with this serial has now arrived."""
+
+    fence: int
 
 
 class Ping(Message, frozen=True):
-    """The sender wants to keep the connection for the next epoch, if it still works."""
+    """The sender wants to keep the connection for the epoch with this key, if it still works."""
+
+    key: str
 
 
 class Pong(Message, frozen=True):
     """The reply to a `Ping`."""
 
 
-GroupMessage = Descriptions | Offer | Question | Answer | Left
+# These go straight from one node to another.
+DirectMessage = Descriptions | Offer
+GroupMessage = DirectMessage | Question | Answer | Left
 PeerMessage = GroupMessage | Fault | Bye
+Content = DirectMessage | News | Fence | Bye | Ping | Pong
 
 
 class Packet(Message, frozen=True):
     """A message with its sender's epoch, since a connection outlives epochs."""
 
     epoch: int
-    content: PeerMessage | Ping | Pong
+    content: Content

@@ -1,138 +1,101 @@
-"""One attempt at a connection from this node to every other, keeping those that still answer.
+"""One epoch's connections: the overlay while it is formed, and then any other on demand.
 
-The two ends of a pair probe their old connection separately, and may judge it differently. Only the
-dialler's judgement makes a new one. The listener accepts that until the epoch is committed, even if
-it has already reported that it is ready, and records it before the dialler can learn that it
-succeeded. A commit needs the dialler's report, so it finds both ends with the same connection. If
-only the listener has lost the old one, nobody dials, and the listener reports a failure.
+While an epoch is formed, the two ends of a pair probe their old connection separately, and may
+judge it differently. Only the dialler's judgement makes a new one. The listener accepts that until
+the epoch is committed, even if it has already reported that it is ready, and records it before the
+dialler can learn that it succeeded. A commit needs the dialler's report, so it finds both ends with
+the same connection. If only the listener has lost the old one, nobody dials, and the listener
+reports a failure.
+
+On demand either end may dial, or both at once, and either may give up half-way. So after the
+handshake the higher node says that it is ready, and the lower chooses the first connection on which
+it hears that. Neither uses a connection that has not been chosen.
 """
 
 import asyncio
 import contextlib
-import logging
 import os
-import socket
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import NamedTuple
 
-from msgspec import Meta, Struct
-
-from collective.address import Address, as_ip, is_loopback
 from collective.config import Config
-from collective.errors import ConfigError
-from collective.transport import handshake, sharing, sockets
+from collective.transport import overlay, sockets
 from collective.transport.connection import Connection
-from collective.transport.handshake import Purpose
-from collective.transport.sockets import explain
+from collective.transport.connector import Connector, DialError, MeshSpec, Outcome
 from collective.transport.waiting import Tasks, patience
 
-log = logging.getLogger("collective.transport")
-
-# An address that does not answer gets only this long, where the node has another.
-_NEXT_ADDRESS_SECONDS = 1.0
 # After one connection fails, the others have this long to show whether they fail too.
 _GATHER_SECONDS = 0.25
-# A listener hangs up on a dialler that stalls. That is no fault of the path, so it dials again.
-_DIALS = 3
+_READY, _CHOSEN = b"r", b"c"
 
 
-class Endpoint(Struct, array_like=True, frozen=True):
-    """Where a node listens during one attempt. It has a `unix` name if it can share memory."""
+class Probe(NamedTuple):
+    """Asks whether the connection to the member with this id can be kept for the epoch `key`.
 
-    host: Annotated[str, Meta(max_length=255)]
-    addresses: Annotated[tuple[Address, ...], Meta(max_length=64)]
-    unix: Annotated[str, Meta(pattern=r"\Acollective-[0-9a-f]{32}\Z")] | None
+    The answer is True once the connection has answered a ping, and False if it ends first. If there
+    is none, the answer is False at once, except that a `patient` probe waits for one that the old
+    epoch may still be making. It may wait for ever, and may be cancelled.
+    """
 
-    def __post_init__(self) -> None:
-        for host, port in self.addresses:
-            if as_ip(host) is None or not host.isprintable() or not 0 < port < 65536:
-                raise ValueError("an address is not an IP address with a port")
-
-
-@dataclass(frozen=True)
-class MeshSpec:
-    """The nodes to connect, by node rank. `key` is unique to this run, epoch and attempt."""
-
+    member: int
     key: str
-    node_rank: int
-    endpoints: Sequence[Endpoint]
-    ids: Sequence[int]
-
-    def dials(self, a: int, b: int) -> bool:
-        """Say whether `a` dials `b`. The lower rank dials, unless only it can be reached."""
-        hidden_a, hidden_b = (
-            all(is_loopback(address.host) for address in self.endpoints[n].addresses)
-            for n in (a, b)
-        )
-        return a < b if hidden_a == hidden_b else hidden_a
-
-    def context(self, dialler: int, listener: int) -> bytes:
-        return f"{self.key} {dialler} {listener}".encode(errors="replace")
+    patient: bool
 
 
 class Mesh:
-    """Listens at `hosts` from the start, and owns its new connections until `take`.
+    """Listens from the start until it is closed, and owns each new connection until it is taken.
 
-    `arena` is shared with peers and never closed here. `probe` says whether the connection to the
-    node with an id can be kept. The mesh is `misconfigured` if transport="shm" was asked for and
-    could not be set up. Closing it cancels its `tasks`.
+    `on_demand` holds the ids of the members whose connections some call has needed. The next mesh
+    keeps those too. Closing the mesh cancels its `tasks`.
     """
+
+    _spec: MeshSpec
 
     def __init__(
         self,
         config: Config,
         host: str,
         hosts: Sequence[str],
-        tasks: Tasks,
         *,
         arena: int | None,
         compiled: bool,
-        probe: Callable[[int], Awaitable[bool]],
+        probe: Callable[[Probe], Awaitable[bool]],
     ) -> None:
-        self.misconfigured = self.closed = False
-        self.tasks = Tasks(tasks)
-        self._config = config
-        self._arena = arena
+        self.closed = False
+        self.tasks = Tasks()
+        self.on_demand: set[int] = set()
         self._probe = probe
-        self._connected: set[int] = set()
+        # These are the nodes that the formation connects, and those that it still waits for.
+        self._first: set[int] = set()
+        self._awaited: set[int] = set()
+        self._chosen: set[int] = set()
         self._connections: dict[int, Connection] = {}
+        self._receiver: Callable[[int, Connection], object] = self._keep
         self._failures: dict[int, str] = {}
-        self._specified = asyncio.Event()
         self._progress = asyncio.Event()
-        with contextlib.ExitStack() as undo:
-            try:
-                listeners = [undo.enter_context(sockets.listen(Address(h, 0))) for h in hosts]
-            except OSError as error:
-                raise ConfigError(f"cannot listen at {hosts[0]}: {explain(error)}.") from None
-            addresses = tuple(sockets.local_address(listener) for listener in listeners)
-            unix = None
-            if hosts and compiled and config.transport != "tcp":
-                name = f"collective-{os.urandom(16).hex()}"
-                try:
-                    listeners.append(sockets.listen(name))
-                    unix = name
-                except OSError as error:
-                    self._do_without_shared_memory("its peers", error)
-            undo.pop_all()
-        self.endpoint = Endpoint(host, addresses, unix)
-        self._acceptor = sockets.Acceptor(listeners, self._admit, self.tasks)
+        self.connector = Connector(
+            config, host, hosts, self.tasks, arena=arena, compiled=compiled, accepted=self._accepted
+        )
 
-    async def build(self, spec: MeshSpec, seconds: float) -> dict[int, str]:
-        """Keep or make a connection to each peer. Return why any failed, by the peer's id."""
-        self._spec = spec
-        self._specified.set()
-        peers = [n for n in range(len(spec.endpoints)) if n != spec.node_rank]
-        for peer in peers:
+    async def build(self, spec: MeshSpec, seconds: float, used: Collection[int]) -> dict[int, str]:
+        """Keep or make the overlay's connections, and keep those to the members that were `used`.
+
+        Returns why any failed, by the peer's id.
+        """
+        self._spec, self._first = spec, first_peers(spec)
+        self.connector.specify(spec)
+        self.on_demand.update(id for id in spec.ids if id in used)
+        self._awaited = self._first | {peer for peer, id in enumerate(spec.ids) if id in used}
+        for peer in sorted(self._awaited):
             self.tasks.spawn(self._connect(peer))
         try:
             async with patience(seconds):
-                while len(self._connected) < len(peers) and not self._failures:
+                while self._awaited and not self._failures:
                     await self._progress.wait()
                     self._progress.clear()
         except TimeoutError:
             silent = f"no connection was made within {seconds:g} s"
-            return {spec.ids[peer]: silent for peer in peers if peer not in self._connected}
+            return {spec.ids[peer]: silent for peer in sorted(self._awaited)}
         if self._failures:
             await asyncio.sleep(_GATHER_SECONDS)
         return dict(self._failures)
@@ -142,104 +105,110 @@ class Mesh:
         connections, self._connections = self._connections, {}
         return dict(sorted(connections.items()))
 
+    def serve(self, receiver: Callable[[int, Connection], object]) -> None:
+        """Hand every further connection to `receiver`, with its node rank."""
+        self._receiver = receiver
+        for peer, connection in self.take().items():
+            receiver(peer, connection)
+
+    async def dial(self, peer: int, seconds: float) -> None:
+        """Try once to connect to a node on demand, or raise DialError. Each step gets `seconds`."""
+        choosing = self._consider(peer, await self.connector.dial(peer, seconds))
+        # The choice goes on after a time-out, since the peer may yet make it.
+        with contextlib.suppress(TimeoutError):
+            async with patience(seconds):
+                await asyncio.wait([choosing])
+        if peer not in self._chosen:
+            raise DialError(Outcome.STALLED, "its process did not answer")
+
     def close(self) -> None:
         self.closed = True
-        self._acceptor.close()
+        self.connector.close()
         self.tasks.cancel()
         for connection in self.take().values():
             discard(connection)
 
-    def _add(self, peer: int, connection: Connection) -> None:
+    def _keep(self, peer: int, connection: Connection) -> None:
         # A peer dials again only when it has given up its earlier connection.
         if peer in self._connections:
             discard(self._connections[peer])
         self._connections[peer] = connection
-        self._connected.add(peer)
+        self._settle(peer)
+
+    def _settle(self, peer: int) -> None:
+        self._awaited.discard(peer)
         self._progress.set()
 
     async def _connect(self, peer: int) -> None:
-        if await self._probe(self._spec.ids[peer]):
-            self._connected.add(peer)
-            self._progress.set()
-        elif self._spec.dials(self._spec.node_rank, peer):
-            await self._dial(peer)
-
-    def _do_without_shared_memory(self, peer: str, error: OSError) -> None:
-        if self._config.transport == "shm":
-            self.misconfigured = True
-            raise ConfigError(
-                f'transport="shm" cannot share memory with {peer}: {explain(error)}'
-            ) from None
-        log.warning("using TCP, as memory cannot be shared with %s: %s", peer, explain(error))
-
-    async def _dial(self, peer: int) -> None:
-        theirs = self._spec.endpoints[peer]
-        reasons = []
-        near = theirs.host == self.endpoint.host and self._config.transport != "tcp"
-        try:
-            if near and self.endpoint.unix and theirs.unix:
-                try:
-                    return await self._dial_at(peer, theirs.unix)
-                except OSError as error:
-                    self._do_without_shared_memory(f"node {peer}", error)
-            elif near:
-                log.info("using TCP to node %d: one side lacks the C core or a Unix socket", peer)
-            for address in theirs.addresses:
-                try:
-                    return await self._dial_at(peer, address, hurry=address != theirs.addresses[-1])
-                except OSError as error:
-                    reasons.append(f"{address}: {explain(error)}")
-        except ConfigError as error:
-            reasons.append(str(error))
-        self._failures[self._spec.ids[peer]] = "; ".join(reasons)
-        self._progress.set()
-
-    async def _dial_at(self, peer: int, where: Address | str, hurry: bool = False) -> None:
-        rank, token = self._spec.node_rank, self._config.token
-        context = self._spec.context(rank, peer)
-        for dials_left in reversed(range(_DIALS)):
-            async with patience(_NEXT_ADDRESS_SECONDS if hurry else float("inf")):
-                sock = await sockets.dial(where)
+        spec, is_needed = self._spec, peer in self._first
+        dials = is_needed and _dials(spec, spec.node_rank, peer)
+        kept = await self._probe(Probe(spec.ids[peer], spec.key, is_needed and not dials))
+        if kept or not is_needed:
+            self._settle(peer)
+        elif dials:
             try:
-                with sockets.closed_on_failure(sock):
-                    await handshake.introduce(sock, Purpose.CONNECTION, token, context, rank)
-                    if sock.family != socket.AF_UNIX:
-                        return self._add(peer, _tcp_connection(sock))
-                    return self._add(peer, await sharing.offer(sock, self._arena))
-            except ConnectionError:
-                if not dials_left:
-                    raise
+                self._keep(peer, await self.connector.dial(peer))
+            except DialError as error:
+                self._failures[spec.ids[peer]] = str(error)
+                self._progress.set()
 
-    async def _context_for(self, peer: int) -> bytes:
-        await self._specified.wait()
-        return self._spec.context(peer, self._spec.node_rank)
+    def _accepted(self, peer: int, connection: Connection) -> None:
+        if peer not in self._first:
+            self._consider(peer, connection)
+        elif _dials(self._spec, peer, self._spec.node_rank):
+            self._receiver(peer, connection)
+        else:
+            discard(connection)
 
-    async def _admit(self, sock: socket.socket) -> None:
-        peer = await handshake.challenge(
-            sock, Purpose.CONNECTION, self._config.token, self._context_for
-        )
-        spec = self._spec
-        if peer >= len(spec.endpoints) or not spec.dials(peer, spec.node_rank):
-            raise handshake.HandshakeError(f"node {peer} is not one that dials this node")
-        if sock.family != socket.AF_UNIX:
-            return self._add(peer, _tcp_connection(sock))
-        try:
-            self._add(peer, await sharing.accept(sock, self._arena))
-        except OSError as error:
-            log.warning("memory cannot be shared with node %d: %s", peer, explain(error))
-            raise
+    def _consider(self, peer: int, connection: Connection) -> asyncio.Task[None]:
+        # A task that is cancelled before it starts runs no code, so a callback cleans up after it.
+        undo = contextlib.ExitStack()
+        undo.callback(discard, connection)
+        task = self.tasks.spawn(self._choose(peer, connection, undo))
+        task.add_done_callback(lambda _: undo.close())
+        return task
+
+    async def _choose(self, peer: int, connection: Connection, undo: contextlib.ExitStack) -> None:
+        sock, chooses = connection.socket, self._spec.node_rank < peer
+        with contextlib.suppress(OSError):
+            if not chooses:
+                await sockets.send(sock, _READY)
+            word = await sockets.receive(sock, 1)
+            if word != (_READY if chooses else _CHOSEN) or peer in self._chosen:
+                return
+            if chooses:
+                # A fresh socket has room for one byte, so no other choice can come in between.
+                await sockets.send(sock, _CHOSEN)
+            undo.pop_all()
+            self._chosen.add(peer)
+            self.on_demand.add(self._spec.ids[peer])
+            self._receiver(peer, connection)
+
+
+def first_peers(spec: MeshSpec) -> set[int]:
+    """Return the nodes to which a formation connects this one.
+
+    They are its neighbours, and the nodes of any pair in which only one could dial the other later.
+    """
+    own, peers = spec.endpoints[spec.node_rank], enumerate(spec.endpoints)
+    hidden = own.is_hidden
+    one_way = {peer for peer, its in peers if its.host != own.host and its.is_hidden != hidden}
+    return overlay.neighbours(spec.node_rank, len(spec.endpoints)) | one_way
 
 
 def discard(connection: Connection) -> None:
     connection.socket.close()
+    close_files(connection)
+
+
+def close_files(connection: Connection) -> None:
+    """Close the descriptors of the shared memory, which an executor needs only to map it."""
     for fd in (connection.rings, connection.arena):
         if fd is not None:
             os.close(fd)
 
 
-def _tcp_connection(sock: socket.socket) -> Connection:
-    """Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed."""
-    with contextlib.suppress(OSError, AttributeError):
-        if sock.getsockname()[0] == sock.getpeername()[0]:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-    return Connection(sock)
+def _dials(spec: MeshSpec, a: int, b: int) -> bool:
+    """Say whether `a` dials `b` in a formation: the lower does, unless only it can be reached."""
+    hidden_a, hidden_b = spec.endpoints[a].is_hidden, spec.endpoints[b].is_hidden
+    return a < b if hidden_a == hidden_b else hidden_a

@@ -6,7 +6,7 @@ import pytest
 
 from collective import CollectiveTimeoutError
 from collective.protocol.fault import Cause, Fault
-from collective.protocol.messages import Packet
+from collective.protocol.messages import Item, News, Notice, Packet
 from collective.transport.codec import encode
 from tests.inside import actor, on_loop
 from tests.jobs import each
@@ -25,7 +25,7 @@ def start(job, count):
 
 
 def table(client):
-    return actor(client, "node")._peers
+    return actor(client, "node")._network.peers
 
 
 def connections(client):
@@ -45,6 +45,12 @@ def post(client, node, data):
     """Put these bytes on the connection to that node, as a control message."""
     executor, (slot, _) = actor(client, "node")._executor, connections(client)[node]
     on_loop(client, lambda: executor.post(slot, data))
+
+
+def news(client, epoch, fault):
+    """A packet in which this client's node tells of a fault, as its first news of that epoch."""
+    item = Item(client.node_rank, 1, b"\xff", None, encode(Notice(fault)))
+    return encode(Packet(epoch, News((item,), 0)))
 
 
 def working(clients, size=50_000):
@@ -81,7 +87,7 @@ def break_during_transfer(sender, receiver, out):
     works = [receiver.recv(0, out=out), sender.send(np.ones_like(out), 1)]
     eventually(out[:1].any)
     for client in sender, receiver:
-        post(client, 1 - client.rank, encode(Packet(client.epoch, fault)))
+        post(client, 1 - client.rank, news(client, client.epoch, fault))
     received, _ = map(outcome, works)
     return received
 
@@ -146,19 +152,26 @@ def test_a_message_that_was_not_received_in_its_epoch_is_not_received_in_the_nex
 
 def test_a_fault_of_an_old_epoch_that_arrives_late_breaks_nothing(job):
     clients = reform(start(job, 2))
-    post(clients[0], 1, encode(Packet(0, Fault(Cause.RAISED, (0,), "OSError"))))
+    post(clients[0], 1, news(clients[0], 0, Fault(Cause.RAISED, (0,), "OSError")))
     working(working(clients))
 
 
 def test_a_fault_of_the_next_epoch_is_held_until_that_begins(job):
     clients = start(job, 2)
-    post(clients[0], 1, encode(Packet(1, Fault(Cause.RAISED, (0,), "EarlyError"))))
+    post(clients[0], 1, news(clients[0], 1, Fault(Cause.RAISED, (0,), "EarlyError")))
     clients = reform(working(clients))
     assert blamed([outcome(clients[1].recv())], text="EarlyError") == [(0,)]
 
 
 @pytest.mark.parametrize(
-    "data", [b"\xc1", encode(Packet(0, ["Left", "x"]))], ids=["bytes", "types"]
+    "data",
+    [
+        b"\xc1",
+        encode(Packet(0, ["Left", "x"])),
+        encode(Packet(0, News((Item(2, 1, b"\xff", None, b"\xc1"),), 0))),
+        encode(Packet(0, News((Item(3, 1, b"\xff", None, b""),), 0))),
+    ],
+    ids=["bytes", "types", "notice", "origin"],
 )
 def test_a_peer_that_sends_a_malformed_control_message_is_named_by_every_node(job, data):
     clients = start(job, 3)

@@ -19,7 +19,7 @@ from collective.cluster.orchestrator.messages import (
 )
 from collective.cluster.orchestrator.store import Answers
 from collective.errors import UsageError
-from collective.transport.mesh import Endpoint
+from collective.transport.connector import Endpoint
 
 PATIENCE = 3.0
 

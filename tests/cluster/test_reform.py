@@ -120,10 +120,10 @@ async def test_a_failure_during_reform_leads_to_an_epoch_without_the_culprit(mon
     nodes = await start(3, transport="tcp")
     original = mesh.Mesh.build
 
-    async def build(self, spec, seconds):
+    async def build(self, spec, *more):
         if self is nodes[2]._mesh:
-            nodes[2].crash() if fault == "crashes" else self._acceptor.close()
-        return await original(self, spec, seconds)
+            nodes[2].crash() if fault == "crashes" else self.connector.close()
+        return await original(self, spec, *more)
 
     monkeypatch.setattr(mesh.Mesh, "build", build)
     outcomes = await asyncio.gather(*(node.reform() for node in nodes), return_exceptions=True)

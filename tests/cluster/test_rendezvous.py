@@ -21,7 +21,7 @@ from collective.errors import (
     ConfigError,
     PeerLostError,
 )
-from collective.transport import channel, handshake, hosts, mesh, sharing, sockets
+from collective.transport import channel, connector, handshake, hosts, mesh, sharing, sockets
 from collective.transport.connection import RINGS_FILE_BYTES
 from collective.transport.waiting import Tasks
 from tests.meeting import (
@@ -251,7 +251,9 @@ async def test_strangers_at_every_port_are_dropped_and_all_ports_are_on_loopback
         await asyncio.gather(*map(dropped, strangers))
         await asyncio.gather(entry, second.enter())
     await check_mesh(first, second)
-    assert listening() - before == {parse_address(address)}
+    own = {node.formation.mesh.connector.endpoint.addresses[0] for node in (first, second)}
+    assert listening() - before == {parse_address(address), *own}
+    assert {port.host for port in own} == {"127.0.0.1"}
 
 
 @on_uvloop
@@ -290,16 +292,16 @@ async def test_a_malformed_message_costs_only_its_own_connection(data):
 @on_uvloop
 async def test_a_connection_reaches_only_the_expected_node(monkeypatch):
     """Node 2 advertises node 1's port first, as hosts with the same private address do."""
-    made, original = [], mesh.Mesh.__init__
+    made, original = [], connector.Connector.__init__
 
     def advertise(self, config, *args, **kwargs):
         original(self, config, *args, **kwargs)
         made.append(self.endpoint)
         if config.node_rank == 2:
             addresses = made[1].addresses + self.endpoint.addresses
-            self.endpoint = mesh.Endpoint(self.endpoint.host, addresses, None)
+            self.endpoint = connector.Endpoint(self.endpoint.host, addresses, None)
 
-    monkeypatch.setattr(mesh.Mesh, "__init__", advertise)
+    monkeypatch.setattr(connector.Connector, "__init__", advertise)
     options = {"address": free_address(), "num_nodes": 3, "transport": "tcp"}
     nodes = [Node(node_rank=rank, **options) for rank in range(3)]
     async with background(asyncio.gather(nodes[0].enter(), nodes[1].enter())) as entries:
@@ -314,10 +316,10 @@ async def test_a_crash_while_the_first_connections_are_made_is_named(monkeypatch
     address, original = free_address(), mesh.Mesh.build
     nodes = [Node(address=address, num_nodes=3, node_rank=rank) for rank in range(3)]
 
-    async def build(self, spec, seconds):
+    async def build(self, spec, *more):
         if spec.node_rank == culprit:
             return nodes[culprit].crash() or await asyncio.Event().wait()
-        return await original(self, spec, seconds)
+        return await original(self, spec, *more)
 
     monkeypatch.setattr(mesh.Mesh, "build", build)
     errors = await asyncio.gather(*(node.enter() for node in nodes), return_exceptions=True)

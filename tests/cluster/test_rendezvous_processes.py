@@ -74,13 +74,13 @@ async def test_survivors_go_on_without_a_stopped_node_0():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tcp", "shm"])
-def test_32_processes_form_a_full_mesh(transport):
+def test_32_processes_connect_to_their_neighbours(transport):
     options = {"address": free_address(), "num_nodes": 32, "transport": transport}
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(node_process(**options)) for _ in range(32)]
         reports = [json.loads(child.stdout.readline()) for child in children]
     assert sorted(rank for rank, _, _ in reports) == list(range(32))
-    assert {len(ends) for _, ends, _ in reports} == {31}
+    assert {len(ends) for _, ends, _ in reports} == {9}
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from collective.ops.barrier import Barrier
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
 from collective.protocol.group import Group
-from collective.protocol.messages import Packet
+from collective.protocol.messages import Announcement, Notice, Packet
 from collective.requests.request import Description, RankContext, Request
 from collective.transport.codec import decode, encode
 
@@ -63,9 +63,16 @@ def all_reduce(group, rank, x, op="sum", weight=None, **fields):
     return make(AllReduce, group, rank, x, op, weight, None, None, **fields)
 
 
+def wrapped(message, like=None):
+    """The message, which may be a spoilt copy of `like`, in what carries that between nodes."""
+    is_news = isinstance(message if like is None else like, Announcement)
+    return Notice(message) if is_news else Packet(EPOCH, message)
+
+
 def carried(message):
     """The message as its receiver gets it."""
-    return decode(encode(Packet(EPOCH, message)), Packet).content
+    whole = wrapped(message)
+    return decode(encode(whole), type(whole)).content
 
 
 class Network:
@@ -79,7 +86,7 @@ class Network:
         self._channels[channel].append((event, arguments))
 
     def run(self):
-        for _ in range(10_000):
+        for _ in range(100_000):
             if not (busy := [events for events in self._channels.values() if events]):
                 return
             event, arguments = self._random.choice(busy).popleft()

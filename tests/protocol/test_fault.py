@@ -13,6 +13,7 @@ ERRORS = {
     Cause.RAISED_MISMATCH: (PeerLostError, "rank 1 raised SUBJECT"),
     Cause.LOST: (PeerLostError, "rank 1 (SUBJECT) was lost: HOW"),
     Cause.SILENT: (PeerLostError, "rank 1 (SUBJECT) went silent for 3 s: stopped, or cut off"),
+    Cause.UNREACHABLE: (PeerLostError, "rank 1 (SUBJECT) could not be reached for 3 s: HOW"),
     Cause.MALFORMED: (PeerLostError, "rank 1 (SUBJECT) sent a message that makes no sense"),
     Cause.LEFT_WHILE_NEEDED: (PeerLostError, "rank 1 HOW while SUBJECT needed it"),
     Cause.LEFT_WITH_CALLS: (PeerLostError, "rank 1 HOW with calls in flight"),

@@ -15,7 +15,7 @@ def formed(node=0, *, epoch=3, key="run", compiled=True, **options):
         Member(11, "b", "b", 2, ("cuda:0",), compiled),
         Member(12, "a", "a", 3, ("cpu",), True),
     )
-    return Group.world(Formation(epoch, members, node, {}, key), Config(**options))
+    return Group.world(Formation(epoch, members, node, {}, key, None), Config(**options))
 
 
 def test_the_world_numbers_its_ranks_by_node_and_then_by_device():

@@ -12,7 +12,7 @@ from collective.protocol import messages as m
 from collective.protocol.fault import Cause, Fault
 from collective.transport.codec import ProtocolError, decode, encode
 from collective.values.tree import ARRAY, Layout, TreeSpec
-from tests.protocol.kit import Call, all_reduce, carried, world
+from tests.protocol.kit import Call, all_reduce, carried, world, wrapped
 
 # Users' names, tags and exceptions can hold any text, even a lone surrogate.
 TEXT = "naïve \ud800"
@@ -27,29 +27,36 @@ MESSAGES = [
     m.Left(1, 2, m.Leaving.REFORMING, ((None, 3), (TEXT, 1)), (6, 8)),
     Fault(Cause.ABSENT, (1, 2), TEXT, "how", 0.5, 7, ((1, "sleeps"),)),
     m.Bye(),
-    m.Ping(),
+    m.Passed(),
+    m.News((m.Item(1, 2, b"\5", None, b"notice"), m.Item(0, 1, b"\2", b"\0", b"")), 3),
+    m.Fence(3),
+    m.Ping("key"),
     m.Pong(),
 ]
 each_message = pytest.mark.parametrize("message", MESSAGES, ids=lambda each: type(each).__name__)
 
 
-def refused(data):
+def refused(data, kind=m.Packet):
     try:
-        decode(data, m.Packet)
+        decode(data, kind)
     except ProtocolError:
         return True
     return False
 
 
+def is_refused(content, like=None):
+    whole = wrapped(content, like)
+    return refused(encode(whole), type(whole))
+
+
 def test_every_kind_of_message_has_a_sample_here():
-    assert set(map(type, MESSAGES)) == set(get_args(m.Packet.__annotations__["content"]))
+    assert set(map(type, MESSAGES)) == {*get_args(m.Content), *get_args(m.Announcement)}
 
 
 @each_message
 def test_a_message_survives_the_codec(message):
-    packet = m.Packet(300, message)
     # Unlike equality, the text also tells an enum from its value and a named tuple from a tuple.
-    assert repr(decode(encode(packet), m.Packet)) == repr(packet)
+    assert repr(carried(message)) == repr(message)
 
 
 @pytest.mark.parametrize("tag", [7, "7", -(2**63)])
@@ -60,23 +67,23 @@ def test_a_tag_keeps_its_type(tag):
 @each_message
 def test_a_field_of_the_wrong_type_is_refused(message):
     for name in message.__struct_fields__:
-        assert refused(encode(m.Packet(0, replace(message, **{name: b"bytes"})))), name
+        assert is_refused(replace(message, **{name: b"bytes"})), name
 
 
 @each_message
 def test_a_message_that_lacks_a_required_field_is_refused(message):
-    whole = msgspec.to_builtins(message)
+    whole = msgspec.to_builtins(message, builtin_types=(bytes,))
     required = sum(field.required for field in msgspec.structs.fields(message))
-    assert not refused(encode(m.Packet(0, whole[: 1 + required])))
+    assert not is_refused(whole[: 1 + required], message)
     for length in range(1 + required):
-        assert refused(encode(m.Packet(0, whole[:length]))), length
+        assert is_refused(whole[:length], message), length
 
 
 @each_message
 def test_a_message_that_is_cut_short_or_runs_on_is_refused(message):
-    data = encode(m.Packet(0, message))
-    assert all(refused(data[:length]) for length in range(len(data)))
-    assert refused(data + b"\0")
+    data = encode(whole := wrapped(message))
+    assert all(refused(data[:length], type(whole)) for length in range(len(data)))
+    assert refused(data + b"\0", type(whole))
 
 
 MALFORMED = {
@@ -89,6 +96,7 @@ MALFORMED = {
     "a rank that is text": m.Answer(1, 2, {"0": (True, "")}),
     "a rank that is a truth value": Fault(Cause.LOST, (True,)),
     "a description of no call": m.Descriptions(1, 2, 0, 0, (((), {0: None}),)),
+    "news from before node 0": m.News((m.Item(-1, 1, b"", None, b""),), 0),
     "a negative size": replace(OFFER, layout=Layout(ARRAY, ((0, (-1,)),))),
     "an unknown format": replace(OFFER, layout=Layout(ARRAY, ((999, (1,)),))),
     "an unknown kind of array": replace(OFFER, tree_spec=TreeSpec((99,))),
@@ -97,7 +105,7 @@ MALFORMED = {
 
 @pytest.mark.parametrize("flaw", MALFORMED)
 def test_malformed_content_is_refused(flaw):
-    assert refused(encode(m.Packet(0, MALFORMED[flaw])))
+    assert is_refused(MALFORMED[flaw])
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from collective.cluster.orchestrator import messages
 from collective.transport import channel, handshake, sharing, sockets
 from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.connection import RINGS_FILE_BYTES
+from collective.transport.connector import Endpoint
 from collective.transport.handshake import Purpose, challenge, introduce
-from collective.transport.mesh import Endpoint
 from tests.meeting import on_uvloop
 
 fuzz = settings(derandomize=True, max_examples=100, deadline=None, database=None)

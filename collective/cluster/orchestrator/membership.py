@@ -17,6 +17,7 @@ from collective.cluster.orchestrator import admission, messages
 from collective.cluster.orchestrator.conflicts import largest_peaceful_set
 from collective.cluster.orchestrator.messages import Absent, Ask, Cause, Delay, Profile
 from collective.errors import name_all
+from collective.transport import overlay
 
 # A suspected member, or a recalled joiner, has this many seconds to ask.
 GRACE = 1.0
@@ -154,7 +155,7 @@ class Membership:
         if not self.members:
             why = next(iter(peers.values()), "no reason was given")
             cause = Cause.CONFIG if misconfigured else Cause.LOST
-            if 0 < len(peers) < max(2, len(self.proposal.asks) - 1):
+            if 0 < len(peers) < max(2, len(overlay.neighbours(0, len(self.proposal.asks)))):
                 what = f"could not be reached by {self._name(node)}: {why}"
                 return self._fail_start(list(peers), what, cause)
             return self._fail_start([node], f"could reach no other node: {why}", cause)

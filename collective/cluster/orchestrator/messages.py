@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, structs
 from collective.config import MAX_DEVICES, MAX_NODES
 from collective.errors import printable
 from collective.transport.codec import Message
-from collective.transport.mesh import Endpoint
+from collective.transport.connector import Endpoint
 
 AgreedOption = Literal["transport", "local_strategy", "global_strategy", "reproducible"]
 AGREED_OPTIONS = get_args(AgreedOption)
@@ -67,7 +67,7 @@ class Ask(_Ticketed, frozen=True):
 
 
 class Ready(_Ticketed, frozen=True):
-    """The node is connected to every other node of the proposal."""
+    """The node is connected to its neighbours in the proposal."""
 
 
 class Failed(_Ticketed, frozen=True):
@@ -219,7 +219,7 @@ class Roster(Message, frozen=True):
 
 
 class Propose(_Ticketed, frozen=True):
-    """Connect to the other nodes of the attached `Roster`, which is encoded once for them all."""
+    """Connect to the neighbours in the attached `Roster`, which is encoded once for them all."""
 
     node_rank: NodeRank
 
