@@ -2,12 +2,15 @@
 
 import contextlib
 
+import pytest
+
 from collective import PeerLostError
 from tests.network import network
 from tests.processes import Job, blamed, orchestrator
 
 ADDRESS = "10.9.0.1:29400"
 RANKS = "answer = client.all_gather(client.rank, ragged=True).wait()"
+BARRIER = "client.barrier().wait(); answer = client.rank"
 GO_ON = f"client = client.reform().wait(); {RANKS}"
 
 
@@ -19,7 +22,7 @@ def job_on_hosts(count, *, served):
             job.enter_context(orchestrator(ADDRESS, hosts.pop(0).prefix, token="t"))
         job.options |= {"num_nodes": count, "transport": "auto"}
         nodes = [job.away(host.prefix, node_rank=rank) for rank, host in enumerate(hosts)]
-        assert everywhere(nodes, RANKS) == [list(range(count))] * count
+        assert everywhere(nodes, BARRIER) == list(range(count))
         yield hosts, nodes
 
 
@@ -53,3 +56,39 @@ def test_of_two_nodes_that_reach_all_but_each_other_one_is_evicted():
         (evicted,) = [answer for answer in answers if isinstance(answer, PeerLostError)]
         assert "evicted" in str(evicted)
         assert answers[0] == [0, 1] and answers.count([0, 1]) == 2
+
+
+@pytest.mark.slow
+def test_two_nodes_with_no_connection_find_their_link_cut_when_they_need_it():
+    with job_on_hosts(6, served=True) as (hosts, nodes):
+        for host in hosts[1], hosts[4]:
+            host.isolate()
+        assert everywhere(nodes, BARRIER) == list(range(6))
+        nodes[1].do("client.send(1, 4)")
+        errors = everywhere(nodes, "client.recv().wait()")
+        assert blamed(errors, text="could not be reached for 1 s: 10.9.0.6:") == [(4,)] * 6
+        answers = everywhere(nodes, GO_ON)
+        assert "evicted" in str(answers.pop(4)) and answers == [[0, 1, 2, 3, 4]] * 5
+
+
+@pytest.mark.slow
+def test_a_node_that_is_cut_off_misses_even_those_that_it_had_no_connection_to():
+    with job_on_hosts(6, served=False) as (hosts, nodes):
+        everywhere(nodes, "pair = client.split(client.rank % 3).wait()")
+        hosts[3].move("island")
+        errors = everywhere([nodes[0], nodes[3]], "pair.recv().wait()")
+        assert blamed(errors[:1], text="silent") == [(1,)]
+        assert blamed(errors[1:], text="could not be reached") == [(0,)]
+        assert everywhere(nodes[1:3] + nodes[4:], "answer = pair.all_reduce(1).wait()") == [2] * 4
+        answers = everywhere(nodes, GO_ON)
+        assert "lost the orchestrator" in str(answers.pop(3)) and answers == [[0, 1, 2, 3, 4]] * 5
+
+
+@pytest.mark.slow
+def test_of_a_split_overlay_the_larger_side_goes_on_if_both_reach_the_orchestrator():
+    with job_on_hosts(8, served=True) as (hosts, nodes):
+        for host in hosts[:3]:
+            host.run("; ".join(f"ip route add blackhole {far.address}" for far in hosts[3:]))
+        assert all(blamed(everywhere(nodes, "client.recv().wait()"), text="silent"))
+        answers = everywhere(nodes, GO_ON)
+        assert blamed(answers[:3], text="evicted") and answers[3:] == [[0, 1, 2, 3, 4]] * 5

@@ -21,17 +21,18 @@ FAULTS = {"kill": 8, "stop": 3, "pause": 2, "two kills": 3, "Ctrl-C": 3}  # and 
 
 
 class Chaos(contextlib.ExitStack):
-    """One job, of three or four nodes before each fault, with one or two ranks each."""
+    """One job, of `size` nodes or one more before each fault, with one or two ranks each."""
 
-    def __init__(self, options, figures, seed):
+    def __init__(self, options, figures, seed, size):
         super().__init__()
+        self.size = size
         self.random, self.options, self.figures = random.Random(seed), options, figures
         self.nodes = {}  # the processes that should be working, and their numbers of ranks
         self.events, self.log = queue.Queue(), []  # the log begins at the latest fault
 
     def start(self):
-        for _ in range(3):
-            self.add(num_nodes=3)
+        for _ in range(self.size):
+            self.add(num_nodes=self.size)
         self.await_recovery(0)
 
     def add(self, **options):
@@ -124,7 +125,7 @@ class Chaos(contextlib.ExitStack):
     def run(self, count):
         faults = self.random.choices(list(FAULTS), list(FAULTS.values()), k=count)
         for fault in faults:
-            wanted = self.random.choice([3, 4])
+            wanted = self.random.choice([self.size, self.size + 1])
             if len(self.nodes) < wanted:
                 self.join(wanted - len(self.nodes))
             self.inflict(fault)
@@ -135,6 +136,9 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="how many, not counting joins")
     parser.add_argument("--seed", type=int, default=0, help="of the first job; even ones use TCP")
+    parser.add_argument(
+        "--nodes", type=int, default=3, help="at least; from 6, some are dialled late"
+    )
     arguments = parser.parse_args()
     figures, done, seed = defaultdict(list), Counter(), arguments.seed
     per_job = min(FAULTS_PER_JOB, -(-arguments.faults // 2))
@@ -143,7 +147,7 @@ def main():
             transport = ["tcp", "shm"][seed % 2]
             options = {"address": address, "job": f"seed-{seed}", "transport": transport}
             options |= {"peer_timeout": PEER_TIMEOUT, "environ": False}
-            with Chaos(options, figures, seed) as chaos:
+            with Chaos(options, figures, seed, arguments.nodes) as chaos:
                 chaos.start()
                 done.update(chaos.run(min(left, per_job)))
             print(f"seed {seed}, {transport}: {done.total()} faults so far", flush=True)

@@ -33,14 +33,15 @@ def take_step(client, step, shared):
         return RAMP[:n] + (step % 1000 + 3 * rank)
 
     everybody, root = np.stack([own(r) for r in range(size)]), step % size
+    hop = 1 + step % max(size - 1, 1)
     shared[:n] = own(rank)
     checks = [
         (client.all_reduce(shared[:n], out=shared[:n]), everybody.sum(0)),
         (client.all_reduce(own(rank), "max", name="aside"), own(size - 1)),
         (client.broadcast(own(rank) if rank == root else None, root=root), own(root)),
         (client.all_gather(own(rank)[:100]), everybody[:, :100]),
-        (client.recv((rank - 1) % size, tag=step), own((rank - 1) % size)),
-        (client.send(own(rank), (rank + 1) % size, tag=step), None),
+        (client.recv((rank - hop) % size, tag=step), own((rank - hop) % size)),
+        (client.send(own(rank), (rank + hop) % size, tag=step), None),
     ]
     failures = []
     for work, wanted in checks:
