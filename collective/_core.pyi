@@ -10,15 +10,73 @@ class Engine:
     def __init__(self, arena: Any, /) -> None: ...
     def plan(self, words: bytes, /) -> Plan: ...
     def latch(self) -> Latch: ...
+    def meeting(self, local_ranks: int, ranks: int, /) -> Meeting: ...
+    def matcher(
+        self,
+        epoch: int,
+        group: int,
+        rank: int,
+        slots: list[int],
+        first_transfer: int,
+        credit: int,
+        eager_bytes: int,
+        segment: int,
+        window: int,
+        /,
+    ) -> Matcher:
+        """Return a closed matcher. `slots` has each rank's."""
+
     def connect(self, slot: int, socket: int, rings: int, arena: int, lower: bool, /) -> None: ...
-    def post(self, slot: int, message: bytes, /) -> None: ...
+    def post(self, slot: int, header: bytes, payload: bytes, /) -> None: ...
     def command(self, kind: int, /, *fields: float) -> None:
         """The fields are those of `Command` in `core/engine.h`, in its table's order, or 0."""
 
     def last_heard(self, slot: int, /) -> float: ...
     def stop(self) -> None: ...
     def fileno(self) -> int: ...
-    def events(self) -> list[tuple[int, int, int, int, int, bytes]]: ...
+    def events(self) -> list[tuple[int, int, int, int, int, tuple[bytes, bytes]]]: ...
+
+class Meeting:
+    """Every collective of a node's ranks in a group either joins here, or is declined."""
+
+    def join(self, call: Any, plan: Plan, index: int, buffers: list[list[Any]], /) -> bool:
+        """Give the call its ticket and make it LAUNCHED, or else return False."""
+
+    def decline(self, call: int, /) -> None:
+        """A rank takes this call to the coordinator, so the others' are RETURNED."""
+
+    def close(self) -> None:
+        """Return all calls that lack a rank, and take no more."""
+
+class Matcher:
+    """Each method returns False once the engine has stopped."""
+
+    def open(self, returned: int, /) -> bool:
+        """Open it, unless it has returned more than this many things by then."""
+
+    def close(self) -> bool: ...
+    def relay(self, key: int, /) -> bool:
+        """Close it, and then have the listener hear `Relayed`."""
+
+class Submitter:
+    def __init__(
+        self,
+        queue: Any,
+        recipes: dict[bytes, Any],
+        meeting: Meeting,
+        matcher: Matcher | None,
+        index: int,
+        note_bytes: int,
+        /,
+    ) -> None: ...
+    def submit(self, kind: type, args: tuple[Any, ...], /, *options: Any) -> Any:
+        """Do what `CallQueue.submit` does."""
+
+    def keys(self, kind: type, args: tuple[Any, ...], /) -> tuple[bytes | None, bytes | None]:
+        """Return the keys of the recipes for exactly such a call, and for its size class."""
+
+def configure(hooks: dict[str, Any], /) -> None:
+    """Give the core the classes and functions that `core/py.h` lists as its hooks."""
 
 def address(array: Any, /) -> int:
     """Return where an array's first element lies."""

@@ -19,10 +19,6 @@ def flat(array: Any, *, written: bool) -> Bytes:
     return view
 
 
-def apart_or_same(a: Bytes, b: Bytes) -> bool:
-    return not np.may_share_memory(a, b) or (a.ctypes.data == b.ctypes.data and a.size == b.size)
-
-
 class Buffer:
     """The concatenation of some pieces, which it borrows."""
 

@@ -61,6 +61,7 @@ class Client:
         group = queue.group
         hosts = group.setting.topology.host_of
         self._system, self._queue = system, queue
+        self._submit = (queue.submitter or queue).submit
         self._questions = itertools.count()
         self.rank: int = queue.rank
         self.world_size: int = len(group.ranks)
@@ -117,7 +118,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(AllReduce, (x, op, weight, compress, out), name, timeout)
+        return self._submit(AllReduce, (x, op, weight, compress, out), name, timeout)
 
     def reduce(
         self,
@@ -148,7 +149,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(Reduce, (x, op, root, out), name, timeout)
+        return self._submit(Reduce, (x, op, root, out), name, timeout)
 
     def scan(
         self,
@@ -177,7 +178,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(Scan, (x, op, exclusive, out), name, timeout)
+        return self._submit(Scan, (x, op, exclusive, out), name, timeout)
 
     def broadcast(
         self,
@@ -206,7 +207,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(Broadcast, (x, root, out), name, timeout)
+        return self._submit(Broadcast, (x, root, out), name, timeout)
 
     def all_gather(
         self,
@@ -233,7 +234,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(AllGather, (x, ragged, out), name, timeout)
+        return self._submit(AllGather, (x, ragged, out), name, timeout)
 
     def gather(
         self,
@@ -262,7 +263,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(Gather, (x, root, ragged, out), name, timeout)
+        return self._submit(Gather, (x, root, ragged, out), name, timeout)
 
     def scatter(
         self,
@@ -290,7 +291,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(Scatter, (parts, root, out), name, timeout)
+        return self._submit(Scatter, (parts, root, out), name, timeout)
 
     def reduce_scatter(
         self,
@@ -317,7 +318,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(ReduceScatter, (x, op, out), name, timeout)
+        return self._submit(ReduceScatter, (x, op, out), name, timeout)
 
     def all_to_all(
         self, parts: V, *, out: V | None = None, name: str | None = None, timeout: Timeout = None
@@ -338,7 +339,7 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(AllToAll, (parts, out), name, timeout)
+        return self._submit(AllToAll, (parts, out), name, timeout)
 
     def barrier(self, *, name: str | None = None, timeout: Timeout = None) -> Work[None]:
         """Wait until every rank has called it.
@@ -354,7 +355,7 @@ class Client:
 
         Cancelling an await does not take this rank's arrival back.
         """
-        return self._queue.submit(Barrier, (), name, timeout)
+        return self._submit(Barrier, (), name, timeout)
 
     def split(
         self,
@@ -379,7 +380,7 @@ class Client:
 
         After a cancelled await the groups are still made, and the `Work` still holds the client.
         """
-        return self._queue.submit(Split, (color, key), name, timeout)
+        return self._submit(Split, (color, key), name, timeout)
 
     def send(self, x: object, dst: int, *, tag: Tag = 0, timeout: Timeout = None) -> Work[None]:
         """Send `x` to one rank. It is done once `x` has left, and may be changed.
@@ -398,10 +399,15 @@ class Client:
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
-        return self._queue.submit(Send, (x, dst, tag), None, timeout, Call)
+        return self._submit(Send, (x, dst, tag), None, timeout, Call)
 
     def recv(
-        self, src: int | None = None, *, tag: Tag = 0, out: V | None = None, timeout: Timeout = None
+        self,
+        src: int | None = None,
+        *,
+        tag: Tag | None = 0,
+        out: V | None = None,
+        timeout: Timeout = None,
     ) -> Work[V]:
         """Receive the next message with this tag.
 
@@ -410,7 +416,7 @@ class Client:
 
         Args:
             src: The sender, or None for whoever's message came first.
-            tag: The tag that it was sent with.
+            tag: The tag that it was sent with, or None for any. `work.tag` then says which.
             out: Where to put the message.
             timeout: The seconds to wait for a message.
 
@@ -422,7 +428,7 @@ class Client:
         may go on filling `out`, and the message keeps its place for whoever asks first: this
         `Work`, awaited again, or another `recv`.
         """
-        return self._queue.submit(Recv, (src, tag, out), None, timeout, Receive, "recv")
+        return self._submit(Recv, (src, tag, out), None, timeout, Receive, "recv")
 
     def joiners(self, *, timeout: Timeout = None) -> Work[int]:
         """Count the nodes that wait to join. The k-th call gets the same answer on every rank.

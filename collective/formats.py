@@ -65,6 +65,12 @@ def format_of(dtype: np.dtype[Any]) -> Format:
     return NAMES[dtype.name]
 
 
+@functools.lru_cache(maxsize=256)
+def native_format(dtype: np.dtype[Any]) -> int:
+    """Return the code of a dtype's format if it travels as it is, and else -1."""
+    return int(NAMES.get(dtype.name, -1)) if dtype.isnative else -1
+
+
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__name__ == "bfloat16"
 

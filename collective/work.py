@@ -31,11 +31,13 @@ class Work(Coroutine[Any, Any, T]):
 
     Attributes:
         source: The rank that sent the message of a finished `recv`.
+        tag: The tag that it was sent with.
     """
 
     __slots__ = ("__weakref__", "_done", "_error", "_listeners", "_value")
 
     source: int | None = None
+    tag: int | str | None = None
 
     def __init__(self) -> None:
         self._done = False
@@ -95,8 +97,10 @@ class Work(Coroutine[Any, Any, T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         try:
-            if not self._done and self._hurry():
-                # A loop of quick calls must not starve the other tasks.
+            if not self._done and self._lacks_local_ranks():
+                # They may be tasks of this loop.
+                yield
+            if not self._done and self._hurry() and self._owes_turn():
                 yield
             while not self._done:
                 yield from self._future()
@@ -187,6 +191,13 @@ class Work(Coroutine[Any, Any, T]):
     def _hurry(self) -> bool:
         """Try, for a moment, to finish on this thread, and return whether the work is done."""
         return False
+
+    def _lacks_local_ranks(self) -> bool:
+        return False
+
+    def _owes_turn(self) -> bool:
+        """Return whether to let the loop run, so that quick calls do not starve its other tasks."""
+        return True
 
     def _latch(self) -> Latch:
         return SleepingLatch()

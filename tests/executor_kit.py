@@ -16,8 +16,8 @@ from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport import executor
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
 from collective.transport.executor import DONE, RUNNING, SELF, Ballot
+from collective.transport.frames import HEADER_BYTES, Frame, Header
 from collective.transport.python_executor.executor import PythonExecutor
-from collective.transport.python_executor.frames import HEADER_BYTES, Frame, Header
 from tests.formats import FORMATS
 
 try:

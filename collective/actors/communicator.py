@@ -24,11 +24,10 @@ from collective.protocol.messages import (
     DirectMessage,
     GroupMessage,
     Left,
-    Offer,
     Question,
 )
 from collective.requests.point_to_point import Recv, Send
-from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, Finished
+from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, RETURNED, Delivered, Finished
 
 # A rank that raises its MismatchError must not turn it into a PeerLostError for a slower one, whose
 # last descriptions are by then on their way. They get this long for each of their rounds.
@@ -61,6 +60,7 @@ class Communicator:
         self.fault: Fault | None = None
         self.retired = False
         self._descriptions_until = -math.inf
+        self.messaging.open_matcher()
 
     def calls(self) -> list[Call]:
         """Return the pending calls that are the group's business."""
@@ -74,21 +74,41 @@ class Communicator:
         elif isinstance(call, Collective):
             if self._has_all_ranks([call]):
                 self._apply(self.agreement.arrive(call))
+        elif call.refusal:
+            call.end(error=call.usage_error(call.refusal))
         elif isinstance(call.request, Send):
             self.messaging.send(call, call.request)
         elif isinstance(call, Receive) and isinstance(call.request, Recv):
             self.messaging.receive(call, call.request)
 
     def finished(self, finished: Finished) -> None:
-        """The executor has ended a call that the fast path launched."""
-        call = self.queues[self.group.local[0]].pending.get(finished.call)
-        if call is None or call.state is not LAUNCHED or call.done() or finished.state == DONE:
-            return
-        if finished.state == NO_MEMORY:
-            error = MemoryError("no memory for a segment")
-            self._mail.coordinator.put(m.Raised(self.group, [call.rank], error))
-        call.ticket = None
-        self._stopped([call], describe=finished.state == MISMATCHED)
+        """The executor has ended a call that the fast path launched, or has returned it."""
+        found = (queue.pending.get(finished.call) for queue in self.queues.values())
+        calls = [call for call in found if call is not None]
+        for call in calls:
+            self.messaging.landed(call)
+        calls = [call for call in calls if call.state is LAUNCHED and not call.done()]
+        if finished.state != DONE:
+            for call in calls:
+                call.ticket = None
+        if finished.state == RETURNED:
+            self._take_back(calls, is_receive=finished.call < 0)
+        elif calls and finished.state != DONE:
+            if finished.state == NO_MEMORY:
+                error, ranks = MemoryError("no memory for a segment"), [c.rank for c in calls]
+                self._mail.coordinator.put(m.Raised(self.group, ranks, error))
+            self._stopped(calls, describe=finished.state == MISMATCHED and finished.call >= 0)
+
+    def relayed(self, key: int) -> object:
+        """Return the message that a rank has left by way of its matcher."""
+        (queue,) = self.queues.values()
+        assert queue.relay is not None
+        return queue.relay.take(key)
+
+    def delivered(self, delivered: Delivered) -> None:
+        if self.fault is None:
+            self.messaging.delivered(delivered)
+        self.messaging.count_returned()
 
     def ran(self, ran: m.Ran) -> None:
         run = ran.run
@@ -105,8 +125,6 @@ class Communicator:
 
     def hear(self, node: int, message: GroupMessage) -> None:
         match message:
-            case Offer() if self.fault is None:
-                self.messaging.offered(message)
             case Descriptions() if self.fault is None or message.call in self.agreement.described:
                 self._apply(self.agreement.hear(message))
             case Question() if self._deadlines.asked(time.monotonic(), message):
@@ -136,14 +154,13 @@ class Communicator:
         queue.announced = True
         counts, receiving = tuple(queue.counts().items()), self.messaging.close(queue)
         left = Left(self.group.id, queue.rank, queue.left, counts, receiving)
-        sends = (call.request for call in queue.calls() if isinstance(call.request, Send))
-        self._spread(left, {self.group.node_of[send.target] for send in sends})
+        targets = {call.peer for call in queue.calls() if call.kind is Send}
+        self._spread(left, {self.group.node_of[rank] for rank in targets if rank is not None})
         return left
 
     def depart(self, left: Left) -> None:
         self.departures.hear(left)
-        for queue in self.queues.values():
-            queue.fast_path = None
+        self._end_fast_path()
         self._has_all_ranks(call for call in self.calls() if isinstance(call, Collective))
         self.messaging.departed(left)
 
@@ -151,11 +168,29 @@ class Communicator:
         """A call that the executor or a run still has is failed when they let go of it."""
         self.fault, now = fault, time.monotonic()
         for queue in self.queues.values():
-            queue.fault, queue.fast_path = fault, None
+            queue.fault = fault
+        self._end_fast_path()
         self.messaging.clear()
         if fault.cause is Cause.RAISED_MISMATCH:
             self._descriptions_until = now + _DESCRIPTION_SECONDS * rounds(self.group)
         self._fail_waiting(now)
+
+    def _end_fast_path(self) -> None:
+        for queue in self.queues.values():
+            queue.fast_path = None
+            if queue.meeting:
+                queue.meeting.close()
+
+    def _take_back(self, calls: Sequence[Call], *, is_receive: bool) -> None:
+        for call in calls:
+            if isinstance(call, Receive):
+                call.receipt = None
+            call.check()
+            self.register(call)
+            if is_receive and not call.done() and time.monotonic() - call.started >= call.timeout:
+                self.messaging.expire(call)
+        if is_receive:
+            self.messaging.count_returned()
 
     def _fail_waiting(self, now: float) -> None:
         if now >= self._descriptions_until:

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from collective.actors import messages as m
 from collective.actors.communicator import Communicator
 from collective.actors.runtime import Runtime
 from collective.calls.call import ENDED, LAUNCHED, NEW, Call, Collective, Control, Interrupted
+from collective.calls.fast_path import FastPath
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Cancelled, Reclaimed
@@ -24,7 +26,7 @@ from collective.protocol.fault import Cause, Fault
 from collective.protocol.faults import Break, Effect, Faults, Suspect, Tell
 from collective.protocol.group import Group
 from collective.protocol.messages import Bye, Leaving, Left
-from collective.transport.executor import Finished
+from collective.transport.executor import MATCHER_ID, Delivered, Finished, Relayed, epochs_ahead
 
 log = logging.getLogger("collective")
 
@@ -57,7 +59,7 @@ class Coordinator:
         self._config, self._client_of, self._trace = config, client_of, trace
         self._groups: dict[int, Communicator] = {}
         # Another node may finish a split first, and write to a group that is yet to be made here.
-        self._held: list[m.Heard] = []
+        self._held: list[m.Heard | Delivered] = []
 
     def handle(self, message: m.ToCoordinator) -> None:
         """A message about a group that is gone is dropped: none of its calls is left."""
@@ -73,13 +75,20 @@ class Coordinator:
                 communicator.ran(message)
             case Finished() if communicator := find(message.group):
                 communicator.finished(message)
+            case Delivered() if communicator := find(message.header.group):
+                communicator.delivered(message)
+            case Delivered() if self._is_splitting() or self._is_early(message):
+                self._held.append(message)
+            case Relayed(group, key) if communicator := find(group):
+                self.handle(cast(m.ToCoordinator, communicator.relayed(key)))
+                communicator.messaging.count_returned()
             case m.Heard():
                 self._hear(message)
             case m.Copied(envelope, error) if communicator := find(envelope.offer.group):
                 communicator.messaging.copied(envelope, error)
             case m.Hold(envelope) if communicator := self._healthy(envelope.offer.group):
                 communicator.messaging.hold(envelope)
-            case Cancelled(call) if communicator := self._healthy(call.queue.group.id):
+            case Cancelled(call) if communicator := find(call.queue.group.id):
                 communicator.messaging.cancelled(call)
             case Reclaimed(call) if communicator := self._healthy(call.queue.group.id):
                 communicator.messaging.reclaimed(call)
@@ -127,11 +136,13 @@ class Coordinator:
 
     def _begin(self, plans: PlanCache, devices: Sequence[Device]) -> tuple[CallQueue, ...]:
         self._retire(self._current())
-        world, self._held = plans.group, []
+        world = plans.group
+        self._held = [each for each in self._held if isinstance(each, Delivered)]
         self._faults = Faults(world)
         self._timeline = Timeline(self._trace, self._config.job, world) if self._trace else None
         local = zip(world.local, devices, strict=True)
         self._world = self._form(plans, {rank: (device, {}) for rank, device in local})
+        self._release_held()
         return tuple(self._world.queues.values())
 
     def _split(self, parent: Communicator, agreed: Agreed[Call]) -> None:
@@ -165,6 +176,7 @@ class Coordinator:
             rank: CallQueue(plans, rank, device, outlets, timeout, self._timeline, relatives)
             for rank, (device, relatives) in local.items()
         }
+        _open_fast_paths(plans, queues.values())
         communicator = Communicator(self._runtime, plans, queues, self._split)
         self._groups[plans.group.id] = communicator
         self._apply(self._faults.add(plans.group))
@@ -186,6 +198,7 @@ class Coordinator:
                     self._mail.node.put(m.Forget(group.id, call))
             if not any(queue.entering or queue.calls() for queue in queues):
                 del self._groups[group.id]
+                self._mail.node.put(m.Forget(group.id, MATCHER_ID))
                 for queue in () if group.is_world else queues:
                     del queue.relatives[group.id]
 
@@ -214,10 +227,14 @@ class Coordinator:
     def _is_splitting(self) -> bool:
         return any(each.agreement.splitting for each in self._groups.values() if not each.fault)
 
+    def _is_early(self, delivered: Delivered) -> bool:
+        """A peer may begin the next epoch first, on a connection that was kept."""
+        return epochs_ahead(delivered.header.group, self._world.group.epoch) == 1
+
     def _release_held(self) -> None:
         held, self._held = self._held, []
-        for heard in held:
-            self._hear(heard)
+        for message in held:
+            self.handle(message)
 
     # Groups break.
 
@@ -251,6 +268,8 @@ class Coordinator:
 
     def _drain(self, leave: m.Leave) -> None:
         family = [queue for queue in leave.queue.family() if queue.group.id in self._groups]
+        for queue in family:
+            self._groups[queue.group.id].messaging.close_matcher()
         making = any(queue.is_making for queue in family)
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
         busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}
@@ -297,6 +316,17 @@ class Coordinator:
         for rank, world_rank in enumerate(group.ranks):
             if world_rank in gone and rank not in communicator.departures.why:
                 communicator.depart(Left(group.id, rank, gone[world_rank]))
+
+
+def _open_fast_paths(plans: PlanCache, queues: Collection[CallQueue]) -> None:
+    if any(queue.context.device.name != "cpu" for queue in queues):
+        return
+    if plans.engine is not None:
+        from collective.calls.repeats import equip
+
+        equip(plans.engine, plans, queues)
+    elif len(queues) == 1:
+        next(iter(queues)).fast_path = FastPath(plans)
 
 
 def _is_deserted(communicator: Communicator) -> bool:

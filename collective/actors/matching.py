@@ -15,8 +15,8 @@ from collective.requests.point_to_point import Tag
 MAX_HELD_BYTES = 64 << 20
 
 T = TypeVar("T")
-# A tag, and a source or None for any.
-Key = tuple[Tag, int | None]
+# A tag and a source, either of which may be None for any.
+Key = tuple[Tag | None, int | None]
 
 
 class _Queues(Generic[T]):
@@ -87,7 +87,7 @@ class Matching:
     def make_room(self, envelope: Envelope) -> None:
         """Let `admit` give this envelope, if it is still unexpected."""
         fits = envelope.weight <= MAX_HELD_BYTES
-        if envelope in self.unexpected and fits and not envelope.coming:
+        if envelope in self.unexpected and fits and (envelope.owed or not envelope.coming):
             self._outside[envelope.serial] = envelope
             heapq.heappush(self._weights, (envelope.weight, envelope.serial))
 
@@ -104,8 +104,9 @@ class Matching:
                 yield envelope
 
 
-def _keys(envelope: Envelope) -> tuple[Key, Key]:
-    return (envelope.offer.tag, envelope.offer.source), (envelope.offer.tag, None)
+def _keys(envelope: Envelope) -> list[Key]:
+    offer = envelope.offer
+    return [(tag, source) for tag in (offer.tag, None) for source in (offer.source, None)]
 
 
 def _age(receive: Receive) -> int:

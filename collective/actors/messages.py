@@ -20,7 +20,7 @@ from collective.protocol.group import Group
 from collective.protocol.messages import Announcement, DirectMessage, PeerMessage
 from collective.requests.request import Description, Request, Signature
 from collective.transport.connector import DialError
-from collective.transport.executor import Event, Finished, Reducible
+from collective.transport.executor import Delivered, Event, Finished, Reducible, Relayed
 from collective.transport.mesh import Probe
 from collective.work import Work
 
@@ -243,7 +243,8 @@ class End(NamedTuple):
 
 ToCoordinator = (
     Call | Interrupted | Cancelled | Reclaimed | Leave | End | Tick
-    | Connected | Finished | Ran | Heard | Lost | Raised | Found | Hold | Copied
+    | Connected | Finished | Delivered | Relayed
+    | Ran | Heard | Lost | Raised | Found | Hold | Copied
 )  # fmt: skip
 
 

@@ -2,20 +2,24 @@
 
 The sender makes an offer, and starts its half of the transfer. The receiver starts the other half
 when a `recv` matches the offer or there is room to hold it, so nothing moves before it is wanted.
+Only a short message from the C core comes whole at once, against credit.
+
+Where a rank has a matcher in the C core, this gets just what that returns.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from collective.actors.matching import MAX_HELD_BYTES, Matching
-from collective.actors.messages import Copied, Found, Hold, Post, Raised, Ran, Run
+from collective.actors.messages import Copied, Found, Hold, Raised, Ran, Run
 from collective.actors.runtime import Runtime
-from collective.calls.call import STARTED, WAITING, Call
+from collective.calls.call import LAUNCHED, STARTED, WAITING, Call
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
-from collective.calls.receive import Envelope, Receive
+from collective.calls.receive import Envelope, Receive, open_envelope
 from collective.devices.base import Array, Device
 from collective.errors import CollectiveTimeoutError, name_all
 from collective.protocol.departures import Departures
@@ -24,9 +28,11 @@ from collective.protocol.group import fingerprint
 from collective.protocol.messages import Left, Offer
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Request, check_out
-from collective.transport.executor import DONE
+from collective.transport.codec import ProtocolError, encode
+from collective.transport.executor import DONE, RUNNING, Delivered, Receipt
+from collective.transport.frames import OPAQUE, Frame, Header
 from collective.values.staging import paired
-from collective.values.tree import Value, allocate
+from collective.values.tree import Value, allocate, flatten
 
 # Holding a message costs fresh memory and a second copy. A large one first waits about that long
 # for its `recv`, which is often on its way.
@@ -49,10 +55,13 @@ class Messaging:
         self._queues, self._departures = queues, departures
         self._matching: defaultdict[int, Matching] = defaultdict(Matching)
         self._ids = itertools.count(fingerprint("send", self._group.node))
-        self._serials = itertools.count()
+        self._serial = 0
         # These hold the sends that have not ended, and the transfers to local ranks that run.
         self._sending: dict[Call, Offer] = {}
         self._receiving: dict[int, Offer] = {}
+        # The core runs the transfers of these receives, which were cancelled after it matched them.
+        self._adopted: dict[Receive, Envelope] = {}
+        self._returned = 0
 
     def send(self, call: Call, request: Send) -> None:
         group, target, value = self._group, request.target, request.value
@@ -62,12 +71,45 @@ class Messaging:
         offer = Offer(group.id, id, call.rank, target, request.tag, value.layout, value.tree_spec)
         self._sending[call] = offer
         if target in self._queues:
-            return self.offered(offer, call)
-        self._mail.node.put(Post(group.epoch, [group.node_of[target]], offer))
-        self._transfer(Envelope(offer, next(self._serials), call), None)
+            self.close_matcher()
+            self._serial += 1
+            self._present(Envelope(offer, self._serial, call))
+        else:
+            payload = encode(offer)
+            header = Header(Frame.ENVELOPE, OPAQUE, call.rank, target, len(payload), group.id, id)
+            self._plans.post_frame(target, header, payload)
+            self._transfer(Envelope(offer, 0, call), None)
+        call.queue.offering.discard(call)
 
-    def offered(self, offer: Offer, sender: Call | None = None) -> None:
-        self._present(Envelope(offer, next(self._serials), sender))
+    def delivered(self, delivered: Delivered) -> None:
+        self._serial = max(self._serial, delivered.serial)
+        source = min(delivered.header.tag, len(self._group.ranks) - 1)
+        try:
+            envelope = open_envelope(delivered)
+            if envelope.offer.target not in self._queues or envelope.offer.source != source:
+                raise ProtocolError("a message between ranks that cannot exchange it")
+        except ProtocolError as error:
+            fault = Fault.raised((self._group.ranks[source],), error)
+            self._mail.coordinator.put(Found(self._group.id, fault))
+        else:
+            self._present(envelope)
+
+    def count_returned(self) -> None:
+        """One more thing that the core has returned has been dealt with."""
+        self._returned += 1
+        self.open_matcher()
+
+    def open_matcher(self) -> None:
+        """Let the core do the matching, if there is nothing to match here."""
+        for rank, queue in self._queues.items():
+            matching = self._matching[rank]
+            if queue.relay and queue.fast_path and not (matching.unexpected or matching.posted):
+                queue.relay.matcher.open(self._returned)
+
+    def close_matcher(self) -> None:
+        for queue in self._queues.values():
+            if queue.relay:
+                queue.relay.matcher.close()
 
     def receive(self, receive: Receive, request: Recv) -> None:
         matching, key = self._matching[receive.rank], (request.tag, request.source)
@@ -83,6 +125,10 @@ class Messaging:
 
     def cancelled(self, receive: Receive) -> None:
         """Withdraw a posted request. If it has a message, offer that to the other requests."""
+        if receive.state is LAUNCHED:
+            self._adopt(receive)
+        if receive.queue.fault is not None:
+            return
         if self._matching[receive.rank].withdraw(receive):
             receive.end(error=receive.withdrawn_error())
         elif envelope := receive.envelope:
@@ -91,6 +137,28 @@ class Messaging:
             receive.spare = spare
             self._present(spare)
 
+    def landed(self, receive: Call) -> None:
+        """Go on with an adopted receive, if the core has ended its transfer."""
+        if not isinstance(receive, Receive) or receive not in self._adopted:
+            return
+        receipt, request = receive.receipt, receive.request
+        assert receipt is not None and request is not None
+        if (state := receipt.watch()) == RUNNING:
+            return
+        envelope, receive.receipt = self._adopted.pop(receive), None
+        offer = envelope.offer
+        del self._receiving[offer.id]
+        if state != DONE:
+            return self._give_up(envelope)
+        device = request.context.device
+        if out := request.out():
+            value = allocate(offer.layout, offer.tree_spec, device, out)
+        else:
+            value = flatten(receipt.result(), device, "the message", carries=True)
+            value.given = None
+        request.results = [value]
+        self._arrived(envelope, value)
+
     def reclaimed(self, receive: Receive) -> None:
         if receive.spare is not None:
             self._matching[receive.rank].release(receive.spare)
@@ -98,23 +166,34 @@ class Messaging:
 
     def expire(self, call: Call) -> None:
         """A matched `recv` is left to finish, since the sender's deadline bounds it."""
-        if offer := self._sending.get(call):
-            ranks = (self._group.ranks[offer.target],)
+        if (call in self._sending or _is_cores(call, Send)) and (target := call.peer) is not None:
+            ranks = (self._group.ranks[target],)
             fault = Fault(Cause.UNRECEIVED, ranks, call.place, seconds=call.timeout)
             self._mail.coordinator.put(Found(self._group.id, fault))
+        elif _is_cores(call, Recv):
+            self.close_matcher()
         elif isinstance(call, Receive) and (key := self._matching[call.rank].withdraw(call)):
             senders = _senders(call, key[1])
             who = f"{name_all(senders)} had sent" if senders else "there was"
-            text = f"recv: {who} nothing with tag {key[0]!r} after {call.timeout:g} s."
+            what = "nothing" if key[0] is None else f"nothing with tag {key[0]!r}"
+            text = f"recv: {who} {what} after {call.timeout:g} s."
             call.end(error=CollectiveTimeoutError(f"{text} The group goes on.", senders))
 
     def close(self, queue: CallQueue) -> tuple[int, ...]:
         """A local rank is leaving. Return the transfers that it will still see through."""
         for receive in self._matching.pop(queue.rank, Matching()).posted:
             receive.end(error=queue.closed_error(receive.label))
-        return tuple(id for id, offer in self._receiving.items() if offer.target == queue.rank)
+        own = [id for id, offer in self._receiving.items() if offer.target == queue.rank]
+        matched = [call.read_receipt() for call in queue.calls() if isinstance(call, Receive)]
+        return (*own, *(envelope.offer.id for envelope in matched if envelope))
 
     def departed(self, left: Left) -> None:
+        self.close_matcher()
+        for call in [call for queue in self._queues.values() for call in queue.calls()]:
+            receipt = cast(Receipt | None, call.ticket)
+            is_needed = receipt and _is_cores(call, Send) and call.peer == left.rank
+            if receipt and is_needed and receipt.transfer() not in left.receiving:
+                self._needs_departed(call, [left.rank])
         for call, offer in self._sending.items():
             if offer.target == left.rank and offer.id not in left.receiving:
                 self._needs_departed(call, [left.rank])
@@ -124,6 +203,7 @@ class Messaging:
 
     def clear(self) -> None:
         """The group is broken."""
+        self.close_matcher()
         self._matching.clear()
         self._sending.clear()
 
@@ -154,10 +234,27 @@ class Messaging:
             return self._give_up(envelope)
         if pairs := receive.fill():
             return self._copy(envelope, receive.request, pairs)
-        envelope.receive, receive.source, filled = None, offer.source, receive.request.results[0]
+        envelope.receive, filled = None, receive.request.results[0]
+        receive.source, receive.tag = offer.source, offer.tag
         receive.succeed(receive.request, offer.layout.nbytes)
         if receive.spare is not None:
             self._arrived(receive.spare, envelope.value, filled)
+
+    def _adopt(self, receive: Receive) -> None:
+        """Take over a receive that the core has matched and will not end."""
+        receive.check()
+        if (envelope := receive.read_receipt()) is None or not isinstance(receive.request, Recv):
+            return
+        receive.request.offered = envelope.offer.layout, envelope.offer.tree_spec
+        envelope.receive, receive.envelope, receive.state = receive, envelope, STARTED
+        self._adopted[receive], self._receiving[envelope.offer.id] = envelope, envelope.offer
+        self.landed(receive)
+
+    def _refund(self, envelope: Envelope) -> None:
+        offer, owed, envelope.owed = envelope.offer, envelope.owed, 0
+        if owed:
+            header = Header(Frame.REFUND, 0, offer.target, owed, 0, offer.group)
+            self._plans.post_frame(offer.source, header)
 
     def _present(self, envelope: Envelope) -> None:
         """Give an envelope to the oldest request that it fits, or else keep it."""
@@ -178,7 +275,9 @@ class Messaging:
 
     def _admit(self, rank: int) -> None:
         for envelope in self._matching[rank].admit():
-            self._transfer(envelope, Recv(self._queues[rank].context, None, 0, None))
+            self._refund(envelope)
+            if not envelope.coming:
+                self._transfer(envelope, Recv(self._queues[rank].context, None, 0, None))
 
     def _match(self, envelope: Envelope, receive: Receive) -> bool:
         """Return False if the envelope is a spare, and its first request has the message."""
@@ -192,6 +291,7 @@ class Messaging:
                 earlier.end(error=earlier.withdrawn_error())
         envelope.receive, envelope.spare_of = receive, None
         receive.envelope, receive.state = envelope, STARTED
+        self._refund(envelope)
         if not envelope.coming:
             self._transfer(envelope, receive.request)
         elif envelope.value is not None:
@@ -252,6 +352,10 @@ class Messaging:
         if fault := self._departures.check(call, ranks):
             self._mail.coordinator.put(Found(self._group.id, fault))
         return fault is not None
+
+
+def _is_cores(call: Call, kind: type[Request]) -> bool:
+    return call.kind is kind and call.state is LAUNCHED
 
 
 def _fits(envelope: Envelope, receive: Receive) -> bool:

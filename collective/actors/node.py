@@ -11,7 +11,7 @@ from collective.calls.plans import PlanCache
 from collective.config import Config
 from collective.protocol.group import Group
 from collective.transport.arena import Arena
-from collective.transport.executor import Executor, Finished, Reducible
+from collective.transport.executor import Delivered, Executor, Finished, Reducible, Relayed
 
 
 def has_compiled_core() -> bool:
@@ -40,6 +40,8 @@ class Node:
                 self._runs.staged(message)
             case Finished():
                 self._runs.finished(message)
+            case Delivered() | Relayed():
+                self._mail.coordinator.put(message)
             case m.Veto(plans, call):
                 plans.veto.submit(call, [[], []], (), 1.0, None, 0)
             case m.Forget(group, call):

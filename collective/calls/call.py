@@ -7,8 +7,10 @@ from typing import Any, Final, NamedTuple, Protocol
 from collective.calls.sites import Site, file_and_line
 from collective.errors import ClosedError, CollectiveError, UsageError
 from collective.latch import Latch
+from collective.protocol.fault import Fault
 from collective.protocol.group import Group
 from collective.protocol.messages import Leaving
+from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Description, RankContext, Request
 from collective.stats import Stats
 from collective.transport.executor import DONE, RUNNING, Ticket
@@ -19,13 +21,15 @@ from collective.work import SIGNAL_CHECK_SECONDS, Work
 _HURRY_BYTES = 1 << 20
 _HURRY_SECONDS = 200e-6
 _HURRY_SECONDS_PER_BYTE = 0.8e-9
+# A task that awaits one quick call after another lets its loop run this often.
+_TURN_SECONDS = 200e-6
 # Shorter waits are the noise of scheduling, and not a straggler's doing.
 _LEAST_WAIT = 200e-6
 
 # A call's state says who may end it. These are plain strings, since an enum's members are slow.
 #
 #     NEW ──► LAUNCHED ─────────────────► ENDED
-#      │         │ mismatched               ▲
+#      │         │ mismatched, or returned  ▲
 #      └─────► WAITING ◄────► STARTED ──────┘
 #
 # A NEW call is its maker's, until an actor takes it from its mailbox.
@@ -58,7 +62,12 @@ class Owner(Protocol):
     timeout: float
     stats: Stats
     pending: dict[int, "Call"]
+    offering: set["Call"]
     closed: Leaving | None
+    fault: Fault | None
+    next_turn: float
+
+    def to_matching(self, message: object) -> bool: ...
 
     def closed_error(self, label: str) -> ClosedError: ...
 
@@ -70,10 +79,13 @@ class Owner(Protocol):
 class Call(Work[Any]):
     """A call is in its queue's `pending` from when it gets its id until `end`, the one way out.
 
+    With a ticket, its waiters drive the executor. `core/py_calls.c` makes and ends the commonest
+    calls by itself, and must set what `__init__` and `end` do.
+
     Attributes:
         id: A collective's is even. Other calls count down from -2, and one that took no place
             has -1.
-        request: It is `kind(context, *args)`. A call that repeats an earlier one goes without.
+        request: It is `kind(context, *args)`. A call that the C core made goes without.
         refusal: Why its arguments are invalid. Such a collective fails at once, but keeps its
             place in the order.
         nbytes: How much it has moved, once it has succeeded.
@@ -118,13 +130,45 @@ class Call(Work[Any]):
     def place(self) -> str:
         return file_and_line(self.site)
 
+    @property
+    def peer(self) -> int | None:
+        """The rank at the other end of a `send`, or of a `recv` that names one."""
+        request, args = self.request, self.args
+        if self.kind is Send:
+            return request.target if isinstance(request, Send) else self._made_with(args, 1)
+        if self.kind is Recv:
+            return request.source if isinstance(request, Recv) else self._made_with(args, 0)
+        return None
+
+    def _made_with(self, args: tuple[Any, ...], index: int) -> int | None:
+        """Arguments that have yet to be checked may be anything."""
+        return args[index] if args and type(args[index]) is int and self.state is not NEW else None
+
     def __repr__(self) -> str:
         return f"<Work {self.label} on rank {self.rank}{', done' if self._done else ''}>"
 
+    def check(self) -> None:
+        """Make the request, or else the refusal. Whatever is raised, a call keeps its place."""
+        if self.refusal or self.request:
+            return
+        try:
+            context = self.queue.context
+            request = self.kind(context, *self.args)
+            if not isinstance(self, Control):
+                request.event = context.device.record_event()
+            self.request = request
+        except Exception as error:
+            self.refuse(error)
+
+    def refuse(self, error: Exception) -> None:
+        text = str(error)[:2000].rstrip(".")
+        is_plain = text and isinstance(error, ValueError)
+        self.refusal = text if is_plain else f"{type(error).__name__}: {text}"
+
     def describe(self) -> Description:
-        if self.refusal is not None:
+        self.check()
+        if self.request is None:
             return Description(self.method, site=self.place, error=self.refusal)
-        self.request = self.request or self.kind(self.queue.context, *self.args)
         return self.request.describe(self.place)
 
     def end(
@@ -137,6 +181,7 @@ class Call(Work[Any]):
             queue.stats.bytes += nbytes
             self.nbytes = nbytes
         queue.pending.pop(self.id, None)
+        queue.offering.discard(self)
         self.state, self.args = ENDED, ()
         self.request = self.ticket = None
         self._complete(value, error)
@@ -146,9 +191,12 @@ class Call(Work[Any]):
         try:
             value = request.result()
         except Exception as error:
-            complaint = f"{self.label} on rank {self.rank}: its result cannot be built: {error!r}."
-            return self.end(error=CollectiveError(complaint, [self.rank]))
+            return self.unbuildable(error)
         self.end(value, None, nbytes)
+
+    def unbuildable(self, error: Exception) -> None:
+        complaint = f"{self.label} on rank {self.rank}: its result cannot be built: {error!r}."
+        self.end(error=CollectiveError(complaint, [self.rank]))
 
     def count_wait(self, seconds: float, rank: int) -> None:
         """The call has waited this long for that rank to make it too."""
@@ -163,40 +211,19 @@ class Call(Work[Any]):
     def usage_error(self, complaint: str) -> UsageError:
         return UsageError(f"{self.label} on rank {self.rank}: {complaint}.", [self.rank])
 
-    def _latch(self) -> Latch:
-        return self.queue.latch()
-
-    def _defer(self, callback: Callable[[], None]) -> None:
-        self.queue.outlets.run_callback(callback)
-
-
-class Control(Call):
-    """A request that the orchestrator answers, and that a broken group does not stop."""
-
-    _latch = Work._latch
-
-
-class Collective(Call):
-    """A call that takes a place in the order. With a ticket, its waiters drive the executor."""
-
-    __slots__ = ()
-
     def harvest(self, ticket: Ticket) -> bool:
         """End a launched call whose ticket is DONE, unless another thread is already doing so."""
-        request, args = self.request, self.args
+        if (request := self.request) is None:
+            return ticket.collect(self, 0)
         try:
             if self.queue.pending.pop(self.id, None) is None:
                 return False
             if time.monotonic() - self.started > _LEAST_WAIT:
                 self.count_wait(*ticket.delay())
-            if request is None:
-                self.end(self._value, None, args[0].nbytes)
-            else:
-                self.succeed(request, request.nbytes)
+            self.succeed(request, request.nbytes)
         except BaseException:
             # Ctrl-C has struck. Once the call is out of `pending`, nobody else would end it.
-            if request or args:
-                self.succeed(request, None) if request else self.end(self._value)
+            self.succeed(request, None)
             raise
         return True
 
@@ -208,11 +235,13 @@ class Collective(Call):
 
     def wait(self, timeout: float | None = None) -> Any:
         ticket = self.ticket
-        if ticket is not None and timeout is None:
-            while (state := ticket.wait(SIGNAL_CHECK_SECONDS)) == RUNNING:
-                pass
-            if state == DONE and self.harvest(ticket) and self._error is None:
-                return self._value
+        if (
+            timeout is None
+            and ticket is not None
+            and self.request is None
+            and ticket.collect(self, SIGNAL_CHECK_SECONDS)
+        ):
+            return self._outcome()
         return super().wait(timeout)
 
     def _block(self, deadline: float) -> None:
@@ -230,10 +259,44 @@ class Collective(Call):
             self.harvest(ticket)
 
     def _hurry(self) -> bool:
-        ticket, sized = self.ticket, self.request or next(iter(self.args), None)
-        if ticket is not None and sized is not None and sized.nbytes <= _HURRY_BYTES:
-            ticket.wait(_HURRY_SECONDS + sized.nbytes * _HURRY_SECONDS_PER_BYTE)
+        ticket, request = self.ticket, self.request
+        if ticket is None:
+            return self._done
+        nbytes = ticket.nbytes() if request is None else request.nbytes
+        if nbytes <= _HURRY_BYTES:
+            seconds = _HURRY_SECONDS + nbytes * _HURRY_SECONDS_PER_BYTE
+            if request is None:
+                return ticket.collect(self, seconds) or self._done
+            ticket.wait(seconds)
         return self.done()
+
+    def _lacks_local_ranks(self) -> bool:
+        ticket = self.ticket
+        return ticket is not None and not ticket.launched()
+
+    def _owes_turn(self) -> bool:
+        queue, now = self.queue, time.monotonic()
+        if owes := now >= queue.next_turn:
+            queue.next_turn = now + _TURN_SECONDS
+        return owes
+
+    def _latch(self) -> Latch:
+        return self.queue.latch()
+
+    def _defer(self, callback: Callable[[], None]) -> None:
+        self.queue.outlets.run_callback(callback)
+
+
+class Control(Call):
+    """A request that the orchestrator answers, and that a broken group does not stop."""
+
+    _latch = Work._latch
+
+
+class Collective(Call):
+    """A call that takes a place in the order."""
+
+    __slots__ = ()
 
 
 class Interrupted(NamedTuple):

@@ -5,13 +5,15 @@ import operator
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collective.calls.call import NEW, Call, Collective, Control, Interrupted, Outlets
+from collective.calls.call import LAUNCHED, NEW, Call, Collective, Control, Interrupted, Outlets
 from collective.calls.fast_path import FastPath
 from collective.calls.plans import PlanCache
+from collective.calls.receive import Receive
+from collective.calls.relay import Relay
 from collective.calls.sites import call_site
 from collective.calls.trace import Timeline
 from collective.devices.base import Device
@@ -20,10 +22,14 @@ from collective.latch import Latch, SleepingLatch
 from collective.protocol.fault import Fault
 from collective.protocol.group import fingerprint
 from collective.protocol.messages import Leaving
+from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import RankContext, Request
 from collective.stats import Stats
 from collective.values.plain import plain_text
 from collective.work import Work
+
+if TYPE_CHECKING:
+    from collective._core import Meeting, Submitter
 
 MAX_IN_FLIGHT = 65_536
 _SEQUENCES = range(sys.maxsize)
@@ -37,7 +43,11 @@ class CallQueue:
     interleave, one of them sees the other.
 
     Attributes:
-        fast_path: It is there while the group is whole, and this is the node's only rank in it.
+        fast_path: It is there while the group is whole, and the node's ranks in it are on the CPU.
+        submitter: The C core's own `submit`, which passes on to this one what it does not take.
+        meeting: Where the node's ranks launch a collective together, with the C core.
+        relay: The rank's matcher, if it has one.
+        offering: The sends that the coordinator has yet to announce to their receivers.
         fault: Why the group is broken.
         reforming: The rank makes no more calls in its group, but may still ask the orchestrator.
         closed: Why the rank makes no more calls at all.
@@ -46,6 +56,13 @@ class CallQueue:
         resuming: The thread that is running a chain's next steps.
         relatives: This world rank's queues in all of its groups by group id, the world's first.
     """
+
+    __slots__ = (
+        "__weakref__", "_names", "_other_ids", "announced", "chains", "closed", "context",
+        "entering", "fast_path", "fault", "group", "limit", "meeting", "next_turn", "offering",
+        "outlets", "pending", "plans", "rank", "reforming", "relatives", "relay", "resuming",
+        "stats", "submitter", "timeline", "timeout", "world_rank",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -63,8 +80,12 @@ class CallQueue:
         self.outlets, self.timeout, self.stats = outlets, timeout, Stats()
         self.entering: set[Call] = set()
         self.pending: dict[int, Call] = {}
-        is_alone = device.name == "cpu" and len(group.local) == 1
-        self.fast_path = FastPath(plans) if is_alone else None
+        self.offering: set[Call] = set()
+        self.fast_path: FastPath | None = None
+        self.submitter: Submitter | None = None
+        self.meeting: Meeting | None = None
+        self.relay: Relay | None = None
+        self.next_turn, self.limit = 0.0, MAX_IN_FLIGHT
         self.fault: Fault | None = None
         self.reforming = self.announced = False
         self.closed: Leaving | None = None
@@ -72,7 +93,7 @@ class CallQueue:
         self.resuming: int | None = None
         self.relatives = relatives
         relatives[group.id] = self
-        self.plans, self._timeline = plans, timeline
+        self.plans, self.timeline = plans, timeline
         # Each name has its first id and a counter, which can be read by what is left of it.
         self._names: dict[str | None, tuple[int, Iterator[int]]] = {None: (0, iter(_SEQUENCES))}
         self._other_ids = itertools.count(-2, -1)
@@ -87,7 +108,7 @@ class CallQueue:
         """Whether a call is on its way to the coordinator, or a chain will make another."""
         if self.announced or self.entering or (self.chains and not self.fault):
             return not self.announced
-        return any(call.state is NEW and type(call) is not Control for call in self.calls())
+        return any(map(_is_on_its_way, self.calls()))
 
     def submit(
         self,
@@ -111,9 +132,13 @@ class CallQueue:
             raise
         finally:
             self.entering.discard(call)
-        if self._timeline:
-            self._timeline.follow(call)
+        if self.timeline:
+            self.timeline.follow(call)
         return call
+
+    def to_matching(self, message: object) -> bool:
+        """Leave the coordinator a message that bears on the matching of this rank's receives."""
+        return self.relay.put(message) if self.relay else self.outlets.to_coordinator(message)
 
     def calls(self) -> list[Call]:
         """Return the pending calls, oldest first, after ending the launched ones that are done."""
@@ -153,7 +178,8 @@ class CallQueue:
 
     def latch(self) -> Latch:
         """Several local ranks would only take turns at driving the executor, so those sleep."""
-        return self.plans.latch() if self.fast_path else SleepingLatch()
+        is_alone = self.fast_path and len(self.group.local) == 1
+        return self.plans.latch() if is_alone else SleepingLatch()
 
     def failure(self, label: str) -> CollectiveError:
         """Return the error of a call that cannot finish.
@@ -181,29 +207,36 @@ class CallQueue:
 
     def _enter(self, call: Call, name: Any, timeout: object) -> None:
         """Number the call, check it, and pass it to the first stage that takes it."""
-        if name is not None or timeout is not None or len(self.pending) >= MAX_IN_FLIGHT:
+        if name is not None or timeout is not None or len(self.pending) >= self.limit:
             self._check_options(call, name, timeout)
         if type(call) is Collective:
             first_id, counter = self._names.get(call.name) or self._add_name(call.name)
             call.sequence = sequence = next(counter)
             call.id = first_id + 2 * sequence
             self.pending[call.id] = call
-            if not call.refusal and (fast_path := self.fast_path) and fast_path.repeat(call):
-                return
-            self._check_arguments(call)
+            call.check()
             if (fast_path := self.fast_path) and fast_path.launch(call):
                 return
+            if self.meeting:
+                self.meeting.decline(call.id)
             if call.refusal:
                 call._complete(error=call.usage_error(call.refusal))
         else:
-            self._check_arguments(call)
+            call.check()
             if call.refusal:
                 return call.end(error=call.usage_error(call.refusal))
             call.id = next(self._other_ids)
             self.pending[call.id] = call
-        outlets = self.outlets
-        if not (outlets.to_lifecycle if type(call) is Control else outlets.to_coordinator)(call):
+        if not self._post(call):
             call.end(error=self.closed_error(call.label))
+
+    def _post(self, call: Call) -> bool:
+        if call.kind is Recv:
+            return self.to_matching(call)
+        if call.kind is Send:
+            self.offering.add(call)
+        outlets = self.outlets
+        return (outlets.to_lifecycle if type(call) is Control else outlets.to_coordinator)(call)
 
     def _add_name(self, name: str | None) -> tuple[int, Iterator[int]]:
         return self._names.setdefault(name, (fingerprint(name), iter(_SEQUENCES)))
@@ -217,27 +250,22 @@ class CallQueue:
             call.name = None if name is None else plain_text(name)
             if timeout is not None:
                 call.timeout = seconds_of(timeout)
-            if len(self.pending) >= MAX_IN_FLIGHT and not self._make_room():
-                raise ValueError(f"{MAX_IN_FLIGHT:,} calls are in flight, which is the limit")
+            if len(self.pending) >= self.limit and not self._make_room():
+                raise ValueError(f"{self.limit:,} calls are in flight, which is the limit")
         except Exception as error:
-            call.refusal = _complaint(error)
+            call.refuse(error)
 
     def _make_room(self) -> bool:
         """A launched call that nobody has waited for may have ended."""
         oldest = list(itertools.islice(self.pending.values(), 1))
         return any(call.done() and not call.refusal for call in oldest)
 
-    def _check_arguments(self, call: Call) -> None:
-        """Whatever a check raises, a collective must keep its place."""
-        if call.refusal:
-            return
-        try:
-            request = call.kind(self.context, *call.args)
-            if not isinstance(call, Control):
-                request.event = self.context.device.record_event()
-            call.request = request
-        except Exception as error:
-            call.refusal = _complaint(error)
+
+def _is_on_its_way(call: Call) -> bool:
+    """A receive that the core has not matched comes back once its matcher is closed."""
+    if isinstance(call, Receive) and call.state is LAUNCHED:
+        return (receipt := call.receipt) is not None and receipt.envelope() is None
+    return call.state is NEW and type(call) is not Control
 
 
 def seconds_of(timeout: Any) -> float:
@@ -245,8 +273,3 @@ def seconds_of(timeout: Any) -> float:
     if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= 0:
         raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
     return float(seconds)
-
-
-def _complaint(error: Exception) -> str:
-    text = str(error)[:2000].rstrip(".")
-    return text if text and isinstance(error, ValueError) else f"{type(error).__name__}: {text}"

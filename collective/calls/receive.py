@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 
 from collective.calls.call import Call
 from collective.devices.base import Array
-from collective.errors import UsageError
+from collective.devices.cpu import CPU
+from collective.errors import UsageError, printable
 from collective.protocol.messages import Offer
+from collective.transport.codec import ProtocolError, decode
+from collective.transport.executor import Delivered, Receipt
+from collective.transport.frames import EAGER, MIN_EAGER_COST, OPAQUE
+from collective.values import inline
 from collective.values.staging import paired
-from collective.values.tree import Value, allocate
+from collective.values.tree import TreeSpec, Value, allocate, alone, flatten
 
 # Holding an envelope costs this much, however small its message is.
 _OVERHEAD_BYTES = 256
@@ -31,6 +36,7 @@ class Envelope:
         value: The message, once it has arrived.
         receive: The request that it was matched to, until that ends.
         spare_of: The cancelled request that also has a claim to it.
+        owed: The credit that its sender gets back once it is held or matched.
     """
 
     offer: Offer
@@ -41,24 +47,67 @@ class Envelope:
     value: Value | None = None
     receive: "Receive | None" = None
     spare_of: "Receive | None" = None
+    owed: int = 0
 
     @property
     def weight(self) -> int:
         return max(self.offer.layout.nbytes, _OVERHEAD_BYTES)
 
 
+def open_envelope(delivered: Delivered) -> Envelope:
+    """Return what a frame says. The data of an eager one is read only if it is all there.
+
+    Raises:
+        ProtocolError: The frame is malformed.
+    """
+    serial, header, payload = delivered
+    if header.flags & OPAQUE:
+        return Envelope(decode(payload, Offer), serial)
+    try:
+        start = 4 + int.from_bytes(payload[:4], "little")
+        text, body = payload[5:start], memoryview(payload)[start:]
+        is_text = payload[4:5] == b"s"
+        tag = text.decode() if is_text else int.from_bytes(text, "little", signed=True)
+        value = None
+        if header.flags & EAGER and len(payload) == header.length:
+            value = flatten(inline.unpack(body), CPU, "the message", carries=True)
+            value.given, layout, tree_spec = None, value.layout, value.tree_spec
+        if body[0] != inline.PACKED_KIND:
+            kind, spec = inline.read_form(bytes(body[: inline.form_length(body)]))
+            layout, tree_spec = alone(spec), TreeSpec((kind,))
+    except (ValueError, IndexError) as error:
+        raise ProtocolError(f"a malformed message ({printable(error, 200)})") from None
+    offer = Offer(header.group, header.call, header.tag, header.step, tag, layout, tree_spec)
+    owed = max(header.length, MIN_EAGER_COST) if header.flags & EAGER else 0
+    return Envelope(offer, serial, coming=bool(owed), value=value, owed=owed)
+
+
 class Receive(Call):
     """A `recv`. Its caller and the coordinator decide their races by who first writes to a dict.
 
     It keeps its `envelope` until its caller has seen the result, and its `spare` once cancelled.
+    If the C core has it, or has matched it, it keeps its ticket as a `receipt` instead.
     """
 
-    envelope: Envelope | None = None
-    spare: Envelope | None = None
+    __slots__ = ("_winners", "envelope", "receipt", "source", "spare", "tag")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        self.source = self.tag = None
+        self.envelope: Envelope | None = None
+        self.spare: Envelope | None = None
+        self.receipt: Receipt | None = None
         self._winners: dict[str, object] = {}
+
+    def read_receipt(self) -> Envelope | None:
+        """Return the envelope that the core has matched it to, if any."""
+        receipt = self.receipt
+        if receipt is None or (matched := receipt.envelope()) is None:
+            return None
+        serial, (header, payload) = matched
+        envelope = open_envelope(Delivered.of(serial, header, payload))
+        envelope.coming, envelope.value, envelope.owed = True, None, 0
+        return envelope
 
     def fill(self) -> list[tuple[Array, Array]]:
         """Its arrays now hold the message. Return the copies to make before it may end."""
@@ -90,17 +139,24 @@ class Receive(Call):
     def _cancelled(self) -> None:
         if self._error or "message" in self._winners or not self._wins("cancel", object()):
             return
+        # From here on the core does not end it. So either it has done so, or the coordinator will.
+        self.ticket = None
+        if self._done and (envelope := self.read_receipt()):
+            envelope.value = flatten(self._value, CPU, "the message", carries=True)
+            self.envelope = envelope
+            self._wins("out", "filled")
         if not self._wins("out", "cancelled") and (pairs := self._move_out()):
             self.queue.context.device.copy(pairs, None)
-        self.queue.outlets.to_coordinator(Cancelled(self))
+        if not self.queue.to_matching(Cancelled(self)) and not self._done:
+            self.fail()
 
     def _outcome(self) -> Any:
-        if not self._wins("message", "caller"):
+        if self._winners.setdefault("message", "caller") != "caller":
             raise self.withdrawn_error()
-        self.envelope = None
+        self.envelope = self.receipt = None
         if "cancel" in self._winners:
             self.queue.outlets.to_coordinator(Reclaimed(self))
-        return super()._outcome()
+        return self._value if self._error is None else super()._outcome()
 
 
 class Cancelled(NamedTuple):

@@ -6,7 +6,6 @@ from typing import Any
 from collective.calls.call import Call
 from collective.calls.queue import CallQueue
 from collective.protocol.messages import Question
-from collective.requests.point_to_point import Recv, Send
 
 _MAX_CALLS = 32
 _MAX_NAMES = 256
@@ -61,10 +60,4 @@ def answer(queue: CallQueue, question: Question) -> tuple[bool, str]:
 
 
 def _peer(call: Call) -> int | None:
-    """Return the world rank at the other end of a `send`, or of a `recv` that names one."""
-    request, ranks = call.request, call.queue.group.ranks
-    if isinstance(request, Send):
-        return ranks[request.target]
-    if isinstance(request, Recv) and request.source is not None:
-        return ranks[request.source]
-    return None
+    return None if (peer := call.peer) is None else call.queue.group.ranks[peer]

@@ -14,7 +14,7 @@ Site = tuple[CodeType, int]
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_library(filename: str) -> bool:
+def is_library(filename: str) -> bool:
     return filename.startswith(_PACKAGE) or _TORCH in filename or filename.endswith(_DECORATORS)
 
 
@@ -25,7 +25,7 @@ def call_site(depth: int) -> Site:
     except ValueError:
         # No Python code made the call, as when it is a thread's target.
         frame = sys._getframe(1)
-    while _is_library((code := frame.f_code).co_filename) and frame.f_back:
+    while is_library((code := frame.f_code).co_filename) and frame.f_back:
         frame = frame.f_back
     return code, frame.f_lasti
 

@@ -3,8 +3,9 @@
  * Only call_try_end ends a call, and nothing may use the call after it: once a call has ended, its
  * submitter may free it. */
 #include <stdlib.h>
+#include <string.h>
 
-#include "engine.h"
+#include "matching.h"
 
 /* With more calls than this in flight, none sends early: it bounds what a slow peer must hold. */
 #define MAX_EARLY_CALLS 64
@@ -26,6 +27,7 @@ void entry_forget(Engine *engine, uint64_t group, uint64_t id) {
     Entry **ref = entry_ref(engine, group, id), *entry = *ref;
     if (!entry || entry->call) return;
     *ref = entry->next;
+    matcher_discard(engine, entry);
     for (Frame *frame; (frame = queue_pop(&entry->early));) frame_free(frame);
     free(entry);
 }
@@ -170,8 +172,13 @@ void task_complete(Engine *engine, Task *task) {
     call_try_end(engine, call);
 }
 
+static int heard_all(const Call *call) {
+    return call->votes_heard == (1u << call->plan->rounds) - 1;
+}
+
 void call_agree(Engine *engine, Call *call) {
-    if (call->agreed) return;
+    if (call->agreed || (call->notes && !heard_all(call))) return;
+    if (call->notes && call->plan->nweights) call->divisor = notes_weigh(call->notes, call->weights);
     call->agreed = 1;
     for (uint32_t step = call->base; step < call->opened; step++)
         for (int i = 0; i < call->plan->ninstrs; i++) {
@@ -189,19 +196,17 @@ static void vote(Engine *engine, Call *call, int mismatch) {
     for (; call->votes_sent < plan->rounds; call->votes_sent++) {
         uint32_t earlier = (1u << call->votes_sent) - 1;
         if (!mismatch && (call->votes_heard & earlier) != earlier) return;
-        send_header(engine, plan->vote_to[call->votes_sent],
-                    (Header){FRAME_VOTE, mismatch ? FLAG_MISMATCH : 0, .tag = call->votes_sent,
-                             .step = call->latest, .group = plan->group, .call = call->id,
-                             .digest = plan->digest});
+        size_t bytes = call->notes && !mismatch ? call->notes->bytes : 0;
+        Frame *frame = frame_new((Header){FRAME_VOTE, mismatch ? FLAG_MISMATCH : 0,
+                                          call->votes_sent, call->latest, bytes, plan->group,
+                                          call->id, plan->digest});
+        if (frame && bytes) memcpy(frame->bytes, call->notes->records, bytes);
+        send_frame(engine, plan->vote_to[call->votes_sent], frame);
     }
     if (mismatch) call_stop(engine, call, MISMATCHED);
 }
 
-static int heard_all(const Call *call) {
-    return call->votes_heard == (1u << call->plan->rounds) - 1;
-}
-
-void call_hear_vote(Engine *engine, Call *call, const Header *heard) {
+void call_hear_vote(Engine *engine, Call *call, const Header *heard, const char *notes) {
     if (heard->tag >= (uint32_t)call->plan->rounds) return;
     call->votes_heard |= 1u << heard->tag;
     /* A vote leaves when the last arrival that it speaks for happens, so the last vote names it. */
@@ -209,12 +214,18 @@ void call_hear_vote(Engine *engine, Call *call, const Header *heard) {
         call->latest = heard->step;
         call->waited = engine->now - call->started;
     }
-    vote(engine, call, (heard->flags & FLAG_MISMATCH) || heard->digest != call->plan->digest);
+    int mismatch = (heard->flags & FLAG_MISMATCH) || heard->digest != call->plan->digest;
+    if (call->notes && !mismatch) {
+        int outcome = notes_merge(call->notes, notes, heard->length);
+        if (outcome == NO_MEMORY) return call_stop(engine, call, outcome);
+        mismatch = outcome != RUNNING || (heard_all(call) && call->notes->missing);
+    }
+    vote(engine, call, mismatch);
     if (call->outcome == RUNNING && heard_all(call)) call_agree(engine, call);
 }
 
-static void publish_outcome(Engine *engine, Call *call, int outcome) {
-    Event event = {.kind = EVENT_FINISHED, call->plan->group, call->id, .detail = outcome};
+void call_publish(Engine *engine, Call *call, int outcome) {
+    Event event = {.kind = EVENT_FINISHED, call->plan->group, call->key, .detail = outcome};
     int watched = atomic_exchange(&call->state, outcome) == WATCHED;
     if (watched || outcome != DONE) engine_emit(engine, event);
     if (atomic_load(&engine->waiters)) {
@@ -227,7 +238,7 @@ static void publish_outcome(Engine *engine, Call *call, int outcome) {
 void call_start(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     uint64_t group = plan->group, id = call->id;
-    if (plan_aborted(engine, plan)) return publish_outcome(engine, call, ABORTED);
+    if (plan_aborted(engine, plan)) return call_publish(engine, call, ABORTED);
     call->depth = plan->steps < plan->window ? plan->steps : plan->window;
     size_t tasks = (size_t)call->depth * plan->ninstrs * sizeof(Task);
     size_t credits = plan->npartners * sizeof(Credit);
@@ -235,7 +246,7 @@ void call_start(Engine *engine, Call *call) {
     Entry *entry = call->tasks ? entry_find(engine, group, id, 1) : NULL;
     if (!entry || entry->call) {
         free(call->tasks);
-        return publish_outcome(engine, call, entry ? ABORTED : NO_MEMORY);
+        return call_publish(engine, call, entry ? ABORTED : NO_MEMORY);
     }
     entry->call = call;
     call->credits = (Credit *)((char *)call->tasks + tasks);
@@ -243,8 +254,8 @@ void call_start(Engine *engine, Call *call) {
     /* A node that has voted has opened its first window, so agreement is the first credit. */
     for (int i = 0; i < plan->npartners; i++)
         call->credits[i] = (Credit){plan->window, plan->window};
-    call->early = ++engine->active <= MAX_EARLY_CALLS;
-    call->agreed = plan->rounds == 0;
+    call->early = ++engine->active <= MAX_EARLY_CALLS && !call->notes;
+    if (!plan->rounds) call_agree(engine, call);
     call->started = engine->now;
     engine->bulky += plan->steps > 1;
     vote(engine, call, plan->mismatches);
@@ -280,5 +291,5 @@ void call_try_end(Engine *engine, Call *call) {
     engine->bulky -= plan->steps > 1;
     entry_find(engine, plan->group, call->id, 0)->call = NULL;
     entry_forget(engine, plan->group, call->id);
-    publish_outcome(engine, call, call->outcome);
+    call_publish(engine, call, call->outcome);
 }

@@ -49,15 +49,18 @@ void engine_alert(Engine *engine, int urgent) {
     }
 }
 
+static int queue_command(Engine *engine, Command *command) {
+    if (engine->stopped) return 0;
+    queue_push(&engine->inbox, &command->item);
+    /* A new call is not urgent, since its submitter may be about to wait, and so to drive. */
+    engine_alert(engine, command->kind < DO_START);
+    return 1;
+}
+
 /* Returns 0, and leaves the command to the caller, if the engine has stopped. */
 int engine_command(Engine *engine, Command *command) {
     pthread_mutex_lock(&engine->lock);
-    int accepted = !engine->stopped;
-    if (accepted) {
-        queue_push(&engine->inbox, &command->item);
-        /* A new call is not urgent, since its submitter may be about to wait, and so to drive. */
-        engine_alert(engine, command->kind != DO_START);
-    }
+    int accepted = queue_command(engine, command);
     pthread_mutex_unlock(&engine->lock);
     return accepted;
 }
@@ -74,16 +77,16 @@ int engine_watch(Engine *engine, Call *call) {
 }
 
 /* Ends a call that was never started, and so lets its waiter go. */
-void engine_release(Engine *engine, Call *call) {
+void engine_release(Engine *engine, Call *call, int state) {
+    atomic_store(&call->state, state);
     pthread_mutex_lock(&engine->lock);
-    atomic_store(&call->state, DONE);
     if (engine->driver == CALLER) engine_alert(engine, 0);
     if (engine->waiters) pthread_cond_broadcast(&engine->changed);
     pthread_mutex_unlock(&engine->lock);
 }
 
 static int milliseconds_to_sleep(const Engine *engine, double deadline) {
-    double seconds = fmin(deadline - engine->now, engine->heartbeat_interval);
+    double seconds = fmin(fmin(deadline, engine->next_review) - engine->now, engine->heartbeat_interval);
     return seconds <= 0 ? 0 : (int)ceil(fmin(seconds, 3600) * 1e3);
 }
 
@@ -104,7 +107,6 @@ static void sleep_as_driver(Engine *engine, double deadline) {
 
 /* Drives until the call ends or the time is up. Returns the deadline that it worked to. */
 static double drive_for(Engine *engine, Call *call, double seconds) {
-    engine_disarm(engine);
     engine_pass(engine);
     double deadline = engine->now + seconds, busy = engine->now;
     while (running(call) && engine->now < deadline && !engine->stopped) {
@@ -136,6 +138,43 @@ static double wait_for_driver(Engine *engine, Call *call, double seconds) {
     return deadline - monotonic();
 }
 
+/* Makes the caller the driver. The lock is held before, and not after. */
+static void begin_drive(Engine *engine) {
+    engine->driver = CALLER;
+    /* A sleeping thread counts on wakeups that this drive will take for itself. */
+    if (engine->thread_state == SLEEPING) wake_thread(engine);
+    pthread_mutex_unlock(&engine->lock);
+    engine_disarm(engine);
+}
+
+/* The lock is held after, and not before. */
+static void end_drive(Engine *engine) {
+    int unsent = has_output(engine) || engine->closed.head;
+    pthread_mutex_lock(&engine->lock);
+    engine->driver = NOBODY;
+    engine->waits++; /* A parked thread then wakes only to doze. */
+    engine->urged = unsent || (engine->urged && has_work(engine));
+    if (engine->thread_state == PARKED || (engine->urged && engine->thread_state == DOZING))
+        wake_thread(engine);
+    if (engine->waiters) pthread_cond_broadcast(&engine->changed);
+}
+
+/* Gives the command that starts a call. A `small` call's first frames leave at once, from this
+ * thread, unless another drives. Returns 0 if the engine has stopped. */
+int engine_launch(Engine *engine, Call *call, int small) {
+    int accepted = 1;
+    pthread_mutex_lock(&engine->lock);
+    if (small && may_drive(engine) && !engine->pending && !engine->bulky) {
+        begin_drive(engine);
+        engine_run(engine, &call->start);
+        end_drive(engine);
+    } else {
+        accepted = queue_command(engine, &call->start);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return accepted;
+}
+
 /* Waits up to `seconds` for the call to end, and returns its state. */
 int engine_wait(Engine *engine, Call *call, double seconds) {
     seconds = seconds > MAX_WAIT_SECONDS ? MAX_WAIT_SECONDS : seconds > 0 ? seconds : 0;
@@ -143,19 +182,9 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
     engine->waits++;
     if (!may_drive(engine)) seconds = wait_for_driver(engine, call, seconds);
     if (may_drive(engine) && running(call)) {
-        engine->driver = CALLER;
-        /* A sleeping thread counts on wakeups that this drive will take for itself. */
-        if (engine->thread_state == SLEEPING) wake_thread(engine);
-        pthread_mutex_unlock(&engine->lock);
+        begin_drive(engine);
         double deadline = drive_for(engine, call, seconds);
-        int unsent = has_output(engine);
-        pthread_mutex_lock(&engine->lock);
-        engine->driver = NOBODY;
-        engine->waits++; /* A parked thread then wakes only to doze. */
-        engine->urged = unsent || (engine->urged && has_work(engine));
-        if (engine->thread_state == PARKED || (engine->urged && engine->thread_state == DOZING))
-            wake_thread(engine);
-        if (engine->waiters) pthread_cond_broadcast(&engine->changed);
+        end_drive(engine);
         if (engine->stopped) wait_for_driver(engine, call, fmax(deadline - monotonic(), 0));
     }
     pthread_mutex_unlock(&engine->lock);

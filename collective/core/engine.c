@@ -1,5 +1,5 @@
 /* Keeps the table of connections, runs the commands, and makes one pass over all of the work. */
-#include "engine.h"
+#include "matching.h"
 
 #include <errno.h>
 #include <math.h>
@@ -21,7 +21,7 @@ Engine *engine_new(void) {
     if (engine == MAP_FAILED) return NULL;
     madvise(engine, sizeof *engine, MADV_NOHUGEPAGE); /* Only the slots in use take memory. */
     engine->conns_end = engine->conns;
-    engine->heartbeat_interval = INFINITY;
+    engine->heartbeat_interval = engine->next_review = INFINITY;
     pthread_condattr_t clock;
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
@@ -104,7 +104,8 @@ void engine_free(Engine *engine) {
 }
 
 void command_free(Command *command) {
-    free(command->data);
+    if (command->kind == DO_OPEN) matcher_release(command->data);
+    else free(command->data);
     free(command);
 }
 
@@ -209,15 +210,19 @@ static void begin_epoch(Engine *engine, const Command *command) {
     groups_expire(engine);
 }
 
-/* The commands that start a call and install a connection are part of them, and are not freed. */
 static void run_command(Engine *engine, Command *command) {
     switch (command->kind) {
     case DO_START: return call_start(engine, command->data);
+    case DO_SEND: return transfer_send(engine, command->data);
+    case DO_RECEIVE: return transfer_receive(engine, command->data);
     case DO_CONNECT: return conn_install(engine, command->number);
     case DO_BEGIN_EPOCH: begin_epoch(engine, command); break;
     case DO_DISCONNECT: disconnect(engine, command->number); break;
     case DO_RESERVE: reserve(engine, command->number); break;
-    case DO_POST: send_message(engine, command->number, command->data, command->detail); break;
+    case DO_POST: send_frame(engine, command->number, command->data); break;
+    case DO_OPEN: matcher_open(engine, command->data, command->id); break;
+    case DO_CLOSE: matcher_close(engine, command->group); break;
+    case DO_RELAY: matcher_relay(engine, command->group, command->id); break;
     case DO_ABORT: group_abort(engine, command->group); break;
     case DO_FORGET: entry_forget(engine, command->group, command->id); break;
     case DO_RESUME: engine_resume(engine, command); break;
@@ -259,6 +264,13 @@ static int flush_all(Engine *engine) {
     return progress;
 }
 
+/* Runs one command, and sends what that has queued. */
+void engine_run(Engine *engine, Command *command) {
+    engine->now = monotonic();
+    run_command(engine, command);
+    flush_all(engine);
+}
+
 /* A socket goes quiet once it is drained. A ring does so after a tick without traffic, since its
  * writer then has to send a wakeup. */
 static int goes_quiet(const Engine *engine, Connection *conn) {
@@ -284,6 +296,7 @@ int engine_pass(Engine *engine) {
     engine->now = monotonic();
     if (engine->now >= engine->next_tick) tick(engine);
     int progress = run_pending(engine);
+    if (engine->now >= engine->next_review) matchers_review(engine);
     progress |= flush_all(engine);
     int unpolled = engine->nsockets <= MAX_UNPOLLED_SOCKETS && engine->nbusy >= engine->nopen;
     if (!unpolled) engine_poll(engine, 0);

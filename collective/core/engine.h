@@ -8,6 +8,8 @@
  *   driver.c       decides who drives, and when the driver sleeps.
  *   calls.c        runs a call's agreement, opens its steps, and orders its tasks.
  *   reductions.c   does the arithmetic, and keeps the temporaries.
+ *   notes.c        gathers the notes that ride in a call's votes.
+ *   matching.c     sends messages, and matches them with receives.
  *   outbound.c     writes frames to a connection.
  *   inbound.c      reads frames from a connection.
  */
@@ -42,6 +44,12 @@ static inline void *queue_pop(Queue *queue) {
     return item;
 }
 
+/* Removes the item that follows `before`, or the first if that is NULL. */
+static inline void queue_remove(Queue *queue, Item *before) {
+    Item **link = before ? &before->next : &queue->head;
+    if (!(*link = (*link)->next)) queue->tail = before;
+}
+
 static inline Queue queue_take(Queue *queue) {
     Queue taken = *queue;
     queue->head = NULL;
@@ -49,14 +57,25 @@ static inline Queue queue_take(Queue *queue) {
 }
 
 /* These are the states of transport/executor.py. WATCHED is RUNNING with an event at the end. */
-enum { RUNNING, DONE, MISMATCHED, ABORTED, NO_MEMORY, WATCHED };
+enum { RUNNING, DONE, MISMATCHED, ABORTED, NO_MEMORY, RETURNED, WATCHED };
 
-/* transport/compiled.py repeats the next two lines. The commands of the third hold pointers. */
-enum { EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE, EVENT_WANTED };
-enum { DO_BEGIN_EPOCH, DO_ABORT, DO_FORGET, DO_RESUME, DO_DISCONNECT, DO_HANG_UP, DO_RESERVE };
-enum { DO_POST = DO_RESERVE + 1, DO_CONNECT, DO_START };
+/* transport/compiled.py repeats the events, and the commands before DO_POST. The others hold
+ * pointers, and from DO_CONNECT on they are part of what they point to. */
+enum {
+    EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE, EVENT_WANTED, EVENT_ENVELOPE,
+    EVENT_RELAYED
+};
+enum {
+    DO_BEGIN_EPOCH, DO_ABORT, DO_FORGET, DO_RESUME, DO_DISCONNECT, DO_HANG_UP, DO_RESERVE,
+    DO_POST, DO_OPEN, DO_CLOSE, DO_RELAY,
+    DO_CONNECT, DO_START, DO_SEND, DO_RECEIVE
+};
 
 typedef struct Call Call;
+typedef struct Matcher Matcher;
+typedef struct Transfer Transfer;
+
+_Static_assert((int)EVENT_RELAYED < (int)DO_OPEN, "command_free must tell them apart");
 
 /* A command for the driver, or an event for Python. Each kind uses some of the fields:
  *
@@ -69,8 +88,13 @@ typedef struct Call Call;
  *   CONNECT, DISCONNECT                   slot
  *   RESERVE, WANTED                       slot
  *   LOST                                  slot          errno
- *   POST, MESSAGE                         slot          length                bytes, which it owns
+ *   POST, MESSAGE                         slot                                frame, which it owns
+ *   ENVELOPE                      serial                                      frame, which it owns
+ *   OPEN                          seen                                        matcher
+ *   CLOSE                 group
+ *   RELAY, RELAYED        group   key
  *   START                                                                     call
+ *   SEND, RECEIVE                                                             transfer
  */
 typedef struct {
     Item item;
@@ -104,13 +128,25 @@ typedef struct {
     uint32_t may_send, granted;
 } Credit;
 
+/* The note of a rank lies at `starts[rank]` in `records`, or is still `missing` if that is 0. */
+typedef struct {
+    char *records;
+    size_t bytes, room;
+    uint32_t ranks, missing, starts[];
+} Notes;
+
 /* The submitter fills in the first part. It may free the call once call_state is not RUNNING. */
 struct Call {
     const Plan *plan;
-    uint64_t id;
+    /* The nodes know the call by its `id`, and the listener by its `key`. */
+    uint64_t id, key;
     Buffer *buffers;
     double *weights, divisor;
     char *scratch;
+    /* A call with notes starts no task until it has all of them. They give it its weights. */
+    Notes *notes;
+    /* An eager message leaves under this header. */
+    const Header *envelope;
     /* This is the last rank known to have made the call. */
     uint32_t latest;
     _Atomic int state;
@@ -145,6 +181,10 @@ typedef struct {
     Task *task;
     Cursor payload;
     Piece owned;
+    /* An envelope has a place in the order of arrival, and is `due` to go to the coordinator. */
+    uint64_t serial;
+    double due;
+    char bytes[];
 } Frame;
 
 /* What is known of a call id: the call, and the frames that came before it could take them. */
@@ -153,6 +193,9 @@ typedef struct Entry {
     uint64_t group, id;
     Call *call;
     Queue early;
+    /* The entry of a group's matcher counts what has been `returned` to the coordinator. */
+    Matcher *matcher;
+    uint64_t returned;
 } Entry;
 
 /* Control frames go first. Segments that carry a step onward follow, while they are in cache. */
@@ -212,6 +255,10 @@ typedef struct {
     Queue spare[SIZE_CLASSES];
     size_t spare_bytes;
     double now, next_tick;
+    /* These are the open matchers, and when one of their envelopes may be due. */
+    Matcher *matchers;
+    double next_review;
+    uint64_t last_serial;
 
     /* These are guarded by `lock`, but the atomic ones may be read without it. `pending` says that
      * the inbox or a queue of jobs has something for the driver. */
@@ -235,6 +282,7 @@ Engine *engine_new(void);
 int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int lower);
 void engine_free(Engine *engine);
 int engine_pass(Engine *engine);
+void engine_run(Engine *engine, Command *command);
 void engine_poll(Engine *engine, int milliseconds);
 int engine_arm(Engine *engine);
 void engine_disarm(Engine *engine);
@@ -248,9 +296,10 @@ void conn_lose(Engine *engine, Connection *conn, int error);
 int engine_start(Engine *engine);
 void engine_stop(Engine *engine);
 int engine_command(Engine *engine, Command *command);
+int engine_launch(Engine *engine, Call *call, int small);
 int engine_wait(Engine *engine, Call *call, double seconds);
 int engine_watch(Engine *engine, Call *call);
-void engine_release(Engine *engine, Call *call);
+void engine_release(Engine *engine, Call *call, int state);
 void engine_alert(Engine *engine, int urgent);
 int start_thread(pthread_t *thread, void *(*run)(void *), Engine *engine, const char *name);
 
@@ -265,7 +314,8 @@ void calls_abort(Engine *engine);
 void call_start(Engine *engine, Call *call);
 void call_stop(Engine *engine, Call *call, int outcome);
 void call_try_end(Engine *engine, Call *call);
-void call_hear_vote(Engine *engine, Call *call, const Header *vote);
+void call_publish(Engine *engine, Call *call, int outcome);
+void call_hear_vote(Engine *engine, Call *call, const Header *vote, const char *notes);
 void call_agree(Engine *engine, Call *call);
 void call_credit(Engine *engine, Call *call, int partner, uint32_t steps);
 void task_finish(Engine *engine, Task *task);
@@ -305,6 +355,17 @@ static inline int instr_gated(const Call *call, const Instruction *instr) {
     return !call->agreed && (instr->gated || !call->early);
 }
 
+/* notes.c */
+Notes *notes_new(uint32_t ranks);
+void notes_free(Notes *notes);
+/* Returns the room for a rank's note, or NULL. */
+char *notes_add(Notes *notes, uint32_t rank, uint32_t length);
+const char *notes_get(const Notes *notes, uint32_t rank, size_t *length);
+/* Returns RUNNING, or else the outcome that the call must have. */
+int notes_merge(Notes *notes, const char *records, size_t bytes);
+/* Reads each note as a weight, and does what `AllReduce.factors` does. Returns the divisor. */
+double notes_weigh(const Notes *notes, double *weights);
+
 /* reductions.c */
 Cursor task_cursor(const Task *task, const Place *place);
 int task_allocate(Engine *engine, Task *task);
@@ -319,7 +380,7 @@ Frame *frame_new(Header header);
 void frame_free(Frame *frame);
 int cursor_parts(Cursor *from, size_t bytes, struct iovec *parts, int room, size_t *covered);
 void send_header(Engine *engine, int slot, Header header);
-void send_message(Engine *engine, int slot, char *data, uint32_t length);
+void send_frame(Engine *engine, int slot, Frame *frame);
 void send_segment(Engine *engine, Task *task);
 void zero_copy_acked(Engine *engine, Connection *conn, const Header *header);
 int conn_flush(Engine *engine, Connection *conn);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine.h"
+#include "matching.h"
 
 #define MAX_PARTS 128
 /* One connection may read this much in a pass. */
@@ -21,6 +21,8 @@ static size_t task_bytes(const Task *task) {
 static int well_formed(const Connection *conn, const Header *header) {
     int shared = stream_shared(&conn->stream);
     switch (header->kind) {
+    case FRAME_VOTE: return header->length <= MAX_EARLY_BYTES;
+    case FRAME_ENVELOPE:
     case FRAME_MESSAGE: return header->length > 0 && header->length <= MAX_MESSAGE_BYTES;
     case FRAME_DATA:
         return header->length > 0 &&
@@ -28,7 +30,7 @@ static int well_formed(const Connection *conn, const Header *header) {
     case FRAME_ZERO_COPY:
         return shared && header->length == sizeof(Descriptor) && header->flags & FLAG_AGREED;
     case FRAME_ACK: return shared && header->length == 0;
-    default: return header->kind < FRAME_ACK && header->length == 0;
+    default: return header->kind <= FRAME_REFUND && header->length == 0;
     }
 }
 
@@ -160,11 +162,11 @@ static Verdict take_zero_copy(Engine *engine, Connection *conn, Task *task, int 
     return TAKE;
 }
 
-static Verdict take_vote(Engine *engine, const Header *header) {
+static Verdict take_vote(Engine *engine, const Header *header, const char *notes) {
     Call *call = find_call(engine, header);
     if (!call) return group_aborted(engine, header->group) ? DROP : KEEP;
     if (call->outcome != RUNNING) return DROP;
-    call_hear_vote(engine, call, header);
+    call_hear_vote(engine, call, header, notes);
     call_try_end(engine, call);
     return TAKE;
 }
@@ -178,15 +180,24 @@ static Verdict take_credit(Engine *engine, int slot, const Header *header) {
     return TAKE;
 }
 
+static Verdict take_envelope(Engine *engine, Connection *conn, const Header *header,
+                             const char *payload, Frame *whole) {
+    int error = envelope_arrive(engine, conn->slot, header, payload, whole);
+    if (error) conn_lose(engine, conn, error);
+    return TAKE;
+}
+
 /* Acts on a whole frame, other than a message. */
 static Verdict deliver(Engine *engine, Connection *conn, const Header *header,
                        const char *payload) {
     Task *task;
     Verdict verdict;
     switch (header->kind) {
-    case FRAME_VOTE: return take_vote(engine, header);
+    case FRAME_VOTE: return take_vote(engine, header, payload);
     case FRAME_CREDIT: return take_credit(engine, conn->slot, header);
     case FRAME_ACK: zero_copy_acked(engine, conn, header); return TAKE;
+    case FRAME_REFUND: matcher_refunded(engine, header); return TAKE;
+    case FRAME_ENVELOPE: return take_envelope(engine, conn, header, payload, NULL);
     case FRAME_DATA:
     case FRAME_ZERO_COPY:
         if ((verdict = route(engine, conn->slot, header, &task)) != TAKE) return verdict;
@@ -202,12 +213,11 @@ static Verdict deliver(Engine *engine, Connection *conn, const Header *header,
 static void deliver_frame(Engine *engine, Frame *frame) {
     Connection *conn = &engine->conns[frame->slot];
     const Header *header = &frame->header;
-    if (header->kind == FRAME_MESSAGE) {
-        Event event = {.kind = EVENT_MESSAGE, .number = frame->slot, .detail = header->length};
-        event.data = frame->owned.data;
-        engine_emit(engine, event);
-        return free(frame);
-    }
+    if (header->kind == FRAME_MESSAGE)
+        return engine_emit(engine, (Event){.kind = EVENT_MESSAGE, .number = frame->slot,
+                                           .data = frame});
+    if (header->kind == FRAME_ENVELOPE)
+        return (void)take_envelope(engine, conn, header, frame->bytes, frame);
     Verdict verdict = deliver(engine, conn, header, frame->owned.data);
     Entry *entry = verdict == KEEP ? entry_find(engine, header->group, header->call, 1) : NULL;
     if (entry) return queue_push(&entry->early, &frame->item);

@@ -1,8 +1,8 @@
 /* The module collective._core. */
 #include "py.h"
 
-PyTypeObject *plan_type, *ticket_type;
-static PyTypeObject *engine_type;
+PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type;
+static PyTypeObject *engine_type, *submitter_type;
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "collective._core",
                                         "The engine and the CPU kernels.", .m_size = -1,
@@ -15,8 +15,13 @@ static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
 
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_type(module, &engine_spec, &engine_type) &&
-        add_type(module, &plan_spec, &plan_type) && add_type(module, &ticket_spec, &ticket_type))
+    if (module && PyModule_AddFunctions(module, call_methods) == 0 &&
+        add_type(module, &engine_spec, &engine_type) && add_type(module, &plan_spec, &plan_type) &&
+        add_type(module, &ticket_spec, &ticket_type) &&
+        add_type(module, &meeting_spec, &meeting_type) &&
+        add_type(module, &matcher_spec, &matcher_type) &&
+        add_type(module, &submitter_spec, &submitter_type) &&
+        add_type(module, &block_spec, &block_type))
         return module;
     Py_XDECREF(module);
     return NULL;

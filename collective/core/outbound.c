@@ -21,20 +21,15 @@ static void frame_own(Frame *frame, char *data, size_t bytes) {
 
 /* Returns a frame with room for its payload, or NULL. */
 Frame *frame_new(Header header) {
-    Frame *frame = malloc(sizeof *frame);
-    char *data = header.length ? malloc(header.length) : NULL;
-    if (!frame || (header.length && !data)) {
-        free(frame);
-        free(data);
-        return NULL;
-    }
+    Frame *frame = malloc(sizeof *frame + header.length);
+    if (!frame) return NULL;
     *frame = (Frame){.header = header};
-    frame_own(frame, data, header.length);
+    frame_own(frame, frame->bytes, header.length);
     return frame;
 }
 
 void frame_free(Frame *frame) {
-    free(frame->owned.data);
+    if (frame->owned.data != frame->bytes) free(frame->owned.data);
     free(frame);
 }
 
@@ -67,15 +62,12 @@ static void enqueue(Engine *engine, Connection *conn, int queue, Frame *frame) {
     engine_emit(engine, (Event){.kind = EVENT_WANTED, .number = conn->slot});
 }
 
-void send_header(Engine *engine, int slot, Header header) {
-    enqueue(engine, &engine->conns[slot], QUEUE_CONTROL, frame_new(header));
+void send_frame(Engine *engine, int slot, Frame *frame) {
+    enqueue(engine, &engine->conns[slot], QUEUE_CONTROL, frame);
 }
 
-void send_message(Engine *engine, int slot, char *data, uint32_t length) {
-    Frame *frame = frame_new((Header){.kind = FRAME_MESSAGE});
-    if (frame) frame_own(frame, data, frame->header.length = length);
-    else free(data);
-    enqueue(engine, &engine->conns[slot], QUEUE_CONTROL, frame);
+void send_header(Engine *engine, int slot, Header header) {
+    send_frame(engine, slot, frame_new(header));
 }
 
 /* A reduction's segments are likely to be in this core's cache. The peer reads them faster from the
@@ -136,10 +128,12 @@ void send_segment(Engine *engine, Task *task) {
                      .length = bytes,   .group = call->plan->group,
                      .call = call->id,  .digest = call->plan->digest};
     Cursor payload = task_cursor(task, instr->sources);
-    if (send_zero_copy(engine, conn, task, header, payload)) return;
+    int queue = instr->nafter ? QUEUE_ONWARD : QUEUE_FRESH;
+    if (call->envelope) header = *call->envelope, queue = QUEUE_CONTROL;
+    else if (send_zero_copy(engine, conn, task, header, payload)) return;
     Frame *frame = malloc(sizeof *frame);
     if (frame) *frame = (Frame){.header = header, .task = task, .payload = payload};
-    enqueue(engine, conn, instr->nafter ? QUEUE_ONWARD : QUEUE_FRESH, frame);
+    enqueue(engine, conn, queue, frame);
 }
 
 int conn_has_output(const Connection *conn) {
@@ -256,8 +250,7 @@ void conn_revoke(Connection *conn) {
 /* After this the connection, and the peer behind it, make no use of any stopping call's memory. */
 void conn_withdraw(Connection *conn, int revoke) {
     drop_frames(conn, &conn->sending);
-    drop_frames(conn, &conn->queued[QUEUE_ONWARD]);
-    drop_frames(conn, &conn->queued[QUEUE_FRESH]);
+    for (int i = 0; i < QUEUE_COUNT; i++) drop_frames(conn, &conn->queued[i]);
     if (task_withdrawn(conn->receiving)) conn->receiving = NULL;
     if (revoke && conn->open) conn_revoke(conn);
 }

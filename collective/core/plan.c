@@ -179,6 +179,45 @@ void plan_free(Plan *plan) {
     free(plan);
 }
 
+Plan *plan_resize(const Plan *plan, size_t made_for, size_t elements, uint64_t digest) {
+    if (!elements || elements > made_for) return NULL;
+    Plan *sized = malloc(sizeof *plan + plan->ninstrs * sizeof(Instruction) +
+                         plan->npartners * sizeof(Partner) + plan->nbuffers * sizeof(BufferUse));
+    if (!sized) return NULL;
+    *sized = *plan;
+    sized->digest = digest;
+    sized->steps = 0;
+    sized->instrs = (Instruction *)(sized + 1);
+    sized->partners = (Partner *)(sized->instrs + plan->ninstrs);
+    sized->uses = (BufferUse *)(sized->partners + plan->npartners);
+    for (int i = 0; i < plan->npartners; i++) {
+        sized->partners[i] = plan->partners[i];
+        sized->partners[i].steps_from = 0;
+    }
+    for (int i = 0; i < plan->nbuffers; i++)
+        sized->uses[i] = (BufferUse){plan->uses[i].bytes / made_for * elements,
+                                     plan->uses[i].written};
+    size_t flaws = 0;
+    for (int i = 0; i < plan->ninstrs; i++) {
+        Instruction *instr = &sized->instrs[i];
+        *instr = plan->instrs[i];
+        flaws |= instr->count % made_for;
+        for (int k = 0; k < instr->nsources + instr->ntargets; k++) {
+            Place *place = k < instr->nsources ? &instr->sources[k]
+                                               : &instr->targets[k - instr->nsources];
+            flaws |= place->buffer == TEMPORARY ? 0 : place->offset;
+        }
+        instr->count = instr->count / made_for * elements;
+        uint32_t steps = (instr->count + instr->segment - 1) / instr->segment;
+        if (steps > sized->steps) sized->steps = steps;
+        if (instr->kind == INSTR_RECV && steps > sized->partners[instr->partner].steps_from)
+            sized->partners[instr->partner].steps_from = steps;
+    }
+    if (!flaws) return sized;
+    free(sized);
+    return NULL;
+}
+
 int plan_find_partner(const Plan *plan, int slot) {
     for (int i = 0; i < plan->npartners; i++)
         if (plan->partners[i].slot == slot) return i;

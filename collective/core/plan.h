@@ -59,6 +59,10 @@ typedef struct {
 Plan *plan_decode(const int64_t *words, size_t nwords);
 void plan_free(Plan *plan);
 
+/* Returns a copy of a plan for `made_for` elements, with every count scaled to `elements`. It
+ * borrows from the plan, and `free` ends it. Returns NULL if the plan's counts do not scale. */
+Plan *plan_resize(const Plan *plan, size_t made_for, size_t elements, uint64_t digest);
+
 /* Returns the instruction that receives `tag` from `slot`, or -1. */
 int plan_find_receive(const Plan *plan, int slot, uint32_t tag);
 int plan_find_partner(const Plan *plan, int slot);

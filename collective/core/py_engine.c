@@ -1,4 +1,4 @@
-/* The Engine type. Only `plan` and `latch` may be called off the runtime's loop. */
+/* The Engine type. Only the methods that make objects may be called off the runtime's loop. */
 #include "py.h"
 
 #include <sys/eventfd.h>
@@ -32,15 +32,22 @@ static void destroy(EngineObject *self) {
     free_object(self);
 }
 
-static PyObject *enqueue(EngineObject *self, Command command) {
+int enqueue_command(EngineObject *self, Command command) {
     Command *copy = malloc(sizeof *copy);
     if (!copy) {
-        free(command.data);
-        return PyErr_NoMemory();
+        if (command.kind == DO_OPEN) matcher_release(command.data);
+        else free(command.data);
+        PyErr_NoMemory();
+        return -1;
     }
     *copy = command;
-    if (!engine_command(self->engine, copy)) command_free(copy);
-    Py_RETURN_NONE;
+    if (engine_command(self->engine, copy)) return 1;
+    command_free(copy);
+    return 0;
+}
+
+static PyObject *enqueue(EngineObject *self, Command command) {
+    return enqueue_command(self, command) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static int is_slot(int slot) { return slot >= 0 && slot < MAX_SLOTS; }
@@ -57,16 +64,17 @@ static PyObject *connect_(EngineObject *self, PyObject *args) {
 
 static PyObject *post(EngineObject *self, PyObject *args) {
     int slot;
-    const char *message;
-    Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "iy#", &slot, &message, &length)) return NULL;
-    if (!is_slot(slot) || length == 0 || length > MAX_MESSAGE_BYTES)
+    const char *head, *payload;
+    Py_ssize_t head_length, length;
+    Header header = {0};
+    if (!PyArg_ParseTuple(args, "iy#y#", &slot, &head, &head_length, &payload, &length)) return NULL;
+    memcpy(&header, head, smaller(head_length, sizeof header));
+    if (!is_slot(slot) || header.length != length)
         return PyErr_Format(PyExc_ValueError, "cannot send %zd bytes to slot %d", length, slot);
-    char *copy = malloc(length);
-    if (!copy) return PyErr_NoMemory();
-    memcpy(copy, message, length);
-    return enqueue(self,
-                   (Command){.kind = DO_POST, .number = slot, .detail = length, .data = copy});
+    Frame *frame = frame_new(header);
+    if (!frame) return PyErr_NoMemory();
+    memcpy(frame->bytes, payload, length);
+    return enqueue(self, (Command){.kind = DO_POST, .number = slot, .data = frame});
 }
 
 /* Takes any of the commands that consist of numbers alone. */
@@ -101,6 +109,11 @@ static PyObject *fileno_(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     return PyLong_FromLong(self->engine->event_wakeup);
 }
 
+PyObject *frame_to_python(const Frame *frame) {
+    if (!frame) Py_RETURN_NONE;
+    return Py_BuildValue("y#y#", &frame->header, sizeof(Header), frame->bytes, frame->owned.end);
+}
+
 static PyObject *events(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     Engine *engine = self->engine;
     eventfd_t count;
@@ -114,9 +127,9 @@ static PyObject *events(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
          * end. */
         if (event->kind == EVENT_FINISHED && event->detail == ABORTED) reap_orphans(self);
         if (!list) continue;
-        PyObject *message = PyBytes_FromStringAndSize(event->data, event->data ? event->detail : 0);
-        PyObject *item = Py_BuildValue("iIIKKN", event->kind, event->number, event->detail,
-                                       event->group, event->id, message);
+        const Frame *frame = event->data;
+        PyObject *item = Py_BuildValue("iIIKLN", event->kind, event->number, event->detail,
+                                       event->group, (long long)event->id, frame_to_python(frame));
         if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
         Py_XDECREF(item);
     }
@@ -141,6 +154,8 @@ static PyObject *plan(EngineObject *self, PyObject *words) {
 static PyMethodDef methods[] = {
     {"plan", METHOD(plan), METH_O, NULL},
     {"latch", METHOD(latch_new), METH_NOARGS, NULL},
+    {"meeting", METHOD(meeting_new), METH_VARARGS, NULL},
+    {"matcher", METHOD(matcher_new), METH_VARARGS, NULL},
     {"post", METHOD(post), METH_VARARGS, NULL},
     {"connect", METHOD(connect_), METH_VARARGS, NULL},
     {"command", METHOD(give_command), METH_VARARGS, NULL},

@@ -50,6 +50,24 @@ class Cpu:
         except TypeError:
             raise TypeError(f"a {what} is not an array, and nothing is ever pickled") from None
 
+    def see_tensor(self, tensor: Any) -> tuple[object, int, int, tuple[int, ...]] | None:
+        """Return a plain, dense tensor's storage, address, format and shape, and else None.
+
+        This is the quick part of `view`, for the C core.
+        """
+        if type(tensor) not in _tensor_types(sys.modules.get("torch")):
+            return None
+        try:
+            if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+                return None
+            format, width, is_complex = _formats_of(tensor.dtype)
+            address, shape = tensor.data_ptr(), tensor.shape
+            if address <= tensor.storage_offset() * width or (is_complex and tensor.is_conj()):
+                return None
+            return tensor.untyped_storage(), address, format, shape
+        except (RuntimeError, KeyError):
+            return None
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
 
@@ -102,6 +120,18 @@ def _view_tensor(torch: Any, tensor: Any) -> Array:
 def _dtype_of(torch_dtype: Any) -> np.dtype[Any] | None:
     format = NAMES.get(str(torch_dtype).removeprefix("torch."))
     return None if format is None else numpy_dtype(format)
+
+
+@functools.cache
+def _tensor_types(torch: Any) -> tuple[type, ...]:
+    """A subclass may compute its elements, or keep them elsewhere."""
+    return (torch.Tensor, torch.nn.Parameter) if torch else ()
+
+
+@functools.cache
+def _formats_of(torch_dtype: Any) -> tuple[int, int, bool]:
+    format = NAMES[str(torch_dtype).removeprefix("torch.")]
+    return int(format), format.nbytes(1), torch_dtype.is_complex
 
 
 def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:

@@ -14,6 +14,7 @@ from collective.requests.request import Description, RankContext, Signature
 
 class AllReduce(Reduction):
     call = "all_reduce"
+    elementwise = True
 
     def __init__(
         self, context: RankContext, x: Any, op: object, weight: Any, compress: object, out: Any
@@ -32,9 +33,10 @@ class AllReduce(Reduction):
 
     def assume(self) -> Signature | None:
         """A weighted mean needs the others' weights."""
-        return None if self.terms["weight"] else super().assume()
+        return None if self.terms["weight"] else self.signature()
 
     def factors(self, descriptions: Sequence[Description]) -> tuple[tuple[float, ...], float]:
+        """`core/notes.c` does the same for weights that ride in the votes."""
         if not self.terms["weight"]:
             return super().factors(descriptions)
         # Scaling all weights by a power of two rounds nothing, and this one keeps each product,

@@ -16,6 +16,7 @@ class Broadcast(Request):
     """Its signature is (root, layout, the root's containers)."""
 
     call = "broadcast"
+    elementwise = True
 
     def __init__(self, context: RankContext, x: Any, root: object, out: Any) -> None:
         super().__init__(context)

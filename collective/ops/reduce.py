@@ -11,6 +11,7 @@ from collective.requests.request import RankContext, Signature
 
 class Reduce(Reduction):
     call = "reduce"
+    elementwise = True
 
     def __init__(self, context: RankContext, x: Any, op: object, root: object, out: Any) -> None:
         super().__init__(context, x, op, out)

@@ -11,6 +11,7 @@ from collective.requests.request import RankContext, Signature
 
 class Scan(Reduction):
     call = "scan"
+    elementwise = True
 
     def __init__(self, context: RankContext, x: Any, op: object, exclusive: object, out: Any):
         super().__init__(context, x, op, out)

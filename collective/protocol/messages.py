@@ -37,7 +37,10 @@ class Descriptions(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    """A `send` has been made, and its half of the transfer `id` has started."""
+    """A `send` has been made, and its half of the transfer `id` has started.
+
+    It travels in an envelope frame, so that it keeps its place among the eager messages.
+    """
 
     group: int
     id: int
@@ -135,7 +138,7 @@ class Pong(Message, frozen=True):
 
 
 # These go straight from one node to another.
-DirectMessage = Descriptions | Offer
+DirectMessage = Descriptions
 GroupMessage = DirectMessage | Question | Answer | Left
 PeerMessage = GroupMessage | Fault | Bye
 Content = DirectMessage | News | Fence | Bye | Ping | Pong

@@ -33,6 +33,12 @@ class Gathering(Request):
     def assume(self) -> Signature | None:
         return None if self.terms["ragged"] else ((self.value.layout,), *self.terms.values())
 
+    def note_terms(self) -> Signature:
+        """Return what the ranks must share for their ragged values to ride in the votes."""
+        own = self.describe("")
+        format = self.value.layout.arrays[0][0] if _is_bare_array(own) else None
+        return format, *self.terms.values()
+
     @classmethod
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
         layouts, terms = givens(descriptions), dict(descriptions[0].terms)

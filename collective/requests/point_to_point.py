@@ -22,14 +22,14 @@ def _tag(tag: object) -> Tag:
     raise ValueError(f"tag must be a 64-bit integer or a short string, not {tag!r:.60}")
 
 
-class _Delivery(Request):
+class Delivery(Request):
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
         source, target, nbytes = signature
         return [Flow([Chunk(nbytes, only(source), only(target))], schedules.Direct())]
 
 
-class Send(_Delivery):
+class Send(Delivery):
     call = "send"
     value: Value
 
@@ -39,7 +39,7 @@ class Send(_Delivery):
         self.value = flatten(x, context.device, "x", carries=True)
 
 
-class Recv(_Delivery):
+class Recv(Delivery):
     # The two ends must arrive at the same digest, so they share the name.
     call = "send"
     # It is set once a transfer is to fill this request's own arrays.
@@ -47,7 +47,8 @@ class Recv(_Delivery):
 
     def __init__(self, context: RankContext, src: object, tag: object, out: Any) -> None:
         super().__init__(context)
-        self.source, self.tag = None if src is None else self.take_rank(src, "src"), _tag(tag)
+        self.source = None if src is None else self.take_rank(src, "src")
+        self.tag = None if tag is None else _tag(tag)
         self.take_out(out, carries=True)
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:

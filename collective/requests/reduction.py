@@ -88,6 +88,9 @@ class Reduction(Request):
             self.take_out(out, self.produced)
 
     def assume(self) -> Signature | None:
+        return self.signature()
+
+    def signature(self) -> Signature:
         return self.value.layout, *self.terms.values()
 
     @classmethod

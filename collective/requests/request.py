@@ -61,13 +61,14 @@ class Request:
 
     Attributes:
         receives: Whether this rank gets a result.
+        elementwise: Whether the result has the structure and shapes of `x`, whatever those are.
         listed: Whether the result is a list by rank. If so, `out_list` is the user's own list.
         event: The point in the device's work after which the request's arrays are ready.
     """
 
     call: ClassVar[str]
     receives = True
-    listed = False
+    elementwise = listed = False
     out_list: Any = None
 
     def __init__(self, context: RankContext) -> None:

@@ -12,9 +12,10 @@ from collective.program import Program
 from collective.transport import executor
 from collective.transport.connection import Connection
 from collective.transport.executor import Ballot, Listener, Plan, plan_epoch, slot_of
+from collective.transport.frames import Header
 
 # These are the codes of `core/engine.h`.
-_FINISHED, _MESSAGE, _LOST, _REDUCE, _WANTED = range(5)
+_FINISHED, _MESSAGE, _LOST, _REDUCE, _WANTED, _ENVELOPE, _RELAYED = range(7)
 _BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP, _RESERVE = range(7)
 
 
@@ -29,15 +30,18 @@ class CompiledExecutor:
         self._engine = engine = _core.Engine(arena)
         self._listener = listener
         self._epoch = 0
-        self._events: deque[tuple[int, int, int, int, int, bytes]] = deque()
+        self._events: deque[tuple[int, int, int, int, int, tuple[bytes, bytes]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(engine.fileno(), self._tell)
         self.latch = engine.latch
-        self.post = engine.post
         self.last_heard = engine.last_heard
         self.abort = partial(engine.command, _ABORT)
         self.forget = partial(engine.command, _FORGET)
         self.hang_up = partial(engine.command, _HANG_UP)
+
+    @property
+    def engine(self) -> _core.Engine:
+        return self._engine
 
     def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
         self._engine.command(_BEGIN_EPOCH, 0, epoch, workers, crowded, heartbeat)
@@ -55,6 +59,12 @@ class CompiledExecutor:
 
     def plan(self, program: Program, ballot: Ballot, slots: Sequence[int]) -> Plan:
         return self._engine.plan(_encode(program, ballot, slots, self._epoch))
+
+    def post(self, slot: int, message: bytes, /) -> None:
+        self.post_frame(slot, Header.of_message(message), message)
+
+    def post_frame(self, slot: int, header: Header, payload: bytes = b"", /) -> None:
+        self._engine.post(slot, header.pack(), payload)
 
     def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
         self._engine.command(_RESUME, group, call, instruction, step)
@@ -74,11 +84,15 @@ class CompiledExecutor:
         events.extend(self._engine.events())
         try:
             while events:
-                kind, number, detail, group, call, data = events.popleft()
+                kind, number, detail, group, call, frame = events.popleft()
                 if kind == _FINISHED:
                     listener(executor.Finished(group, call, detail))
                 elif kind == _MESSAGE:
-                    listener(executor.Arrived(number, data))
+                    listener(executor.Arrived(number, frame[1]))
+                elif kind == _ENVELOPE:
+                    listener(executor.Delivered.of(call, *frame))
+                elif kind == _RELAYED:
+                    listener(executor.Relayed(group, call))
                 elif kind == _LOST:
                     listener(executor.Disconnected(number, detail))
                 elif kind == _WANTED:

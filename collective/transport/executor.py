@@ -16,11 +16,15 @@ The C core (`compiled.py`) and the Python executor put the same bytes on a TCP c
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
 from collective.latch import Latch
 from collective.program import Program
 from collective.transport.connection import Connection
+from collective.transport.frames import Header
+
+if TYPE_CHECKING:
+    from collective._core import Engine
 
 # These are a call's states. In all but the first, nothing touches its buffers any more.
 RUNNING: Final = 0
@@ -28,10 +32,18 @@ DONE: Final = 1
 MISMATCHED: Final = 2
 ABORTED: Final = 3
 NO_MEMORY: Final = 4
+# The C core hands the call to the coordinator, and has not run it.
+RETURNED: Final = 5
+
+# What the C core keeps for a group's messages is forgotten under this id, which no call has.
+MATCHER_ID: Final = (1 << 63) - 1
 
 # Slots are below MAX_SLOTS. In a table of them, SELF stands for this node.
 MAX_SLOTS: Final = 1 << 16
 SELF: Final = -1
+
+# Between two envelopes that arrive, there is room for the serials of this many local ones.
+SERIAL_GAP: Final = 1 << 40
 
 _HASH_BITS = 55
 
@@ -95,6 +107,28 @@ class Ticket(Protocol):
     def delay(self) -> tuple[float, int]:
         """Return how long an ended call waited for other nodes, and the last rank to arrive."""
 
+    def launched(self) -> bool:
+        """Return False while other ranks of this node are still to join the call."""
+
+    def nbytes(self) -> int:
+        """Return the size of a call that the C core made, as far as it is known, and else 0."""
+
+    def collect(self, call: Any, seconds: float, /) -> bool:
+        """Wait for a call that the C core made, and end it if it is DONE. Return whether so."""
+
+
+class Receipt(Ticket, Protocol):
+    """The ticket of a message that the C core sends or receives."""
+
+    def transfer(self) -> int:
+        """Return the id of the message's transfer."""
+
+    def envelope(self) -> tuple[int, tuple[bytes, bytes]] | None:
+        """Return the serial and the frame that a receive has been matched to."""
+
+    def result(self) -> Any:
+        """Return the value of a receive that is DONE."""
+
 
 class Plan(Protocol):
     """A program made ready to run any number of times in one epoch. Any thread may submit it."""
@@ -112,15 +146,6 @@ class Plan(Protocol):
         """Start a call. `latest` is the rank that arrived last on this node.
 
         A delegated program takes `scratch`, and its `buffers` are not looked at.
-        """
-
-    def submit_pair(
-        self, call: int, source: Any, target: Any, divisor: float, latest: int, /
-    ) -> Ticket | None:
-        """Start a call that has two buffers of one array each, if they are suitable.
-
-        It starts nothing and returns None unless both are dense and long enough, the target is
-        writable, and they are either the same memory or apart.
         """
 
 
@@ -165,7 +190,26 @@ class Wanted(NamedTuple):
     slot: int
 
 
-Event = Finished | Arrived | Disconnected | Reducible | Wanted
+class Delivered(NamedTuple):
+    """An envelope is for the coordinator. Serials rise in the order of arrival, with gaps."""
+
+    serial: int
+    header: Header
+    payload: bytes
+
+    @classmethod
+    def of(cls, count: int, header: bytes, payload: bytes) -> "Delivered":
+        return cls(count * SERIAL_GAP, Header.unpack(header), payload)
+
+
+class Relayed(NamedTuple):
+    """The C core has closed the group's matcher, and has returned all that it held."""
+
+    group: int
+    key: int
+
+
+Event = Finished | Arrived | Disconnected | Reducible | Wanted | Delivered | Relayed
 # It hears an executor's events on the runtime's loop, in order, and inside no call but `stop`.
 Listener = Callable[[Event], None]
 
@@ -175,6 +219,10 @@ class Executor(Protocol):
 
     Commands take effect in the order in which they are given, and so do submissions.
     """
+
+    @property
+    def engine(self) -> "Engine | None":
+        """The C core's engine, if this executor is that."""
 
     def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
         """Make the earlier epochs' groups and plans stale. Connections stay as they are.
@@ -225,6 +273,9 @@ class Executor(Protocol):
 
         It follows the votes sent so far, and overtakes queued segments.
         """
+
+    def post_frame(self, slot: int, header: Header, payload: bytes = b"", /) -> None:
+        """Send an ENVELOPE or a REFUND, as `post` sends a message."""
 
     def abort(self, group: int, /) -> None:
         """End the group's calls, later ones too, and drop its frames from now on."""

@@ -378,11 +378,11 @@ def rebuild(value: Value, device: Device) -> Any:
     """Return what the user gets for a value that has been received into."""
     structure, (kinds, containers) = value.layout.structure, value.tree_spec
     if structure == ARRAY and value.given is None and isinstance(own := kinds[0], int):
-        return _as_kind(value.arrays[0], own, device)
+        return as_kind(value.arrays[0], own, device)
     leaves = iter(plain.unpack(value.blob[0].data) if value.blob else ())
     if value.given is not None:
         for home, key, array, kind in value.homes:
-            home[key] = next(leaves) if array is None else _as_kind(array, kind, device)
+            home[key] = next(leaves) if array is None else as_kind(array, kind, device)
         return value.given
     if structure == PLAIN:
         return next(leaves)
@@ -393,13 +393,13 @@ def rebuild(value: Value, device: Device) -> Any:
         elif own == PYTHON_SCALAR:
             results.append(next(arrays).item())
         elif isinstance(own, int):
-            results.append(_as_kind(next(arrays), own, device))
+            results.append(as_kind(next(arrays), own, device))
         else:
-            results.append([_as_kind(next(arrays), each, device) for each in own])
+            results.append([as_kind(next(arrays), each, device) for each in own])
     return _build(structure, iter(results), leaves, iter(containers), iter(value.types))
 
 
-def _as_kind(array: Array, kind: int, device: Device) -> Any:
+def as_kind(array: Array, kind: int, device: Device) -> Any:
     if kind >= PYTHON_SCALAR:
         return array.tolist()
     if kind == TENSOR:

@@ -89,6 +89,11 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging():
         assert 5 < point < 99
 
 
+def in_python(client, x):
+    """The C core leaves a call with such a time-out to Python, which a handler can interrupt."""
+    return client.all_reduce(x, timeout=np.float64(60))
+
+
 def interrupted(point, handler, make):
     """Make a call, with `handler` running at its `point`-th step as a signal's would.
 
@@ -121,7 +126,7 @@ def test_a_signal_handler_can_close_in_the_middle_of_a_call(waits, whole):
                 closing = (ours if whole else ours.client).close(timeout=0 if waits else None)
                 return closing.wait(PROMPT) or closing if waits else closing
 
-            work, closings = interrupted(point, close, partial(ours.client.all_reduce, x))
+            work, closings = interrupted(point, close, partial(in_python, ours.client, x))
             if not closings:
                 break
             assert outcome(closings[0]) is None
@@ -141,7 +146,7 @@ def test_a_signal_handler_can_wait_for_calls_in_the_middle_of_a_call(layout):
             return each([a, b], lambda client: client.all_reduce(1, name="handler"))
 
         for point in itertools.count():
-            work, results = interrupted(point, handler, partial(a.all_reduce, x))
+            work, results = interrupted(point, handler, partial(in_python, a, x))
             assert (outcome(b.all_reduce(x)) == 2 * x).all() and (outcome(work) == 2 * x).all()
             if not results:
                 break

@@ -8,7 +8,8 @@ import pytest
 
 from collective import ClosedError
 from collective.actors import messages as m
-from collective.calls import fast_path
+from collective.calls.call import Call
+from collective.calls.queue import CallQueue
 from tests.inside import actor, mailboxes
 from tests.jobs import cluster, errors, nodes
 from tests.processes import PROMPT, blamed, eventually, outcome
@@ -17,8 +18,8 @@ from tests.processes import PROMPT, blamed, eventually, outcome
 def made_as_another_thread_closes(client, make):
     """Return a call that was accepted before the close, and reached the mailbox after it."""
     checking, leaving, made = (threading.Event() for _ in range(3))
-    queue, mailbox, works = client._queue, mailboxes(client).coordinator, []
-    check, handle = queue._check_arguments, mailbox.handle
+    mailbox, works = mailboxes(client).coordinator, []
+    check, handle = Call.check, mailbox.handle
 
     def slow_check(call):
         checking.set()
@@ -31,9 +32,10 @@ def made_as_another_thread_closes(client, make):
             assert made.wait(PROMPT)
         handle(message)
 
-    queue._check_arguments, mailbox.handle = slow_check, slow_handle
-    threading.Thread(target=lambda: (works.append(make()), made.set())).start()
-    assert checking.wait(PROMPT)
+    mailbox.handle = slow_handle
+    with mock.patch.object(Call, "check", slow_check):
+        threading.Thread(target=lambda: (works.append(make()), made.set())).start()
+        assert checking.wait(PROMPT)
     closing = client.close(timeout=600)
     assert made.wait(PROMPT)
     return works[0], closing
@@ -41,7 +43,7 @@ def made_as_another_thread_closes(client, make):
 
 def test_a_recv_that_a_close_overtakes_ends_without_waiting_for_the_grace():
     with cluster([1, 1]) as (a, _):
-        work, closing = made_as_another_thread_closes(a, lambda: a.recv(1))
+        work, closing = made_as_another_thread_closes(a, lambda: a.recv(1, out=[0.0]))
         assert type(outcome(work)) is ClosedError and outcome(closing) is None
 
 
@@ -68,16 +70,15 @@ def test_an_interrupt_just_after_a_refusal_is_told_to_the_others():
 
 def test_a_close_in_the_middle_of_a_repeat_fails_it_as_closed():
     with nodes([1]) as (node,):
-        client, x, likeness = node.client, np.ones(3), fast_path._likeness
+        client, x, add_name = node.client, np.ones(3), CallQueue._add_name
         client.all_reduce(x).wait()
 
-        def then_close(*arguments):
-            found = likeness(*arguments)
+        def then_close(queue, name):
             node.close(timeout=0).wait(PROMPT)
-            return found
+            return add_name(queue, name)
 
-        with mock.patch.object(fast_path, "_likeness", then_close):
-            work = client.all_reduce(x)
+        with mock.patch.object(CallQueue, "_add_name", then_close):
+            work = client.all_reduce(x, name="new")
         assert type(outcome(work)) is ClosedError
 
 

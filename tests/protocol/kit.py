@@ -10,9 +10,9 @@ from collective.ops.barrier import Barrier
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
 from collective.protocol.group import Group
-from collective.protocol.messages import Announcement, Notice, Packet
+from collective.protocol.messages import Announcement, Notice, Offer, Packet
 from collective.requests.request import Description, RankContext, Request
-from collective.transport.codec import decode, encode
+from collective.transport.codec import Message, decode, encode
 
 EPOCH = 7
 WORLD = 100
@@ -63,10 +63,18 @@ def all_reduce(group, rank, x, op="sum", weight=None, **fields):
     return make(AllReduce, group, rank, x, op, weight, None, None, **fields)
 
 
+class Enveloped(Message, frozen=True):
+    """This stands for the frame in which an offer travels."""
+
+    content: Offer
+
+
 def wrapped(message, like=None):
     """The message, which may be a spoilt copy of `like`, in what carries that between nodes."""
-    is_news = isinstance(message if like is None else like, Announcement)
-    return Notice(message) if is_news else Packet(EPOCH, message)
+    model = message if like is None else like
+    if isinstance(model, Offer):
+        return Enveloped(message)
+    return Notice(message) if isinstance(model, Announcement) else Packet(EPOCH, message)
 
 
 def carried(message):

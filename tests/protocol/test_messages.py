@@ -50,7 +50,7 @@ def is_refused(content, like=None):
 
 
 def test_every_kind_of_message_has_a_sample_here():
-    assert set(map(type, MESSAGES)) == {*get_args(m.Content), *get_args(m.Announcement)}
+    assert set(map(type, MESSAGES)) == {*get_args(m.Content), *get_args(m.Announcement), m.Offer}
 
 
 @each_message

@@ -167,7 +167,9 @@ async def test_thousands_of_calls_may_be_in_flight(cluster):
     for node, rows in zip(nodes, arrays, strict=True):
         plan = node.plan(exchange(node.rank, 2, 2))
         order = random.Random(node.rank).sample(range(calls), calls)
-        tickets += [plan.submit_pair(call, rows[call], rows[call], 1.0, 0) for call in order]
+        tickets += [
+            plan.submit(call, [[rows[call]], [rows[call]]], (), 1.0, None, 0) for call in order
+        ]
     assert set(await ended(*tickets)) == {DONE}
     assert all(np.array_equal(rows, expected) for rows in arrays)
 
@@ -179,7 +181,10 @@ async def test_several_threads_submit_and_wait_at_once(cluster):
         plan = node.plan(exchange(node.rank, 2, 1), group=group)
         for call in range(calls):
             x = np.array([call + group * node.rank], np.float32)
-            assert plan.submit_pair(call, x, x, 1.0, 0).wait(math.inf if call % 2 else 99) == DONE
+            assert (
+                plan.submit(call, [[x], [x]], (), 1.0, None, 0).wait(math.inf if call % 2 else 99)
+                == DONE
+            )
             assert x[0] == 2 * call + group
 
     await asyncio.gather(*(asyncio.to_thread(work, n, g) for n in nodes for g in range(threads)))
@@ -268,23 +273,6 @@ async def test_messages_arrive_whole_and_in_order_even_if_larger_than_a_ring(clu
     for peer, message in ((1, b""), (MAX_SLOTS, b"x"), (-1, b"x")):
         with pytest.raises(ValueError, match="cannot send"):
             a.executor.post(peer, message)
-
-
-@only("tcp", "python")
-async def test_submit_pair_declines_what_it_cannot_take(cluster):
-    (node,) = cluster(1)
-    plan, x, frozen = node.plan(exchange(0, 1, 4)), values(0, 12), values(1, 4)
-    frozen.flags.writeable = False
-    pairs = [(x[:8:2], x[8:]), (x[8:], x[:8:2]), (x[:3], x[8:]), (x[8:], x[:3]), (x[:4], x[1:5])]
-    pairs += [(x[:4], x[:5]), (x[:4], frozen), ([1.0] * 4, x[:4]), (x[:4].reshape(2, 2).T, x[8:])]
-    assert [plan.submit_pair(0, *pair, 1.0, 0) for pair in pairs] == [None] * len(pairs)
-    assert np.array_equal(x, values(0, 12))
-    assert await ended(plan.submit_pair(0, frozen, x[:4], 1.0, 0)) == [DONE]
-    assert np.array_equal(x[:4], frozen)
-    backwards = Instruction(
-        Kind.REDUCE, 4, 4, (Place(1, 0, F32),), (Place(0, 0, F32),), accumulator=F32
-    )
-    assert node.plan(Program((backwards,))).submit_pair(1, frozen, x[4:8], 1.0, 0) is None
 
 
 @only("tcp", "python")

@@ -24,7 +24,7 @@ from collective.transport.executor import (
     SELF,
     group_id,
 )
-from collective.transport.python_executor.frames import AGREED, Frame
+from collective.transport.frames import AGREED, Frame
 from tests.executor_kit import (
     BARRIER,
     F32,

@@ -18,7 +18,7 @@ import uvloop
 
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.executor import ABORTED, DONE, MISMATCHED, RUNNING
-from collective.transport.python_executor.frames import AGREED, Frame, Header
+from collective.transport.frames import AGREED, Frame, Header
 from tests.executor_kit import (
     BARRIER,
     F32,

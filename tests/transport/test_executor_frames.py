@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from collective.transport.executor import ABORTED, DONE, MISMATCHED, RUNNING
-from collective.transport.python_executor.frames import (
+from collective.transport.frames import (
     AGREED,
     MAX_EARLY_BYTES,
     MAX_MESSAGE_BYTES,

@@ -57,7 +57,7 @@ def work(loop, node, thread, rounds, memory):
             # This is long enough for every thread to fall asleep.
             time.sleep(own.random() * 3e-3)
         digest = DIGEST + (fate == MISMATCHED and rank == odd)
-        ticket = node.plan(program, digest, group).submit_pair(call, x, x, 1.0, rank)
+        ticket = node.plan(program, digest, group).submit(call, [[x], [x]], (), 1.0, None, rank)
         if fate == ABORTED:
             ticket.wait(own.random() * 1e-3)
             loop.call_soon_threadsafe(node.executor.abort, group)

@@ -12,7 +12,7 @@ from collective.numpy_kernels import reduce
 from collective.program import TEMPORARY, Kind, Place
 from collective.transport.codec import ProtocolError
 from collective.transport.executor import DONE, MISMATCHED, RUNNING
-from collective.transport.python_executor.frames import AGREED, MISMATCH, Frame, Header
+from collective.transport.frames import AGREED, MISMATCH, Frame, Header
 from collective.transport.python_executor.plan import Submission
 from collective.transport.python_executor.stream import FrameStream
 

@@ -12,8 +12,8 @@ from collective.buffers import Bytes
 from collective.transport import executor
 from collective.transport.codec import ProtocolError
 from collective.transport.executor import ABORTED, NO_MEMORY, Finished, Reducible, epochs_ahead
+from collective.transport.frames import AGREED, Frame, Header
 from collective.transport.python_executor.call import Call, Task
-from collective.transport.python_executor.frames import AGREED, Frame, Header
 from collective.transport.python_executor.plan import PythonPlan, Submission
 from collective.transport.python_executor.stream import FrameStream, Transfer
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,8 +15,8 @@ from collective.program import Program
 from collective.transport import executor
 from collective.transport.connection import Connection
 from collective.transport.executor import ABORTED, MAX_SLOTS, Ballot, Listener, Plan
+from collective.transport.frames import Frame, Header
 from collective.transport.python_executor.calls import Calls
-from collective.transport.python_executor.frames import MAX_MESSAGE_BYTES, Frame, Header
 from collective.transport.python_executor.plan import PythonPlan, Submission
 from collective.transport.python_executor.stream import FrameStream, Transfer
 
@@ -30,12 +31,15 @@ class PythonExecutor:
     Other threads touch only the inbox, by atomic operations, and only the loop writes the flags.
     """
 
+    engine = None
+
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._events: deque[executor.Event] = deque()
         self._inbox: deque[Callable[[], None]] = deque()
         self._turn_due = self._stopped = False
+        self._serials = itertools.count(executor.SERIAL_GAP, executor.SERIAL_GAP)
         # A slot is in this table from `reserve` or `connect` until it is heard `Disconnected`.
         self._streams: dict[int, FrameStream] = {}
         self._calls = Calls(self._streams, self._tell)
@@ -74,10 +78,13 @@ class PythonExecutor:
         return SleepingLatch()
 
     def post(self, slot: int, message: bytes, /) -> None:
-        if not 0 <= slot < MAX_SLOTS or not 0 < len(message) <= MAX_MESSAGE_BYTES:
-            raise ValueError(f"cannot send {len(message)} bytes to slot {slot}")
+        self.post_frame(slot, Header.of_message(message), message)
+
+    def post_frame(self, slot: int, header: Header, payload: bytes = b"", /) -> None:
+        if not 0 <= slot < MAX_SLOTS:
+            raise ValueError(f"cannot send {len(payload)} bytes to slot {slot}")
         if stream := self._streams.get(slot):
-            self._command(partial(stream.send, Header(Frame.MESSAGE, length=len(message)), message))
+            self._command(partial(stream.send, header, payload))
 
     def abort(self, group: int, /) -> None:
         self._command(partial(self._calls.abort, group))
@@ -114,12 +121,15 @@ class PythonExecutor:
     # The streams call the next four methods.
 
     def accept(self, slot: int, header: Header) -> Transfer | None:
-        if header.kind == Frame.HEARTBEAT:
+        """It sends no eager message, so it has no use for a refund. Nor does it gather notes."""
+        if header.kind in (Frame.HEARTBEAT, Frame.REFUND):
             return None
-        if header.kind != Frame.MESSAGE:
+        if header.kind == Frame.VOTE:
+            return self._calls.accept(slot, header._replace(length=0))
+        if header.kind not in (Frame.MESSAGE, Frame.ENVELOPE):
             return self._calls.accept(slot, header)
         data = np.empty(header.length, np.uint8)
-        return Transfer([data], lambda: self._tell(executor.Arrived(slot, data.tobytes())))
+        return Transfer([data], lambda: self._pass_on(slot, header, data.tobytes()))
 
     def lost(self, slot: int, error: int) -> None:
         self._tell(executor.Disconnected(slot, error))
@@ -138,6 +148,12 @@ class PythonExecutor:
             if not self._turn_due and self._has_work():
                 self._turn_due = True
                 self._loop.call_soon(self._take_turn)
+
+    def _pass_on(self, slot: int, header: Header, payload: bytes) -> None:
+        if header.kind == Frame.MESSAGE:
+            self._tell(executor.Arrived(slot, payload))
+        else:
+            self._tell(executor.Delivered(next(self._serials), header, payload))
 
     def _has_work(self) -> bool:
         writable = any(stream.can_write() for stream in self._streams.values())

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from collective.buffers import Buffer, Bytes, apart_or_same, flat
+from collective.buffers import Buffer, Bytes, flat
 from collective.numpy_kernels import supports
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
 from collective.transport.executor import MAX_SLOTS, Ballot, plan_epoch, slot_of
-from collective.transport.python_executor.frames import MAX_EARLY_BYTES
+from collective.transport.frames import MAX_EARLY_BYTES
 from collective.transport.python_executor.ticket import PythonTicket
 
 
@@ -131,19 +131,6 @@ class PythonPlan:
         if buffer.size < size:
             raise ValueError(f"buffer {index} is too short")
         return buffer
-
-    def submit_pair(
-        self, call: int, source: Any, target: Any, divisor: float, latest: int, /
-    ) -> PythonTicket | None:
-        if len(self._sizes) != 2 or self._weights or self.program.delegated:
-            raise TypeError("submit_pair takes a call, two arrays, a divisor and a rank")
-        try:
-            a, b = flat(source, written=0 in self._written), flat(target, written=True)
-        except (TypeError, ValueError, BufferError):
-            return None
-        if a.size < self._sizes[0] or b.size < self._sizes[1] or not apart_or_same(a, b):
-            return None
-        return self.submit(call, [[a], [b]], (), divisor, None, latest)
 
 
 def _too_large_to_send_early(send: Instruction) -> bool:

@@ -16,7 +16,7 @@ from typing import Protocol
 
 from collective.buffers import Bytes
 from collective.transport.codec import ProtocolError
-from collective.transport.python_executor.frames import HEADER_BYTES, Header
+from collective.transport.frames import HEADER_BYTES, Header
 
 _STAGE_BYTES = 16 << 10
 _BATCH_BYTES = 256 << 10

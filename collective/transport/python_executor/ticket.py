@@ -37,6 +37,15 @@ class PythonTicket:
             raise ValueError("the call is running")
         return self.waited, self.latest
 
+    def launched(self) -> bool:
+        return True
+
+    def nbytes(self) -> int:
+        return 0
+
+    def collect(self, call: object, seconds: float, /) -> bool:
+        return False
+
     def end(self, state: int) -> bool:
         """Publish the outcome, and return whether the listener must hear of it."""
         self._state = state

@@ -12,7 +12,9 @@ class Frame(IntEnum):
 
     A MESSAGE is for the peer's node. A VOTE is round `tag` of a call's agreement, and its `step` is
     the last rank known to have arrived. DATA is segment `step` of transfer `tag`. A CREDIT lets the
-    steps below `step` be sent. ZERO_COPY and its ACK occur only in shared memory.
+    steps below `step` be sent. ZERO_COPY and its ACK occur only in shared memory. An
+    ENVELOPE has a message from rank `tag` to rank `step`, whose data comes in the transfer `call`
+    unless it is eager. With a REFUND, rank `tag` gives back `step` bytes of credit for eager ones.
     """
 
     HEARTBEAT = 0
@@ -22,15 +24,22 @@ class Frame(IntEnum):
     CREDIT = 4
     ZERO_COPY = 5
     ACK = 6
+    ENVELOPE = 7
+    REFUND = 8
 
 
 # A VOTE has this flag if some node's digest differs.
 MISMATCH: Final = 1
 # DATA has this flag if its sender has seen every node agree.
 AGREED: Final = 2
+# An ENVELOPE has the first flag if its data follows, and the second if its payload is an `Offer`.
+EAGER: Final = 16
+OPAQUE: Final = 32
 
+# An eager message takes at least this much credit.
+MIN_EAGER_COST: Final = 256
 MAX_MESSAGE_BYTES: Final = 256 << 20
-# This bounds a segment that is sent before the agreement is known.
+# This bounds a segment that is sent before the agreement is known, and a vote's notes.
 MAX_EARLY_BYTES: Final = 1 << 20
 
 _LAYOUT = struct.Struct("<HHIIIQQQ")
@@ -47,6 +56,12 @@ class Header(NamedTuple):
     call: int = 0
     digest: int = 0
 
+    @classmethod
+    def of_message(cls, message: bytes) -> Self:
+        if not 0 < len(message) <= MAX_MESSAGE_BYTES:
+            raise ValueError(f"cannot send {len(message)} bytes in one message")
+        return cls(Frame.MESSAGE, length=len(message))
+
     def pack(self) -> bytes:
         return _LAYOUT.pack(*self)
 
@@ -59,8 +74,10 @@ class Header(NamedTuple):
         return header
 
     def _well_formed(self) -> bool:
-        if self.kind == Frame.MESSAGE:
+        if self.kind == Frame.VOTE:
+            return self.length <= MAX_EARLY_BYTES
+        if self.kind in (Frame.MESSAGE, Frame.ENVELOPE):
             return 0 < self.length <= MAX_MESSAGE_BYTES
         if self.kind == Frame.DATA:
             return self.length > 0 and (bool(self.flags & AGREED) or self.length <= MAX_EARLY_BYTES)
-        return self.kind in (Frame.HEARTBEAT, Frame.VOTE, Frame.CREDIT) and self.length == 0
+        return self.kind in (Frame.HEARTBEAT, Frame.CREDIT, Frame.REFUND) and self.length == 0

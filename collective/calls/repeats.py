@@ -1,0 +1,139 @@
+"""The fast path with the C core, which makes a call that is like an earlier one all by itself."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from collective import _core
+from collective.calls import call as calls
+from collective.calls import sites
+from collective.calls.call import Collective
+from collective.calls.fast_path import FastPath
+from collective.calls.plans import PlanCache
+from collective.calls.queue import CallQueue
+from collective.calls.receive import Receive
+from collective.calls.recipes import Recipe, recipe_of, widened
+from collective.calls.relay import Relay
+from collective.devices.cpu import CPU
+from collective.formats import native_format, numpy_dtype
+from collective.ops.all_gather import AllGather
+from collective.ops.all_reduce import AllReduce
+from collective.ops.gather import Gather
+from collective.requests.gathering import Gathering
+from collective.requests.point_to_point import Recv, Send
+from collective.requests.request import Request, Signature
+from collective.stats import Stats
+from collective.transport.executor import Plan
+from collective.transport.frames import MAX_EARLY_BYTES
+from collective.values import inline, tree
+from collective.values.staging import Staging
+
+_MAX_RECIPES = 1024
+# A ragged value up to this size rides in the votes, if all ranks' together fit in one.
+_NOTE_BYTES = 128 << 10
+_NOTE_HEAD_BYTES = 8
+
+
+class CompiledFastPath(FastPath):
+    """Serves one rank, and teaches the core a recipe for each call that comes this way."""
+
+    def __init__(
+        self, queue: CallQueue, meeting: _core.Meeting, matcher: _core.Matcher | None
+    ) -> None:
+        super().__init__(queue.plans)
+        group = queue.group
+        self._meeting, self._index = meeting, group.local.index(queue.rank)
+        self._recipes: dict[bytes, Recipe] = {}
+        # Each size class that has been seen is here, with whether it has been tried.
+        self._classes: dict[bytes, bool] = {}
+        note_bytes = min(_NOTE_BYTES, MAX_EARLY_BYTES // len(group.ranks) - _NOTE_HEAD_BYTES)
+        self.submitter = _core.Submitter(
+            queue, self._recipes, meeting, matcher, self._index, note_bytes
+        )
+
+    def launch(self, call: Collective) -> bool:
+        """A call with notes goes to the coordinator the first time, and teaches its recipe."""
+        request = call.request
+        if isinstance(request, Gathering) and request.terms["ragged"]:
+            key, _ = self.submitter.keys(call.kind, call.args)
+            if key and key not in self._recipes:
+                plan = self._plans.for_notes(request.call, request.note_terms())
+                self._remember(key, Recipe(plan, request.call, receives=request.receives))
+        elif isinstance(request, AllReduce) and request.terms["weight"]:
+            key, _ = self.submitter.keys(call.kind, call.args)
+            if key and key not in self._recipes:
+                self._prepare(call, request, request.signature())
+        return super().launch(call)
+
+    def _prepare(
+        self, call: Collective, request: Request, signature: Signature
+    ) -> tuple[Plan, Staging] | None:
+        if (prepared := super()._prepare(call, request, signature)) is None:
+            return None
+        key, size_class = self.submitter.keys(call.kind, call.args)
+        if (
+            key
+            and key not in self._recipes
+            and (recipe := recipe_of(request, call.args, *prepared))
+        ):
+            self._remember(key, recipe)
+            if size_class:
+                self._widen(size_class, recipe, request, signature)
+        return prepared
+
+    def _widen(self, key: bytes, recipe: Recipe, request: Request, signature: Signature) -> None:
+        """A second shape in one size class shows that more are likely to come."""
+        tried = self._classes.get(key)
+        self._classes[key] = tried is not None
+        if tried is False and (wider := widened(recipe, request, signature, self._plans)):
+            self._remember(key, wider)
+
+    def _remember(self, key: bytes, recipe: Recipe) -> None:
+        if len(self._recipes) >= _MAX_RECIPES:
+            self._recipes.clear()
+            self._classes.clear()
+        self._recipes[key] = recipe
+
+    def _submit(self, call: Collective, plan: Plan, staging: Staging) -> bool:
+        return self._meeting.join(call, plan, self._index, [staging.inputs, staging.outputs])
+
+
+def equip(engine: _core.Engine, plans: PlanCache, queues: Iterable[CallQueue]) -> None:
+    """Give a node's ranks in a group their fast paths. A traced call is always made in Python."""
+    group = plans.group
+    meeting = engine.meeting(len(group.local), len(group.ranks))
+    for queue in queues:
+        if len(group.local) == 1 and group.peers and not group.setting.gpus:
+            queue.relay = Relay(engine, plans)
+        fast_path = CompiledFastPath(queue, meeting, queue.relay.matcher if queue.relay else None)
+        queue.fast_path, queue.meeting = fast_path, meeting
+        queue.submitter = None if queue.timeline else fast_path.submitter
+
+
+_core.configure(
+    {
+        "Call": calls.Call,
+        "Collective": Collective,
+        "Receive": Receive,
+        "CallQueue": CallQueue,
+        "Stats": Stats,
+        "Send": Send,
+        "Recv": Recv,
+        "LAUNCHED": calls.LAUNCHED,
+        "ENDED": calls.ENDED,
+        "ndarray": np.ndarray,
+        "generic": np.generic,
+        "empty": np.empty,
+        "native_format": native_format,
+        "numpy_dtype": numpy_dtype,
+        "see_tensor": CPU.see_tensor,
+        "to_torch": lambda array: tree.as_kind(array, tree.TENSOR, CPU),
+        "pack": inline.pack,
+        "unpack": inline.unpack,
+        "call_site": sites.call_site,
+        "is_library": sites.is_library,
+        # These say which of a call's arguments is its weight, or says that it is ragged.
+        "weighted": {AllReduce: 2},
+        "ragged": {AllGather: 1, Gather: 2},
+    }
+)

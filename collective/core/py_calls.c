@@ -1,0 +1,223 @@
+/* Makes and ends the objects of calls/call.py, as its own code would, by writing their slots.
+ *
+ * Python lets another thread or a signal handler run only while Python code runs, and that includes
+ * the collector, which any new container may start. So each function here first makes all that it
+ * needs, and then looks at the flags and commits in one stretch without any of that. */
+#include "py.h"
+
+#include <structmember.h>
+
+/* calls/call.py has the same number. */
+#define LEAST_WAIT 200e-6
+
+struct Offsets offsets;
+struct Hooks hooks;
+struct Names names;
+
+static int find_offset(PyObject *class, const char *name, Py_ssize_t *offset) {
+    for (PyTypeObject *type = (PyTypeObject *)class; type; type = PyType_GetSlot(type, Py_tp_base))
+        for (PyMemberDef *slot = PyType_GetSlot(type, Py_tp_members); slot && slot->name; slot++)
+            if (slot->type == T_OBJECT_EX && !strcmp(slot->name, name))
+                return *offset = slot->offset, 1;
+    PyErr_Format(PyExc_TypeError, "%R has no slot %s", class, name);
+    return 0;
+}
+
+static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *given) {
+#define TAKE_HOOK(name) &&(hooks.name = PyMapping_GetItemString(given, #name))
+#define TAKE_NAME(name) &&(names.name = PyUnicode_InternFromString(#name))
+#define OF_CALL(name) &&find_offset(hooks.Call, #name, &offsets.name)
+#define OF_RECEIVE(name) &&find_offset(hooks.Receive, #name, &offsets.name)
+#define OF_QUEUE(name) &&find_offset(hooks.CallQueue, #name, &offsets.name)
+    if (1 HOOKS(TAKE_HOOK) NAMES(TAKE_NAME) CALL_FIELDS(OF_CALL) RECEIVE_FIELDS(OF_RECEIVE)
+            QUEUE_FIELDS(OF_QUEUE) &&
+        find_offset(hooks.CallQueue, "rank", &offsets.queue_rank) &&
+        find_offset(hooks.CallQueue, "timeout", &offsets.queue_timeout) &&
+        find_offset(hooks.Stats, "calls", &offsets.calls) &&
+        find_offset(hooks.Stats, "bytes", &offsets.bytes))
+        Py_RETURN_NONE;
+    return NULL;
+}
+
+PyMethodDef call_methods[] = {{"configure", configure, METH_O, NULL}, {0}};
+
+/* Returns whether the code is the user's, or -1. */
+static int is_users(PyObject *code) {
+    static PyObject *last;
+    if (code == last) return 1;
+    PyObject *file = PyObject_GetAttr(code, names.co_filename);
+    PyObject *ours = file ? PyObject_CallFunctionObjArgs(hooks.is_library, file, NULL) : NULL;
+    int users = ours ? ours == Py_False : -1;
+    if (users > 0) replace(&last, Py_NewRef(code));
+    Py_XDECREF(file);
+    Py_XDECREF(ours);
+    return users;
+}
+
+/* The innermost frame is a client's method, and most often the next one is the user's. */
+static PyObject *call_site(void) {
+    PyObject *method = (PyObject *)PyEval_GetFrame(), *site = NULL;
+    PyObject *frame = method ? PyObject_GetAttr(method, names.f_back) : NULL;
+    PyObject *code =
+        frame && frame != Py_None ? (PyObject *)PyFrame_GetCode((PyFrameObject *)frame) : NULL;
+    if (code && is_users(code) > 0) {
+        PyObject *offset = PyObject_GetAttr(frame, names.f_lasti);
+        site = offset ? PyTuple_Pack(2, code, offset) : NULL;
+        Py_XDECREF(offset);
+    } else if (!PyErr_Occurred()) {
+        site = PyObject_CallFunction(hooks.call_site, "i", 0);
+    }
+    Py_XDECREF(code);
+    Py_XDECREF(frame);
+    return site;
+}
+
+static PyObject *seconds_of(const Arguments *given) {
+    PyObject *timeout = given->timeout;
+    if (timeout == Py_None) return Py_NewRef(FIELD(given->queue, queue_timeout));
+    if (!PyFloat_CheckExact(timeout) && !PyLong_CheckExact(timeout)) return NULL;
+    double seconds = PyFloat_AsDouble(timeout);
+    return seconds >= 0 ? PyFloat_FromDouble(seconds) : NULL;
+}
+
+PyObject *call_new(PyObject *type, PyObject *method, const Arguments *given) {
+    PyObject *call = PyType_GenericAlloc((PyTypeObject *)type, 0);
+    if (!call) return NULL;
+#define SET(name, value) FIELD(call, name) = Py_NewRef(value)
+    SET(_done, Py_False), SET(_value, Py_None), SET(_error, Py_None), SET(nbytes, Py_None);
+    SET(refusal, Py_None), SET(request, Py_None), SET(sequence, Py_None), SET(waited, Py_None);
+    SET(queue, given->queue), SET(kind, given->kind), SET(args, given->args);
+    SET(name, given->name), SET(method, method), SET(state, hooks.LAUNCHED);
+    SET(rank, FIELD(given->queue, queue_rank));
+    if (type == hooks.Receive) {
+        SET(source, Py_None), SET(tag, Py_None), SET(envelope, Py_None), SET(spare, Py_None);
+        FIELD(call, _winners) = PyDict_New();
+    }
+    if (!PyErr_Occurred() && (FIELD(call, timeout) = seconds_of(given)) &&
+        (FIELD(call, _listeners) = PyList_New(0)) && (FIELD(call, site) = call_site()) &&
+        (FIELD(call, started) = PyFloat_FromDouble(monotonic())))
+        return call;
+    Py_DECREF(call);
+    decline();
+    return NULL;
+}
+
+int queue_is_open(PyObject *queue) {
+    return FIELD(queue, fast_path) != Py_None &&
+           PyDict_Size(FIELD(queue, pending)) < PyLong_AsSsize_t(FIELD(queue, limit));
+}
+
+/* This is the way in for a collective that Python has checked and staged. */
+PyObject *join_call(MeetingObject *self, PyObject *args) {
+    PyObject *call, *lists;
+    Part part = {0};
+    if (!PyArg_ParseTuple(args, "O!O!iO!", hooks.Collective, &call, plan_type, &part.plan,
+                          &part.index, &PyList_Type, &lists))
+        return NULL;
+    if (part.index < 0 || part.index >= self->nlocal || PyList_Size(lists) != 2)
+        return PyErr_Format(PyExc_ValueError, "a local rank has two buffers");
+    part.rank = PyLong_AsLong(FIELD(call, rank));
+    if (!(part.share = share_lists(part.plan->plan, lists, 2 * part.index, part.buffers)))
+        return NULL;
+    TicketObject *ticket = meeting_join(self, FIELD(call, id), &part);
+    if (ticket) {
+        replace(&FIELD(call, state), Py_NewRef(hooks.LAUNCHED));
+        replace(&FIELD(call, ticket), (PyObject *)ticket);
+    }
+    share_free(part.share);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(ticket != NULL);
+}
+
+static void count(PyObject **counter, size_t more) {
+    PyObject *sum = PyLong_FromUnsignedLongLong(PyLong_AsUnsignedLongLong(*counter) + more);
+    if (sum) replace(counter, sum);
+    else PyErr_Clear();
+}
+
+static int count_wait(TicketObject *self, PyObject *call) {
+    double seconds = ticket_waited(self);
+    if (seconds <= LEAST_WAIT || self->submission->transfer) return 1;
+    PyObject *counted =
+        PyObject_CallMethod(call, "count_wait", "dI", seconds, self->submission->call.latest);
+    Py_XDECREF(counted);
+    return counted != NULL;
+}
+
+/* Tells a receive where its message came from. */
+static int name_sender(TicketObject *self, PyObject *call) {
+    const Frame *frame = self->submission->transfer->envelope;
+    Span tag, form, data;
+    long long number = 0;
+    envelope_parse(&frame->header, frame->bytes, &tag, &form, &data);
+    if (tag.length) memcpy(&number, tag.data + 1, smaller(tag.length - 1, sizeof number));
+    PyObject *source = PyLong_FromLong(frame->header.tag);
+    PyObject *its_tag = tag.length && tag.data[0] == 's'
+                            ? PyUnicode_DecodeUTF8(tag.data + 1, tag.length - 1, "replace")
+                            : PyLong_FromLongLong(number);
+    if (source) replace(&FIELD(call, source), source);
+    if (its_tag) replace(&FIELD(call, tag), its_tag);
+    return source && its_tag;
+}
+
+static int notify(PyObject *call) {
+    PyObject *notified = PyObject_CallMethodObjArgs(call, names._notify, NULL);
+    Py_XDECREF(notified);
+    return notified != NULL;
+}
+
+/* Does what `Call.end` does, and takes over `value`. What the call lets go of is freed last. */
+static int end(TicketObject *self, PyObject *call, PyObject *value) {
+    PyObject *queue = FIELD(call, queue), *stats = FIELD(queue, stats);
+    PyObject *nbytes = PyLong_FromSize_t(self->nbytes), *nothing = PyTuple_New(0);
+    if (!nbytes || PyDict_DelItem(FIELD(queue, pending), FIELD(call, id)) < 0) {
+        Py_XDECREF(nbytes), Py_DECREF(nothing), Py_DECREF(value);
+        return 0;
+    }
+    count(&FIELD(stats, calls), 1);
+    count(&FIELD(stats, bytes), self->nbytes);
+    replace(&FIELD(call, nbytes), nbytes);
+    replace(&FIELD(call, _value), value);
+    replace(&FIELD(call, state), Py_NewRef(hooks.ENDED));
+    replace(&FIELD(call, _done), Py_NewRef(Py_True));
+    replace(&FIELD(call, ticket), Py_NewRef(Py_None));
+    replace(&FIELD(call, args), nothing);
+    int calm = count_wait(self, call);
+    if (calm && PyList_Size(FIELD(call, _listeners))) calm = notify(call);
+    if (calm) return 1;
+    /* The listeners must hear of the end even if Ctrl-C has struck meanwhile. */
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    notify(call);
+    PyErr_Restore(type, error, traceback);
+    return 0;
+}
+
+static PyObject *end_unbuilt(PyObject *call) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *ended = PyObject_CallMethodObjArgs(call, names.unbuildable, error, NULL);
+    Py_XDECREF(type), Py_XDECREF(error), Py_XDECREF(traceback), Py_XDECREF(ended);
+    return ended ? Py_NewRef(Py_False) : NULL;
+}
+
+PyObject *ticket_collect(TicketObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2 || !PyObject_TypeCheck(args[0], (PyTypeObject *)hooks.Call))
+        return PyErr_Format(PyExc_TypeError, "collect takes a call and seconds");
+    if (!self->build) Py_RETURN_FALSE;
+    PyObject *call = args[0];
+    double seconds = PyFloat_AsDouble(args[1]);
+    if (seconds == -1 && PyErr_Occurred()) return NULL;
+    int state = seconds > 0 ? ticket_block(self, seconds) : call_state(&self->submission->call);
+    if (state != DONE || FIELD(call, ticket) != (PyObject *)self) Py_RETURN_FALSE;
+    PyObject *value = self->build(self);
+    if (value && Py_TYPE(call) == (PyTypeObject *)hooks.Receive && !name_sender(self, call))
+        Py_CLEAR(value);
+    if (!value) return end_unbuilt(call);
+    /* Another thread may have ended the call while its result was built, or have taken it over. */
+    if (FIELD(call, ticket) == (PyObject *)self)
+        return end(self, call, value) ? Py_NewRef(Py_True) : NULL;
+    Py_DECREF(value);
+    Py_RETURN_FALSE;
+}
