@@ -1,5 +1,6 @@
 """The text form of an address."""
 
+import functools
 import ipaddress
 import re
 from typing import NamedTuple
@@ -62,6 +63,7 @@ def canonical_host(host: str) -> str | None:
     return name if valid else None
 
 
+@functools.lru_cache(maxsize=4096)
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     """Return `host` as an IP address, or None for a name. An IPv4-mapped one counts as IPv4."""
     try:

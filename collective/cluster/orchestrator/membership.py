@@ -80,6 +80,7 @@ class Membership:
         self._founders: list[int] = []
         # The key of a suspicion is its accuser and its accused.
         self._suspicions: dict[tuple[int, int], Suspicion] = {}
+        self._accused: set[int] = set()
         # Those who asked in this round are not blamed for having given up. At start-up they are
         # known by node rank.
         self._came: set[int] = set()
@@ -232,6 +233,10 @@ class Membership:
         if not askers:
             self._joiners_recalled &= self.reforming
             return
+        absent = (member for member in self.members.values() if member.ask is None)
+        if any(member.recalled is None and member.id not in self._accused for member in absent):
+            # This spares most asks a walk through all the suspicions.
+            return
         left_out = self._overdue(now)
         if len(askers) + len(left_out) < len(self.members):
             return
@@ -297,6 +302,7 @@ class Membership:
         if accuser == accused or (earlier and earlier.unreachable >= suspicion.unreachable):
             return
         self._suspicions[accuser, accused] = suspicion
+        self._accused.add(accused)
         if not suspicion.unreachable:
             return
         if self._proposed(accuser) and self._proposed(accused):
@@ -385,7 +391,7 @@ class Membership:
 
     def _reset_round(self) -> None:
         self.proposal, self._joiners_recalled = None, False
-        self._suspicions, self._came = {}, set()
+        self._suspicions, self._accused, self._came = {}, set(), set()
 
     def _rank_order(self) -> list[int]:
         return list(self.committed) or [node.id for node in self.starters_by_rank().values()]
