@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import model, planning, tables, training_tables
+from benchmarks import model, planning, scale, tables, training_tables
 
 SECTIONS = {
     "fastest": tables.fastest,
@@ -27,6 +27,7 @@ SECTIONS = {
     "ddp": training_tables.ddp,
     "model": model.model,
     "planning": planning.planning,
+    "scale": scale.scale,
 }
 
 
@@ -39,11 +40,18 @@ def size(text: str) -> int:
     return nbytes
 
 
+def node_count(text: str) -> int:
+    if not text.isdecimal() or not 3 <= int(text) <= scale.MAX_NODES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 3 to {scale.MAX_NODES}")
+    return int(text)
+
+
 # An option narrows the sections that have a parameter of its name.
 OPTIONS = {
     "rows": {"choices": tables.CALLS},
     "ops": {"choices": ("all_reduce", *tables.OPERATIONS)},
-    "sizes": {"type": size},
+    "sizes": {"type": size, "help": "8, 64k, 16M and so on"},
+    "nodes": {"type": node_count, "help": f"3 to {scale.MAX_NODES}"},
     "transports": {"choices": tables.TRANSPORTS},
     "peers": {"choices": tables.PEERS},
 }
@@ -61,9 +69,8 @@ def main() -> None:
         for option in OPTIONS
     }
     for option, rules in OPTIONS.items():
-        allowed = "%(choices)s" if "choices" in rules else "8, 64k, 16M and so on"
-        text = f"for {', '.join(takers[option])}: {allowed}"
-        parser.add_argument(f"--{option}", nargs="+", metavar="X", help=text, **rules)
+        text = f"for {', '.join(takers[option])}: {rules.get('help', '%(choices)s')}"
+        parser.add_argument(f"--{option}", nargs="+", metavar="X", **rules | {"help": text})
     arguments = parser.parse_args()
     sections = arguments.sections or list(SECTIONS)
     if unknown := set(sections) - set(SECTIONS):

@@ -88,6 +88,8 @@ def node(rank: int, count: int, transport: str, address: str) -> Iterator[None]:
                 client.all_reduce(x, out=out).wait()
             assert (out == sum(range(count))).all()
             yield
+    while rank == count // 2:
+        signal.pause()
     try:
         client.barrier().wait()
     except collective.PeerLostError as error:
@@ -127,16 +129,13 @@ class Job(contextlib.ExitStack):
 
     def step(self, index: int, victim: int | None = None) -> float:
         """Return the seconds that a step takes. The `victim` is killed once the others wait."""
-        if victim is not None:
-            os.kill(self.pids[victim], signal.SIGSTOP)
-            doomed = self.pids.pop(victim)
         started = time.monotonic()
         for _ in self.pids:
             self._gates[index].release()
         if victim is not None:
             time.sleep(0.2 + self._count / 200)
             started = time.monotonic()
-            os.kill(doomed, signal.SIGKILL)
+            os.kill(self.pids.pop(victim), signal.SIGKILL)
         self._await(len(self.pids))
         return float(self._ends.max() - started)
 

@@ -306,7 +306,8 @@ class Coordinator:
         if communicator is self._world:
             # It has left its sub-groups first, but for one whose split failed on its node alone.
             for other in self._current():
-                self._catch_up(other)
+                if other is not communicator:
+                    self._catch_up(other)
             if left.why is Leaving.CLOSED:
                 self._apply(self._faults.close(left.rank))
 

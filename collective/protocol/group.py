@@ -88,4 +88,11 @@ class Group:
         return self.ranks_on(self.node)
 
     def ranks_on(self, *nodes: int) -> tuple[int, ...]:
-        return tuple(rank for rank, node in enumerate(self.node_of) if node in nodes)
+        return tuple(sorted(rank for node in nodes for rank in self._by_node.get(node, ())))
+
+    @cached_property
+    def _by_node(self) -> dict[int, list[int]]:
+        by_node: dict[int, list[int]] = {}
+        for rank, node in enumerate(self.node_of):
+            by_node.setdefault(node, []).append(rank)
+        return by_node

@@ -4,9 +4,12 @@ import asyncio
 
 import pytest
 
+from collective.address import Address
 from collective.cluster import rendezvous
 from collective.errors import PeerLostError
 from collective.transport import sharing, sockets
+from collective.transport.connector import Endpoint, MeshSpec
+from collective.transport.mesh import first_peers
 from tests.meeting import Node, check_mesh, on_uvloop, start
 
 
@@ -110,3 +113,13 @@ async def test_a_pair_that_neither_keeps_nor_makes_a_connection_is_parted(monkey
     (error,) = (outcome for outcome in outcomes if isinstance(outcome, PeerLostError))
     assert "evicted" in str(error)
     assert (len(a.formation.members), a.formation.connections) == (2, {})
+
+
+def test_a_node_that_other_hosts_cannot_dial_is_connected_to_their_nodes_from_the_start():
+    hidden, near, far = (
+        Endpoint(host, (Address(ip, 1),), None)
+        for host, ip in (("a", "127.0.0.1"), ("a", "10.9.0.1"), ("b", "10.9.0.2"))
+    )
+    endpoints = [hidden, hidden, near, far, near, far]
+    peers = [first_peers(MeshSpec("key", node, endpoints, range(6))) for node in range(6)]
+    assert [(node + 3) % 6 in peers[node] for node in range(6)] == [1, 0, 0, 1, 0, 0]
