@@ -203,8 +203,8 @@ class Connector:
             )
         except OSError as error:
             # A dialler may give up half-way, as when the other direction's dial has won.
-            level = logging.INFO if isinstance(error, ConnectionError) else logging.WARNING
-            log.log(level, "memory cannot be shared with node %d: %s", peer, explain(error))
+            if not isinstance(error, ConnectionError | sharing.HungUpError):
+                log.warning("memory cannot be shared with node %d: %s", peer, explain(error))
             raise
         self._accepted(peer, connection)
 

@@ -19,6 +19,10 @@ from collective.transport.connection import RINGS_FILE_BYTES, Connection
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
+class HungUpError(OSError):
+    """The other node has given up half-way, and knows why."""
+
+
 async def offer(sock: socket.socket, arena: int | None) -> Connection:
     """Play the dialler's side. A failure closes every descriptor but `sock` and `arena`."""
     with contextlib.ExitStack() as undo:
@@ -61,7 +65,7 @@ async def _receive(sock: socket.socket, undo: contextlib.ExitStack, most: int) -
     for fd in fds:
         undo.callback(os.close, fd)
     if not count:
-        raise OSError(errno.EPROTO, "the other node could not set up its side")
+        raise HungUpError(errno.EPROTO, "the other node could not set up its side")
     if count[0] != len(fds) or len(fds) > most:
         raise OSError(errno.EPROTO, f"{len(fds)} of {count[0]} descriptors arrived")
     return list(fds)

@@ -100,7 +100,7 @@ def test_all_reduces_need_only_the_overlay_at_one_descriptor_for_each_end_and_so
 
 
 @every_transport
-def test_two_nodes_that_dial_each_other_at_once_keep_one_connection(transport, monkeypatch):
+def test_two_nodes_that_dial_each_other_at_once_keep_one_connection(transport, monkeypatch, caplog):
     with Job(transport) as job:
         clients = start(job)
         go, before = hold_dials(monkeypatch), psutil.Process().num_fds()
@@ -113,6 +113,7 @@ def test_two_nodes_that_dial_each_other_at_once_keep_one_connection(transport, m
             expected = [((rank + 3) % 6, number) for rank in range(6)]
             assert each(clients, lambda client: client.recv()) == expected
         eventually(lambda: psutil.Process().num_fds() == before + 6)
+        assert not caplog.records
         assert each(clients, lambda client: client.all_reduce(1)) == [6] * 6
 
 
@@ -154,6 +155,17 @@ def test_a_departure_does_not_overtake_a_message_that_waits_for_its_dial(monkeyp
         go.set()
         assert blamed([outcome(second)], text=text) == [(0,)]
         assert outcome(first) == "last words"
+
+
+@every_transport
+def test_messages_that_are_sent_just_before_a_close_all_arrive(transport):
+    with Job(transport) as job:
+        clients = start(job)
+        for client in clients[:3]:
+            client.send(client.rank, client.rank + 3).wait(30)
+            client.close()
+        eventually(lambda: all(len(departed(client)) == 3 for client in clients[3:]))
+        assert each(clients[3:], lambda client: client.recv(client.rank - 3)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
