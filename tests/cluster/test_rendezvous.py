@@ -235,6 +235,17 @@ async def test_another_service_at_the_address_is_a_config_error(monkeypatch, man
 
 
 @on_uvloop
+async def test_a_large_jobs_orchestrator_may_take_longer_to_greet(monkeypatch):
+    monkeypatch.setattr(locate, "FOREIGN_SECONDS", 0.02)
+    with sockets.listen(sockets.Address("127.0.0.1", 0)) as busy:
+        options = {"address": str(sockets.local_address(busy)), "node_rank": 1}
+        with pytest.raises(ConfigError, match="said nothing"):
+            await Node(num_nodes=2, **options).enter()
+        with pytest.raises(CollectiveTimeoutError, match="no orchestrator answered"):
+            await Node(num_nodes=1024, connect_timeout=0.15, **options).enter()
+
+
+@on_uvloop
 async def test_strangers_at_every_port_are_dropped_and_all_ports_are_on_loopback(monkeypatch):
     monkeypatch.setattr(sockets, "STRANGER_SECONDS", 0.25)
     before, address = listening(), free_address()

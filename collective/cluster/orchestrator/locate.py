@@ -19,6 +19,8 @@ log = logging.getLogger("collective.orchestrator")
 
 # Something that holds the port for this long without a greeting is taken for another service.
 FOREIGN_SECONDS = 5.0
+# A large job's nodes queue for their greetings, so it gets that long for each so many of them.
+_NODES_GREETED = 16
 _CONNECT_SECONDS = 3.0
 _NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
@@ -122,7 +124,8 @@ class Site:
 
     async def dial(self, silence: float = 0) -> socket.socket:
         """Connect to the orchestrator and authenticate, at whichever address answers first."""
-        ips, silence = self.ips, max(silence, FOREIGN_SECONDS)
+        queued = max(1, self.config.num_nodes / _NODES_GREETED)
+        ips, silence = self.ips, max(silence, FOREIGN_SECONDS * queued)
         if is_wildcard(self.address.host):
             ips = self.interface or ["::1" if ":" in self.address.host else "127.0.0.1"]
         dials = [asyncio.create_task(self._dial(ip, silence)) for ip in ips]
