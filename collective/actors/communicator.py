@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from collective.actors import messages as m
+from collective.actors.deliveries import Deliveries
 from collective.actors.messaging import Messaging
 from collective.actors.runtime import Runtime
 from collective.calls import report
@@ -55,7 +56,8 @@ class Communicator:
         self.plans, self.group, self.queues = plans, plans.group, queues
         self.agreement: Agreement[Call] = Agreement(self.group)
         self.departures = Departures(self.group)
-        self.messaging = Messaging(runtime, plans, queues, self.departures)
+        self.deliveries = Deliveries(runtime, plans, queues)
+        self.messaging = Messaging(runtime, plans, queues, self.departures, self.deliveries)
         self._deadlines = Deadlines(self.group)
         self.fault: Fault | None = None
         self.retired = False
@@ -86,7 +88,7 @@ class Communicator:
         found = (queue.pending.get(finished.call) for queue in self.queues.values())
         calls = [call for call in found if call is not None]
         for call in calls:
-            self.messaging.landed(call)
+            self.deliveries.landed(call)
         calls = [call for call in calls if call.state is LAUNCHED and not call.done()]
         if finished.state != DONE:
             for call in calls:
@@ -113,7 +115,7 @@ class Communicator:
     def ran(self, ran: m.Ran) -> None:
         run = ran.run
         if run.envelope is not None:
-            self.messaging.ran(ran, run.envelope)
+            self.deliveries.ran(ran, run.envelope)
         if ran.state != DONE:
             describe = ran.state == MISMATCHED and bool(run.calls) and not run.descriptions
             return self._stopped(run.calls, describe=describe)

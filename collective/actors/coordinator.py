@@ -85,7 +85,7 @@ class Coordinator:
             case m.Heard():
                 self._hear(message)
             case m.Copied(envelope, error) if communicator := find(envelope.offer.group):
-                communicator.messaging.copied(envelope, error)
+                communicator.deliveries.copied(envelope, error)
             case m.Hold(envelope) if communicator := self._healthy(envelope.offer.group):
                 communicator.messaging.hold(envelope)
             case Cancelled(call) if communicator := find(call.queue.group.id):
@@ -270,6 +270,9 @@ class Coordinator:
         family = [queue for queue in leave.queue.family() if queue.group.id in self._groups]
         for queue in family:
             self._groups[queue.group.id].messaging.close_matcher()
+        # Even past the deadline, a `recv` without a message is withdrawn and breaks nothing.
+        if any(not queue.announced and queue.is_relaying for queue in family):
+            return self._mail.coordinator.put_later(_DRAIN_SECONDS, leave)
         making = any(queue.is_making for queue in family)
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
         busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}

@@ -2,7 +2,8 @@
 
 The sender makes an offer, and starts its half of the transfer. The receiver starts the other half
 when a `recv` matches the offer or there is room to hold it, so nothing moves before it is wanted.
-Only a short message from the C core comes whole at once, against credit.
+Only a short message from the C core comes whole at once, against credit. `deliveries.py` moves the
+bytes.
 
 Where a rank has a matcher in the C core, this gets just what that returns.
 """
@@ -13,14 +14,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
+from collective.actors.deliveries import Deliveries
 from collective.actors.matching import MAX_HELD_BYTES, Matching
-from collective.actors.messages import Copied, Found, Hold, Raised, Ran, Run
+from collective.actors.messages import Found, Hold
 from collective.actors.runtime import Runtime
-from collective.calls.call import LAUNCHED, STARTED, WAITING, Call
+from collective.calls.call import LAUNCHED, STARTED, Call
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Envelope, Receive, open_envelope
-from collective.devices.base import Array, Device
 from collective.errors import CollectiveTimeoutError, name_all
 from collective.protocol.departures import Departures
 from collective.protocol.fault import Cause, Fault
@@ -29,10 +30,8 @@ from collective.protocol.messages import Left, Offer
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Request, check_out
 from collective.transport.codec import ProtocolError, encode
-from collective.transport.executor import DONE, RUNNING, Delivered, Receipt
+from collective.transport.executor import Delivered, Receipt
 from collective.transport.frames import OPAQUE, Frame, Header
-from collective.values.staging import paired
-from collective.values.tree import Value, allocate, flatten
 
 # Holding a message costs fresh memory and a second copy. A large one first waits about that long
 # for its `recv`, which is often on its way.
@@ -41,7 +40,7 @@ _PATIENCE_PER_BYTE = 1e-9
 
 
 class Messaging:
-    """A call that cannot go on is left WAITING, and the break of its group then fails it."""
+    """Decides which `recv` gets which message, and which messages are held until there is one."""
 
     def __init__(
         self,
@@ -49,19 +48,15 @@ class Messaging:
         plans: PlanCache,
         queues: Mapping[int, CallQueue],
         departures: Departures,
+        deliveries: Deliveries,
     ) -> None:
-        self._runtime, self._mail = runtime, runtime.mail
+        self._mail, self._deliveries = runtime.mail, deliveries
         self._plans, self._group = plans, plans.group
         self._queues, self._departures = queues, departures
         self._matching: defaultdict[int, Matching] = defaultdict(Matching)
         self._ids = itertools.count(fingerprint("send", self._group.node))
-        self._serial = 0
-        # These hold the sends that have not ended, and the transfers to local ranks that run.
-        self._sending: dict[Call, Offer] = {}
-        self._receiving: dict[int, Offer] = {}
-        # The core runs the transfers of these receives, which were cancelled after it matched them.
-        self._adopted: dict[Receive, Envelope] = {}
-        self._returned = 0
+        # These are the latest envelope's serial, and how many things the core has returned.
+        self._serial = self._returned = 0
 
     def send(self, call: Call, request: Send) -> None:
         group, target, value = self._group, request.target, request.value
@@ -69,16 +64,15 @@ class Messaging:
             return
         id = next(self._ids)
         offer = Offer(group.id, id, call.rank, target, request.tag, value.layout, value.tree_spec)
-        self._sending[call] = offer
+        self._deliveries.sending[call] = offer
         if target in self._queues:
-            self.close_matcher()
             self._serial += 1
             self._present(Envelope(offer, self._serial, call))
         else:
             payload = encode(offer)
             header = Header(Frame.ENVELOPE, OPAQUE, call.rank, target, len(payload), group.id, id)
             self._plans.post_frame(target, header, payload)
-            self._transfer(Envelope(offer, 0, call), None)
+            self._deliveries.transfer(Envelope(offer, 0, call), None)
         call.queue.offering.discard(call)
 
     def delivered(self, delivered: Delivered) -> None:
@@ -86,7 +80,8 @@ class Messaging:
         source = min(delivered.header.tag, len(self._group.ranks) - 1)
         try:
             envelope = open_envelope(delivered)
-            if envelope.offer.target not in self._queues or envelope.offer.source != source:
+            offer, local = envelope.offer, self._queues
+            if offer.source != source or source in local or offer.target not in local:
                 raise ProtocolError("a message between ranks that cannot exchange it")
         except ProtocolError as error:
             fault = Fault.raised((self._group.ranks[source],), error)
@@ -126,7 +121,7 @@ class Messaging:
     def cancelled(self, receive: Receive) -> None:
         """Withdraw a posted request. If it has a message, offer that to the other requests."""
         if receive.state is LAUNCHED:
-            self._adopt(receive)
+            self._deliveries.adopt(receive)
         if receive.queue.fault is not None:
             return
         if self._matching[receive.rank].withdraw(receive):
@@ -137,28 +132,6 @@ class Messaging:
             receive.spare = spare
             self._present(spare)
 
-    def landed(self, receive: Call) -> None:
-        """Go on with an adopted receive, if the core has ended its transfer."""
-        if not isinstance(receive, Receive) or receive not in self._adopted:
-            return
-        receipt, request = receive.receipt, receive.request
-        assert receipt is not None and request is not None
-        if (state := receipt.watch()) == RUNNING:
-            return
-        envelope, receive.receipt = self._adopted.pop(receive), None
-        offer = envelope.offer
-        del self._receiving[offer.id]
-        if state != DONE:
-            return self._give_up(envelope)
-        device = request.context.device
-        if out := request.out():
-            value = allocate(offer.layout, offer.tree_spec, device, out)
-        else:
-            value = flatten(receipt.result(), device, "the message", carries=True)
-            value.given = None
-        request.results = [value]
-        self._arrived(envelope, value)
-
     def reclaimed(self, receive: Receive) -> None:
         if receive.spare is not None:
             self._matching[receive.rank].release(receive.spare)
@@ -166,7 +139,8 @@ class Messaging:
 
     def expire(self, call: Call) -> None:
         """A matched `recv` is left to finish, since the sender's deadline bounds it."""
-        if (call in self._sending or _is_cores(call, Send)) and (target := call.peer) is not None:
+        is_sending = call in self._deliveries.sending or _is_cores(call, Send)
+        if is_sending and (target := call.peer) is not None:
             ranks = (self._group.ranks[target],)
             fault = Fault(Cause.UNRECEIVED, ranks, call.place, seconds=call.timeout)
             self._mail.coordinator.put(Found(self._group.id, fault))
@@ -183,9 +157,9 @@ class Messaging:
         """A local rank is leaving. Return the transfers that it will still see through."""
         for receive in self._matching.pop(queue.rank, Matching()).posted:
             receive.end(error=queue.closed_error(receive.label))
-        own = [id for id, offer in self._receiving.items() if offer.target == queue.rank]
-        matched = [call.read_receipt() for call in queue.calls() if isinstance(call, Receive)]
-        return (*own, *(envelope.offer.id for envelope in matched if envelope))
+        own = [id for id, offer in self._deliveries.receiving.items() if offer.target == queue.rank]
+        receipts = [call.receipt for call in queue.calls() if isinstance(call, Receive)]
+        return (*own, *(each.transfer() for each in receipts if each and each.envelope()))
 
     def departed(self, left: Left) -> None:
         self.close_matcher()
@@ -194,7 +168,7 @@ class Messaging:
             is_needed = receipt and _is_cores(call, Send) and call.peer == left.rank
             if receipt and is_needed and receipt.transfer() not in left.receiving:
                 self._needs_departed(call, [left.rank])
-        for call, offer in self._sending.items():
+        for call, offer in self._deliveries.sending.items():
             if offer.target == left.rank and offer.id not in left.receiving:
                 self._needs_departed(call, [left.rank])
         for matching in self._matching.values():
@@ -205,50 +179,11 @@ class Messaging:
         """The group is broken."""
         self.close_matcher()
         self._matching.clear()
-        self._sending.clear()
+        self._deliveries.sending.clear()
 
     def hold(self, envelope: Envelope) -> None:
         self._matching[envelope.offer.target].make_room(envelope)
         self._admit(envelope.offer.target)
-
-    def ran(self, ran: Ran, envelope: Envelope) -> None:
-        if (sender := envelope.sender) is not None:
-            envelope.sender = None
-            if ran.state == DONE:
-                self._sending.pop(sender, None)
-                sender.end(nbytes=envelope.offer.layout.nbytes)
-            else:
-                self._let_go(sender)
-        if self._receiving.pop(envelope.offer.id, None) is None:
-            return
-        if ran.state == DONE:
-            self._arrived(envelope, ran.run.requests[-1].results[0])
-        else:
-            self._give_up(envelope)
-
-    def copied(self, envelope: Envelope, error: Exception | None) -> None:
-        receive, offer = envelope.receive, envelope.offer
-        assert receive is not None and receive.request is not None and envelope.value is not None
-        if error is not None:
-            self._mail.coordinator.put(Raised(self._group, [offer.target], error))
-            return self._give_up(envelope)
-        if pairs := receive.fill():
-            return self._copy(envelope, receive.request, pairs)
-        envelope.receive, filled = None, receive.request.results[0]
-        receive.source, receive.tag = offer.source, offer.tag
-        receive.succeed(receive.request, offer.layout.nbytes)
-        if receive.spare is not None:
-            self._arrived(receive.spare, envelope.value, filled)
-
-    def _adopt(self, receive: Receive) -> None:
-        """Take over a receive that the core has matched and will not end."""
-        receive.check()
-        if (envelope := receive.read_receipt()) is None or not isinstance(receive.request, Recv):
-            return
-        receive.request.offered = envelope.offer.layout, envelope.offer.tree_spec
-        envelope.receive, receive.envelope, receive.state = receive, envelope, STARTED
-        self._adopted[receive], self._receiving[envelope.offer.id] = envelope, envelope.offer
-        self.landed(receive)
 
     def _refund(self, envelope: Envelope) -> None:
         offer, owed, envelope.owed = envelope.offer, envelope.owed, 0
@@ -277,7 +212,8 @@ class Messaging:
         for envelope in self._matching[rank].admit():
             self._refund(envelope)
             if not envelope.coming:
-                self._transfer(envelope, Recv(self._queues[rank].context, None, 0, None))
+                into = Recv(self._queues[rank].context, None, 0, None)
+                self._deliveries.transfer(envelope, into)
 
     def _match(self, envelope: Envelope, receive: Receive) -> bool:
         """Return False if the envelope is a spare, and its first request has the message."""
@@ -293,60 +229,10 @@ class Messaging:
         receive.envelope, receive.state = envelope, STARTED
         self._refund(envelope)
         if not envelope.coming:
-            self._transfer(envelope, receive.request)
+            self._deliveries.transfer(envelope, receive.request)
         elif envelope.value is not None:
-            self._arrived(envelope, envelope.value)
+            self._deliveries.arrived(envelope, envelope.value)
         return True
-
-    def _transfer(self, envelope: Envelope, into: Recv | None) -> None:
-        """Have this node's half of the transfer run, or both halves."""
-        offer, sender, node_of = envelope.offer, envelope.sender, self._group.node_of
-        requests = [sender.request] if sender and sender.request else []
-        if sender is not None:
-            sender.state = STARTED
-        if into is not None:
-            envelope.coming, into.offered = True, (offer.layout, offer.tree_spec)
-            self._receiving[offer.id] = offer
-            requests.append(into)
-        signature = offer.source, offer.target, offer.layout.nbytes
-        nodes = tuple(sorted({node_of[offer.source], node_of[offer.target]}))
-        run = Run(self._plans, offer.id, requests, signature, nodes=nodes, envelope=envelope)
-        self._mail.node.put(run)
-
-    def _arrived(self, envelope: Envelope, value: Value, filled: Value | None = None) -> None:
-        """If the transfer has filled other arrays than the request's `out`, copy them there.
-
-        A cancelled request has just `filled` its own `out`. Where that is this one's too, copying
-        again could outlast every poll.
-        """
-        envelope.value, offer = value, envelope.offer
-        if envelope.receive is None or (request := envelope.receive.request) is None:
-            return
-        out = None if request.results else request.out()
-        if out is None:
-            request.results = request.results or [value]
-            return self.copied(envelope, None)
-        request.results = [allocate(offer.layout, offer.tree_spec, request.context.device, out)]
-        request.results[0].blob = value.blob
-        pairs = paired(out.arrays, value.arrays)
-        device = request.context.device
-        is_filled = filled is not None and _places(filled, device) == _places(out, device)
-        self._copy(envelope, request, [] if is_filled else pairs)
-
-    def _copy(self, envelope: Envelope, request: Request, pairs: list[tuple[Array, Array]]) -> None:
-        put = self._mail.coordinator.put
-        self._runtime.copy([(request, pairs)], lambda error: put(Copied(envelope, error)))
-
-    def _give_up(self, envelope: Envelope | None) -> None:
-        """The message will not come, either to its request or to its spare's."""
-        while envelope is not None and (receive := envelope.receive) is not None:
-            envelope.receive, envelope = None, receive.spare
-            self._let_go(receive)
-
-    def _let_go(self, call: Call) -> None:
-        call.state = WAITING
-        if self._queues[call.rank].fault is not None:
-            call.fail()
 
     def _needs_departed(self, call: Call, ranks: Sequence[int]) -> bool:
         if fault := self._departures.check(call, ranks):
@@ -373,10 +259,6 @@ def _only_waits(receive: Receive) -> bool:
     """Return whether a matched request is not done, and nothing has begun to fill its arrays."""
     request = receive.request
     return isinstance(request, Recv) and not (request.offered or request.results)
-
-
-def _places(value: Value, device: Device) -> list[object]:
-    return [(device.address(array), array.strides, array.dtype) for array in value.arrays]
 
 
 def _senders(receive: Receive, source: int | None) -> list[int]:

@@ -110,6 +110,12 @@ class CallQueue:
             return not self.announced
         return any(map(_is_on_its_way, self.calls()))
 
+    @property
+    def is_relaying(self) -> bool:
+        """Whether the core has yet to hand back a call. That waits for no caller and no peer."""
+        made = [call for call in self.calls() if call not in self.entering] if self.relay else []
+        return any(_is_on_its_way(call) and self._bears_on_matching(call) for call in made)
+
     def submit(
         self,
         kind: type[Request],
@@ -231,12 +237,16 @@ class CallQueue:
             call.end(error=self.closed_error(call.label))
 
     def _post(self, call: Call) -> bool:
-        if call.kind is Recv:
+        if self._bears_on_matching(call):
             return self.to_matching(call)
         if call.kind is Send:
             self.offering.add(call)
         outlets = self.outlets
         return (outlets.to_lifecycle if type(call) is Control else outlets.to_coordinator)(call)
+
+    def _bears_on_matching(self, call: Call) -> bool:
+        """A message to oneself takes its place behind those that the core holds."""
+        return call.kind is Recv or (call.kind is Send and call.peer == self.rank)
 
     def _add_name(self, name: str | None) -> tuple[int, Iterator[int]]:
         return self._names.setdefault(name, (fingerprint(name), iter(_SEQUENCES)))

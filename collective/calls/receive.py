@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from collective.calls.call import Call
 from collective.devices.base import Array
 from collective.devices.cpu import CPU
-from collective.errors import UsageError, printable
+from collective.errors import CollectiveError, UsageError, printable
 from collective.protocol.messages import Offer
+from collective.requests.point_to_point import Tag
 from collective.transport.codec import ProtocolError, decode
-from collective.transport.executor import Delivered, Receipt
-from collective.transport.frames import EAGER, MIN_EAGER_COST, OPAQUE
+from collective.transport.executor import DONE, Delivered, Receipt, Ticket
+from collective.transport.frames import EAGER, MIN_EAGER_COST, OPAQUE, Header
 from collective.values import inline
 from collective.values.staging import paired
 from collective.values.tree import TreeSpec, Value, allocate, alone, flatten
@@ -62,24 +63,35 @@ def open_envelope(delivered: Delivered) -> Envelope:
     """
     serial, header, payload = delivered
     if header.flags & OPAQUE:
-        return Envelope(decode(payload, Offer), serial)
+        if (offer := decode(payload, Offer)).group != header.group:
+            raise ProtocolError("a malformed message (it names two groups)")
+        return Envelope(offer, serial)
     try:
         start = 4 + int.from_bytes(payload[:4], "little")
-        text, body = payload[5:start], memoryview(payload)[start:]
-        is_text = payload[4:5] == b"s"
-        tag = text.decode() if is_text else int.from_bytes(text, "little", signed=True)
-        value = None
+        tag, body, value = _read_tag(payload[4:start]), memoryview(payload)[start:], None
         if header.flags & EAGER and len(payload) == header.length:
             value = flatten(inline.unpack(body), CPU, "the message", carries=True)
             value.given, layout, tree_spec = None, value.layout, value.tree_spec
         if body[0] != inline.PACKED_KIND:
             kind, spec = inline.read_form(bytes(body[: inline.form_length(body)]))
             layout, tree_spec = alone(spec), TreeSpec((kind,))
-    except (ValueError, IndexError) as error:
+        elif value is None:
+            raise ValueError("its packed value is missing")
+        if not header.flags & EAGER and (len(body) > inline.form_length(body) or not layout.nbytes):
+            raise ValueError("it is not eager, and yet needs no transfer")
+    except (ValueError, IndexError, RecursionError) as error:
         raise ProtocolError(f"a malformed message ({printable(error, 200)})") from None
     offer = Offer(header.group, header.call, header.tag, header.step, tag, layout, tree_spec)
     owed = max(header.length, MIN_EAGER_COST) if header.flags & EAGER else 0
     return Envelope(offer, serial, coming=bool(owed), value=value, owed=owed)
+
+
+def _read_tag(data: bytes) -> Tag:
+    if data[:1] == b"s":
+        return data[1:].decode(errors="replace")
+    if data[:1] != b"i" or len(data) != 9:
+        raise ValueError("its tag is neither text nor an integer")
+    return int.from_bytes(data[1:], "little", signed=True)
 
 
 class Receive(Call):
@@ -108,6 +120,25 @@ class Receive(Call):
         envelope = open_envelope(Delivered.of(serial, header, payload))
         envelope.coming, envelope.value, envelope.owed = True, None, 0
         return envelope
+
+    def resume(self) -> None:
+        """Let the core end it after all, although it was cancelled."""
+        self.ticket = receipt = self.receipt
+        if receipt is not None and receipt.watch() == DONE:
+            self.harvest(receipt)
+
+    def harvest(self, ticket: Ticket) -> bool:
+        """Only the core launches a receive. If this has a request, the coordinator has adopted it.
+
+        A thread may have read the ticket before that, and the core then declines.
+        """
+        return ticket.collect(self, 0)
+
+    def unbuildable(self, error: Exception) -> None:
+        if (receipt := self.receipt) and (matched := receipt.envelope()):
+            self.source = Header.unpack(matched[1][0]).tag
+        complaint = f"rank {self.source}'s message cannot be built: {error!r}."
+        self.end(error=CollectiveError(f"recv on rank {self.rank}: {complaint}", [self.rank]))
 
     def fill(self) -> list[tuple[Array, Array]]:
         """Its arrays now hold the message. Return the copies to make before it may end."""
@@ -141,7 +172,7 @@ class Receive(Call):
             return
         # From here on the core does not end it. So either it has done so, or the coordinator will.
         self.ticket = None
-        if self._done and (envelope := self.read_receipt()):
+        if self._done and not self._error and (envelope := self.read_receipt()):
             envelope.value = flatten(self._value, CPU, "the message", carries=True)
             self.envelope = envelope
             self._wins("out", "filled")

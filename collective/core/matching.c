@@ -15,6 +15,8 @@
 #define PATIENCE_PER_BYTE 1e-9
 #define PATIENCE_PER_MESSAGE 5e-6
 #define MAX_PATIENT_BYTES ((size_t)64 << 20)
+/* No array has more dimensions than this. */
+#define MAX_FORM_SIZES 64
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 
 void matcher_release(Matcher *matcher) {
@@ -28,10 +30,12 @@ int form_parse(Span body, Span *form, size_t *data_bytes) {
     *form = (Span){body.data, sizeof head + head.ndim * sizeof(uint64_t)};
     if (form->length > body.length) return 0;
     *data_bytes = body.length - form->length;
-    if (head.kind == KIND_PACKED) return 1;
+    if (head.kind == KIND_PACKED) return !head.ndim;
     if (head.kind > KIND_PYTHON_SCALAR || head.format >= FORMAT_SCALED_INT8) return 0;
-    if (head.kind >= KIND_NUMPY_SCALAR && head.ndim) return 0;
-    if (head.kind == KIND_PYTHON_SCALAR && format_bytes(head.format, 1) > 8) return 0;
+    if (head.ndim > (head.kind >= KIND_NUMPY_SCALAR ? 0 : MAX_FORM_SIZES)) return 0;
+    if (head.kind == KIND_PYTHON_SCALAR && head.format != FORMAT_FLOAT64 &&
+        head.format != FORMAT_INT64 && head.format != FORMAT_BOOL)
+        return 0;
     *data_bytes = format_bytes(head.format, 1);
     for (int i = 0; i < head.ndim; i++) {
         uint64_t size;
@@ -45,13 +49,15 @@ int envelope_parse(const Header *header, const char *payload, Span *tag, Span *f
     uint32_t length;
     if (header->length < sizeof length) return 0;
     memcpy(&length, payload, sizeof length);
-    if (length > header->length - sizeof length) return 0;
+    if (!length || length > header->length - sizeof length) return 0;
     *tag = (Span){payload + sizeof length, length};
+    if (tag->data[0] != 's' && (tag->data[0] != 'i' || length != 1 + sizeof(int64_t))) return 0;
     Span body = {tag->data + length, header->length - sizeof length - length};
     if (!form_parse(body, form, &data->length)) return 0;
     data->data = body.data + form->length;
     size_t follows = body.length - form->length;
-    return header->flags & FLAG_EAGER ? follows == data->length : !follows && data->length;
+    if (header->flags & FLAG_EAGER) return follows == data->length;
+    return !follows && data->length && header->call != MATCHER_ID;
 }
 
 static Matcher *open_matcher(const Entry *entry) {
@@ -222,11 +228,11 @@ static int prepare(Transfer *receive, const Header *header, Span form, Span data
 static void accept(Engine *engine, Transfer *receive, Frame *frame, Span data) {
     Call *call = receive->call;
     const Header *header = &frame->header;
+    /* Whoever sees the envelope may ask for the transfer's id. */
+    call->id = header->call;
     atomic_store_explicit(&receive->envelope, frame, memory_order_release);
-    if (!(header->flags & FLAG_EAGER)) {
-        call->id = header->call;
+    if (!(header->flags & FLAG_EAGER))
         return start(engine, receive, INSTR_RECV, header->tag, data.length);
-    }
     if (receive->form.length) copy_bytes(receive->pieces[0].data, data.data, data.length);
     refund(engine, receive->matcher, header);
     call_publish(engine, call, DONE);

@@ -5,7 +5,6 @@ msgpack. What is unpacked is what `tree.rebuild` would have given, and unpacking
 """
 
 import functools
-import math
 import struct
 from typing import Any
 
@@ -16,11 +15,14 @@ from msgspec.msgpack import Ext
 from collective.devices.cpu import CPU
 from collective.formats import Format, native_format, numpy_dtype
 from collective.values.plain import MAX_DEPTH
-from collective.values.tree import NATIVE, NUMPY_SCALAR, TENSOR, ArraySpec, as_kind
+from collective.values.tree import NATIVE, NUMPY_SCALAR, PYTHON_SCALAR, TENSOR, ArraySpec, as_kind
 
 PACKED_KIND = 255
 # These are a form's kind, format, number of sizes, and the bytes that a packed value counts for.
 _FORM = struct.Struct("<BBHI")
+_FORMATS = frozenset(Format) - {Format.SCALED_INT8}
+_PYTHON_FORMATS = frozenset({Format.BOOL, Format.INT64, Format.FLOAT64})
+_MAX_DIMENSIONS = 64
 _ARRAY, _TUPLE = range(2)
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -121,7 +123,9 @@ def read_form(form: bytes) -> tuple[int, ArraySpec]:
         shape = struct.unpack_from(f"<{ndim}Q", form, _FORM.size)
     except struct.error:
         raise ValueError("its form is cut short") from None
-    if Format(format) is Format.SCALED_INT8 or (kind >= NUMPY_SCALAR and math.prod(shape) != 1):
+    formats = _PYTHON_FORMATS if kind == PYTHON_SCALAR else _FORMATS
+    most = 0 if kind >= NUMPY_SCALAR else _MAX_DIMENSIONS
+    if kind > PYTHON_SCALAR or format not in formats or ndim > most:
         raise ValueError("its form is of no array")
     return kind, (format, shape)
 
