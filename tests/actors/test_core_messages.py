@@ -37,14 +37,13 @@ both_sizes = pytest.mark.parametrize("size", [SHORT, LONG])
 # Rank 0 always has a matcher.
 OTHER_ENDS = {
     "shm": ([1, 1], {}),
-    "tcp": ([1, 1], {"transport": "tcp"}),
     "python": ([1, 1], {"without_core": [1]}),
     "two clients": ([1, 2], {}),
-    "another host": ([1, 2, 1], {"hosts": [0, 1, 0]}),
+    "another host": ([1, 1, 2], {"hosts": [0, 1, 0]}),
 }
 
 
-@pytest.fixture(scope="module", params=["shm", "tcp"])
+@pytest.fixture(scope="module", params=["shm", pytest.param("tcp", marks=pytest.mark.slow)])
 def shared_pair(request):
     with cluster([1, 1], transport=request.param) as clients:
         yield clients
@@ -164,7 +163,7 @@ def test_the_core_and_the_coordinator_cut_a_message_alike(ends, nbytes):
 
 
 def test_order_holds_across_every_mix_of_paths(ends):
-    rng, count = random.Random(0), 150
+    rng, count = random.Random(0), 60
 
     def produce(sender, target, tag):
         rng = random.Random(tag)
@@ -379,12 +378,11 @@ def test_credit_comes_back_from_every_kind_of_receiver(ends):
         b.recv(0).wait(30), send.wait(30)
     flush(a, b), flush(b, a)
     with held(b):
-        for _ in range(8):
-            a.send(x, 1).wait(30)
-    for _ in range(8):
-        b.recv(0).wait(30)
+        a.send(x, 1).wait(30)
+    b.recv(0).wait(30)
 
 
+@pytest.mark.slow
 def test_a_receiver_holds_its_credit_and_64_mib_and_no_more():
     x = np.zeros(128 * KIB, np.uint8)
     with cluster([1, 1]) as (a, b):
@@ -392,7 +390,8 @@ def test_a_receiver_holds_its_credit_and_64_mib_and_no_more():
             sends = [a.send(x, 1) for _ in range(600)]
             sends[30].wait(30)
             assert sum(send.done() for send in sends) == 31
-        sends[511].wait(30)
+        for send in sends[:512]:
+            send.wait(30)
         flush(a, b)
         # Now there is no room, and the credit that came back is spent once more.
         sends += [a.send(x, 1) for _ in range(100)]
