@@ -23,6 +23,7 @@
  * other threads. The engine's thread never gives way: a busy Python thread would keep the core. */
 #define EAGER_SECONDS 20e-6
 #define CALLER_SPIN_SECONDS 1e-3
+#define FOLLOWER_SPIN_SECONDS 100e-6
 #define THREAD_SPIN_SECONDS 50e-6
 /* This is longer than a peer takes over a segment. */
 #define BULK_SPIN_SECONDS 250e-6
@@ -30,6 +31,11 @@
 #define MAX_WAIT_SECONDS 1e9
 
 static int running(const Call *call) { return call_state(call) == RUNNING; }
+
+/* The lock orders this. Those who read it without the lock only take it as a hint. */
+static void set_driver(Engine *engine, int driver) {
+    atomic_store_explicit(&engine->driver, driver, memory_order_relaxed);
+}
 
 static void wake_thread(Engine *engine) {
     engine->thread_state = AWAKE;
@@ -129,9 +135,14 @@ static int has_output(Engine *engine) {
 
 /* Waits, under the lock, for the call's end or a turn to drive. Returns the seconds left. */
 static double wait_for_driver(Engine *engine, Call *call, double seconds) {
-    double deadline = monotonic() + seconds, whole = floor(deadline);
+    double now = monotonic(), deadline = now + seconds, whole = floor(deadline);
     struct timespec until = {(time_t)whole, (long)((deadline - whole) * 1e9)};
     atomic_fetch_add(&engine->waiters, 1);
+    /* Waking from a sleep takes longer than a short call does. */
+    pthread_mutex_unlock(&engine->lock);
+    double patience = fmin(deadline, now + FOLLOWER_SPIN_SECONDS);
+    while (engine->driver != NOBODY && running(call) && monotonic() < patience) sched_yield();
+    pthread_mutex_lock(&engine->lock);
     while (!may_drive(engine) && running(call))
         if (pthread_cond_timedwait(&engine->changed, &engine->lock, &until)) break;
     atomic_fetch_sub(&engine->waiters, 1);
@@ -140,7 +151,7 @@ static double wait_for_driver(Engine *engine, Call *call, double seconds) {
 
 /* Makes the caller the driver. The lock is held before, and not after. */
 static void begin_drive(Engine *engine) {
-    engine->driver = CALLER;
+    set_driver(engine, CALLER);
     /* A sleeping thread counts on wakeups that this drive will take for itself. */
     if (engine->thread_state == SLEEPING) wake_thread(engine);
     pthread_mutex_unlock(&engine->lock);
@@ -149,9 +160,9 @@ static void begin_drive(Engine *engine) {
 
 /* The lock is held after, and not before. */
 static void end_drive(Engine *engine) {
-    int unsent = has_output(engine) || engine->closed.head;
+    int unsent = has_output(engine);
     pthread_mutex_lock(&engine->lock);
-    engine->driver = NOBODY;
+    set_driver(engine, NOBODY);
     engine->waits++; /* A parked thread then wakes only to doze. */
     engine->urged = unsent || (engine->urged && has_work(engine));
     if (engine->thread_state == PARKED || (engine->urged && engine->thread_state == DOZING))
@@ -159,14 +170,14 @@ static void end_drive(Engine *engine) {
     if (engine->waiters) pthread_cond_broadcast(&engine->changed);
 }
 
-/* Gives the command that starts a call. A `small` call's first frames leave at once, from this
- * thread, unless another drives. Returns 0 if the engine has stopped. */
+/* Gives the command that starts a call. This thread takes a `small` call as far as one pass
+ * does, unless another drives. Returns 0 if the engine has stopped. */
 int engine_launch(Engine *engine, Call *call, int small) {
     int accepted = 1;
     pthread_mutex_lock(&engine->lock);
     if (small && may_drive(engine) && !engine->pending && !engine->bulky) {
         begin_drive(engine);
-        engine_run(engine, &call->start);
+        engine_pass_after(engine, &call->start);
         end_drive(engine);
     } else {
         accepted = queue_command(engine, &call->start);
@@ -239,11 +250,11 @@ static void *run(void *argument) {
         } else if (callers && !engine->urged && !has_work(engine)) {
             rest(engine, DOZING, DOZE_MILLISECONDS);
         } else {
-            engine->driver = THREAD;
+            set_driver(engine, THREAD);
             pthread_mutex_unlock(&engine->lock);
             int armed = drive_while_busy(engine);
             pthread_mutex_lock(&engine->lock);
-            engine->driver = NOBODY;
+            set_driver(engine, NOBODY);
             engine->urged &= has_work(engine);
             if (engine->waiters) pthread_cond_broadcast(&engine->changed);
             if (armed && !engine->pending && !engine->stopped)
@@ -286,7 +297,7 @@ void engine_stop(Engine *engine) {
     atomic_fetch_add(&engine->waiters, 1);
     while (engine->driver != NOBODY) pthread_cond_wait(&engine->changed, &engine->lock);
     atomic_fetch_sub(&engine->waiters, 1);
-    engine->driver = THREAD;
+    set_driver(engine, THREAD);
     pthread_mutex_unlock(&engine->lock);
     if (engine->has_thread) pthread_join(engine->thread, NULL);
     for (int i = 0; i < engine->nworkers; i++) pthread_join(engine->workers[i], NULL);
@@ -306,7 +317,7 @@ void engine_stop(Engine *engine) {
         if (*descriptors[i] >= 0) close(*descriptors[i]);
         *descriptors[i] = -1;
     }
-    engine->driver = NOBODY;
+    set_driver(engine, NOBODY);
     pthread_cond_broadcast(&engine->changed);
     pthread_mutex_unlock(&engine->lock);
 }

@@ -264,13 +264,6 @@ static int flush_all(Engine *engine) {
     return progress;
 }
 
-/* Runs one command, and sends what that has queued. */
-void engine_run(Engine *engine, Command *command) {
-    engine->now = monotonic();
-    run_command(engine, command);
-    flush_all(engine);
-}
-
 /* A socket goes quiet once it is drained. A ring does so after a tick without traffic, since its
  * writer then has to send a wakeup. */
 static int goes_quiet(const Engine *engine, Connection *conn) {
@@ -291,9 +284,11 @@ static void sift_busy(Engine *engine) {
     engine->nbusy = kept;
 }
 
-/* Does a bounded share of every kind of work. Returns whether anything happened. */
-int engine_pass(Engine *engine) {
+/* Runs `first`, if any, and does a bounded share of every kind of work. Returns whether anything
+ * happened. */
+int engine_pass_after(Engine *engine, Command *first) {
     engine->now = monotonic();
+    if (first) run_command(engine, first);
     if (engine->now >= engine->next_tick) tick(engine);
     int progress = run_pending(engine);
     if (engine->now >= engine->next_review) matchers_review(engine);

@@ -266,7 +266,8 @@ typedef struct {
     pthread_cond_t changed, has_jobs;
     Queue inbox, events, jobs, jobs_done;
     _Atomic int pending, waiters, stopped;
-    int driver, driver_sleeps, thread_state, urged;
+    _Atomic int driver;
+    int driver_sleeps, thread_state, urged;
     unsigned long waits;
     int has_thread, nworkers, busy_workers, max_workers;
     pthread_t thread, workers[MAX_WORKERS];
@@ -281,8 +282,7 @@ typedef struct {
 Engine *engine_new(void);
 int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int lower);
 void engine_free(Engine *engine);
-int engine_pass(Engine *engine);
-void engine_run(Engine *engine, Command *command);
+int engine_pass_after(Engine *engine, Command *first);
 void engine_poll(Engine *engine, int milliseconds);
 int engine_arm(Engine *engine);
 void engine_disarm(Engine *engine);
@@ -331,6 +331,8 @@ void task_complete(Engine *engine, Task *task);
 #define FOR_BUSY_CONNECTIONS(conn, engine)                                                         \
     for (Connection **at = (engine)->busy, *conn; at < (engine)->busy + (engine)->nbusy; at++)     \
         if ((conn = *at)->open)
+
+static inline int engine_pass(Engine *engine) { return engine_pass_after(engine, NULL); }
 
 static inline void conn_stir(Engine *engine, Connection *conn) {
     if (conn->busy || !conn->open) return;

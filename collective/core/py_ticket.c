@@ -4,6 +4,14 @@
  * but that call is never started, and `open` ends it. */
 #include "py.h"
 
+#include <math.h>
+#include <sched.h>
+
+#define TURN_SECONDS 20e-6
+#define MEETING_SPIN_SECONDS 200e-6
+/* A call on up to this many bytes is begun without letting go of the GIL. */
+#define SMALL_BYTES ((size_t)128 << 10)
+
 static Py_buffer *borrow(Borrowed *borrowed, PyObject *array, int written) {
     Py_buffer *view = &borrowed->views[borrowed->count];
     if (PyObject_GetBuffer(array, view, written ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0) return NULL;
@@ -142,6 +150,7 @@ void ticket_add_share(TicketObject *ticket, Share *share) {
 void ticket_launch(TicketObject *ticket, int kind, void *data, int small) {
     Call *call = call_of(ticket);
     call->start = (Command){.kind = kind, .data = data};
+    for (int i = 0; i < call->plan->nbuffers; i++) small &= call->plan->uses[i].bytes <= SMALL_BYTES;
     if (!engine_launch(engine_of(ticket), call, small))
         engine_release(engine_of(ticket), call, ABORTED);
     atomic_store_explicit(&ticket->submission->launched, 1, memory_order_release);
@@ -195,11 +204,42 @@ static void plan_destroy(PlanObject *self) {
     free_object(self);
 }
 
+/* Threads whose call has just ended all want the GIL at once. Those that do not get it would sleep,
+ * and waking them takes longer than their next call. So they queue here, awake, each for as long as
+ * the one before it has had the GIL for only a moment. This is when that one took it, or 0. */
+static _Atomic double turn_began;
+
+static void await_turn(void) {
+    for (;; sched_yield()) {
+        double now = monotonic(), began = turn_began;
+        if (now - began > TURN_SECONDS && atomic_compare_exchange_strong(&turn_began, &began, now))
+            return;
+    }
+}
+
+/* Until the node's last rank has come there is nothing to drive. Returns the seconds left. */
+static double await_launch(const Submission *submission, double seconds) {
+    double start = monotonic(), now = start;
+    while (!submission->launched && call_state(&submission->call) == RUNNING &&
+           now - start < fmin(seconds, MEETING_SPIN_SECONDS)) {
+        sched_yield();
+        now = monotonic();
+    }
+    return seconds - (now - start);
+}
+
 int ticket_block(TicketObject *self, double seconds) {
-    int state = call_state(call_of(self));
+    Submission *submission = self->submission;
+    int state = call_state(call_of(self)), shared = self->joined || submission->arrived > 1;
     if (state != RUNNING) return state;
     Py_BEGIN_ALLOW_THREADS
-    state = engine_wait(engine_of(self), call_of(self), seconds);
+    if (shared) {
+        turn_began = 0;
+        seconds = await_launch(submission, seconds);
+    }
+    if ((state = call_state(call_of(self))) == RUNNING)
+        state = engine_wait(engine_of(self), call_of(self), seconds);
+    if (shared) await_turn();
     Py_END_ALLOW_THREADS
     return state;
 }
