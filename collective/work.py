@@ -16,6 +16,8 @@ log = logging.getLogger("collective")
 
 # Blocking waits wake this often, so that Ctrl-C reaches them whichever thread got it.
 SIGNAL_CHECK_SECONDS = 0.1
+# Ranks that are tasks of one loop get this many of its turns to make their calls, before one sleeps.
+_TURNS_FOR_TASKS = 4
 
 
 class Work(Coroutine[Any, Any, T]):
@@ -97,10 +99,13 @@ class Work(Coroutine[Any, Any, T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         try:
-            if not self._done and self._lacks_local_ranks():
-                # They may be tasks of this loop.
-                yield
-            if not self._done and self._hurry() and self._owes_turn():
+            if self._waits_for_tasks():
+                for _ in range(_TURNS_FOR_TASKS):
+                    yield
+                    if not self._waits_for_tasks():
+                        self._hurry()
+                        break
+            elif not self._done and self._hurry() and self._owes_turn():
                 yield
             while not self._done:
                 yield from self._future()
@@ -192,7 +197,8 @@ class Work(Coroutine[Any, Any, T]):
         """Try, for a moment, to finish on this thread, and return whether the work is done."""
         return False
 
-    def _lacks_local_ranks(self) -> bool:
+    def _waits_for_tasks(self) -> bool:
+        """Return whether it lacks a rank that is likely to be another task of this loop."""
         return False
 
     def _owes_turn(self) -> bool:

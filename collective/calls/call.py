@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from operator import countOf
+from threading import get_ident
 from typing import Any, Final, NamedTuple, Protocol
 
 from collective.calls.sites import Site, file_and_line
@@ -66,6 +68,7 @@ class Owner(Protocol):
     closed: Leaving | None
     fault: Fault | None
     next_turn: float
+    awaited_on: dict[int, int]
 
     def to_matching(self, message: object) -> bool: ...
 
@@ -270,9 +273,13 @@ class Call(Work[Any]):
             ticket.wait(seconds)
         return self.done()
 
-    def _lacks_local_ranks(self) -> bool:
+    def _waits_for_tasks(self) -> bool:
         ticket = self.ticket
-        return ticket is not None and not ticket.launched()
+        if ticket is None or ticket.launched():
+            return False
+        threads = self.queue.awaited_on
+        threads[self.rank] = thread = get_ident()
+        return countOf(threads.values(), thread) > 1
 
     def _owes_turn(self) -> bool:
         queue, now = self.queue, time.monotonic()

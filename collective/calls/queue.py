@@ -47,6 +47,7 @@ class CallQueue:
         submitter: The C core's own `submit`, which passes on to this one what it does not take.
         meeting: Where the node's ranks launch a collective together, with the C core.
         relay: The rank's matcher, if it has one.
+        awaited_on: The thread on which each of the node's ranks last awaited one of the others.
         offering: The sends that the coordinator has yet to announce to their receivers.
         fault: Why the group is broken.
         reforming: The rank makes no more calls in its group, but may still ask the orchestrator.
@@ -58,10 +59,10 @@ class CallQueue:
     """
 
     __slots__ = (
-        "__weakref__", "_names", "_other_ids", "announced", "chains", "closed", "context",
-        "entering", "fast_path", "fault", "group", "limit", "meeting", "next_turn", "offering",
-        "outlets", "pending", "plans", "rank", "reforming", "relatives", "relay", "resuming",
-        "stats", "submitter", "timeline", "timeout", "world_rank",
+        "__weakref__", "_names", "_other_ids", "announced", "awaited_on", "chains", "closed",
+        "context", "entering", "fast_path", "fault", "group", "limit", "meeting", "next_turn",
+        "offering", "outlets", "pending", "plans", "rank", "reforming", "relatives", "relay",
+        "resuming", "stats", "submitter", "timeline", "timeout", "world_rank",
     )  # fmt: skip
 
     def __init__(
@@ -84,6 +85,7 @@ class CallQueue:
         self.fast_path: FastPath | None = None
         self.submitter: Submitter | None = None
         self.meeting: Meeting | None = None
+        self.awaited_on: dict[int, int] = {}
         self.relay: Relay | None = None
         self.next_turn, self.limit = 0.0, MAX_IN_FLIGHT
         self.fault: Fault | None = None

@@ -102,11 +102,13 @@ def equip(engine: _core.Engine, plans: PlanCache, queues: Iterable[CallQueue]) -
     """Give a node's ranks in a group their fast paths. A traced call is always made in Python."""
     group = plans.group
     meeting = engine.meeting(len(group.local), len(group.ranks))
+    awaited_on: dict[int, int] = {}
     for queue in queues:
         if len(group.local) == 1 and group.peers and not group.setting.gpus:
             queue.relay = Relay(engine, plans)
         fast_path = CompiledFastPath(queue, meeting, queue.relay.matcher if queue.relay else None)
         queue.fast_path, queue.meeting = fast_path, meeting
+        queue.awaited_on = awaited_on
         queue.submitter = None if queue.timeline else fast_path.submitter
 
 

@@ -160,6 +160,7 @@ static void begin_drive(Engine *engine) {
 
 /* The lock is held after, and not before. */
 static void end_drive(Engine *engine) {
+    engine->awaited = NULL;
     int unsent = has_output(engine);
     pthread_mutex_lock(&engine->lock);
     set_driver(engine, NOBODY);
@@ -177,6 +178,7 @@ int engine_launch(Engine *engine, Call *call, int small) {
     pthread_mutex_lock(&engine->lock);
     if (small && may_drive(engine) && !engine->pending && !engine->bulky) {
         begin_drive(engine);
+        engine->awaited = call;
         engine_pass_after(engine, &call->start);
         end_drive(engine);
     } else {
@@ -194,6 +196,7 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
     if (!may_drive(engine)) seconds = wait_for_driver(engine, call, seconds);
     if (may_drive(engine) && running(call)) {
         begin_drive(engine);
+        engine->awaited = call;
         double deadline = drive_for(engine, call, seconds);
         end_drive(engine);
         if (engine->stopped) wait_for_driver(engine, call, fmax(deadline - monotonic(), 0));

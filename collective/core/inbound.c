@@ -322,11 +322,13 @@ static size_t read_frame(Engine *engine, Connection *conn) {
 
 int conn_receive(Engine *engine, Connection *conn) {
     size_t total = 0, bytes = 1;
-    while (conn->open && total < PASS_BYTES && bytes) {
+    /* What follows the end of a caller's call is mostly for its next, and would have to be kept. */
+    while (conn->open && total < PASS_BYTES && bytes &&
+           !(engine->awaited && call_state(engine->awaited) != RUNNING)) {
         bytes = conn->missing ? read_payload(engine, conn) : read_frame(engine, conn);
         total += bytes;
     }
-    conn->reads = total ? conn->reads + 1 : 0;
+    if (total || !bytes) conn->reads = total ? conn->reads + 1 : 0;
     if (total) atomic_store_explicit(&conn->last_heard, engine->now, memory_order_relaxed);
     if (bytes || !conn->stream.ended) return total > 0;
     conn_lose(engine, conn, conn->stream.error);
