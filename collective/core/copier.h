@@ -24,6 +24,9 @@ typedef struct {
     int streaming, warm;
 } Copier;
 
+/* A result is read later if at all, so streaming it has to be only a little faster. */
+#define RESULTS_HANDICAP 1.15
+
 /* Returns whether ordinary stores are known, from a recent trial, to be the faster way. */
 static inline int copier_finds_cache_near(const Copier *copier, double now) {
     return !copier->streaming && now < copier->next_trial;

@@ -8,8 +8,9 @@
 
 #define BATCH_BYTES ((size_t)96 << 10)
 #define MAX_PARTS 128
+#define PIECE_BYTES ((size_t)32 << 10)
 #define MAX_READS_FIRST 4
-#define MIN_ZERO_COPY_STEPS 4
+#define MIN_ZERO_COPY_STEPS 2
 #define MIN_ZERO_COPY_BYTES ((size_t)32 << 10)
 
 static size_t frame_bytes(const Frame *frame) { return sizeof(Header) + frame->header.length; }
@@ -77,6 +78,14 @@ static int ring_is_faster(const Engine *engine, const Connection *conn, const Ta
            !copier_finds_cache_near(&conn->stream.to_ring, engine->now);
 }
 
+/* A caller that only waits for this one transfer may as well do half of its work. The peer copies
+ * from the ring, as it is filled, faster than the kernel copies from this process. */
+static int sender_is_idle(const Engine *engine, const Task *task) {
+    const Plan *plan = task->call->plan;
+    return engine->awaited == task->call && engine->active == 1 && !engine->crowded &&
+           plan->npartners == 1 && !plan->partners->nreceives;
+}
+
 /* Sends a descriptor that lets the peer read a segment where it lies, which saves a copy: in the
  * arena or, if its bytes are only moved, through the kernel. Returns 0 if it must go as DATA. */
 static int send_zero_copy(Engine *engine, Connection *conn, Task *task, Header header, Cursor at) {
@@ -91,6 +100,7 @@ static int send_zero_copy(Engine *engine, Connection *conn, Task *task, Header h
     if (!moved && ring_is_faster(engine, conn, task)) return 0;
     if (desc.offset >= engine->arena_bytes) {
         if (!moved || !conn->stream.out.counters->reader_has_access) return 0;
+        if (sender_is_idle(engine, task)) return 0;
         desc.offset = address;
         header.flags |= FLAG_PRIVATE;
     }
@@ -180,6 +190,17 @@ static int batch_parts(const Connection *conn, struct iovec *parts) {
     return count;
 }
 
+/* Bytes that are only moved can be copied out of a ring while the rest is copied in. A segment that
+ * is reduced where it lies must be whole. */
+static size_t piece_bytes(const Connection *conn) {
+    for (Item *item = conn->sending.head; item; item = item->next) {
+        const Task *task = ((Frame *)item)->task;
+        if (task && (task->instr->sources->format != FORMAT_UINT8 || task->call->envelope))
+            return RING_BYTES;
+    }
+    return PIECE_BYTES;
+}
+
 /* Writes what the stream takes of one batch. Returns whether anything happened. */
 int conn_flush(Engine *engine, Connection *conn) {
     Stream *stream = &conn->stream;
@@ -191,7 +212,7 @@ int conn_flush(Engine *engine, Connection *conn) {
     if (!conn->sending.head) fill_batch(engine, conn);
     if (!conn->sending.head || !stream_has_room(stream, 1)) return 0;
     struct iovec parts[MAX_PARTS];
-    size_t written = stream_write(stream, parts, batch_parts(conn, parts));
+    size_t written = stream_write(stream, parts, batch_parts(conn, parts), piece_bytes(conn));
     if (!written) return stream->write_closed;
     conn->last_sent = engine->now;
     while (written) {

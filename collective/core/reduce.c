@@ -74,7 +74,7 @@ static inline const char *take(Cursor *at, size_t bytes, char *bounce) {
     return bounce;
 }
 
-static _Thread_local Copier copier;
+static _Thread_local Copier copier = {.handicap = RESULTS_HANDICAP};
 
 /* Makes every target's next `bytes` equal to `data`, which may be one of them already. */
 static inline void deliver(Reduction *reduce, const char *data, size_t bytes) {

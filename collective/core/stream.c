@@ -16,7 +16,6 @@
 /* Streaming must be this much faster. A ring's bytes are read at once, and a large result's later.
  * Ordinary stores to a ring cost up to 3 times as much from a near core, and 12 from a far one. */
 #define RING_HANDICAP 5.0
-#define RESULTS_HANDICAP 1.15
 
 _Static_assert(2 * sizeof(Counters) <= COUNTERS_BYTES, "the counters outgrew their pages");
 
@@ -92,21 +91,25 @@ int stream_has_room(Stream *stream, size_t bytes) {
     return ring_room(&stream->out, wanted) >= wanted;
 }
 
-size_t stream_write(Stream *stream, struct iovec *parts, int count) {
+size_t stream_write(Stream *stream, struct iovec *parts, int count, size_t piece) {
     size_t wanted = 0, written = 0;
     for (int i = 0; i < count; i++) wanted += parts[i].iov_len;
     if (stream_shared(stream)) {
         Ring *ring = &stream->out;
+        Counters *counters = ring->counters;
+        _Atomic uint32_t *sleeps = &counters->reader_sleeps;
         size_t room = ring_room(ring, wanted);
         char *at = ring->data + ring->own % RING_BYTES;
         for (int i = 0; i < count && written < room; i++) {
             size_t bytes = smaller(parts[i].iov_len, room - written);
-            copier_copy(&stream->to_ring, at + written, parts[i].iov_base, bytes);
-            written += bytes;
+            for (size_t done = 0, run; done < bytes; done += run, written += run) {
+                if (done) publish(stream, &counters->written, ring->own + written, sleeps);
+                run = smaller(bytes - done, piece);
+                copier_copy(&stream->to_ring, at + written, (char *)parts[i].iov_base + done, run);
+            }
         }
         ring->own += written;
-        if (written)
-            publish(stream, &ring->counters->written, ring->own, &ring->counters->reader_sleeps);
+        if (written) publish(stream, &counters->written, ring->own, sleeps);
         return written;
     }
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};

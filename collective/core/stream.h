@@ -67,7 +67,8 @@ static inline int stream_shared(const Stream *stream) { return stream->counters 
 /* Returns whether a write of `bytes` should start now. A ring takes a segment whole, for its reader
  * to reduce where it lies. */
 int stream_has_room(Stream *stream, size_t bytes);
-size_t stream_write(Stream *stream, struct iovec *parts, int count);
+/* A ring shows its reader what it has after every `piece` bytes of a part. */
+size_t stream_write(Stream *stream, struct iovec *parts, int count, size_t piece);
 
 /* Gives up writing, and brings the reading to its end. What has arrived is still read: the peer's
  * last words may say why it left. */

@@ -13,7 +13,7 @@ from typing import Any
 from collective.formats import BLOCK, Format, Op
 from collective.planning.flow import Chunk, Flow
 from collective.planning.levels import Transfer, view_of
-from collective.planning.tuning import EARLY_BYTES, Setting
+from collective.planning.tuning import Setting
 from collective.program import CALL_DIVISOR, TEMPORARY, Instruction, Kind, Place, Program
 
 # Looking up an enum's member takes as long as a call, and these are needed for every instruction.
@@ -45,22 +45,22 @@ class _Writer:
     """Collects the instructions of all the flows.
 
     In a small call, all that leaves the users' arrays unchanged runs beside the agreement. `early`
-    holds until the call has turned out to be no such call.
+    holds until the call has turned out to be no such call, by sending over `early` bytes.
     """
 
     def __init__(
-        self, inputs: Mapping[int, int], outputs: Mapping[int, int], delegated: bool
+        self, inputs: Mapping[int, int], outputs: Mapping[int, int], delegated: bool, early: int
     ) -> None:
         self.inputs, self.outputs, self.delegated = inputs, outputs, delegated
         self.instructions: list[Instruction] = []
         # These count the transfers to and from each peer.
         self.sends: dict[int, int] = {}
         self.receives: dict[int, int] = {}
-        self.early, self._sent_bytes = not delegated, 0
+        self.early, self._bytes_left = not delegated, early
 
     def count_sent(self, nbytes: int) -> None:
-        self._sent_bytes += nbytes
-        if self._sent_bytes > EARLY_BYTES:
+        self._bytes_left -= nbytes
+        if self._bytes_left < 0:
             self.gate_all()
 
     def gate_all(self) -> None:
@@ -77,7 +77,8 @@ def lower(
     delegated: bool = False,
 ) -> Program:
     """Return the node's program. `inputs` and `outputs` map its ranks to their buffers."""
-    view, writer = view_of(setting.topology, node), _Writer(inputs, outputs, delegated)
+    view = view_of(setting.topology, node)
+    writer = _Writer(inputs, outputs, delegated, setting.early_bytes)
     step_bytes = 0.0
     for flow in flows:
         width = flow.arithmetic.accumulator.nbytes(1)

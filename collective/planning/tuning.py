@@ -19,8 +19,10 @@ _SMALL_BYTES = 128 * KIB
 _LARGE_BYTES = 1 * MIB
 # From this size of chunk on, a ring is the fastest way round the nodes of a host.
 _RING_BYTES = 64 * KIB
-# A node may send this much before it knows that the others agree.
-EARLY_BYTES = 512 * KIB
+# A node may send this much before it knows that the others agree. Within a host the
+# agreement takes little time, and after it a segment can be read where it lies.
+_EARLY_BYTES = 512 * KIB
+_SHARED_EARLY_BYTES = 256 * KIB
 
 
 class Setting(NamedTuple):
@@ -41,6 +43,11 @@ class Setting(NamedTuple):
         """The top level has this many participants: the hosts, or the nodes of the only one."""
         hosts = self.topology.hosts
         return len(hosts) if len(hosts) > 1 else len(hosts[0])
+
+    @property
+    def early_bytes(self) -> int:
+        is_shared = self.shared_memory and len(self.topology.hosts) == 1
+        return _SHARED_EARLY_BYTES if is_shared else _EARLY_BYTES
 
     def is_small(self, nbytes: int) -> bool:
         return nbytes * (min(self.width, _FEW) - 1) <= _SMALL_BYTES
