@@ -1,6 +1,7 @@
 """Times contenders against one another, in alternating rounds in the same processes."""
 
 import json
+import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -62,6 +63,13 @@ def checked_sum(repeat: Callable[[int], object], held: Sequence[Held]) -> Conten
     return Contender(repeat, check)
 
 
+def _move_to_own_core(index: int) -> None:
+    """A scheduler can leave two spinning processes on one core for seconds. This pins none."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[index % len(cores)]])
+    os.sched_setaffinity(0, cores)
+
+
 def race(
     judge: collective.Client, contenders: Mapping[str, Contender], rounds: int
 ) -> dict[str, float]:
@@ -71,6 +79,7 @@ def race(
     """
 
     def seconds(contender: Contender, times: int) -> float:
+        _move_to_own_core(judge.node_rank)
         judge.barrier().wait()
         if times > 1:
             contender.repeat(1)  # the ranks leave the barrier at different moments

@@ -16,7 +16,7 @@ log = logging.getLogger("collective")
 
 # Blocking waits wake this often, so that Ctrl-C reaches them whichever thread got it.
 SIGNAL_CHECK_SECONDS = 0.1
-# Ranks that are tasks of one loop get this many of its turns to make their calls, before one sleeps.
+# Ranks that are tasks of one loop get this many of its turns to make their calls.
 _TURNS_FOR_TASKS = 4
 
 
