@@ -54,7 +54,8 @@ class CompiledFastPath(FastPath):
     def launch(self, call: Collective) -> bool:
         """A call with notes goes to the coordinator the first time, and teaches its recipe."""
         request = call.request
-        if isinstance(request, Gathering) and request.terms["ragged"]:
+        # The core takes a call for a ragged one only by `True` itself, and not by what is as good.
+        if isinstance(request, Gathering) and call.args[-2] is True:
             key, _ = self.submitter.keys(call.kind, call.args)
             if key and key not in self._recipes:
                 plan = self._plans.for_notes(request.call, request.note_terms())

@@ -8,9 +8,6 @@
 #include "engine.h"
 #include "reduce_mode.h"
 
-/* The exact sum of doubles never needs more parts than this that do not overlap. */
-#define MAX_PARTIALS 48
-
 Notes *notes_new(uint32_t ranks) {
     Notes *notes = calloc(1, sizeof *notes + ranks * sizeof *notes->starts);
     if (notes) notes->missing = notes->ranks = ranks;
@@ -62,9 +59,10 @@ int notes_merge(Notes *notes, const char *records, size_t bytes) {
     return RUNNING;
 }
 
-/* Returns the correctly rounded sum, as math.fsum does, by Shewchuk's expansions. */
-static double exact_sum(const double *terms, uint32_t count) {
-    double parts[MAX_PARTIALS];
+/* Returns the correctly rounded sum, as math.fsum does, by Shewchuk's expansions. Each term adds
+ * at most one part, so the parts take the places of the terms that have been read. */
+static double exact_sum(double *terms, uint32_t count) {
+    double *parts = terms;
     int used = 0;
     for (uint32_t i = 0; i < count; i++) {
         double sum = terms[i];
@@ -72,7 +70,7 @@ static double exact_sum(const double *terms, uint32_t count) {
         for (int k = 0; k < used; k++) {
             double total = sum + parts[k], share = total - sum;
             double error = (sum - (total - share)) + (parts[k] - share);
-            if (error != 0 && kept < MAX_PARTIALS - 1) parts[kept++] = error;
+            if (error != 0) parts[kept++] = error;
             sum = total;
         }
         parts[kept] = sum;
@@ -110,6 +108,7 @@ __attribute__((noinline)) static double weigh(const Notes *notes, double *weight
     frexp(exact_sum(weights, notes->ranks), &more);
     scale(notes, weights, exponent + more);
     double sum = exact_sum(weights, notes->ranks);
+    scale(notes, weights, exponent + more);
     return sum ? sum : 1;
 }
 

@@ -195,16 +195,16 @@ Plan *plan_resize(const Plan *plan, size_t made_for, size_t elements, uint64_t d
         sized->partners[i].steps_from = 0;
     }
     for (int i = 0; i < plan->nbuffers; i++)
-        sized->uses[i] = (BufferUse){plan->uses[i].bytes / made_for * elements,
-                                     plan->uses[i].written};
+        sized->uses[i] =
+            (BufferUse){plan->uses[i].bytes / made_for * elements, plan->uses[i].written};
     size_t flaws = 0;
     for (int i = 0; i < plan->ninstrs; i++) {
         Instruction *instr = &sized->instrs[i];
         *instr = plan->instrs[i];
         flaws |= instr->count % made_for;
         for (int k = 0; k < instr->nsources + instr->ntargets; k++) {
-            Place *place = k < instr->nsources ? &instr->sources[k]
-                                               : &instr->targets[k - instr->nsources];
+            Place *place =
+                k < instr->nsources ? &instr->sources[k] : &instr->targets[k - instr->nsources];
             flaws |= place->buffer == TEMPORARY ? 0 : place->offset;
         }
         instr->count = instr->count / made_for * elements;

@@ -179,6 +179,8 @@ int walk_value(Walk *walk, PyObject *value, int depth);
 /* Makes a leaf of a lone array or scalar, or else of the value packed into `limit` bytes. */
 int leaf_or_packed(PyObject *value, size_t limit, Leaf *leaf, Shape *shape);
 int decline(void);
+/* Returns the format of an array's dtype, or -1. */
+int array_format(PyObject *array);
 int leaf_allocate(Leaf *leaf, int kind, int format, PyObject *shape, PyObject *memory);
 /* Copies a value's containers down to this depth, and shares its leaves. */
 PyObject *containers_copy(PyObject *value, int depth);

@@ -165,11 +165,14 @@ static int notify(PyObject *call) {
     return notified != NULL;
 }
 
-/* Does what `Call.end` does, and takes over `value`. What the call lets go of is freed last. */
+/* Does what `Call.end` does, and takes over `value`. What the call lets go of is freed last.
+ * Returns 0 on an error, and also if a thread that could not build the result is ending the call.
+ */
 static int end(TicketObject *self, PyObject *call, PyObject *value) {
     PyObject *queue = FIELD(call, queue), *stats = FIELD(queue, stats);
     PyObject *nbytes = PyLong_FromSize_t(self->nbytes), *nothing = PyTuple_New(0);
     if (!nbytes || PyDict_DelItem(FIELD(queue, pending), FIELD(call, id)) < 0) {
+        if (nbytes) PyErr_Clear();
         Py_XDECREF(nbytes), Py_DECREF(nothing), Py_DECREF(value);
         return 0;
     }
@@ -217,7 +220,9 @@ PyObject *ticket_collect(TicketObject *self, PyObject *const *args, Py_ssize_t n
     if (!value) return end_unbuilt(call);
     /* Another thread may have ended the call while its result was built, or have taken it over. */
     if (FIELD(call, ticket) == (PyObject *)self)
-        return end(self, call, value) ? Py_NewRef(Py_True) : NULL;
+        return end(self, call, value) ? Py_NewRef(Py_True)
+               : PyErr_Occurred()     ? NULL
+                                      : Py_NewRef(Py_False);
     Py_DECREF(value);
     Py_RETURN_FALSE;
 }

@@ -5,12 +5,28 @@
 #include <math.h>
 
 /* These are the fields of a `Recipe`. */
-enum { PLAN, METHOD_NAME, INPUTS, OUTPUTS, RESULTS, MODEL, SHIFT, NBYTES, RECEIVES, DIGEST, ELEMENTS };
+enum {
+    PLAN,
+    METHOD_NAME,
+    INPUTS,
+    OUTPUTS,
+    RESULTS,
+    MODEL,
+    SHIFT,
+    NBYTES,
+    RECEIVES,
+    DIGEST,
+    ELEMENTS
+};
 
 /* All sizes up to 2 to the power of this are one class. calls/recipes.py has the same number. */
 #define LEAST_CLASS 8
 /* This is the limit of values/plain.py. */
 #define MAX_NESTING 32
+/* Votes need no credit. So with many calls in flight, only short notes ride in them, which bounds
+ * what a slow peer must hold. */
+#define MANY_CALLS 64
+#define SHORT_NOTE 1024
 
 typedef struct {
     PyObject_HEAD
@@ -47,10 +63,16 @@ static int take_weight(Look *look, PyObject *weight) {
 static int take_note(SubmitterObject *self, Look *look, PyObject *x) {
     Walk *walk = &look->walk;
     Leaf *leaf = &walk->leaves[0];
-    if (look->out != Py_None || !leaf_or_packed(x, self->note_bytes, leaf, &walk->shape)) return 0;
+    size_t limit = self->note_bytes;
+    if (PyDict_Size(FIELD(self->queue, pending)) >= MANY_CALLS) limit = smaller(limit, SHORT_NOTE);
+    if (look->out != Py_None || !leaf_or_packed(x, limit, leaf, &walk->shape)) return 0;
     look->ninputs = walk->count = 1;
-    key_add(&walk->structure, &(uint8_t){leaf->kind <= KIND_TENSOR ? leaf->format : FORMAT_COUNT}, 1);
-    return shape_span(&walk->shape).length + leaf->bytes <= self->note_bytes;
+    /* A strided array is packed, but it is still a bare one. */
+    int format = leaf->kind <= KIND_TENSOR ? leaf->format : FORMAT_COUNT;
+    if (leaf->kind == KIND_PACKED && Py_TYPE(x) == (PyTypeObject *)hooks.ndarray)
+        format = array_format(x);
+    key_add(&walk->structure, &(uint8_t){format}, 1);
+    return format >= 0 && shape_span(&walk->shape).length + leaf->bytes <= limit;
 }
 
 static int take_values(Look *look, PyObject *x) {
@@ -62,10 +84,12 @@ static int take_values(Look *look, PyObject *x) {
     else if (!walk_value(walk, look->out, 0)) return 0;
     const char *shapes = walk->shapes.bytes;
     int given = (x != Py_None) + (look->out != Py_None && !look->in_place);
-    look->lone = given && walk->count == given && walk->leaves[0].kind <= KIND_TENSOR &&
-                 (given == 1 || (walk->shapes.length == 2 * first &&
-                                 !memcmp(shapes, shapes + first, first)));
-    if (look->lone) look->elements = walk->leaves[0].bytes / format_bytes(walk->leaves[0].format, 1);
+    look->lone = given && !is_container(x) && !is_container(look->out) &&
+                 walk->leaves[0].kind <= KIND_TENSOR &&
+                 (given == 1 ||
+                  (walk->shapes.length == 2 * first && !memcmp(shapes, shapes + first, first)));
+    if (look->lone)
+        look->elements = walk->leaves[0].bytes / format_bytes(walk->leaves[0].format, 1);
     return look->ninputs <= MAX_LEAVES && walk->count - look->ninputs <= MAX_LEAVES;
 }
 
@@ -126,7 +150,8 @@ static size_t number_in(PyObject *tuple, int field) {
 /* This is `with_shape` of calls/plans.py. */
 static uint64_t with_shape(uint64_t digest, const Shape *shape) {
     for (int i = 0; i <= shape->form.ndim; i++) {
-        digest = (digest ^ (i < shape->form.ndim ? shape->sizes[i] : (uint64_t)i)) * 0x9E3779B97F4A7C15u;
+        digest =
+            (digest ^ (i < shape->form.ndim ? shape->sizes[i] : (uint64_t)i)) * 0x9E3779B97F4A7C15u;
         digest ^= digest >> 32;
     }
     return digest >> 1;
@@ -194,7 +219,8 @@ static int are_apart(Leaf **inputs, int ninputs, Leaf **outputs, int noutputs, P
     return 1;
 }
 
-/* Moves the look's leaves into the part's share, with new ones for the result if there is no `out`. */
+/* Moves the look's leaves into the part's share, with new ones for the result if there is no `out`.
+ */
 static int lend(Look *look, PyObject *recipe, Part *part) {
     Walk *walk = &look->walk;
     PyObject *results = PyTuple_GetItem(recipe, RESULTS);
@@ -211,12 +237,14 @@ static int lend(Look *look, PyObject *recipe, Part *part) {
     int count = share->nleaves - share->first_result;
     for (int i = 0; has_out && i < count; i++)
         if (!first[i].writable) return 0;
-    int ninputs = put_in_order(PyTuple_GetItem(recipe, INPUTS), share->leaves, look->ninputs, inputs);
+    int ninputs =
+        put_in_order(PyTuple_GetItem(recipe, INPUTS), share->leaves, look->ninputs, inputs);
     int noutputs = put_in_order(PyTuple_GetItem(recipe, OUTPUTS), first, count, outputs);
     if (ninputs < 0 || noutputs < 0) return 0;
     part->buffers[0] = lay_out(inputs, ninputs, share->pieces);
     part->buffers[1] = lay_out(outputs, noutputs, share->pieces + ninputs);
-    return !has_out || are_apart(inputs, ninputs, outputs, noutputs, PyTuple_GetItem(recipe, SHIFT));
+    return !has_out ||
+           are_apart(inputs, ninputs, outputs, noutputs, PyTuple_GetItem(recipe, SHIFT));
 }
 
 static PyObject *build_given(TicketObject *ticket) { return Py_NewRef(ticket->model); }
@@ -242,7 +270,8 @@ static PyObject *build_gathered(TicketObject *ticket) {
     return list;
 }
 
-static int prepare(SubmitterObject *self, Look *look, PyObject *recipe, Part *part, size_t *nbytes) {
+static int prepare(SubmitterObject *self, Look *look, PyObject *recipe, Part *part,
+                   size_t *nbytes) {
     Walk *walk = &look->walk;
     Leaf *first = &walk->leaves[0];
     size_t made_for = number_in(recipe, ELEMENTS);
@@ -270,7 +299,8 @@ static PyObject *order_of(PyObject *queue, PyObject *name) {
     if (name != Py_None && !(PyUnicode_CheckExact(name) && PyUnicode_GetLength(name) <= 1024))
         return NULL;
     PyObject *order = PyDict_GetItem(FIELD(queue, _names), name);
-    return order ? Py_NewRef(order) : PyObject_CallMethodObjArgs(queue, names._add_name, name, NULL);
+    return order ? Py_NewRef(order)
+                 : PyObject_CallMethodObjArgs(queue, names._add_name, name, NULL);
 }
 
 /* Python looks at the arguments only if the call has to be described after all. By then the user
@@ -295,12 +325,14 @@ static TicketObject *commit(SubmitterObject *self, PyObject *call, PyObject *ord
     if (!left) return NULL;
     uint64_t sequence = PY_SSIZE_T_MAX - PyLong_AsSsize_t(left);
     Py_DECREF(left);
-    PyObject *id = FIELD(call, id) = PyLong_FromUnsignedLongLong(number_in(order, 0) + 2 * sequence);
+    PyObject *id = FIELD(call, id) =
+        PyLong_FromUnsignedLongLong(number_in(order, 0) + 2 * sequence);
     if (!id || !queue_is_open(self->queue) || PyDict_SetItem(pending, id, call) < 0) return NULL;
     TicketObject *ticket = meeting_join(self->meeting, id, part);
     if (!ticket) return decline(), PyDict_DelItem(pending, id), NULL;
     FIELD(call, ticket) = (PyObject *)ticket;
-    /* The counter moves on even if there is no memory for the number, which only labels the call. */
+    /* The counter moves on even if there is no memory for the number, which only labels the call.
+     */
     PyObject *number = PyIter_Next(counter);
     if (number) replace(&FIELD(call, sequence), number);
     decline();
@@ -320,9 +352,12 @@ static PyObject *submit_collective(SubmitterObject *self, const Arguments *given
         keep_arguments(call, &look) && (ticket = commit(self, call, order, &part))) {
         int receives = PyTuple_GetItem(recipe, RECEIVES) == Py_True, is_new = look.out == Py_None;
         ticket->nbytes = nbytes;
-        ticket->build = !receives || !is_new ? build_given : look.ragged ? build_gathered : build_new;
-        ticket->model =
-            Py_NewRef(!receives ? Py_None : is_new ? PyTuple_GetItem(recipe, MODEL) : look.out);
+        ticket->build = !receives || !is_new ? build_given
+                        : look.ragged        ? build_gathered
+                                             : build_new;
+        ticket->model = Py_NewRef(!receives ? Py_None
+                                  : is_new  ? PyTuple_GetItem(recipe, MODEL)
+                                            : look.out);
     }
     if (!ticket) Py_CLEAR(call);
     free(part.resized);
@@ -342,7 +377,8 @@ static PyObject *submit(SubmitterObject *self, PyObject *const *args, Py_ssize_t
     if (FIELD(self->queue, fast_path) == Py_None) call = NULL;
     else if (nargs == 4) call = submit_collective(self, &given);
     else if (self->matcher && given.kind == hooks.Send) call = submit_send(self->matcher, &given);
-    else if (self->matcher && given.kind == hooks.Recv) call = submit_receive(self->matcher, &given);
+    else if (self->matcher && given.kind == hooks.Recv)
+        call = submit_receive(self->matcher, &given);
     if (call) return call;
     decline();
     if (PyErr_Occurred()) return NULL;

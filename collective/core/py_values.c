@@ -6,13 +6,19 @@
 
 #define MAX_DEPTH 8
 
+/* These are the errors that a value can cause, which Python will meet again and word. Any other has
+ * come from a signal handler that ran inside a hook, and must reach the caller. */
 int decline(void) {
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+    if (!PyErr_Occurred()) return 0;
+    PyObject *expected[] = {PyExc_ValueError,  PyExc_TypeError,     PyExc_BufferError,
+                            PyExc_MemoryError, PyExc_OverflowError, PyExc_RecursionError,
+                            PyExc_ImportError, PyExc_AttributeError};
+    for (size_t i = 0; i < sizeof expected / sizeof *expected; i++)
+        if (PyErr_ExceptionMatches(expected[i])) PyErr_Clear();
     return 0;
 }
 
-/* Returns the format of an array's dtype, or -1. */
-static int format_of(PyObject *array) {
+int array_format(PyObject *array) {
     static PyObject *last;
     static int last_format;
     PyObject *dtype = PyObject_GetAttr(array, names.dtype);
@@ -50,8 +56,13 @@ static int tensor_leaf(PyObject *tensor, Leaf *leaf, Shape *shape) {
         for (int i = 0; i < ndim && i < MAX_DIMENSIONS; i++)
             count *= shape->sizes[i] = PyLong_AsSize_t(PyTuple_GetItem(sizes, i));
         shape->form = (Form){KIND_TENSOR, format, ndim, 0};
-        *leaf = (Leaf){PyTuple_GetItem(seen, 0), PyLong_AsVoidPtr(PyTuple_GetItem(seen, 1)),
-                       format_bytes(format, count), KIND_TENSOR, format, 1, 0};
+        *leaf = (Leaf){PyTuple_GetItem(seen, 0),
+                       PyLong_AsVoidPtr(PyTuple_GetItem(seen, 1)),
+                       format_bytes(format, count),
+                       KIND_TENSOR,
+                       format,
+                       1,
+                       0};
         if ((known = ndim <= MAX_DIMENSIONS && !PyErr_Occurred())) Py_INCREF(leaf->owner);
     }
     Py_XDECREF(seen);
@@ -68,7 +79,7 @@ static int scalar_leaf(int format, const void *number, Leaf *leaf, Shape *shape)
 int leaf_from(PyObject *value, Leaf *leaf, Shape *shape) {
     PyTypeObject *type = Py_TYPE(value);
     if (type == (PyTypeObject *)hooks.ndarray)
-        return array_leaf(value, KIND_NATIVE, format_of(value), leaf, shape) || decline();
+        return array_leaf(value, KIND_NATIVE, array_format(value), leaf, shape) || decline();
     if (type == &PyFloat_Type)
         return scalar_leaf(FORMAT_FLOAT64, &(double){PyFloat_AsDouble(value)}, leaf, shape);
     if (type == &PyLong_Type || type == &PyBool_Type) {
@@ -79,7 +90,7 @@ int leaf_from(PyObject *value, Leaf *leaf, Shape *shape) {
     }
     if (value == Py_None || is_container(value) || PyUnicode_Check(value)) return 0;
     if (PyType_IsSubtype(type, (PyTypeObject *)hooks.generic))
-        return array_leaf(value, KIND_NUMPY_SCALAR, format_of(value), leaf, shape) || decline();
+        return array_leaf(value, KIND_NUMPY_SCALAR, array_format(value), leaf, shape) || decline();
     return tensor_leaf(value, leaf, shape) || decline();
 }
 
@@ -161,7 +172,8 @@ int leaf_allocate(Leaf *leaf, int kind, int format, PyObject *shape, PyObject *m
     *leaf = (Leaf){.bytes = format_bytes(format, 1), .kind = kind, .format = format};
     if (kind == KIND_PYTHON_SCALAR) return 1;
     static PyObject *dtypes[FORMAT_COUNT];
-    if (!dtypes[format] && !(dtypes[format] = PyObject_CallFunction(hooks.numpy_dtype, "i", format)))
+    if (!dtypes[format] &&
+        !(dtypes[format] = PyObject_CallFunction(hooks.numpy_dtype, "i", format)))
         return 0;
     PyObject *maker = memory ? hooks.ndarray : hooks.empty;
     PyObject *array = PyObject_CallFunctionObjArgs(maker, shape, dtypes[format], memory, NULL);
