@@ -1,9 +1,16 @@
 """A call like an earlier one skips the checks that it has passed, and must behave the same."""
 
+import gc
+import sys
+import weakref
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from collective import MismatchError, UsageError
+from collective.values import inline
+from tests.calls.kit import checked, exactly, in_core, needs_core
 from tests.jobs import cluster, each, errors
 from tests.model import assert_same
 
@@ -79,3 +86,131 @@ def test_a_repeat_still_refuses_what_only_equals_a_valid_argument(clients):
     out.flags.writeable = False
     raised = errors(clients, lambda c: c.broadcast(x, root=1, out=out))
     assert {type(error) for error in raised} == {UsageError}
+
+
+@needs_core
+@pytest.mark.parametrize("method", ["all_reduce", "reduce", "scan", "broadcast"])
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ([1, 2], {}),
+        pytest.param([1] * 4, {"hosts": [0, 0, 1, 1]}, marks=pytest.mark.slow),
+        pytest.param([1, 1], {"reproducible": True}, marks=pytest.mark.slow),
+        *[
+            pytest.param([1, 2, 1], {"global_strategy": strategy}, marks=pytest.mark.slow)
+            for strategy in ("centralized", "tree", "ring", "halving_doubling")
+        ],
+    ],
+    ids=str,
+)
+def test_a_resized_plan_gives_the_bits_of_the_exact_one(layout, options, method):
+    """The last rank is on a node without the core, which plans each size anew."""
+    numbers = np.random.default_rng(0).normal(size=(sum(layout), 1 << 18)).astype("f4")
+    with (
+        cluster(layout, without_core=[len(layout) - 1], **options) as mixed,
+        cluster(layout, without_core=range(len(layout)), **options) as exact,
+    ):
+        resized = 0
+        for most in (256, 512, 1 << 14, 1 << 15, 1 << 18):
+            for size in (most - 2, most - 1, most, most // 2 + 1, 1 if most == 256 else most - 99):
+
+                def call(client, size=size):
+                    return getattr(client, method)(numbers[client.rank, :size])
+
+                with checked() as ranks:
+                    got = each(mixed, call)
+                resized += 0 not in ranks
+                assert exactly(got) == exactly(each(exact, call)), size
+    divides = options.get("global_strategy") in ("ring", "halving_doubling")
+    assert resized >= 6 or (divides and method == "all_reduce")
+
+
+@needs_core
+@pytest.mark.parametrize("odd", [(7,), (3, 2), (6, 1), (1, 2, 3)], ids=str)
+def test_shapes_that_differ_within_a_size_class_are_a_mismatch(clients, odd):
+    for size in (1, 2):
+        each(clients, lambda c, size=size: c.all_reduce(np.ones(size, "i2")))
+    with in_core():
+        works = [c.all_reduce(np.ones((2, 3), "i2")) for c in clients[1:]]
+        works.append(clients[0].all_reduce(np.ones((2, 3), "i2")))
+        assert [work.wait(30).shape for work in works] == [(2, 3)] * SIZE
+    raised = errors(clients, lambda c: c.all_reduce(np.ones((2, 3) if c.rank else odd, "i2")))
+    assert [(type(error), error.ranks) for error in raised] == [(MismatchError, (0,))] * SIZE
+
+
+@needs_core
+def test_leaves_keep_their_places_whatever_the_order_of_keys_and_dtypes(clients):
+    def value(rank):
+        items = [("z", np.float32([1, 2])), (3, [4, 5]), ("a", (np.int8([6]), 7.0, np.float32(8)))]
+        return dict(items[rank:] + items[:rank])
+
+    def out():
+        numbers = [np.zeros((), "i8"), np.zeros((), "i8")]
+        last = np.zeros(1, "i1"), np.zeros(()), np.zeros((), "f4")
+        return {"a": last, "z": np.zeros(2, "f4"), 3: numbers}
+
+    for make in (lambda: None, out):
+        first = each(clients, lambda c, make=make: c.all_reduce(value(c.rank), "max", out=make()))
+        with in_core():
+            got = each(clients, lambda c, make=make: c.all_reduce(value(c.rank), "max", out=make()))
+        assert exactly(got) == exactly(first)
+        assert [got[1][3], got[1]["a"], list(got[1]["z"])] == [[4, 5], (6, 7, 8), [1, 2]]
+
+
+@needs_core
+def test_a_repeat_takes_only_tensors_whose_memory_holds_their_elements(clients):
+    torch = pytest.importorskip("torch")
+    plain = torch.tensor([1 + 2j, 3 - 4j])
+    each(clients, lambda c: c.all_reduce(plain))
+    for x in (plain.clone().requires_grad_(), torch.nn.Parameter(plain), plain.repeat(2)[2:]):
+        with in_core():
+            got = each(clients, lambda c, x=x: c.all_reduce(x))
+        assert exactly(got) == exactly([plain * SIZE] * SIZE)
+    for x in (plain.conj(), plain._neg_view(), plain[:1].expand(2), plain.repeat(2)[::2]):
+        got = each(clients, lambda c, x=x: c.all_reduce(x))
+        assert exactly(got) == exactly([x * SIZE] * SIZE)
+    freed = plain.repeat(2)[2:]
+    freed.untyped_storage().resize_(0)
+    for x in (freed, plain.to("meta"), plain.to_sparse()):
+        raised = errors(clients, lambda c, x=x: c.all_reduce(x))
+        assert {type(error) for error in raised} == {UsageError}
+
+
+@needs_core
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_what_a_signal_handler_raises_inside_a_hook_reaches_the_caller(clients, error):
+    each(clients, lambda c: c.all_gather("a", ragged=True))
+    with mock.patch.object(inline._Packer, "simplify", side_effect=error), pytest.raises(error):
+        clients[0].all_gather("b", ragged=True)
+    with in_core():
+        assert each(clients, lambda c: c.all_gather("c", ragged=True)) == [["c"] * SIZE] * SIZE
+
+
+@needs_core
+@pytest.mark.parametrize("rounds", [200, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_repeats_keep_no_references_and_closed_clients_are_freed(rounds):
+    x, name = np.ones(3), "".join(["a", " name"])
+    calls = [
+        lambda c: c.all_reduce(x, "mean", weight=2.5, name=name, timeout=20),
+        lambda c: c.all_reduce({"x": x, "n": [1, np.float32(2)]}),
+        lambda c: c.broadcast(x, out=np.empty(3)),
+        lambda c: c.all_gather({"x": x}, ragged=True),
+        lambda c: c.gather(x, ragged=True),
+        lambda c: c.barrier(),
+    ]
+
+    def held(rounds):
+        for call in calls * rounds:
+            each(clients, call)
+        gc.collect()
+        return np.array([sys.getrefcount(x), sys.getrefcount(name), sys.getallocatedblocks()])
+
+    with cluster([2, 1]) as clients:
+        held(2)
+        with in_core():
+            before = held(2)
+            assert np.all(held(rounds) - before < [3, 3, 200])
+        queues = [weakref.ref(client._queue) for client in clients]
+    clients.clear()
+    gc.collect()
+    assert [queue() for queue in queues] == [None] * 3
