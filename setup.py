@@ -39,6 +39,7 @@ setup(
                 "-g1",
                 "-ffp-contract=off",
                 "-fvisibility=hidden",
+                "-fno-plt",
                 "-Wall",
                 "-Wextra",
             ],

@@ -111,14 +111,25 @@ static void sleep_as_driver(Engine *engine, double deadline) {
     engine_disarm(engine);
 }
 
+/* A caller whose peer is late must not spin anew after each heartbeat and each look for signals. */
+static double spin_seconds(const Engine *engine, const Call *call) {
+    int moving = call->plan ? call->agreed : engine->bulky;
+    return call->slept && !moving ? EAGER_SECONDS : CALLER_SPIN_SECONDS;
+}
+
 /* Drives until the call ends or the time is up. Returns the deadline that it worked to. */
 static double drive_for(Engine *engine, Call *call, double seconds) {
     engine_pass(engine);
     double deadline = engine->now + seconds, busy = engine->now;
     while (running(call) && engine->now < deadline && !engine->stopped) {
-        if (engine_pass(engine)) busy = engine->now;
-        else if (engine->now - busy > CALLER_SPIN_SECONDS) sleep_as_driver(engine, deadline);
-        else if (engine->crowded || engine->now - busy > EAGER_SECONDS) sched_yield();
+        if (engine_pass(engine)) {
+            busy = engine->now;
+        } else if (engine->now - busy > spin_seconds(engine, call)) {
+            call->slept = 1;
+            sleep_as_driver(engine, deadline);
+        } else if (engine->crowded || engine->now - busy > EAGER_SECONDS) {
+            sched_yield();
+        }
     }
     return deadline;
 }

@@ -260,7 +260,8 @@ static void tick(Engine *engine) {
 
 static int flush_all(Engine *engine) {
     int progress = 0;
-    FOR_BUSY_CONNECTIONS (conn, engine) progress |= conn_flush(engine, conn);
+    FOR_BUSY_CONNECTIONS (conn, engine)
+        if (conn_has_output(conn) || engine->hanging_up) progress |= conn_flush(engine, conn);
     return progress;
 }
 

@@ -155,7 +155,8 @@ struct Call {
     /* An `early` call runs its ungated instructions before the agreement. `outcome` is RUNNING
      * until the call begins to stop. */
     int early, agreed, outcome;
-    int votes_sent;
+    /* A caller has `slept` while it waited for this call. */
+    int votes_sent, slept;
     /* `waited` is how long the other nodes took to make the call. */
     double started, waited;
     uint32_t votes_heard;
@@ -336,6 +337,12 @@ void task_complete(Engine *engine, Task *task);
 
 static inline int engine_pass(Engine *engine) { return engine_pass_after(engine, NULL); }
 
+static inline int conn_has_output(const Connection *conn) {
+    const Queue *queued = conn->queued;
+    return !conn->stream.write_closed && (conn->sending.head || queued[QUEUE_CONTROL].head ||
+                                          queued[QUEUE_ONWARD].head || queued[QUEUE_FRESH].head);
+}
+
 static inline void conn_stir(Engine *engine, Connection *conn) {
     if (conn->busy || !conn->open) return;
     conn->busy = 1;
@@ -388,7 +395,6 @@ void send_frame(Engine *engine, int slot, Frame *frame);
 void send_segment(Engine *engine, Task *task);
 void zero_copy_acked(Engine *engine, Connection *conn, const Header *header);
 int conn_flush(Engine *engine, Connection *conn);
-int conn_has_output(const Connection *conn);
 void conn_revoke(Connection *conn);
 void conn_withdraw(Connection *conn, int revoke);
 

@@ -201,6 +201,8 @@ static Verdict deliver(Engine *engine, Connection *conn, const Header *header,
     case FRAME_DATA:
     case FRAME_ZERO_COPY:
         if ((verdict = route(engine, conn->slot, header, &task)) != TAKE) return verdict;
+        /* A descriptor that had to wait for its call's notes may outlast its connection. */
+        if (header->kind == FRAME_ZERO_COPY && !conn->open) return DROP;
         if (header->kind == FRAME_ZERO_COPY)
             return take_zero_copy(engine, conn, task, header->flags & FLAG_PRIVATE, payload);
         take_segment(engine, conn, task, payload, NULL);

@@ -146,12 +146,6 @@ void send_segment(Engine *engine, Task *task) {
     enqueue(engine, conn, queue, frame);
 }
 
-int conn_has_output(const Connection *conn) {
-    const Queue *queued = conn->queued;
-    return !conn->stream.write_closed && (conn->sending.head || queued[QUEUE_CONTROL].head ||
-                                          queued[QUEUE_ONWARD].head || queued[QUEUE_FRESH].head);
-}
-
 /* The windows of several large calls would pile up in the sockets, and leave the cache. So for a
  * few passes, fresh segments wait while there is something to read. */
 static int reads_first(const Engine *engine, Connection *conn) {

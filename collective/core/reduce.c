@@ -18,18 +18,6 @@
 enum { BLOCK_BYTES = 8192 };
 _Static_assert(BLOCK_BYTES % (16 * SCALED_BLOCK) == 0, "a block would split a scale's elements");
 
-static const unsigned char LOG_SIZE[FORMAT_COUNT] = {
-    [FORMAT_INT16] = 1,   [FORMAT_UINT16] = 1, [FORMAT_FLOAT16] = 1,   [FORMAT_BFLOAT16] = 1,
-    [FORMAT_INT32] = 2,   [FORMAT_UINT32] = 2, [FORMAT_FLOAT32] = 2,   [FORMAT_INT64] = 3,
-    [FORMAT_FLOAT64] = 3, [FORMAT_UINT64] = 3, [FORMAT_COMPLEX64] = 3, [FORMAT_COMPLEX128] = 4,
-};
-
-size_t format_bytes(int format, size_t count) {
-    if (format == FORMAT_SCALED_INT8)
-        return count + sizeof(float) * ((count + SCALED_BLOCK - 1) / SCALED_BLOCK);
-    return count << LOG_SIZE[format];
-}
-
 int reduce_supports(int op, int accumulator, int format) {
     if ((unsigned)op >= OP_COUNT || (unsigned)accumulator >= FORMAT_COUNT ||
         (unsigned)format >= FORMAT_COUNT)

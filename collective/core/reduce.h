@@ -15,6 +15,9 @@ enum {
     FORMAT_COUNT
 };
 
+/* This many elements share a scale in FORMAT_SCALED_INT8. */
+enum { SCALED_BLOCK = 256 };
+
 /* A piece is one array of a buffer, and holds bytes [start, end) of the concatenation. It is never
  * empty, and may have any alignment. */
 typedef struct {
@@ -65,8 +68,18 @@ typedef struct {
     Cursor *targets;
 } Reduction;
 
+static const unsigned char LOG_SIZE[FORMAT_COUNT] = {
+    [FORMAT_INT16] = 1,   [FORMAT_UINT16] = 1, [FORMAT_FLOAT16] = 1,   [FORMAT_BFLOAT16] = 1,
+    [FORMAT_INT32] = 2,   [FORMAT_UINT32] = 2, [FORMAT_FLOAT32] = 2,   [FORMAT_INT64] = 3,
+    [FORMAT_FLOAT64] = 3, [FORMAT_UINT64] = 3, [FORMAT_COMPLEX64] = 3, [FORMAT_COMPLEX128] = 4,
+};
+
 /* Returns the bytes that `count` elements of `format` take. */
-size_t format_bytes(int format, size_t count);
+static inline size_t format_bytes(int format, size_t count) {
+    if (format == FORMAT_SCALED_INT8)
+        return count + sizeof(float) * ((count + SCALED_BLOCK - 1) / SCALED_BLOCK);
+    return count << LOG_SIZE[format];
+}
 
 /* Returns whether an accumulator does `op`, and can be loaded from and stored to `format`. */
 int reduce_supports(int op, int accumulator, int format);

@@ -3,9 +3,6 @@
 
 #include "reduce.h"
 
-/* This many elements share a scale in FORMAT_SCALED_INT8. */
-enum { SCALED_BLOCK = 256 };
-
 /* The fused kernels convert FLOAT16, BFLOAT16 and FLOAT32, whose codes are consecutive. */
 enum { FIRST_FUSED = FORMAT_FLOAT16, FUSED_FORMATS = 3 };
 

@@ -12,6 +12,9 @@
 #include "reduce.h"
 
 #define STAGE_BYTES ((size_t)132 << 10)
+/* A reader keeps this much room to itself, which saves it a fence for each small frame. No writer
+ * waits for more than half of the ring. */
+#define UNSHOWN_BYTES ((size_t)4 << 10)
 #define PEEK_BYTES ((size_t)512)
 /* Streaming must be this much faster. A ring's bytes are read at once, and a large result's later.
  * Ordinary stores to a ring cost up to 3 times as much from a near core, and 12 from a far one. */
@@ -109,6 +112,8 @@ size_t stream_write(Stream *stream, struct iovec *parts, int count, size_t piece
             }
         }
         ring->own += written;
+        /* The next small frame then need not wait for its lines. */
+        for (size_t line = 1; line <= 2; line++) __builtin_prefetch(at + written + 64 * line, 1);
         if (written) publish(stream, &counters->written, ring->own, sleeps);
         return written;
     }
@@ -173,7 +178,9 @@ size_t stream_peek(Stream *stream, size_t least, int bulky, const char **data) {
 void stream_consume(Stream *stream, size_t bytes) {
     Ring *ring = &stream->in;
     if (!stream_shared(stream)) stream->staged_start += bytes;
-    else publish(stream, &ring->counters->read, ring->own += bytes, &ring->counters->writer_sleeps);
+    else if ((ring->own += bytes) - ring->shown >= UNSHOWN_BYTES)
+        publish(stream, &ring->counters->read, ring->shown = ring->own,
+                &ring->counters->writer_sleeps);
 }
 
 size_t stream_read(Stream *stream, struct iovec *parts, int count) {

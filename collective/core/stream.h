@@ -34,6 +34,8 @@ typedef struct {
     char *data;
     /* These are this side's counter, and the last value seen of the other side's. */
     uint64_t own, other;
+    /* A reader has shown this much of its counter. */
+    uint64_t shown;
 } Ring;
 
 typedef struct {
