@@ -303,17 +303,27 @@ static size_t read_frame(Engine *engine, Connection *conn) {
     if (held < sizeof header) return 0;
     memcpy(&header, data, sizeof header);
     Task *task = NULL;
+    size_t head = 0;
     Verdict verdict = KEEP;
     int whole = held - sizeof header >= header.length;
     if (!well_formed(conn, &header)) verdict = REFUSE;
     else if (whole && header.kind != FRAME_MESSAGE)
         verdict = deliver(engine, conn, &header, data + sizeof header);
     else if (header.kind == FRAME_DATA) verdict = route(engine, conn->slot, &header, &task);
+    else if (header.kind == FRAME_ENVELOPE)
+        head = envelope_begin(engine, conn->slot, &header, data + sizeof header,
+                              held - sizeof header);
     if (verdict == REFUSE) {
         conn_lose(engine, conn, EPROTO);
         return sizeof header;
     }
-    size_t bytes = sizeof header + (whole && verdict != KEEP ? header.length : 0);
+    if (head) {
+        Call *call = find_call(engine, &header);
+        verdict = call ? TAKE : DROP;
+        task = call ? call_task(call, 0, 0) : NULL;
+        header.length -= head;
+    }
+    size_t bytes = sizeof header + (whole && verdict != KEEP ? header.length : head);
     stream_consume(&conn->stream, bytes);
     if (!whole || verdict == KEEP) begin_payload(engine, conn, &header, verdict, task);
     replay_if_agreed(engine, &header);

@@ -261,6 +261,57 @@ static void hold(Engine *engine, Matcher *matcher, Frame *frame, size_t bytes) {
     engine->next_review = fmin(engine->next_review, frame->due);
 }
 
+static int is_addressed(const Matcher *matcher, int slot, const Header *header) {
+    return header->tag < matcher->size && header->step == matcher->rank &&
+           matcher->accounts[header->tag].slot == slot;
+}
+
+/* Returns the first receive that wants the message, or the one at which the search was given up. */
+static Transfer *find_receive(Matcher *matcher, const Header *header, const char *payload,
+                              Item **before) {
+    Item *item = matcher->posted.head;
+    for (int searched = 1; item && searched < MAX_SEARCH; searched++) {
+        if (wants((Transfer *)item, header, payload)) break;
+        item = (*before = item)->next;
+    }
+    return (Transfer *)item;
+}
+
+/* Returns whether an envelope's tag and form lie within the first `held` bytes of its payload. */
+static int has_head(const char *payload, size_t held) {
+    uint32_t length;
+    Form form;
+    if (held < sizeof length) return 0;
+    memcpy(&length, payload, sizeof length);
+    size_t start = sizeof length + (size_t)length;
+    if (held < start + sizeof form) return 0;
+    memcpy(&form, payload + start, sizeof form);
+    return held >= start + sizeof form + form.ndim * sizeof(uint64_t);
+}
+
+size_t envelope_begin(Engine *engine, int slot, const Header *header, const char *payload,
+                      size_t held) {
+    Matcher *matcher = open_matcher(entry_find(engine, header->group, MATCHER_ID, 0));
+    Span tag, form, data;
+    if (!matcher || header->flags != FLAG_EAGER || !is_addressed(matcher, slot, header) ||
+        entry_find(engine, header->group, header->call, 0) || !has_head(payload, held) ||
+        !envelope_parse(header, payload, &tag, &form, &data))
+        return 0;
+    Item *before = NULL;
+    Transfer *receive = find_receive(matcher, header, payload, &before);
+    if (!receive || !wants(receive, header, payload) || !receive->form.length) return 0;
+    size_t head = data.data - payload;
+    Frame *frame = fits(receive, form) ? keep(engine, header, payload, head, NULL) : NULL;
+    if (!frame) return 0;
+    queue_remove(&matcher->posted, before);
+    refund(engine, matcher, header);
+    receive->eager = 1;
+    receive->call->id = header->call;
+    atomic_store_explicit(&receive->envelope, frame, memory_order_release);
+    start(engine, receive, INSTR_RECV, header->tag, data.length);
+    return head;
+}
+
 int envelope_arrive(Engine *engine, int slot, const Header *header, const char *payload,
                     Frame *whole) {
     int opaque = header->flags & FLAG_OPAQUE, error = 0;
@@ -270,19 +321,14 @@ int envelope_arrive(Engine *engine, int slot, const Header *header, const char *
     else if (!group_aborted(engine, header->group))
         error = (entry = entry_find(engine, header->group, MATCHER_ID, 1)) ? 0 : ENOMEM;
     Matcher *matcher = opaque ? NULL : open_matcher(entry);
-    if (matcher && (header->tag >= matcher->size || header->step != matcher->rank ||
-                    matcher->accounts[header->tag].slot != slot))
-        error = EPROTO;
+    if (matcher && !is_addressed(matcher, slot, header)) error = EPROTO;
     if (error || !entry) {
         if (whole) frame_free(whole);
         return error;
     }
-    Item *before = NULL, *item = matcher ? matcher->posted.head : NULL;
-    int searched = 0;
-    while (item && !wants((Transfer *)item, header, payload) && ++searched < MAX_SEARCH)
-        item = (before = item)->next;
-    Transfer *receive = (Transfer *)item;
-    int taken = receive && searched < MAX_SEARCH && prepare(receive, header, form, data);
+    Item *before = NULL;
+    Transfer *receive = matcher ? find_receive(matcher, header, payload, &before) : NULL;
+    int taken = receive && wants(receive, header, payload) && prepare(receive, header, form, data);
     size_t bytes = taken && receive->form.length ? (size_t)(data.data - payload) : header->length;
     Frame *frame = keep(engine, header, payload, bytes, whole);
     if (!frame) return ENOMEM;

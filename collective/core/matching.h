@@ -82,6 +82,10 @@ void matcher_relay(Engine *engine, uint64_t group, uint64_t key);
 void matcher_discard(Engine *engine, Entry *entry);
 void matchers_review(Engine *engine);
 void matcher_refunded(Engine *engine, const Header *header);
+/* Matches an eager message of which only `held` bytes have come, if a receive has an `out` for it.
+ * Returns the length of its head, or 0. The rest is then for the one task of the call it names. */
+size_t envelope_begin(Engine *engine, int slot, const Header *header, const char *payload,
+                      size_t held);
 /* `whole` is the frame, if it has been copied already. Returns an errno, or 0. */
 int envelope_arrive(Engine *engine, int slot, const Header *header, const char *payload,
                     Frame *whole);

@@ -187,12 +187,13 @@ static int batch_parts(const Connection *conn, struct iovec *parts) {
 /* Bytes that are only moved can be copied out of a ring while the rest is copied in. A segment that
  * is reduced where it lies must be whole. */
 static size_t piece_bytes(const Connection *conn) {
+    size_t bytes = 0;
     for (Item *item = conn->sending.head; item; item = item->next) {
-        const Task *task = ((Frame *)item)->task;
-        if (task && (task->instr->sources->format != FORMAT_UINT8 || task->call->envelope))
-            return RING_BYTES;
+        const Frame *frame = (Frame *)item;
+        if (frame->task && frame->task->instr->sources->format != FORMAT_UINT8) return RING_BYTES;
+        bytes += frame->header.length;
     }
-    return PIECE_BYTES;
+    return bytes < 8 * PIECE_BYTES ? PIECE_BYTES / 4 : PIECE_BYTES;
 }
 
 /* Writes what the stream takes of one batch. Returns whether anything happened. */

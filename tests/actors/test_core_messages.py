@@ -137,6 +137,18 @@ def test_the_core_fills_out(pair, size):
         assert work.wait(30) is out and np.array_equal(out, np.arange(size))
 
 
+def test_an_eager_message_that_comes_in_pieces_goes_straight_into_out(pair):
+    a, b = pair
+    for count in range(12_000, 12_040):
+        x, out = np.arange(count), np.zeros(count, np.int64)
+        work = b.recv(0, tag="pieces", out=out)
+        receipt = work.receipt
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda x=x: a.send(x, 1, tag="pieces").wait(30))
+            assert work.wait(30) is out and np.array_equal(out, x)
+        assert (work.source, work.tag, receipt.state()) == (0, "pieces", DONE)
+
+
 def test_every_path_gives_the_same_values_tags_and_stats(ends):
     tags = [0, -(1 << 63), "", "é", "long" * 100]
     for sender, receiver in ends, ends[::-1]:

@@ -199,9 +199,10 @@ async def test_a_message_survives_the_reuse_of_a_cancelled_recvs_out(clients):
 
 
 @pytest.mark.parametrize("with_out", [False, True])
-async def test_polling_with_wait_for_gets_every_message_once_and_in_order(clients, with_out):
+@pytest.mark.parametrize("size", [12_000, 40_000], ids=["eager", "long"])
+async def test_polling_with_wait_for_gets_every_message_once_and_in_order(clients, size, with_out):
     a, b, _ = clients
-    rng, size, count = random.Random(1), 40_000, 100
+    rng, count = random.Random(1), 100
 
     async def produce():
         for number in range(count):
