@@ -47,7 +47,13 @@ def exactly(value):
     if isinstance(value, list | tuple):
         return type(value), [exactly(item) for item in value]
     if torch and isinstance(value, torch.Tensor):
-        dense = value.detach().resolve_conj().resolve_neg().reshape(-1).clone()
+        dense = (
+            value.detach()
+            .resolve_conj()
+            .resolve_neg()
+            .reshape(-1)
+            .clone(memory_format=torch.contiguous_format)
+        )
         bits = dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
         return type(value), value.dtype, tuple(value.shape), value.requires_grad, bits
     if isinstance(value, np.ndarray | np.generic):

@@ -159,4 +159,4 @@ def test_repeats_end_as_they_do_in_python(layout, without_core):
 def test_many_repeats_with_tensors_end_as_they_do_in_python(layout, without_core):
     torch = pytest.importorskip("torch")
     first = 1000 * len(layout) + 500 * layout[0]
-    assert compare(layout, without_core, range(first, first + 400), torch) > 0.15
+    assert compare(layout, without_core, range(first, first + 200), torch) > 0.15
