@@ -1,15 +1,18 @@
 """A node's ranks launch a call together, or else all go to the coordinator."""
 
 import asyncio
+import os
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from collective import CollectiveError, MismatchError, UsageError
+from collective import ClosedError, CollectiveError, MismatchError, UsageError
+from collective.ops.all_reduce import AllReduce
 from tests.calls.kit import in_core, needs_core
 from tests.jobs import cluster, each, nodes
 
@@ -139,3 +142,34 @@ def test_threads_that_share_clients_count_each_call_once(clients):
     finally:
         sys.setswitchinterval(interval)
     assert [client.stats.calls for client in clients] == [1 + 2 * rounds] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_neither_joins_nor_disturbs_a_call_that_waits(clients):
+    with in_core():
+        first = clients[0].all_reduce(X)
+    if (child := os.fork()) == 0:
+        refused = 0
+        try:
+            for work in (first, clients[1].all_reduce(X)):
+                with pytest.raises(ClosedError):
+                    work.wait(30)
+                refused += 1
+        finally:
+            os._exit(refused)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    with in_core():
+        assert [result[0] for result in each(clients[1:], lambda c: c.all_reduce(X))] == [4] * 3
+        assert first.wait(30)[0] == 4
+
+
+def test_a_rank_that_is_interrupted_on_its_way_is_named_to_those_who_wait(clients):
+    with in_core():
+        works = [client.all_reduce(X) for client in clients[:2]]
+    interrupt = mock.patch.object(AllReduce, "assume", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        clients[2].all_reduce(np.ones(5))
+    for work in works:
+        with pytest.raises(CollectiveError) as raised:
+            work.wait(30)
+        assert raised.value.ranks == (2,)

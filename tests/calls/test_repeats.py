@@ -209,7 +209,8 @@ def test_repeats_keep_no_references_and_closed_clients_are_freed(rounds):
         held(2)
         with in_core():
             before = held(2)
-            assert np.all(held(rounds) - before < [3, 3, 200])
+            # A leak in any one kind of call takes a block for each round and rank.
+            assert np.all(held(rounds) - before < [3, 3, 2 * rounds])
         queues = [weakref.ref(client._queue) for client in clients]
     clients.clear()
     gc.collect()
