@@ -204,7 +204,7 @@ PyObject *block_new(char **memory, size_t bytes);
     X(pack) X(unpack) X(call_site) X(is_library) X(weighted) X(ragged)
 #define NAMES(X)                                                                                   \
     X(dtype) X(f_back) X(f_lasti) X(co_filename) X(submit) X(_notify)                              \
-    X(_add_name) X(__length_hint__) X(send) X(recv) X(unbuildable)
+    X(_add_name) X(__length_hint__) X(send) X(recv) X(unbuildable) X(count_wait)
 
 #define AS_OFFSET(name) Py_ssize_t name;
 #define AS_OBJECT(name) PyObject *name;

@@ -137,8 +137,10 @@ static void count(PyObject **counter, size_t more) {
 static int count_wait(TicketObject *self, PyObject *call) {
     double seconds = ticket_waited(self);
     if (seconds <= LEAST_WAIT || self->submission->transfer) return 1;
+    PyObject *method = PyObject_GetAttr(call, names.count_wait);
     PyObject *counted =
-        PyObject_CallMethod(call, "count_wait", "dI", seconds, self->submission->call.latest);
+        method ? PyObject_CallFunction(method, "dI", seconds, self->submission->call.latest) : NULL;
+    Py_XDECREF(method);
     Py_XDECREF(counted);
     return counted != NULL;
 }

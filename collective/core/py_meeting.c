@@ -84,10 +84,10 @@ TicketObject *meeting_join(MeetingObject *self, PyObject *id, Part *part) {
         Py_DECREF(ticket);
         return NULL;
     }
-    if (!first) submission->resized = part->resized;
-    else free(part->resized);
     for (int i = 0; i < 2 && 2 * part->index + i < plan->nbuffers; i++)
         call->buffers[2 * part->index + i] = part->buffers[i];
+    if (!first) submission->resized = part->resized;
+    else free(part->resized);
     ticket_add_share(ticket, part->share);
     part->share = NULL;
     part->resized = NULL;
