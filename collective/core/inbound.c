@@ -20,6 +20,9 @@ static size_t task_bytes(const Task *task) {
 
 static int well_formed(const Connection *conn, const Header *header) {
     int shared = stream_shared(&conn->stream);
+    if (header->flags & FLAG_TRAY && (!shared || header->kind != FRAME_DATA ||
+                                      header->flags >> 8 >= TRAYS || header->length > TRAY_BYTES))
+        return 0;
     switch (header->kind) {
     case FRAME_VOTE: return header->length <= MAX_EARLY_BYTES;
     case FRAME_ENVELOPE:
@@ -296,12 +299,33 @@ static void begin_payload(Engine *engine, Connection *conn, const Header *header
     }
 }
 
+static size_t read_tray(Engine *engine, Connection *conn, Header header) {
+    int tray = header.flags >> 8;
+    const char *data = stream_tray(&conn->stream, tray);
+    header.flags &= FLAG_AGREED;
+    Verdict verdict = deliver(engine, conn, &header, data);
+    Frame *frame = verdict == KEEP ? frame_new(header) : NULL;
+    if (frame) {
+        frame->slot = conn->slot;
+        copy_bytes(frame->bytes, data, header.length);
+        deliver_frame(engine, frame);
+    } else if (verdict == KEEP || verdict == REFUSE) {
+        conn_lose(engine, conn, verdict == KEEP ? ENOMEM : EPROTO);
+    }
+    stream_keep_tray(&conn->stream, tray);
+    stream_consume(&conn->stream, sizeof header);
+    replay_if_agreed(engine, &header);
+    return header.length;
+}
+
 static size_t read_frame(Engine *engine, Connection *conn) {
     const char *data;
     Header header;
     size_t held = stream_peek(&conn->stream, sizeof header, engine->bulky, &data);
     if (held < sizeof header) return 0;
     memcpy(&header, data, sizeof header);
+    if (header.flags & FLAG_TRAY && well_formed(conn, &header))
+        return read_tray(engine, conn, header);
     Task *task = NULL;
     size_t head = 0;
     Verdict verdict = KEEP;

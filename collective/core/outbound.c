@@ -9,11 +9,14 @@
 #define BATCH_BYTES ((size_t)96 << 10)
 #define MAX_PARTS 128
 #define PIECE_BYTES ((size_t)32 << 10)
+#define MIN_TRAY_BYTES ((size_t)8 << 10)
 #define MAX_READS_FIRST 4
 #define MIN_ZERO_COPY_STEPS 2
 #define MIN_ZERO_COPY_BYTES ((size_t)32 << 10)
 
-static size_t frame_bytes(const Frame *frame) { return sizeof(Header) + frame->header.length; }
+static size_t frame_bytes(const Frame *frame) {
+    return sizeof(Header) + (frame->header.flags & FLAG_TRAY ? 0 : frame->header.length);
+}
 
 static void frame_own(Frame *frame, char *data, size_t bytes) {
     frame->owned = (Piece){data, 0, bytes};
@@ -155,6 +158,21 @@ static int reads_first(const Engine *engine, Connection *conn) {
     return 0;
 }
 
+/* Only a peer that sends in the same call will give the tray back. */
+static void put_on_tray(Stream *stream, Frame *frame) {
+    const Task *task = frame->task;
+    size_t bytes = frame->header.length;
+    if (!stream->ntrays || frame->header.kind != FRAME_DATA || bytes < MIN_TRAY_BYTES ||
+        bytes > TRAY_BYTES || !task->call->plan->partners[task->instr->partner].nreceives)
+        return;
+    int tray = stream->own_trays[--stream->ntrays];
+    for (size_t done = 0, run; done < bytes; done += run) {
+        const char *from = cursor_take(&frame->payload, bytes - done, &run);
+        copier_copy(&stream->to_ring, stream_tray(stream, tray) + done, from, run);
+    }
+    frame->header.flags |= FLAG_TRAY | tray << 8;
+}
+
 static void fill_batch(const Engine *engine, Connection *conn) {
     size_t bytes = 0;
     int frames = 0;
@@ -164,6 +182,7 @@ static void fill_batch(const Engine *engine, Connection *conn) {
             if (bytes >= BATCH_BYTES || frames++ == MAX_PARTS / 2) return;
             bytes += frame_bytes((Frame *)queue->head);
             if (!stream_has_room(&conn->stream, bytes)) return;
+            put_on_tray(&conn->stream, (Frame *)queue->head);
             queue_push(&conn->sending, queue_pop(queue));
         }
 }
@@ -176,7 +195,7 @@ static int batch_parts(const Connection *conn, struct iovec *parts) {
         if (frame->done < sizeof(Header)) {
             parts[count++] =
                 (struct iovec){(char *)&frame->header + frame->done, sizeof(Header) - frame->done};
-            left = frame->header.length;
+            left = frame_bytes(frame) - sizeof(Header);
         }
         count += cursor_parts(&frame->payload, left, parts + count, MAX_PARTS - count, &covered);
         if (covered < left) break;
@@ -231,7 +250,7 @@ int conn_flush(Engine *engine, Connection *conn) {
 static int detach(Frame *frame) {
     size_t left =
         frame_bytes(frame) - (frame->done > sizeof(Header) ? frame->done : sizeof(Header));
-    char *copy = malloc(left);
+    char *copy = malloc(left + 1);
     if (!copy) return 0;
     for (size_t copied = 0, run; copied < left; copied += run) {
         const char *data = cursor_take(&frame->payload, left - copied, &run);
@@ -247,6 +266,8 @@ static void drop_frames(Connection *conn, Queue *queue) {
     for (Frame *frame; (frame = queue_pop(&all));) {
         int keep = !task_withdrawn(frame->task);
         if (!keep && frame->done && !(keep = detach(frame))) stream_fail(&conn->stream, ENOMEM);
+        if (!keep && frame->header.flags & FLAG_TRAY)
+            stream_keep_tray(&conn->stream, frame->header.flags >> 8);
         if (keep) queue_push(queue, &frame->item);
         else frame_free(frame);
     }

@@ -43,6 +43,11 @@ int stream_open(Stream *stream, int fd, int rings, int arena, int lower) {
     stream->from_ring.handicap = stream->from_arena.handicap = RESULTS_HANDICAP;
     if (map_ring(&stream->out, rings, counters, lower, PROT_READ | PROT_WRITE) < 0) return -1;
     if (map_ring(&stream->in, rings, counters, !lower, PROT_READ) < 0) return -1;
+    char *trays = mmap(NULL, TRAYS * TRAY_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, rings,
+                       COUNTERS_BYTES + 2 * RING_BYTES);
+    if (trays == MAP_FAILED) return -1;
+    stream->trays = trays;
+    for (int tray = lower; tray < TRAYS; tray += 2) stream_keep_tray(stream, tray);
     if (getrandom(&stream->cookie, sizeof stream->cookie, GRND_NONBLOCK) == sizeof stream->cookie) {
         stream->out.counters->cookie = stream->cookie;
         stream->out.counters->cookie_address = (uintptr_t)&stream->cookie;
@@ -63,6 +68,7 @@ void stream_free(Stream *stream) {
     if (stream->counters) munmap(stream->counters, COUNTERS_BYTES);
     if (stream->in.data) munmap(stream->in.data, 2 * RING_BYTES);
     if (stream->out.data) munmap(stream->out.data, 2 * RING_BYTES);
+    if (stream->trays) munmap(stream->trays, TRAYS * TRAY_BYTES);
     if (stream->arena) munmap(stream->arena, stream->arena_bytes);
     *stream = (Stream){.fd = -1, .ended = 1, .write_closed = 1};
 }

@@ -8,9 +8,13 @@
 
 #include "copier.h"
 
-/* transport/connection.py sizes the shared file by the first two. */
+/* transport/connection.py sizes the shared file by these, but for the last. */
 #define RING_BYTES ((size_t)1 << 20)
 #define COUNTERS_BYTES ((size_t)1 << 16)
+/* A tray carries one segment, and then belongs to its reader, which fills it next while it is still
+ * in that core's cache. Where segments go both ways, that is faster than two rings. */
+#define TRAY_BYTES ((size_t)256 << 10)
+#define TRAYS 8
 #define MAX_DESCRIPTORS 1024
 
 /* One direction's counters. Each side writes only its own lines, but for clearing a `sleeps`. */
@@ -52,6 +56,10 @@ typedef struct {
     void *counters;
     Ring in, out;
     Copier to_ring, from_ring, from_arena;
+    /* The tray that came last is on top of this side's own. */
+    char *trays;
+    uint8_t own_trays[TRAYS];
+    int ntrays;
     uint64_t cookie;
     /* This is 0 until the peer's memory has been tried, and -1 if it cannot be read. */
     int peer_pid;
@@ -71,6 +79,14 @@ static inline int stream_shared(const Stream *stream) { return stream->counters 
 int stream_has_room(Stream *stream, size_t bytes);
 /* A ring shows its reader what it has after every `piece` bytes of a part. */
 size_t stream_write(Stream *stream, struct iovec *parts, int count, size_t piece);
+
+static inline char *stream_tray(const Stream *stream, int tray) {
+    return stream->trays + tray * TRAY_BYTES;
+}
+
+static inline void stream_keep_tray(Stream *stream, int tray) {
+    if (stream->ntrays < TRAYS) stream->own_trays[stream->ntrays++] = tray;
+}
 
 /* Gives up writing, and brings the reading to its end. What has arrived is still read: the peer's
  * last words may say why it left. */

@@ -42,6 +42,8 @@ enum {
     FLAG_EAGER = 16,
     /* The payload of an ENVELOPE is an offer, which only the coordinator reads. */
     FLAG_OPAQUE = 32,
+    /* The payload of DATA lies in the tray whose number is in the flags' upper byte. */
+    FLAG_TRAY = 64,
 };
 
 typedef struct {

@@ -3,9 +3,9 @@
 import socket
 from dataclasses import dataclass
 
-# A shared-memory connection's file holds the counters, and then one ring for each direction.
+# A shared-memory connection's file holds the counters, a ring for each direction, and the trays.
 RING_BYTES = 1 << 20
-RINGS_FILE_BYTES = (1 << 16) + 2 * RING_BYTES
+RINGS_FILE_BYTES = (1 << 16) + 2 * RING_BYTES + 8 * (256 << 10)
 
 
 @dataclass
