@@ -249,7 +249,7 @@ typedef struct {
     double heartbeat_interval;
     Entry *entries[BUCKETS];
     /* `active` counts the calls, and `bulky` those of more than one step. */
-    /* The call of a caller that drives. */
+    /* This is the call of the caller that drives. */
     const Call *awaited;
     int active, bulky, armed, hanging_up;
     Queue ready;

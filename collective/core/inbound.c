@@ -360,11 +360,11 @@ int conn_receive(Engine *engine, Connection *conn) {
     size_t total = 0, bytes = 1;
     /* What follows the end of a caller's call is mostly for its next, and would have to be kept. */
     while (conn->open && total < PASS_BYTES && bytes &&
-           !(engine->awaited && call_state(engine->awaited) != RUNNING)) {
+           !(total && engine->awaited && call_state(engine->awaited) != RUNNING)) {
         bytes = conn->missing ? read_payload(engine, conn) : read_frame(engine, conn);
         total += bytes;
     }
-    if (total || !bytes) conn->reads = total ? conn->reads + 1 : 0;
+    conn->reads = total ? conn->reads + 1 : 0;
     if (total) atomic_store_explicit(&conn->last_heard, engine->now, memory_order_relaxed);
     if (bytes || !conn->stream.ended) return total > 0;
     conn_lose(engine, conn, conn->stream.error);

@@ -2,12 +2,14 @@
 
 import asyncio
 import errno
+import mmap
 import random
 import struct
 
 import numpy as np
 import pytest
 
+from collective.transport.connection import RINGS_FILE_BYTES
 from collective.transport.executor import ABORTED, DONE, MISMATCHED, RUNNING
 from collective.transport.frames import (
     AGREED,
@@ -34,12 +36,13 @@ from tests.executor_kit import (
 )
 
 # ruff: noqa: F811
-pytestmark = only("tcp", "shm", "python")
+every_executor = only("tcp", "shm", "python")
 
 ZERO_COPY = Header(Frame.ZERO_COPY, AGREED, 0, 0, 16, GROUP, 0, DIGEST)
+TRAY = 64
 GARBAGE = {
     "an HTTP request": [b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"],
-    "an unknown kind": [Header(7)],
+    "an unknown kind": [Header(9)],
     "a heartbeat with a payload": [Header(Frame.HEARTBEAT, length=1)],
     "an empty message": [Header(Frame.MESSAGE)],
     "a huge message": [Header(Frame.MESSAGE, length=MAX_MESSAGE_BYTES + 1)],
@@ -51,6 +54,8 @@ GARBAGE = {
     "a segment twice": [segment(0, 16, flags=AGREED, step=1), bytes(16)] * 2,
     "an early segment twice": [*[segment(0, 16, flags=0), bytes(16)] * 2, vote(0)],
     "a descriptor outside the arena": [ZERO_COPY, struct.pack("<QQ", 2**64 - 8, 1)],
+    "a tray that does not exist": [segment(0, 20, flags=AGREED | TRAY | 8 << 8)],
+    "more than a tray holds": [segment(0, 1 << 19, flags=AGREED | TRAY, tag=1)],
     "credit from a stranger": [Header(Frame.CREDIT, step=1, group=GROUP, call=1)],
 }
 
@@ -61,6 +66,7 @@ async def assert_unharmed(a, c):
     assert set(a.losses) <= {1}
 
 
+@every_executor
 @pytest.mark.parametrize("garbage", GARBAGE)
 async def test_garbage_ends_its_connection_and_nothing_else(cluster, garbage):
     a, b, c = cluster(3, bare=[1], arenas=True)
@@ -75,6 +81,26 @@ async def test_garbage_ends_its_connection_and_nothing_else(cluster, garbage):
     assert ticket.state() == barrier.state() == RUNNING
 
 
+@only("shm")
+async def test_a_segment_that_goes_both_ways_takes_the_tray_that_came_last(cluster):
+    a, b = cluster(2, bare=[1])
+    peer, count = FakePeer(b, 0), 4096
+    file = np.frombuffer(mmap.mmap(b.connections[0].rings, RINGS_FILE_BYTES), np.float32)
+    trays = file[-8 * (64 << 10) :].reshape(8, -1)[:, :count]
+    for call, theirs in enumerate([0, 2, 0]):
+        x, y = values(call, count), values(call + 9, count)
+        out = np.zeros_like(x)
+        ticket = a.start(exchange(0, 2, count), call, x, out)
+        assert await peer.header() == vote(call)
+        flags = (await peer.header()).flags
+        assert flags & TRAY and flags >> 8 == [7, 0, 2][call]
+        assert np.array_equal(trays[flags >> 8], x)
+        trays[theirs] = y
+        await peer.send(vote(call), segment(call, y.nbytes, flags=TRAY | theirs << 8))
+        assert await ended(ticket) == [DONE] and np.array_equal(out, x + y)
+
+
+@every_executor
 async def test_frames_may_be_cut_anywhere(cluster):
     a, b = cluster(2, bare=[1])
     peer, rng = FakePeer(b, 0), random.Random(0)
@@ -110,6 +136,7 @@ def plausible_frame(rng):
     return header.pack() + rng.randbytes(length)
 
 
+@every_executor
 @pytest.mark.parametrize("seed", range(4))
 async def test_random_frames_touch_only_their_calls_buffers(cluster, seed):
     rng = random.Random(seed)
