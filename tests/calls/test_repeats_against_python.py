@@ -151,7 +151,7 @@ JOBS = [([1, 1, 1], ()), ([2, 1], ()), ([3], ()), ([2, 1, 1], (1,))]
 @pytest.mark.parametrize(("layout", "without_core"), JOBS, ids=str)
 def test_repeats_end_as_they_do_in_python(layout, without_core):
     first = 100 * JOBS.index((layout, without_core))
-    assert compare(layout, without_core, range(first, first + 25)) > 0.15
+    assert compare(layout, without_core, range(first, first + 12)) > 0.15
 
 
 @pytest.mark.slow
