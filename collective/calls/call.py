@@ -83,7 +83,8 @@ class Call(Work[Any]):
     """A call is in its queue's `pending` from when it gets its id until `end`, the one way out.
 
     With a ticket, its waiters drive the executor. `core/py_calls.c` makes and ends the commonest
-    calls by itself, and must set what `__init__` and `end` do.
+    calls by itself, and must set what `__init__` and `end` do. It also gives this class a `wait`
+    that goes straight to that.
 
     Attributes:
         id: A collective's is even. Other calls count down from -2, and one that took no place
@@ -235,17 +236,6 @@ class Call(Work[Any]):
         if ticket is not None and ticket.state() == DONE:
             self.harvest(ticket)
         return self._done
-
-    def wait(self, timeout: float | None = None) -> Any:
-        ticket = self.ticket
-        if (
-            timeout is None
-            and ticket is not None
-            and self.request is None
-            and ticket.collect(self, SIGNAL_CHECK_SECONDS)
-        ):
-            return self._outcome()
-        return super().wait(timeout)
 
     def _block(self, deadline: float) -> None:
         while (ticket := self.ticket) and ticket.state() == RUNNING:

@@ -1,11 +1,10 @@
 """A rank's queue of calls in one group, where its callers' threads meet the actors."""
 
 import itertools
-import operator
 import sys
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +31,19 @@ if TYPE_CHECKING:
     from collective._core import Meeting, Submitter
 
 MAX_IN_FLIGHT = 65_536
-_SEQUENCES = range(sys.maxsize)
+
+
+class Order(NamedTuple):
+    """The order of the collectives with one name. Its counter is read by what is `left` of it."""
+
+    first_id: int
+    counter: Iterator[int]
+    left: Callable[[], int]
+
+    @classmethod
+    def starting_at(cls, first_id: int) -> "Order":
+        counter: Any = iter(range(sys.maxsize))
+        return cls(first_id, counter, counter.__length_hint__)
 
 
 class CallQueue:
@@ -96,8 +107,7 @@ class CallQueue:
         self.relatives = relatives
         relatives[group.id] = self
         self.plans, self.timeline = plans, timeline
-        # Each name has its first id and a counter, which can be read by what is left of it.
-        self._names: dict[str | None, tuple[int, Iterator[int]]] = {None: (0, iter(_SEQUENCES))}
+        self._names: dict[str | None, Order] = {None: Order.starting_at(0)}
         self._other_ids = itertools.count(-2, -1)
 
     @property
@@ -154,8 +164,7 @@ class CallQueue:
 
     def counts(self) -> dict[str | None, int]:
         """Return how many collectives the rank has made under each name."""
-        names = self._names.copy().items()
-        return {name: sys.maxsize - operator.length_hint(counter) for name, (_, counter) in names}
+        return {name: sys.maxsize - order.left() for name, order in self._names.copy().items()}
 
     def family(self) -> "list[CallQueue]":
         """Return the queues that leave with this one: for the world, the sub-groups' come first."""
@@ -218,7 +227,7 @@ class CallQueue:
         if name is not None or timeout is not None or len(self.pending) >= self.limit:
             self._check_options(call, name, timeout)
         if type(call) is Collective:
-            first_id, counter = self._names.get(call.name) or self._add_name(call.name)
+            first_id, counter, _ = self._names.get(call.name) or self._add_name(call.name)
             call.sequence = sequence = next(counter)
             call.id = first_id + 2 * sequence
             self.pending[call.id] = call
@@ -250,8 +259,8 @@ class CallQueue:
         """A message to oneself takes its place behind those that the core holds."""
         return call.kind is Recv or (call.kind is Send and call.peer == self.rank)
 
-    def _add_name(self, name: str | None) -> tuple[int, Iterator[int]]:
-        return self._names.setdefault(name, (fingerprint(name), iter(_SEQUENCES)))
+    def _add_name(self, name: str | None) -> Order:
+        return self._names.setdefault(name, Order.starting_at(fingerprint(name)))
 
     def _check_options(self, call: Call, name: Any, timeout: object) -> None:
         try:

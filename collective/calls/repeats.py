@@ -27,6 +27,7 @@ from collective.transport.executor import Plan
 from collective.transport.frames import MAX_EARLY_BYTES
 from collective.values import inline, tree
 from collective.values.staging import Staging
+from collective.work import SIGNAL_CHECK_SECONDS, Work
 
 _MAX_RECIPES = 1024
 # A ragged value up to this size rides in the votes, if all ranks' together fit in one.
@@ -116,6 +117,8 @@ def equip(engine: _core.Engine, plans: PlanCache, queues: Iterable[CallQueue]) -
 _core.configure(
     {
         "Call": calls.Call,
+        "wait": Work.wait,
+        "SIGNAL_CHECK_SECONDS": SIGNAL_CHECK_SECONDS,
         "Collective": Collective,
         "Receive": Receive,
         "CallQueue": CallQueue,

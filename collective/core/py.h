@@ -201,10 +201,10 @@ PyObject *block_new(char **memory, size_t bytes);
 #define HOOKS(X)                                                                                   \
     X(Call) X(Collective) X(Receive) X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED)    \
     X(ndarray) X(generic) X(empty) X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch)       \
-    X(pack) X(unpack) X(call_site) X(is_library) X(weighted) X(ragged)
+    X(pack) X(unpack) X(call_site) X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)
 #define NAMES(X)                                                                                   \
     X(dtype) X(f_back) X(f_lasti) X(co_filename) X(submit) X(_notify)                              \
-    X(_add_name) X(__length_hint__) X(send) X(recv) X(unbuildable) X(count_wait)
+    X(_add_name) X(_outcome) X(send) X(recv) X(unbuildable) X(count_wait)
 
 #define AS_OFFSET(name) Py_ssize_t name;
 #define AS_OBJECT(name) PyObject *name;

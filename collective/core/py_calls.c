@@ -23,24 +23,6 @@ static int find_offset(PyObject *class, const char *name, Py_ssize_t *offset) {
     return 0;
 }
 
-static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *given) {
-#define TAKE_HOOK(name) &&(hooks.name = PyMapping_GetItemString(given, #name))
-#define TAKE_NAME(name) &&(names.name = PyUnicode_InternFromString(#name))
-#define OF_CALL(name) &&find_offset(hooks.Call, #name, &offsets.name)
-#define OF_RECEIVE(name) &&find_offset(hooks.Receive, #name, &offsets.name)
-#define OF_QUEUE(name) &&find_offset(hooks.CallQueue, #name, &offsets.name)
-    if (1 HOOKS(TAKE_HOOK) NAMES(TAKE_NAME) CALL_FIELDS(OF_CALL) RECEIVE_FIELDS(OF_RECEIVE)
-            QUEUE_FIELDS(OF_QUEUE) &&
-        find_offset(hooks.CallQueue, "rank", &offsets.queue_rank) &&
-        find_offset(hooks.CallQueue, "timeout", &offsets.queue_timeout) &&
-        find_offset(hooks.Stats, "calls", &offsets.calls) &&
-        find_offset(hooks.Stats, "bytes", &offsets.bytes))
-        Py_RETURN_NONE;
-    return NULL;
-}
-
-PyMethodDef call_methods[] = {{"configure", configure, METH_O, NULL}, {0}};
-
 /* Returns whether the code is the user's, or -1. */
 static int is_users(PyObject *code) {
     static PyObject *last;
@@ -207,12 +189,9 @@ static PyObject *end_unbuilt(PyObject *call) {
     return ended ? Py_NewRef(Py_False) : NULL;
 }
 
-PyObject *ticket_collect(TicketObject *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != 2 || !PyObject_TypeCheck(args[0], (PyTypeObject *)hooks.Call))
-        return PyErr_Format(PyExc_TypeError, "collect takes a call and seconds");
+static PyObject *collect(TicketObject *self, PyObject *call, PyObject *patience) {
     if (!self->build) Py_RETURN_FALSE;
-    PyObject *call = args[0];
-    double seconds = PyFloat_AsDouble(args[1]);
+    double seconds = PyFloat_AsDouble(patience);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
     int state = seconds > 0 ? ticket_block(self, seconds) : call_state(&self->submission->call);
     if (state != DONE || FIELD(call, ticket) != (PyObject *)self) Py_RETURN_FALSE;
@@ -228,3 +207,56 @@ PyObject *ticket_collect(TicketObject *self, PyObject *const *args, Py_ssize_t n
     Py_DECREF(value);
     Py_RETURN_FALSE;
 }
+
+PyObject *ticket_collect(TicketObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2 || !PyObject_TypeCheck(args[0], (PyTypeObject *)hooks.Call))
+        return PyErr_Format(PyExc_TypeError, "collect takes a call and seconds");
+    return collect(self, args[0], args[1]);
+}
+
+/* This is `Work.wait`, with a short cut for a call that the core made and that soon succeeds. */
+static PyObject *call_wait(PyObject *call, PyObject *args, PyObject *keywords) {
+    PyObject *ticket = FIELD(call, ticket);
+    if (!keywords && !Py_SIZE(args) && ticket && Py_TYPE(ticket) == ticket_type) {
+        Py_INCREF(ticket);
+        PyObject *ended = collect((TicketObject *)ticket, call, hooks.SIGNAL_CHECK_SECONDS);
+        Py_DECREF(ticket);
+        if (!ended) return NULL;
+        int succeeded = ended == Py_True;
+        Py_DECREF(ended);
+        if (succeeded && Py_TYPE(call) != (PyTypeObject *)hooks.Receive)
+            return Py_NewRef(FIELD(call, _value));
+        if (succeeded) return PyObject_CallMethodObjArgs(call, names._outcome, NULL);
+    }
+    PyObject *method = PyObject_CallMethod(hooks.wait, "__get__", "O", call);
+    PyObject *result = method ? PyObject_Call(method, args, keywords) : NULL;
+    Py_XDECREF(method);
+    return result;
+}
+
+static int give_wait(void) {
+    static PyMethodDef wait = {"wait", METHOD(call_wait), METH_VARARGS | METH_KEYWORDS,
+                               "wait($self, /, timeout=None)\n--\n\n"};
+    PyObject *method = PyDescr_NewMethod((PyTypeObject *)hooks.Call, &wait);
+    int given = method && PyObject_SetAttrString(hooks.Call, "wait", method) == 0;
+    Py_XDECREF(method);
+    return given;
+}
+
+static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *given) {
+#define TAKE_HOOK(name) &&(hooks.name = PyMapping_GetItemString(given, #name))
+#define TAKE_NAME(name) &&(names.name = PyUnicode_InternFromString(#name))
+#define OF_CALL(name) &&find_offset(hooks.Call, #name, &offsets.name)
+#define OF_RECEIVE(name) &&find_offset(hooks.Receive, #name, &offsets.name)
+#define OF_QUEUE(name) &&find_offset(hooks.CallQueue, #name, &offsets.name)
+    if (1 HOOKS(TAKE_HOOK) NAMES(TAKE_NAME) CALL_FIELDS(OF_CALL) RECEIVE_FIELDS(OF_RECEIVE)
+            QUEUE_FIELDS(OF_QUEUE) &&
+        find_offset(hooks.CallQueue, "rank", &offsets.queue_rank) &&
+        find_offset(hooks.CallQueue, "timeout", &offsets.queue_timeout) &&
+        find_offset(hooks.Stats, "calls", &offsets.calls) &&
+        find_offset(hooks.Stats, "bytes", &offsets.bytes) && give_wait())
+        Py_RETURN_NONE;
+    return NULL;
+}
+
+PyMethodDef call_methods[] = {{"configure", configure, METH_O, NULL}, {0}};

@@ -128,9 +128,14 @@ static PyObject *key_of(Look *look, int exact) {
     if (exact) key_add(key, shapes->bytes, shapes->length);
     else key_add(key, &(uint8_t){64 - __builtin_clzll(below)}, 1);
     int whole = !key->overflowed && !shapes->overflowed;
-    PyObject *bytes = whole ? PyBytes_FromStringAndSize(key->bytes, key->length) : NULL;
+    /* The last key is often the next, and it knows its hash. */
+    static PyObject *recent[2];
+    PyObject **last = &recent[exact];
+    if (whole && (!*last || Py_SIZE(*last) != (Py_ssize_t)key->length ||
+                  memcmp(PyBytes_AsString(*last), key->bytes, key->length)))
+        replace(last, PyBytes_FromStringAndSize(key->bytes, key->length));
     key->length = length;
-    return bytes;
+    return whole ? Py_XNewRef(*last) : NULL;
 }
 
 static PyObject *find_recipe(SubmitterObject *self, Look *look) {
@@ -294,7 +299,7 @@ static int prepare(SubmitterObject *self, Look *look, PyObject *recipe, Part *pa
     return lend(look, recipe, part);
 }
 
-/* Returns the name's first id and its counter. */
+/* Returns the name's `Order`. */
 static PyObject *order_of(PyObject *queue, PyObject *name) {
     if (name != Py_None && !(PyUnicode_CheckExact(name) && PyUnicode_GetLength(name) <= 1024))
         return NULL;
@@ -321,7 +326,7 @@ static int keep_arguments(PyObject *call, const Look *look) {
 /* Gives the call its place in the order, but only if it can be launched. Returns its ticket. */
 static TicketObject *commit(SubmitterObject *self, PyObject *call, PyObject *order, Part *part) {
     PyObject *pending = FIELD(self->queue, pending), *counter = PyTuple_GetItem(order, 1);
-    PyObject *left = PyObject_CallMethodObjArgs(counter, names.__length_hint__, NULL);
+    PyObject *left = PyObject_CallNoArgs(PyTuple_GetItem(order, 2));
     if (!left) return NULL;
     uint64_t sequence = PY_SSIZE_T_MAX - PyLong_AsSsize_t(left);
     Py_DECREF(left);
@@ -331,8 +336,7 @@ static TicketObject *commit(SubmitterObject *self, PyObject *call, PyObject *ord
     TicketObject *ticket = meeting_join(self->meeting, id, part);
     if (!ticket) return decline(), PyDict_DelItem(pending, id), NULL;
     FIELD(call, ticket) = (PyObject *)ticket;
-    /* The counter moves on even if there is no memory for the number, which only labels the call.
-     */
+    /* The counter moves on even without memory for the number, which only labels the call. */
     PyObject *number = PyIter_Next(counter);
     if (number) replace(&FIELD(call, sequence), number);
     decline();
