@@ -178,7 +178,8 @@ static int heard_all(const Call *call) {
 
 void call_agree(Engine *engine, Call *call) {
     if (call->agreed || (call->notes && !heard_all(call))) return;
-    if (call->notes && call->plan->nweights) call->divisor = notes_weigh(call->notes, call->weights);
+    if (call->notes && call->plan->nweights)
+        call->divisor = notes_weigh(call->notes, call->weights);
     call->agreed = 1;
     for (uint32_t step = call->base; step < call->opened; step++)
         for (int i = 0; i < call->plan->ninstrs; i++) {
@@ -197,9 +198,9 @@ static void vote(Engine *engine, Call *call, int mismatch) {
         uint32_t earlier = (1u << call->votes_sent) - 1;
         if (!mismatch && (call->votes_heard & earlier) != earlier) return;
         size_t bytes = call->notes && !mismatch ? call->notes->bytes : 0;
-        Frame *frame = frame_new((Header){FRAME_VOTE, mismatch ? FLAG_MISMATCH : 0,
-                                          call->votes_sent, call->latest, bytes, plan->group,
-                                          call->id, plan->digest});
+        Frame *frame =
+            frame_new((Header){FRAME_VOTE, mismatch ? FLAG_MISMATCH : 0, call->votes_sent,
+                               call->latest, bytes, plan->group, call->id, plan->digest});
         if (frame && bytes) memcpy(frame->bytes, call->notes->records, bytes);
         send_frame(engine, plan->vote_to[call->votes_sent], frame);
     }

@@ -92,7 +92,8 @@ void engine_release(Engine *engine, Call *call, int state) {
 }
 
 static int milliseconds_to_sleep(const Engine *engine, double deadline) {
-    double seconds = fmin(fmin(deadline, engine->next_review) - engine->now, engine->heartbeat_interval);
+    double seconds =
+        fmin(fmin(deadline, engine->next_review) - engine->now, engine->heartbeat_interval);
     return seconds <= 0 ? 0 : (int)ceil(fmin(seconds, 3600) * 1e3);
 }
 

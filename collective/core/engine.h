@@ -62,13 +62,30 @@ enum { RUNNING, DONE, MISMATCHED, ABORTED, NO_MEMORY, RETURNED, WATCHED };
 /* transport/compiled.py repeats the events, and the commands before DO_POST. The others hold
  * pointers, and from DO_CONNECT on they are part of what they point to. */
 enum {
-    EVENT_FINISHED, EVENT_MESSAGE, EVENT_LOST, EVENT_REDUCE, EVENT_WANTED, EVENT_ENVELOPE,
+    EVENT_FINISHED,
+    EVENT_MESSAGE,
+    EVENT_LOST,
+    EVENT_REDUCE,
+    EVENT_WANTED,
+    EVENT_ENVELOPE,
     EVENT_RELAYED
 };
 enum {
-    DO_BEGIN_EPOCH, DO_ABORT, DO_FORGET, DO_RESUME, DO_DISCONNECT, DO_HANG_UP, DO_RESERVE,
-    DO_POST, DO_OPEN, DO_CLOSE, DO_RELAY,
-    DO_CONNECT, DO_START, DO_SEND, DO_RECEIVE
+    DO_BEGIN_EPOCH,
+    DO_ABORT,
+    DO_FORGET,
+    DO_RESUME,
+    DO_DISCONNECT,
+    DO_HANG_UP,
+    DO_RESERVE,
+    DO_POST,
+    DO_OPEN,
+    DO_CLOSE,
+    DO_RELAY,
+    DO_CONNECT,
+    DO_START,
+    DO_SEND,
+    DO_RECEIVE
 };
 
 typedef struct Call Call;

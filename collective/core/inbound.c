@@ -219,8 +219,8 @@ static void deliver_frame(Engine *engine, Frame *frame) {
     Connection *conn = &engine->conns[frame->slot];
     const Header *header = &frame->header;
     if (header->kind == FRAME_MESSAGE)
-        return engine_emit(engine, (Event){.kind = EVENT_MESSAGE, .number = frame->slot,
-                                           .data = frame});
+        return engine_emit(engine,
+                           (Event){.kind = EVENT_MESSAGE, .number = frame->slot, .data = frame});
     if (header->kind == FRAME_ENVELOPE)
         return (void)take_envelope(engine, conn, header, frame->bytes, frame);
     Verdict verdict = deliver(engine, conn, header, frame->owned.data);
@@ -335,8 +335,8 @@ static size_t read_frame(Engine *engine, Connection *conn) {
         verdict = deliver(engine, conn, &header, data + sizeof header);
     else if (header.kind == FRAME_DATA) verdict = route(engine, conn->slot, &header, &task);
     else if (header.kind == FRAME_ENVELOPE)
-        head = envelope_begin(engine, conn->slot, &header, data + sizeof header,
-                              held - sizeof header);
+        head =
+            envelope_begin(engine, conn->slot, &header, data + sizeof header, held - sizeof header);
     if (verdict == REFUSE) {
         conn_lose(engine, conn, EPROTO);
         return sizeof header;

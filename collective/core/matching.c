@@ -151,10 +151,15 @@ static void start(Engine *engine, Transfer *transfer, int kind, int peer, size_t
     size_t segment = transfer->eager ? bytes : matcher->segment;
     uint32_t steps = (bytes + segment - 1) / segment;
     transfer->place = (Place){.format = FORMAT_UINT8, .weight = -1};
-    transfer->instr = (Instruction){
-        .kind = kind, .gated = 1, .slot = slot, .count = bytes, .segment = segment,
-        .nsources = sends, .ntargets = !sends, .sources = &transfer->place,
-        .targets = &transfer->place};
+    transfer->instr = (Instruction){.kind = kind,
+                                    .gated = 1,
+                                    .slot = slot,
+                                    .count = bytes,
+                                    .segment = segment,
+                                    .nsources = sends,
+                                    .ntargets = !sends,
+                                    .sources = &transfer->place,
+                                    .targets = &transfer->place};
     transfer->partner = (Partner){slot, sends ? 0 : steps, !sends, &transfer->first_receive};
     transfer->use = (BufferUse){bytes, !sends};
     transfer->buffer = (Buffer){transfer->pieces, 1};
@@ -175,7 +180,7 @@ static void start(Engine *engine, Transfer *transfer, int kind, int peer, size_t
 void transfer_send(Engine *engine, Transfer *send) {
     const Matcher *matcher = send->matcher;
     Piece head = send->pieces[0], data = send->pieces[1];
-    Header header = {FRAME_ENVELOPE, .tag = matcher->rank, .step = send->peer,
+    Header header = {FRAME_ENVELOPE,     .tag = matcher->rank,    .step = send->peer,
                      .length = head.end, .group = matcher->group, .call = send->call->id};
     if (send->eager) {
         header.flags = FLAG_EAGER;

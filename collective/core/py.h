@@ -48,7 +48,9 @@ typedef struct {
     uint64_t scalar;
 } Leaf;
 
-static inline char *leaf_data(Leaf *leaf) { return leaf->owner ? leaf->data : (char *)&leaf->scalar; }
+static inline char *leaf_data(Leaf *leaf) {
+    return leaf->owner ? leaf->data : (char *)&leaf->scalar;
+}
 
 /* A share is what one rank lends to a call. The leaves from `first_result` on are its result's. */
 typedef struct Share {
@@ -193,29 +195,39 @@ PyObject *block_new(char **memory, size_t bytes);
 
 /* py_calls.c */
 #define CALL_FIELDS(X)                                                                             \
-    X(_done) X(_value) X(_error) X(_listeners) X(args) X(id) X(kind) X(method) X(name) X(nbytes)   \
-    X(queue) X(rank) X(refusal) X(request) X(sequence) X(site) X(started) X(state) X(ticket)       \
-    X(timeout) X(waited)
+    X(_done)                                                                                       \
+    X(_value) X(_error) X(_listeners) X(args) X(id) X(kind) X(method) X(name) X(nbytes) X(queue)   \
+        X(rank) X(refusal) X(request) X(sequence) X(site) X(started) X(state) X(ticket) X(timeout) \
+            X(waited)
 #define RECEIVE_FIELDS(X) X(source) X(tag) X(envelope) X(spare) X(receipt) X(_winners)
-#define QUEUE_FIELDS(X) X(pending) X(stats) X(fast_path) X(_names) X(_other_ids) X(offering) X(limit)
+#define QUEUE_FIELDS(X)                                                                            \
+    X(pending) X(stats) X(fast_path) X(_names) X(_other_ids) X(offering) X(limit)
 #define HOOKS(X)                                                                                   \
-    X(Call) X(Collective) X(Receive) X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED)    \
-    X(ndarray) X(generic) X(empty) X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch)       \
-    X(pack) X(unpack) X(call_site) X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)
+    X(Call)                                                                                        \
+    X(Collective) X(Receive) X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) \
+        X(generic) X(empty) X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack)      \
+            X(unpack) X(call_site) X(is_library) X(weighted) X(ragged) X(wait)                     \
+                X(SIGNAL_CHECK_SECONDS)
 #define NAMES(X)                                                                                   \
-    X(dtype) X(f_back) X(f_lasti) X(co_filename) X(submit) X(_notify)                              \
-    X(_add_name) X(_outcome) X(send) X(recv) X(unbuildable) X(count_wait)
+    X(dtype)                                                                                       \
+    X(f_back) X(f_lasti) X(co_filename) X(submit) X(_notify) X(_add_name) X(_outcome) X(send)      \
+        X(recv) X(unbuildable) X(count_wait)
 
 #define AS_OFFSET(name) Py_ssize_t name;
 #define AS_OBJECT(name) PyObject *name;
 /* These say where the objects of Python's classes keep their `__slots__`. */
 extern struct Offsets {
-    CALL_FIELDS(AS_OFFSET) RECEIVE_FIELDS(AS_OFFSET) QUEUE_FIELDS(AS_OFFSET)
-    Py_ssize_t queue_rank, queue_timeout, calls, bytes;
+    CALL_FIELDS(AS_OFFSET)
+    RECEIVE_FIELDS(AS_OFFSET) QUEUE_FIELDS(AS_OFFSET) Py_ssize_t queue_rank,
+        queue_timeout, calls, bytes;
 } offsets;
 /* calls/compiled.py gives these. */
-extern struct Hooks { HOOKS(AS_OBJECT) } hooks;
-extern struct Names { NAMES(AS_OBJECT) } names;
+extern struct Hooks {
+    HOOKS(AS_OBJECT)
+} hooks;
+extern struct Names {
+    NAMES(AS_OBJECT)
+} names;
 
 #define FIELD(object, name) (*(PyObject **)((char *)(object) + offsets.name))
 

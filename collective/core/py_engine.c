@@ -67,7 +67,8 @@ static PyObject *post(EngineObject *self, PyObject *args) {
     const char *head, *payload;
     Py_ssize_t head_length, length;
     Header header = {0};
-    if (!PyArg_ParseTuple(args, "iy#y#", &slot, &head, &head_length, &payload, &length)) return NULL;
+    if (!PyArg_ParseTuple(args, "iy#y#", &slot, &head, &head_length, &payload, &length))
+        return NULL;
     memcpy(&header, head, smaller(head_length, sizeof header));
     if (!is_slot(slot) || header.length != length)
         return PyErr_Format(PyExc_ValueError, "cannot send %zd bytes to slot %d", length, slot);

@@ -99,7 +99,9 @@ static TicketObject *transfer_new(MatcherObject *self, int peer, const Head *hea
         Py_DECREF(ticket);
         return NULL;
     }
-    *transfer = (Transfer){.call = &submission->call, .matcher = self->matcher, .peer = peer,
+    *transfer = (Transfer){.call = &submission->call,
+                           .matcher = self->matcher,
+                           .peer = peer,
                            .plan = {self->matcher->epoch, self->matcher->group, .digest = 0}};
     transfer->pieces[0] = (Piece){memcpy(transfer + 1, head->bytes, head->length), 0, head->length};
     submission->call.plan = &transfer->plan;
@@ -139,8 +141,8 @@ PyObject *submit_send(MatcherObject *self, const Arguments *given) {
     if (call && (eager || (leaf.kind != KIND_PACKED && leaf.bytes)) &&
         !PySet_Size(FIELD(given->queue, offering)) && commit(given->queue, call, ticket)) {
         Transfer *send = ticket->submission->transfer;
-        send->pieces[1] = (Piece){leaf_data(ticket->share->leaves), head.length,
-                                  head.length + leaf.bytes};
+        send->pieces[1] =
+            (Piece){leaf_data(ticket->share->leaves), head.length, head.length + leaf.bytes};
         if ((send->eager = eager)) account->spent += cost;
         send->call->id = self->next_transfer++;
         ticket->build = build_nothing;
@@ -162,7 +164,8 @@ static PyObject *build_message(TicketObject *ticket) {
     ticket->nbytes = data.length;
     if (receive->form.length) return Py_NewRef(ticket->model);
     if (!(frame->header.flags & FLAG_EAGER)) {
-        if (!ticket->model && !(ticket->model = block_new(&receive->owns, data.length))) return NULL;
+        if (!ticket->model && !(ticket->model = block_new(&receive->owns, data.length)))
+            return NULL;
         data.data = receive->pieces[0].data;
     }
     return value_decode(form, data, ticket->model, &ticket->nbytes);

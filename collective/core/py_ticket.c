@@ -150,7 +150,8 @@ void ticket_add_share(TicketObject *ticket, Share *share) {
 void ticket_launch(TicketObject *ticket, int kind, void *data, int small) {
     Call *call = call_of(ticket);
     call->start = (Command){.kind = kind, .data = data};
-    for (int i = 0; i < call->plan->nbuffers; i++) small &= call->plan->uses[i].bytes <= SMALL_BYTES;
+    for (int i = 0; i < call->plan->nbuffers; i++)
+        small &= call->plan->uses[i].bytes <= SMALL_BYTES;
     if (!engine_launch(engine_of(ticket), call, small))
         engine_release(engine_of(ticket), call, ABORTED);
     atomic_store_explicit(&ticket->submission->launched, 1, memory_order_release);
