@@ -4,6 +4,7 @@ Which modules it may import is a contract in pyproject.toml, which `make lint` c
 """
 
 import ast
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,15 @@ PARTS = {name: sorted((PACKAGE / name).glob("*.py")) for name in ("train", "torc
 PARTS["ray"] = [PACKAGE / "ray.py"]
 
 
+@functools.cache
+def names_in(path):
+    """The syntax nodes of a file that import, define or use a name."""
+    kinds = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.Attribute
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds)]
+
+
 def nodes(paths):
-    return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    return [node for path in paths for node in names_in(path)]
 
 
 def private_names(paths):

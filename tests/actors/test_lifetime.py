@@ -57,7 +57,13 @@ def test_ctrl_c_ends_the_process_and_tells_the_others(where):
             assert blamed([outcome(other.client.barrier(name="x"))]) == [(1,)]
 
 
-def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging():
+def in_python(client, x):
+    """The C core leaves a call with such a time-out to Python, which a handler can interrupt."""
+    return client.all_reduce(x, timeout=np.float64(60))
+
+
+@pytest.mark.parametrize("make, fewest", [(in_python, 5), (collective.Client.all_reduce, 1)])
+def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging(make, fewest):
     """As in a notebook, the rank catches it and goes on."""
 
     def interrupt(frame, event, argument):
@@ -73,7 +79,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging():
             theirs, ours, left = b.all_reduce(x), None, point
             try:
                 sys.setprofile(interrupt)
-                ours = a.all_reduce(x)
+                ours = make(a, x)
                 ours.wait()
                 break
             except KeyboardInterrupt:
@@ -86,12 +92,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging():
                 assert (outcome(ours) == 2 * x).all()
             result = outcome(theirs)
             assert isinstance(result, collective.PeerLostError) or (result == 2 * x).all()
-        assert 5 < point < 99
-
-
-def in_python(client, x):
-    """The C core leaves a call with such a time-out to Python, which a handler can interrupt."""
-    return client.all_reduce(x, timeout=np.float64(60))
+        assert fewest < point < 99
 
 
 def interrupted(point, handler, make):

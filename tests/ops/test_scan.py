@@ -1,5 +1,7 @@
 """scan, against the left-to-right reduction in NumPy."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -29,8 +31,13 @@ def scan(clients, xs, op="sum", outs=None, **options):
     return each(clients, lambda c: c.scan(xs[c.rank], op, out=outs[c.rank], **options))
 
 
+@functools.lru_cache(maxsize=8)
+def _noise(size, dtype, ranks):
+    return np.random.default_rng(size).standard_normal((ranks, size)).astype(dtype)
+
+
 def noise(size, dtype, ranks=5):
-    return list(np.random.default_rng(size).standard_normal((ranks, size)).astype(dtype))
+    return list(_noise(size, dtype, ranks).copy())
 
 
 def bits(arrays):
