@@ -39,8 +39,8 @@ _PAUSE_PER_CALL = 10e-6
 class Coordinator:
     """Checks that the ranks' calls agree, has the node run them, and breaks groups on a fault.
 
-    It touches neither the executor nor a socket. `client_of` makes what a user gets for a queue,
-    and `trace` is the directory for timelines.
+    It touches no socket, and the executor only to match messages. `client_of` makes what a user
+    gets for a queue, and `trace` is the directory for timelines.
     """
 
     # These are the current epoch's.

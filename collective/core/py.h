@@ -5,6 +5,7 @@
  *   py_meeting.c   where a node's ranks put their parts of a call together.
  *   py_values.c    takes users' values apart, and builds results.
  *   py_calls.c     makes and ends the objects of calls/call.py.
+ *   py_keys.c      tells which collectives are alike.
  *   py_repeats.c   submits a collective that is like an earlier one.
  *   py_messages.c  submits a send or a receive.
  */
@@ -193,33 +194,51 @@ PyObject *value_decode(Span form, Span data, PyObject *memory, size_t *nbytes);
 /* Returns an object that takes the memory over, and lends it to arrays. */
 PyObject *block_new(char **memory, size_t bytes);
 
+/* py_keys.c */
+/* What a look at a call's arguments `(x, *terms, out)` has found. The walk has the leaves of `x`,
+ * and then those of `out`. A call is `lone` if all its values are one array of `elements`. */
+typedef struct {
+    Walk walk;
+    PyObject *out;
+    int ninputs, in_place, lone, ragged, weighted;
+    size_t elements;
+    double weight;
+} Look;
+
+/* Returns 0 as the walk does. `look_end` must follow either way. */
+int look_at(Look *look, PyObject *kind, PyObject *args, size_t note_bytes);
+void look_end(Look *look);
+PyObject *key_of(Look *look, int exact);
+
 /* py_calls.c */
 #define CALL_FIELDS(X)                                                                             \
     X(_done)                                                                                       \
-    X(_value) X(_error) X(_listeners) X(args) X(id) X(kind) X(method) X(name) X(nbytes) X(queue)   \
-        X(rank) X(refusal) X(request) X(sequence) X(site) X(started) X(state) X(ticket) X(timeout) \
+    X(_value)                                                                                      \
+    X(_error) X(_listeners) X(args) X(id) X(kind) X(method) X(name) X(nbytes) X(queue) X(rank)     \
+        X(refusal) X(request) X(sequence) X(site) X(started) X(state) X(ticket) X(timeout)         \
             X(waited)
 #define RECEIVE_FIELDS(X) X(source) X(tag) X(envelope) X(spare) X(receipt) X(_winners)
 #define QUEUE_FIELDS(X)                                                                            \
     X(pending) X(stats) X(fast_path) X(_names) X(_other_ids) X(offering) X(limit)
 #define HOOKS(X)                                                                                   \
     X(Call)                                                                                        \
-    X(Collective) X(Receive) X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) \
-        X(generic) X(empty) X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack)      \
-            X(unpack) X(call_site) X(is_library) X(weighted) X(ragged) X(wait)                     \
-                X(SIGNAL_CHECK_SECONDS)
+    X(Collective)                                                                                  \
+    X(Receive) X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) X(generic)    \
+        X(empty) X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack) X(unpack)       \
+            X(call_site) X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)
 #define NAMES(X)                                                                                   \
     X(dtype)                                                                                       \
-    X(f_back) X(f_lasti) X(co_filename) X(submit) X(_notify) X(_add_name) X(_outcome) X(send)      \
-        X(recv) X(unbuildable) X(count_wait)
+    X(f_back)                                                                                      \
+    X(f_lasti) X(co_filename) X(submit) X(_notify) X(_add_name) X(_outcome) X(send) X(recv)        \
+        X(unbuildable) X(count_wait)
 
 #define AS_OFFSET(name) Py_ssize_t name;
 #define AS_OBJECT(name) PyObject *name;
 /* These say where the objects of Python's classes keep their `__slots__`. */
 extern struct Offsets {
     CALL_FIELDS(AS_OFFSET)
-    RECEIVE_FIELDS(AS_OFFSET) QUEUE_FIELDS(AS_OFFSET) Py_ssize_t queue_rank,
-        queue_timeout, calls, bytes;
+    RECEIVE_FIELDS(AS_OFFSET)
+    QUEUE_FIELDS(AS_OFFSET) Py_ssize_t queue_rank, queue_timeout, calls, bytes;
 } offsets;
 /* calls/compiled.py gives these. */
 extern struct Hooks {

@@ -2,8 +2,6 @@
  * still hold. calls/recipes.py writes down what that one showed. Any other call goes to Python. */
 #include "py.h"
 
-#include <math.h>
-
 /* These are the fields of a `Recipe`. */
 enum {
     PLAN,
@@ -19,8 +17,6 @@ enum {
     ELEMENTS
 };
 
-/* All sizes up to 2 to the power of this are one class. calls/recipes.py has the same number. */
-#define LEAST_CLASS 8
 /* This is the limit of values/plain.py. */
 #define MAX_NESTING 32
 /* Votes need no credit. So with many calls in flight, only short notes ride in them, which bounds
@@ -37,105 +33,9 @@ typedef struct {
     size_t note_bytes;
 } SubmitterObject;
 
-/* What a look at a call's arguments `(x, *terms, out)` has found. The walk has the leaves of `x`,
- * and then those of `out`. A call is `lone` if all its values are one array of `elements`. */
-typedef struct {
-    Walk walk;
-    PyObject *out;
-    int ninputs, in_place, lone, ragged, weighted;
-    size_t elements;
-    double weight;
-} Look;
-
-static Py_ssize_t place_in(PyObject *places, PyObject *kind) {
-    PyObject *place = PyDict_GetItem(places, kind);
-    return place ? PyLong_AsSsize_t(place) : -1;
-}
-
-static int take_weight(Look *look, PyObject *weight) {
-    if (!PyFloat_Check(weight) && !PyLong_CheckExact(weight)) return 0;
-    look->weight = PyFloat_AsDouble(weight);
-    key_add(&look->walk.structure, "w", 1);
-    return (look->weighted = look->weight >= 0 && isfinite(look->weight)) || decline();
-}
-
-/* Ranks that gather bare arrays must agree on their format. Nothing else of a note counts. */
-static int take_note(SubmitterObject *self, Look *look, PyObject *x) {
-    Walk *walk = &look->walk;
-    Leaf *leaf = &walk->leaves[0];
-    size_t limit = self->note_bytes;
-    if (PyDict_Size(FIELD(self->queue, pending)) >= MANY_CALLS) limit = smaller(limit, SHORT_NOTE);
-    if (look->out != Py_None || !leaf_or_packed(x, limit, leaf, &walk->shape)) return 0;
-    look->ninputs = walk->count = 1;
-    /* A strided array is packed, but it is still a bare one. */
-    int format = leaf->kind <= KIND_TENSOR ? leaf->format : FORMAT_COUNT;
-    if (leaf->kind == KIND_PACKED && Py_TYPE(x) == (PyTypeObject *)hooks.ndarray)
-        format = array_format(x);
-    key_add(&walk->structure, &(uint8_t){format}, 1);
-    return format >= 0 && shape_span(&walk->shape).length + leaf->bytes <= limit;
-}
-
-static int take_values(Look *look, PyObject *x) {
-    Walk *walk = &look->walk;
-    if (!walk_value(walk, x, 0)) return 0;
-    look->ninputs = walk->count;
-    size_t first = walk->shapes.length;
-    if ((look->in_place = look->out == x && x != Py_None)) key_add(&walk->structure, "x", 1);
-    else if (!walk_value(walk, look->out, 0)) return 0;
-    const char *shapes = walk->shapes.bytes;
-    int given = (x != Py_None) + (look->out != Py_None && !look->in_place);
-    look->lone = given && !is_container(x) && !is_container(look->out) &&
-                 walk->leaves[0].kind <= KIND_TENSOR &&
-                 (given == 1 ||
-                  (walk->shapes.length == 2 * first && !memcmp(shapes, shapes + first, first)));
-    if (look->lone)
-        look->elements = walk->leaves[0].bytes / format_bytes(walk->leaves[0].format, 1);
-    return look->ninputs <= MAX_LEAVES && walk->count - look->ninputs <= MAX_LEAVES;
-}
-
-static int look_at(SubmitterObject *self, Look *look, PyObject *kind, PyObject *args) {
-    Walk *walk = &look->walk;
-    walk->structure.length = walk->shapes.length = walk->count = 0;
-    walk->structure.overflowed = walk->shapes.overflowed = 0;
-    look->ninputs = look->in_place = look->lone = look->ragged = look->weighted = 0;
-    key_add(&walk->structure, &kind, sizeof kind);
-    Py_ssize_t last = PyTuple_Size(args) - 1;
-    look->out = last < 0 ? Py_None : PyTuple_GetItem(args, last);
-    if (last < 0) return 1;
-    for (Py_ssize_t i = 1; i < last; i++) {
-        PyObject *term = PyTuple_GetItem(args, i);
-        int number = term != Py_None && !PyUnicode_CheckExact(term);
-        if (number && i == place_in(hooks.weighted, kind) ? !take_weight(look, term)
-                                                          : !key_add_term(&walk->structure, term))
-            return 0;
-        look->ragged |= term == Py_True && i == place_in(hooks.ragged, kind);
-    }
-    PyObject *x = PyTuple_GetItem(args, 0);
-    return look->ragged ? take_note(self, look, x) : take_values(look, x);
-}
-
-static void look_end(Look *look) {
-    for (int i = 0; i < look->walk.count; i++) Py_XDECREF(look->walk.leaves[i].owner);
-}
-
-/* A call's exact key has its shapes, and the key of its class has only its size's power of two. */
-static PyObject *key_of(Look *look, int exact) {
-    Key *key = &look->walk.structure, *shapes = &look->walk.shapes;
-    if (!exact && (!look->lone || !look->elements)) return NULL;
-    size_t length = key->length;
-    key_add(key, exact ? "=" : "~", 1);
-    uint64_t below = exact ? 0 : (look->elements - 1) | ((1 << LEAST_CLASS) - 1);
-    if (exact) key_add(key, shapes->bytes, shapes->length);
-    else key_add(key, &(uint8_t){64 - __builtin_clzll(below)}, 1);
-    int whole = !key->overflowed && !shapes->overflowed;
-    /* The last key is often the next, and it knows its hash. */
-    static PyObject *recent[2];
-    PyObject **last = &recent[exact];
-    if (whole && (!*last || Py_SIZE(*last) != (Py_ssize_t)key->length ||
-                  memcmp(PyBytes_AsString(*last), key->bytes, key->length)))
-        replace(last, PyBytes_FromStringAndSize(key->bytes, key->length));
-    key->length = length;
-    return whole ? Py_XNewRef(*last) : NULL;
+static size_t note_limit(const SubmitterObject *self) {
+    int many = PyDict_Size(FIELD(self->queue, pending)) >= MANY_CALLS;
+    return many ? smaller(self->note_bytes, SHORT_NOTE) : self->note_bytes;
 }
 
 static PyObject *find_recipe(SubmitterObject *self, Look *look) {
@@ -349,8 +249,8 @@ static PyObject *submit_collective(SubmitterObject *self, const Arguments *given
     size_t nbytes;
     PyObject *recipe = NULL, *order = NULL, *call = NULL;
     TicketObject *ticket = NULL;
-    if (look_at(self, &look, given->kind, given->args) && (recipe = find_recipe(self, &look)) &&
-        prepare(self, &look, recipe, &part, &nbytes) &&
+    if (look_at(&look, given->kind, given->args, note_limit(self)) &&
+        (recipe = find_recipe(self, &look)) && prepare(self, &look, recipe, &part, &nbytes) &&
         (order = order_of(self->queue, given->name)) &&
         (call = call_new(hooks.Collective, PyTuple_GetItem(recipe, METHOD_NAME), given)) &&
         keep_arguments(call, &look) && (ticket = commit(self, call, order, &part))) {
@@ -394,7 +294,7 @@ static PyObject *keys(SubmitterObject *self, PyObject *args) {
     PyObject *kind, *arguments, *found[2] = {NULL, NULL};
     if (!PyArg_ParseTuple(args, "OO!", &kind, &PyTuple_Type, &arguments)) return NULL;
     Look look;
-    if (look_at(self, &look, kind, arguments) && (found[0] = key_of(&look, 1)))
+    if (look_at(&look, kind, arguments, note_limit(self)) && (found[0] = key_of(&look, 1)))
         found[1] = key_of(&look, 0);
     look_end(&look);
     PyObject *pair = PyErr_Occurred() ? NULL
