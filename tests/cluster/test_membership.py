@@ -19,6 +19,7 @@ from collective.cluster.orchestrator.messages import (
 )
 from collective.cluster.orchestrator.store import Answers
 from collective.errors import UsageError
+from collective.transport import overlay
 from collective.transport.connector import Endpoint
 
 PATIENCE = 3.0
@@ -90,6 +91,59 @@ def test_a_node_that_is_cut_off_cannot_evict_the_rest_by_asking_first():
         state.ask(node, ask(), 60)
     state.advance(60)
     assert commit(state, 60)[0] == [1, 2, 3]
+
+
+def split(count, small):
+    """A job in which every node has lost its neighbours on the other side, and that other side."""
+    state = running(count)
+    for node in range(count):
+        for other in overlay.neighbours(node, count):
+            if (node in small) != (other in small):
+                state.suspect(node, 0, other, True, 0)
+    return state, [node for node in range(count) if node not in small]
+
+
+@pytest.mark.parametrize(
+    ("count", "small"),
+    [(9, range(4)), (16, range(7)), (64, range(20, 51)), (50, [*range(12), *range(30, 42)])],
+)
+@pytest.mark.parametrize("late", [0, 1, 64])
+def test_the_larger_side_of_a_split_overlay_is_waited_for_and_proposed_whole(count, small, late):
+    state, large = split(count, small)
+    for now, nodes in (1, [*small, *large[late:]]), (60, large[:late]):
+        assert state.proposal is None or not late
+        for node in nodes:
+            state.ask(node, ask(), now)
+        for recall in state.advance(now):
+            if isinstance(recall[1], Recall):
+                state.ask(recall[0], ask(), now)
+        state.advance(now + 2)
+    assert commit(state, 62)[0] == large
+
+
+def test_a_split_overlay_is_seen_though_a_node_left_before_it_was_reported():
+    state = running(9)
+    for node, other in itertools.product(range(1, 4), range(4, 9)):
+        if other in overlay.neighbours(node, 9):
+            state.suspect(node, 0, other, True, 0)
+            state.suspect(other, 0, node, True, 0)
+    state.ask(1, ask(), 1)
+    state.advance(1)
+    state.leave(0, 1)
+    for node in 2, 3:
+        state.ask(node, ask(), 2)
+    state.advance(2)
+    assert all(state._accusers()[node] == 5 for node in (1, 2, 3))
+
+
+def test_a_cut_link_parts_only_its_ends_while_the_overlay_holds():
+    state = running(12)
+    for node, other in (3, 4), (0, 6):
+        state.suspect(node, 0, other, True, 0)
+    for node in range(12):
+        state.ask(node, ask(), 0)
+    state.advance(1)
+    assert set(commit(state, 1)[1]) == {4, 6}
 
 
 def test_nodes_that_asked_and_then_stopped_do_not_outvote_the_one_that_lives():

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from collective.cluster.orchestrator import admission, messages
 from collective.cluster.orchestrator.conflicts import largest_peaceful_set
 from collective.cluster.orchestrator.messages import Absent, Ask, Cause, Delay, Profile
+from collective.cluster.orchestrator.partitions import parted
 from collective.errors import name_all
 from collective.transport import overlay
 
@@ -78,9 +79,11 @@ class Membership:
         self.committed: dict[int, Ask] = {}
         self.proposal: Proposal | None = None
         self._founders: list[int] = []
-        # The key of a suspicion is its accuser and its accused.
+        # The key of a suspicion is its accuser and its accused. The newest comes last.
         self._suspicions: dict[tuple[int, int], Suspicion] = {}
         self._accused: set[int] = set()
+        # The losses have changed since a partition was last looked for.
+        self._may_be_split = False
         # Those who asked in this round are not blamed for having given up. At start-up they are
         # known by node rank.
         self._came: set[int] = set()
@@ -229,6 +232,8 @@ class Membership:
             self._propose(self.starters_by_rank().values(), {}, now)
 
     def _consider_reform(self, now: float) -> None:
+        if self._may_be_split and not self._settle_losses(now):
+            return
         askers = [member for member in self.members.values() if member.ask]
         if not askers:
             self._joiners_recalled &= self.reforming
@@ -253,8 +258,6 @@ class Membership:
             for pair, suspicion in self._suspicions.items()
             if suspicion.unreachable and present.issuperset(pair)
         }
-        if any(now < suspicion.when + SUSPICION_WINDOW for suspicion in conflicts.values()):
-            return
         accusers = self._accusers()
         preferred = sorted(askers, key=lambda member: (not member.hosts, accusers[member.id]))
         kept = largest_peaceful_set([member.id for member in preferred], conflicts)
@@ -269,6 +272,20 @@ class Membership:
         chosen = [node for node in askers + joiners if node.id in kept]
         if len(chosen) >= max(node.ask.min_nodes for node in chosen if node.ask):
             self._propose(chosen, left_out, now)
+
+    def _settle_losses(self, now: float) -> bool:
+        """Add the losses that those reported imply. Return False while more may be coming."""
+        newest_first = reversed(self._suspicions.values())
+        latest = next((each.when for each in newest_first if each.unreachable), None)
+        if latest is not None:
+            if now < latest + SUSPICION_WINDOW:
+                return False
+            losses = [pair for pair, each in self._suspicions.items() if each.unreachable]
+            implied = Suspicion(latest, True, "was cut off from it")
+            for accuser, accused in list(parted(list(self.committed), self.members, losses)):
+                self._accuse(accuser, accused, implied)
+        self._may_be_split = False
+        return True
 
     def _accusers(self) -> Counter[int]:
         """Count, for each member, the others that cannot reach it."""
@@ -301,10 +318,12 @@ class Membership:
         earlier = self._suspicions.get((accuser, accused))
         if accuser == accused or (earlier and earlier.unreachable >= suspicion.unreachable):
             return
+        self._suspicions.pop((accuser, accused), None)
         self._suspicions[accuser, accused] = suspicion
         self._accused.add(accused)
         if not suspicion.unreachable:
             return
+        self._may_be_split = True
         if self._proposed(accuser) and self._proposed(accused):
             self._abort(suspicion.when)
         elif not self._proposed(accused):
@@ -383,6 +402,7 @@ class Membership:
         self.starters.pop(node, None)
         self.joiners.pop(node, None)
         self._suspicions = {pair: s for pair, s in self._suspicions.items() if node not in pair}
+        self._may_be_split |= bool(self._suspicions)
         if self.members.pop(node, None) and not self.members:
             self.epoch, self.committed, self._founders = -1, {}, []
             self._reset_round()
