@@ -232,7 +232,7 @@ class Membership:
             self._propose(self.starters_by_rank().values(), {}, now)
 
     def _consider_reform(self, now: float) -> None:
-        if self._may_be_split and not self._settle_losses(now):
+        if self._may_be_split and self.reforming and not self._settle_losses(now):
             return
         askers = [member for member in self.members.values() if member.ask]
         if not askers:
