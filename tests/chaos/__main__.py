@@ -17,6 +17,8 @@ from tests.processes import Forked, orchestrator
 PEER_TIMEOUT = 1.0
 HANG_SECONDS = 30
 FAULTS_PER_JOB = 25
+# By seed, so that each size meets each transport. Among 8 or 9 nodes, some pairs must be dialled.
+SIZES = 3, 8, 8, 3
 FAULTS = {"kill": 8, "stop": 3, "pause": 2, "two kills": 3, "Ctrl-C": 3}  # and their weights
 
 
@@ -136,9 +138,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="how many, not counting joins")
     parser.add_argument("--seed", type=int, default=0, help="of the first job; even ones use TCP")
-    parser.add_argument(
-        "--nodes", type=int, default=3, help="at least; from 6, some are dialled late"
-    )
+    parser.add_argument("--nodes", type=int, help="at least; by default 3 or 8, by the seed")
     arguments = parser.parse_args()
     figures, done, seed = defaultdict(list), Counter(), arguments.seed
     per_job = min(FAULTS_PER_JOB, -(-arguments.faults // 2))
@@ -147,10 +147,11 @@ def main():
             transport = ["tcp", "shm"][seed % 2]
             options = {"address": address, "job": f"seed-{seed}", "transport": transport}
             options |= {"peer_timeout": PEER_TIMEOUT, "environ": False}
-            with Chaos(options, figures, seed, arguments.nodes) as chaos:
+            size = arguments.nodes or SIZES[seed % len(SIZES)]
+            with Chaos(options, figures, seed, size) as chaos:
                 chaos.start()
                 done.update(chaos.run(min(left, per_job)))
-            print(f"seed {seed}, {transport}: {done.total()} faults so far", flush=True)
+            print(f"seed {seed}, {transport}, {size} nodes: {done.total()} faults", flush=True)
             seed += 1
     kinds = ", ".join(f"{fault} {count}" for fault, count in sorted(done.items()))
     print(f"{done.total()} faults ({kinds}) and {len(figures.pop('joins', ()))} joins:")
