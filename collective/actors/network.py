@@ -277,6 +277,9 @@ class Network:
         nodes = [peer.node for peer in peers if peer.node is not None and not peer.excused]
         for peer in peers:
             peer.excused = True
+        if self._formation is not None and self._relay.is_given_up:
+            # The others turn this node's dials away, which is no fault of theirs.
+            nodes = [node for node in nodes if node in self._relay.neighbours]
         if nodes and self._hang_up is None and self._formation is not None:
             members = self._formation.members
             names = (f"node {n}, pid {members[n].pid} on {members[n].hostname}" for n in nodes[:4])

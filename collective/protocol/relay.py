@@ -5,7 +5,8 @@ be gone. So news can reach every node that stays, and somebody watches each of t
 
 A node that closes goes on relaying until the nearest node before it that stays has heard its
 goodbye, and has said `Passed`. So no goodbye is lost among nodes that close together, and a
-successor that no longer listens has died. It need not wait if it has told all who stay itself.
+successor that no longer listens has died. It need not wait if it has told all who stay itself,
+or if they have given it up already.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -46,6 +47,8 @@ class Relay:
         self._gossip = Gossip(node, count, self.neighbours)
         self.flush = self._gossip.flush
         self.gone: set[int] = set()
+        # Another node has told of this one's loss, so that for all the others it is gone.
+        self.is_given_up = False
         self._lost: set[int] = set()
         self._closed: set[int] = set()
         # No connection to these nodes can be had any more.
@@ -67,7 +70,7 @@ class Relay:
     @property
     def has_left(self) -> bool:
         """Whether this node has said goodbye, and may end its connections."""
-        return self._untold is not None and not self._untold
+        return self._untold is not None and (not self._untold or self.is_given_up)
 
     def is_watched(self, node: int) -> bool:
         """Return whether this node would hear from the overlay if that one went silent."""
@@ -152,10 +155,11 @@ class Relay:
             return set()
         if not all(0 <= rank < len(self._node_of) for rank in content.ranks):
             raise ProtocolError("the loss of a rank that does not exist")
-        return {self._node_of[rank] for rank in content.ranks} - {self._node}
+        return {self._node_of[rank] for rank in content.ranks}
 
     def _lose(self, nodes: set[int]) -> list[Effect]:
-        news = sorted(nodes - self._lost)
+        self.is_given_up |= self._node in nodes
+        news = sorted(nodes - self._lost - {self._node})
         self._lost.update(news)
         return [self._note_gone(node, lost=True) for node in news]
 

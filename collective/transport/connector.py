@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -66,7 +67,7 @@ class Outcome(Enum):
 
     # Nothing listens at any of the node's addresses.
     REFUSED = auto()
-    # Its kernel took the connection, but its process did not see the handshake through.
+    # Its kernel took the connection, but one of the two processes stalled in the handshake.
     STALLED = auto()
     FAILED = auto()
 
@@ -166,6 +167,7 @@ class Connector:
     ) -> Connection:
         dials_left = _DIALS
         while True:
+            began = time.monotonic()
             async with patience(to_connect):
                 sock = await sockets.dial(where)
             try:
@@ -175,8 +177,11 @@ class Connector:
             except TimeoutError:
                 raise DialError(Outcome.STALLED, "its process did not answer") from None
             except ConnectionError:
-                if not (dials_left := dials_left - 1):
+                if dials_left := dials_left - 1:
+                    continue
+                if time.monotonic() - began < sockets.STRANGER_SECONDS:
                     raise
+                raise DialError(Outcome.STALLED, "the handshake took too long") from None
 
     async def _introduce(self, peer: int, sock: socket.socket) -> Connection:
         rank = self._spec.node_rank

@@ -1,17 +1,20 @@
 """Nodes that are no neighbours. Among six, these are each node and the one three places on."""
 
 import asyncio
+import socket
 import threading
 from collections import Counter
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
 import pytest
 
 from collective import CollectiveTimeoutError, ConfigError
+from collective.protocol.fault import Cause
 from collective.protocol.messages import News
-from collective.transport import overlay, sharing, sockets
-from collective.transport.connector import Connector
+from collective.transport import handshake, overlay, sharing, sockets
+from collective.transport.connector import Connector, Outcome
 from tests.inside import actor, departed, on_loop
 from tests.jobs import cluster, each, nodes
 from tests.processes import TRANSPORTS, Job, blamed, eventually, outcome, outcomes
@@ -157,6 +160,20 @@ def test_a_departure_does_not_overtake_a_message_that_waits_for_its_dial(monkeyp
         assert outcome(first) == "last words"
 
 
+@pytest.mark.parametrize("without_core", [(), (0,)])
+def test_no_send_ends_before_its_dial_and_a_close_then_loses_none(monkeypatch, without_core):
+    values = [7, np.arange(3), {"a": np.ones(2)}, np.arange(100_000), *range(300)]
+    with cluster(SIX, without_core=without_core) as clients:
+        go = hold_dials(monkeypatch)
+        receives = [clients[3].recv(0) for _ in values]
+        sends, closing = [clients[0].send(value, 3) for value in values], clients[0].close()
+        eventually(lambda: network(clients[3])._relay._gossip._held.get(0))
+        assert not any(send.done() for send in sends)
+        go.set()
+        np.testing.assert_equal([outcome(receive) for receive in receives], values)
+        closing.wait(30)
+
+
 @every_transport
 def test_messages_that_are_sent_just_before_a_close_all_arrive(transport):
     with Job(transport) as job:
@@ -248,6 +265,36 @@ def test_a_dial_that_keeps_failing_names_the_node_and_reform_parts_the_pair(monk
         assert each(results, lambda client: client.all_reduce(1)) == [5] * 5
 
 
+def test_a_running_nodes_listener_admits_no_stranger_and_holds_only_so_many(monkeypatch):
+    async def intrude(address, token, context, rank):
+        with await sockets.dial(address) as sock:
+            await handshake.introduce(sock, handshake.Purpose.CONNECTION, token, context, rank)
+            await sockets.receive(sock, 1)
+
+    with cluster(SIX, transport="tcp", token="right") as clients, ExitStack() as idle:
+        monkeypatch.setattr(sockets, "MAX_STRANGERS", 4)
+        monkeypatch.setattr(sockets, "_CROWDED_SECONDS", 0.05)
+        earlier = network(clients[3])._mesh._spec
+        clients = each(clients, lambda client: client.reform())
+        mesh = network(clients[3])._mesh
+        address, context = mesh.connector.endpoint.addresses[0], mesh._spec.context
+        for attempt in [
+            ("wrong", context(0, 3), 0),
+            ("right", earlier.context(0, 3), 0),
+            ("right", context(6, 3), 6),
+            ("right", context(3, 3), 3),
+            ("right", context(2, 3), 2),
+        ]:
+            with pytest.raises((handshake.ProofError, ConnectionError)):
+                asyncio.run(intrude(address, *attempt))
+        strangers = [idle.enter_context(socket.create_connection(address, 30)) for _ in range(8)]
+        assert [stranger.recv(1) for stranger in strangers[:4]] == [b""] * 4
+        assert len(mesh.connector._acceptor._strangers) <= 4 and not dialled(clients)
+        clients[0].send("welcome", 3)
+        assert outcome(clients[3].recv()) == "welcome"
+        assert each(clients, lambda client: client.all_reduce(1)) == [6] * 6
+
+
 def test_a_dial_that_fails_for_a_while_costs_nothing(monkeypatch):
     failures, dial = iter(range(4)), sockets.dial
 
@@ -271,6 +318,42 @@ def test_a_node_that_holds_the_gil_while_it_is_dialled_is_not_declared_dead():
         busy.do(f"print(pickle.dumps(0).hex(), flush=True); {hold}; answer = client.recv().wait()")
         clients[0].send("patience", 3)
         assert busy.answer() == "patience"
+
+
+@every_transport
+def test_a_dialler_that_is_too_slow_for_the_listener_does_not_blame_it(transport, monkeypatch):
+    introduce = handshake.introduce
+
+    async def after_the_hang_up(sock, *arguments):
+        """A process whose GIL is held gets no further in that time."""
+        await sockets.readable(sock)
+        await introduce(sock, *arguments)
+
+    with Job(transport) as job:
+        client = start(job)[0]
+        monkeypatch.setattr(sockets, "STRANGER_SECONDS", 0.01)
+        monkeypatch.setattr(handshake, "introduce", after_the_hang_up)
+        dial = network(client)._mesh.dial(3, 30)
+        error = asyncio.run_coroutine_threadsafe(dial, client._system._runtime.loop).exception(30)
+        assert error.outcome is Outcome.STALLED
+
+
+def test_a_node_that_was_given_up_blames_none_that_turns_its_dial_away(monkeypatch):
+    with cluster(SIX) as clients:
+        pairs = each(clients, lambda client: client.split(client.rank // 2))
+        assert not dialled(clients)
+        monkeypatch.setattr("collective.actors.network._NEWS_SECONDS", 0)
+        go, watcher = hold_dials(monkeypatch), network(clients[4])
+        sends = [clients[0].send(1, 3), clients[3].send(1, 0)]
+        eventually(lambda: all(network(clients[node])._dials.pending for node in (0, 3)))
+        on_loop(clients[4], lambda: watcher._lose([watcher.peers.by_node[3]], Cause.SILENT))
+        assert blamed([outcome(send) for send in sends], text="went silent") == [(3,)] * 2
+        go.set()
+        eventually(lambda: network(clients[3]).peers.by_node[0].excused)
+        # This news follows whatever else the node has told.
+        clients[3].close()
+        eventually(lambda: all(3 in departed(client) for client in clients[:2]))
+        assert each(pairs[:2], lambda pair: pair.all_reduce(1)) == [2, 2]
 
 
 def test_a_connection_that_alone_ends_is_a_loss():

@@ -86,9 +86,11 @@ def test_a_node_that_is_cut_off_misses_even_those_that_it_had_no_connection_to()
 
 @pytest.mark.slow
 def test_of_a_split_overlay_the_larger_side_goes_on_if_both_reach_the_orchestrator():
-    with job_on_hosts(8, served=True) as (hosts, nodes):
-        for host in hosts[:3]:
-            host.run("; ".join(f"ip route add blackhole {far.address}" for far in hosts[3:]))
+    with job_on_hosts(9, served=True) as (hosts, nodes):
+        for host in hosts[:4]:
+            host.run("; ".join(f"ip route add blackhole {far.address}" for far in hosts[4:]))
         assert all(blamed(everywhere(nodes, "client.recv().wait()"), text="silent"))
-        answers = everywhere(nodes, GO_ON)
-        assert blamed(answers[:3], text="evicted") and answers[3:] == [[0, 1, 2, 3, 4]] * 5
+        # Node 4 is late, and has lost as many neighbours as some of those that accuse it.
+        late = "import time; time.sleep(2 * (client.rank == 4))"
+        answers = everywhere(nodes, f"{late}; {GO_ON}")
+        assert blamed(answers[:4], text="evicted") and answers[4:] == [[0, 1, 2, 3, 4]] * 5

@@ -166,6 +166,19 @@ def test_nodes_that_close_together_all_go_and_none_is_taken_for_dead(staying, se
         assert {fault.ranks for _, fault in job.told(node, Fault)} == {(stayers[0],)}
 
 
+@pytest.mark.parametrize("knows", [True, False])
+def test_a_node_that_was_given_up_closes_though_nobody_will_let_it_go(knows):
+    job = Job(8, 0)
+    job.spread(2, Fault(Cause.SILENT, (3,)))
+    if knows:
+        job.network.run()
+        job.close(3)
+    else:
+        job._leave(3)
+    job.network.run()
+    assert job.down == {3}
+
+
 def test_a_loss_that_is_known_is_not_told_again():
     relay, lost = Relay(0, range(8), 8), Fault(Cause.SILENT, (3,))
     assert relay.spread(lost, range(8)) and not relay.spread(lost, range(8))
