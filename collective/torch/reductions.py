@@ -10,7 +10,6 @@ from torch.distributed import ReduceOp
 from collective.annotations import Op
 from collective.client import Client
 from collective.errors import MismatchError, name_all
-from collective.extension import CPU
 from collective.torch.moves import Started, as_one
 from collective.torch.options import CallOptions
 from collective.torch.tensors import Outputs, one_for_each, only, plain, reshaped
@@ -34,9 +33,6 @@ def all_reduce(client: Client, options: CallOptions, tensors: Sequence[Any]) -> 
     if tensor.is_sparse:
         return _all_reduce_sparse(client, options, tensor)
     x, op = _operand(options, tensor)
-    if x is tensor and tensor.is_cpu:
-        # A NumPy array takes the client's fast path.
-        x = tensor = CPU.view(tensor)
     return client.all_reduce(x, op, out=tensor, timeout=options.timeout), None
 
 
