@@ -6,9 +6,13 @@ executor. No other thread then has to wake. Whatever it declines goes on to the 
 
 from collective.calls.call import LAUNCHED, Collective
 from collective.calls.plans import PlanCache
+from collective.devices.cpu import CPU
 from collective.requests.request import Request, Signature
 from collective.transport.executor import Plan
 from collective.values.staging import Staging
+
+# Inputs that are not dense are copied on the caller's thread up to this size.
+_INLINE_BYTES = 64 << 10
 
 
 class FastPath:
@@ -18,7 +22,7 @@ class FastPath:
         self._plans = plans
 
     def launch(self, call: Collective) -> bool:
-        """Launch a checked call, if it can assume its signature and needs no staging copies."""
+        """Launch a checked call, if it can assume its signature and needs no long staging copy."""
         request = call.request
         if request is None or (signature := request.assume()) is None:
             return False
@@ -33,8 +37,9 @@ class FastPath:
         except MemoryError:
             # The node will meet it too, and the others will then be told.
             return None
-        if staging.before or staging.after:
+        if staging.after or sum(copy.nbytes for copy, _ in staging.before) > _INLINE_BYTES:
             return None
+        CPU.copy(staging.before, None)
         return self._plans.for_local_ranks(request, signature)[1], staging
 
     def _submit(self, call: Collective, plan: Plan, staging: Staging) -> bool:

@@ -51,6 +51,8 @@ def recipe_of(
     """Return the recipe of a staged call, unless its values are of a kind that has none."""
     if not args:
         return Recipe(plan, request.call)
+    if staging.before:
+        return None
     values = [*filter(None, [request.value]), *request.results]
     nested = any(value.layout.structure != ARRAY for value in values)
     if (

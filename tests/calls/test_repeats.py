@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from collective import MismatchError, UsageError
+from collective.calls.call import LAUNCHED
 from collective.values import inline
 from tests.calls.kit import checked, exactly, in_core, needs_core
 from tests.jobs import cluster, each, errors
@@ -65,6 +66,16 @@ def test_a_repeat_notices_that_out_now_overlaps_its_input(clients, method, shift
             out = memory[shift:][: x.size].reshape(x.shape) if overlaps else np.empty_like(x)
             works.append(getattr(client, method)(given, out=out))
         assert_same([work.wait(30) for work in works], expected)
+
+
+@needs_core
+def test_a_short_strided_input_is_copied_on_its_callers_thread(clients):
+    xs = [np.arange(4.0) + rank for rank in range(SIZE)]
+    for _ in range(2):
+        works = [c.all_reduce(np.repeat(xs[c.rank], 2)[::2]) for c in clients[1:]]
+        assert [work.state for work in works] == [LAUNCHED] * len(works)
+        works.append(clients[0].all_reduce(xs[0]))
+        assert_same([work.wait(30) for work in works], [sum(xs)] * SIZE)
 
 
 def test_repeats_that_differ_between_ranks_are_a_mismatch_and_change_nothing(clients):
