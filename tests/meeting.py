@@ -15,7 +15,7 @@ from collective.cluster.orchestrator.service import query_status, serve
 from collective.cluster.rendezvous import Rendezvous
 from collective.config import Config
 from collective.errors import PeerLostError
-from collective.transport import overlay, sockets
+from collective.transport import overlay, sharing, sockets
 from collective.transport.mesh import discard
 
 _nodes = contextvars.ContextVar("nodes")
@@ -167,3 +167,16 @@ async def check_mesh(*nodes):
     for f in formations:
         for peer, connection in f.connections.items():
             assert await sockets.receive(connection.socket, 2) == bytes([peer, f.node_rank])
+
+
+def lose_shared_memory_answers(monkeypatch):
+    """From now on, only the listener succeeds in setting up shared memory."""
+    receive = sharing._receive
+
+    async def lose_the_answer(sock, undo, most):
+        held = await receive(sock, undo, most)
+        if most == 1:
+            raise OSError(24, "Too many open files")
+        return held
+
+    monkeypatch.setattr(sharing, "_receive", lose_the_answer)

@@ -139,12 +139,12 @@ class Messaging:
 
     def expire(self, call: Call) -> None:
         """A matched `recv` is left to finish, since the sender's deadline bounds it."""
-        is_sending = call in self._deliveries.sending or _is_cores(call, Send)
+        is_sending = call in self._deliveries.sending or _is_in_core(call, Send)
         if is_sending and (target := call.peer) is not None:
             ranks = (self._group.ranks[target],)
             fault = Fault(Cause.UNRECEIVED, ranks, call.place, seconds=call.timeout)
             self._mail.coordinator.put(Found(self._group.id, fault))
-        elif _is_cores(call, Recv):
+        elif _is_in_core(call, Recv):
             self.close_matcher()
         elif isinstance(call, Receive) and (key := self._matching[call.rank].withdraw(call)):
             senders = _senders(call, key[1])
@@ -165,7 +165,7 @@ class Messaging:
         self.close_matcher()
         for call in [call for queue in self._queues.values() for call in queue.calls()]:
             receipt = cast(Receipt | None, call.ticket)
-            is_needed = receipt and _is_cores(call, Send) and call.peer == left.rank
+            is_needed = receipt and _is_in_core(call, Send) and call.peer == left.rank
             if receipt and is_needed and receipt.transfer() not in left.receiving:
                 self._needs_departed(call, [left.rank])
         for call, offer in self._deliveries.sending.items():
@@ -240,7 +240,7 @@ class Messaging:
         return fault is not None
 
 
-def _is_cores(call: Call, kind: type[Request]) -> bool:
+def _is_in_core(call: Call, kind: type[Request]) -> bool:
     return call.kind is kind and call.state is LAUNCHED
 
 

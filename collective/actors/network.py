@@ -143,7 +143,8 @@ class Network:
             return
         elif isinstance(content, Bye):
             peer.excused = peer.said_bye = True
-            peer.early += [packet] * (packet.epoch > epoch)
+            if packet.epoch > epoch:
+                peer.early.append(packet)
         elif packet.epoch > epoch:
             peer.early.append(packet)
         elif isinstance(content, News | Fence):

@@ -97,7 +97,8 @@ class PeerTable:
             self.by_member[member.id] = self.by_node[node] = peer
         for peer in old.values():
             peer.node = None
-            self.post([peer] * peer.is_connected, Bye())
+            if peer.is_connected:
+                self.post([peer], Bye())
             self.drop(peer)
         self.epoch, self._own_rank = formation.epoch, formation.node_rank
         self._connected = {n: peer for n, peer in self.by_node.items() if peer.is_connected}
@@ -141,7 +142,8 @@ class PeerTable:
         if peer is not None and (peer.is_connected or (peer.is_reserved and probe.patient)):
             peer.kept_for = probe.key
             peer.probes.append(reply)
-            self.post([peer] * peer.is_connected, Ping(probe.key))
+            if peer.is_connected:
+                self.post([peer], Ping(probe.key))
         elif not reply.done():
             reply.set_result(False)
 

@@ -162,12 +162,13 @@ static double wait_for_driver(Engine *engine, Call *call, double seconds) {
 }
 
 /* Makes the caller the driver. The lock is held before, and not after. */
-static void begin_drive(Engine *engine) {
+static void begin_drive(Engine *engine, const Call *call) {
     set_driver(engine, CALLER);
     /* A sleeping thread counts on wakeups that this drive will take for itself. */
     if (engine->thread_state == SLEEPING) wake_thread(engine);
     pthread_mutex_unlock(&engine->lock);
     engine_disarm(engine);
+    engine->awaited = call;
 }
 
 /* The lock is held after, and not before. */
@@ -189,8 +190,7 @@ int engine_launch(Engine *engine, Call *call, int small) {
     int accepted = 1;
     pthread_mutex_lock(&engine->lock);
     if (small && may_drive(engine) && !engine->pending && !engine->bulky) {
-        begin_drive(engine);
-        engine->awaited = call;
+        begin_drive(engine, call);
         engine_pass_after(engine, &call->start);
         end_drive(engine);
     } else {
@@ -207,8 +207,7 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
     engine->waits++;
     if (!may_drive(engine)) seconds = wait_for_driver(engine, call, seconds);
     if (may_drive(engine) && running(call)) {
-        begin_drive(engine);
-        engine->awaited = call;
+        begin_drive(engine, call);
         double deadline = drive_for(engine, call, seconds);
         end_drive(engine);
         if (engine->stopped) wait_for_driver(engine, call, fmax(deadline - monotonic(), 0));

@@ -265,9 +265,9 @@ typedef struct {
     /* A quiet connection gets a heartbeat within two of these intervals and a tick. */
     double heartbeat_interval;
     Entry *entries[BUCKETS];
-    /* `active` counts the calls, and `bulky` those of more than one step. */
     /* This is the call of the caller that drives. */
     const Call *awaited;
+    /* `active` counts the calls, and `bulky` those of more than one step. */
     int active, bulky, armed, hanging_up;
     Queue ready;
     uint64_t *aborted;

@@ -60,7 +60,7 @@ int envelope_parse(const Header *header, const char *payload, Span *tag, Span *f
     return !follows && data->length && header->call != MATCHER_ID;
 }
 
-static Matcher *open_matcher(const Entry *entry) {
+static Matcher *matcher_if_open(const Entry *entry) {
     return entry && entry->matcher && entry->matcher->open ? entry->matcher : NULL;
 }
 
@@ -76,7 +76,7 @@ static void return_receive(Engine *engine, Entry *entry, Transfer *receive) {
 
 /* The envelopes go first, so that no receive is found to wait for what has already come. */
 static void close_entry(Engine *engine, Entry *entry) {
-    Matcher *matcher = open_matcher(entry);
+    Matcher *matcher = matcher_if_open(entry);
     if (!matcher) return;
     matcher->open = matcher->held = 0;
     Matcher **link = &engine->matchers;
@@ -296,7 +296,7 @@ static int has_head(const char *payload, size_t held) {
 
 size_t envelope_begin(Engine *engine, int slot, const Header *header, const char *payload,
                       size_t held) {
-    Matcher *matcher = open_matcher(entry_find(engine, header->group, MATCHER_ID, 0));
+    Matcher *matcher = matcher_if_open(entry_find(engine, header->group, MATCHER_ID, 0));
     Span tag, form, data;
     if (!matcher || header->flags != FLAG_EAGER || !is_addressed(matcher, slot, header) ||
         entry_find(engine, header->group, header->call, 0) || !has_head(payload, held) ||
@@ -325,7 +325,7 @@ int envelope_arrive(Engine *engine, int slot, const Header *header, const char *
     if (!opaque && !envelope_parse(header, payload, &tag, &form, &data)) error = EPROTO;
     else if (!group_aborted(engine, header->group))
         error = (entry = entry_find(engine, header->group, MATCHER_ID, 1)) ? 0 : ENOMEM;
-    Matcher *matcher = opaque ? NULL : open_matcher(entry);
+    Matcher *matcher = opaque ? NULL : matcher_if_open(entry);
     if (matcher && !is_addressed(matcher, slot, header)) error = EPROTO;
     if (error || !entry) {
         if (whole) frame_free(whole);
@@ -344,7 +344,7 @@ int envelope_arrive(Engine *engine, int slot, const Header *header, const char *
         hold(engine, matcher, frame, data.length);
     } else {
         /* No receive may be handed on before the envelope that it would have got. */
-        if (opaque) matcher = open_matcher(entry);
+        if (opaque) matcher = matcher_if_open(entry);
         if (matcher) queue_push(&matcher->unexpected, &frame->item);
         else return_envelope(engine, entry, frame);
         close_entry(engine, entry);
@@ -355,7 +355,7 @@ int envelope_arrive(Engine *engine, int slot, const Header *header, const char *
 void transfer_receive(Engine *engine, Transfer *receive) {
     Entry *entry = entry_find(engine, receive->matcher->group, MATCHER_ID, 0);
     if (!entry) return call_publish(engine, receive->call, RETURNED);
-    Matcher *matcher = open_matcher(entry);
+    Matcher *matcher = matcher_if_open(entry);
     if (!matcher) return return_receive(engine, entry, receive);
     Item *before = NULL;
     Frame *frame = (Frame *)matcher->unexpected.head;

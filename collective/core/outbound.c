@@ -250,6 +250,7 @@ int conn_flush(Engine *engine, Connection *conn) {
 static int detach(Frame *frame) {
     size_t left =
         frame_bytes(frame) - (frame->done > sizeof(Header) ? frame->done : sizeof(Header));
+    /* No bytes may be left, and malloc(0) may return NULL. */
     char *copy = malloc(left + 1);
     if (!copy) return 0;
     for (size_t copied = 0, run; copied < left; copied += run) {

@@ -240,7 +240,7 @@ extern struct Offsets {
     RECEIVE_FIELDS(AS_OFFSET)
     QUEUE_FIELDS(AS_OFFSET) Py_ssize_t queue_rank, queue_timeout, calls, bytes;
 } offsets;
-/* calls/compiled.py gives these. */
+/* calls/repeats.py gives these. */
 extern struct Hooks {
     HOOKS(AS_OBJECT)
 } hooks;

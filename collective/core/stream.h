@@ -8,7 +8,7 @@
 
 #include "copier.h"
 
-/* transport/connection.py sizes the shared file by these, but for the last. */
+/* transport/connection.py sizes the shared file for the rings, the counters and the trays. */
 #define RING_BYTES ((size_t)1 << 20)
 #define COUNTERS_BYTES ((size_t)1 << 16)
 /* A tray carries one segment, and then belongs to its reader, which fills it next while it is still

@@ -17,6 +17,7 @@ from collective.transport import handshake, overlay, sharing, sockets
 from collective.transport.connector import Connector, Outcome
 from tests.inside import actor, departed, on_loop
 from tests.jobs import cluster, each, nodes
+from tests.meeting import lose_shared_memory_answers
 from tests.processes import TRANSPORTS, Job, blamed, eventually, outcome, outcomes
 
 SIX = [1] * 6
@@ -122,16 +123,8 @@ def test_two_nodes_that_dial_each_other_at_once_keep_one_connection(transport, m
 
 @pytest.mark.parametrize("dialler", [0, 3])
 def test_tcp_takes_over_on_demand_where_only_the_listener_could_share_memory(monkeypatch, dialler):
-    receive = sharing._receive
-
-    async def lose_the_answer(sock, undo, most):
-        held = await receive(sock, undo, most)
-        if most == 1:
-            raise OSError(24, "Too many open files")
-        return held
-
     with cluster(SIX) as clients:
-        monkeypatch.setattr(sharing, "_receive", lose_the_answer)
+        lose_shared_memory_answers(monkeypatch)
         clients[dialler].send("hello", 3 - dialler)
         assert outcome(clients[3 - dialler].recv()) == "hello"
         assert not network(clients[0]).peers.by_node[3].shares_memory

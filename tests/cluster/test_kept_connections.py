@@ -10,7 +10,7 @@ from collective.errors import PeerLostError
 from collective.transport import sharing, sockets
 from collective.transport.connector import Endpoint, MeshSpec
 from collective.transport.mesh import first_peers
-from tests.meeting import Node, check_mesh, on_uvloop, start
+from tests.meeting import Node, check_mesh, lose_shared_memory_answers, on_uvloop, start
 
 
 async def healthy():
@@ -86,15 +86,7 @@ async def test_a_new_connection_replaces_one_that_only_the_dialler_lost(
 @on_uvloop
 async def test_tcp_replaces_shared_memory_that_only_the_listener_could_set_up(monkeypatch):
     dialler, listener = await start(2)
-    receive = sharing._receive
-
-    async def lose_the_answer(sock, undo, most):
-        held = await receive(sock, undo, most)
-        if most == 1:
-            raise OSError(24, "Too many open files")
-        return held
-
-    monkeypatch.setattr(sharing, "_receive", lose_the_answer)
+    lose_shared_memory_answers(monkeypatch)
     assert await new_connections(dialler, listener) == [[1], [0]]
     assert listener.formation.connections[0].rings is None
     await check_mesh(dialler, listener)
