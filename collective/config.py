@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar, get_args
 
-from collective.address import parse_address
+from collective.address import canonical_host, is_wildcard, parse_address
 from collective.errors import ConfigError
 
 T = TypeVar("T")
@@ -58,6 +58,11 @@ class Config:
         timeout: The seconds that a call may take, or `math.inf`.
         connect_timeout: The seconds to wait for the other nodes at the start.
         peer_timeout: The seconds that a node may be silent before it counts as lost.
+        ports: The ports that nodes listen on for one another, such as "29401-29499", for a
+            firewall. Each node takes one. By default any free port does.
+        advertise: The host that other nodes dial, behind NAT or a container's port mapping. By
+            default, the address that this node listens on.
+        warn_after: The seconds after which a waiting collective logs whom it waits for.
 
     Raises:
         ConfigError: An option is unknown or invalid, or contradicts another.
@@ -80,6 +85,9 @@ class Config:
     timeout: float = 600.0
     connect_timeout: float = _Default(300)
     peer_timeout: float = 30.0
+    ports: str | int | None = None
+    advertise: str | None = None
+    warn_after: float = 60.0
 
     def __new__(cls, **options: Any) -> Self:
         _refuse_unknown(options)
@@ -144,6 +152,12 @@ def entry_timeout(config: Config) -> float:
     """Return the seconds to wait for a place in a job. For a joiner, only a chosen limit counts."""
     unlimited = config.join and isinstance(config.connect_timeout, _Default)
     return math.inf if unlimited else config.connect_timeout
+
+
+def port_range(config: Config) -> range:
+    """Return the ports that a node may listen on. Port 0 stands for any."""
+    first, _, last = str(config.ports or 0).partition("-")
+    return range(int(first), int(last or first) + 1)
 
 
 def _refuse_unknown(names: Iterable[str]) -> None:
@@ -232,6 +246,23 @@ def _address(value: object) -> str:
     return str(parse_address(value))
 
 
+def _ports(value: object) -> str:
+    text = str(value) if isinstance(value, str | numbers.Integral) else ""
+    # Packet filters write a range with a colon, and word processors with a dash.
+    if span := re.fullmatch(r"([0-9]{1,5})(?:\s*[-:\u2013]\s*([0-9]{1,5}))?", text):
+        first, last = int(span[1]), int(span[2] or span[1])
+        if 0 < first <= last < 65536:
+            return str(first) if first == last else f"{first}-{last}"
+    raise ValueError('a port from 1 to 65535, or a rising range of them such as "29401-29499"')
+
+
+def _host(value: object) -> str:
+    text = value.removeprefix("[").removesuffix("]") if isinstance(value, str) else ""
+    if (host := canonical_host(text)) is None or is_wildcard(host):
+        raise ValueError("a host's name or IP address, without a port (see the option ports)")
+    return host
+
+
 def _transport(value: object) -> str:
     if isinstance(value, str) and value.lower() in get_args(Transport):
         return value.lower()
@@ -307,6 +338,9 @@ class Options(TypedDict, total=False):
     timeout: Annotated[float, _seconds]
     connect_timeout: Annotated[float, _seconds]
     peer_timeout: Annotated[float, _seconds]
+    ports: Annotated[str | int | None, _optional(_ports, "none", "any", "auto")]
+    advertise: Annotated[str | None, _optional(_host, "none", "auto")]
+    warn_after: Annotated[float, _seconds]
 
 
 _READERS = {name: get_args(hint)[1] for name, hint in Options.__annotations__.items()}

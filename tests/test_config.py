@@ -47,6 +47,13 @@ def no_variables(monkeypatch):
         ("global_strategy", "Halving-Doubling", "halving_doubling"),
         ("timeout", "inf", math.inf),
         ("peer_timeout", "2.5", 2.5),
+        ("ports", " 29401 - 29499 ", "29401-29499"),
+        ("ports", "29401:29499", "29401-29499"),
+        ("ports", "29401-29401", "29401"),
+        ("ports", "Any", None),
+        ("advertise", "Gateway.Example", "gateway.example"),
+        ("advertise", "[fd00:0::1]", "fd00::1"),
+        ("warn_after", "inf", math.inf),
     ],
 )
 def test_settings_are_read_as_people_type_them(monkeypatch, name, typed, meant):
@@ -63,6 +70,8 @@ def test_settings_are_read_as_people_type_them(monkeypatch, name, typed, meant):
         *[("node_rank", v) for v in (-1, 1)],
         *[("timeout", v) for v in (0, -1, math.nan, "soon", None, True)],
         *[("local_strategy", v) for v in ("tree:1", "tree:-2", "tree:", "star", 3)],
+        *[("ports", v) for v in (0, True, "9-8", "1-65536", "-5", "1,2", range(1, 9))],
+        *[("advertise", v) for v in ("host:29401", "0.0.0.0", "", 7)],
         ("transport", "udp"),
         ("join", "maybe"),
         ("job", ""),

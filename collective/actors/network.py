@@ -10,12 +10,12 @@ from collective.actors import messages as m
 from collective.actors.dials import Dials
 from collective.actors.peers import Peer, PeerTable
 from collective.cluster.formation import Formation
-from collective.protocol.deadlines import Silence
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.gossip import Send
 from collective.protocol.group import Group
 from collective.protocol.messages import Bye, Fence, Left, News, Packet, Ping, Pong
 from collective.protocol.relay import Deliver, Effect, Gone, Relay
+from collective.protocol.silence import Silence
 from collective.transport.codec import ProtocolError, decode
 from collective.transport.connection import Connection
 from collective.transport.connector import Outcome

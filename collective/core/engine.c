@@ -285,10 +285,20 @@ static void sift_busy(Engine *engine) {
     engine->nbusy = kept;
 }
 
+/* A pass that is this late shows a pause of the process, and not only a busy host. */
+#define PAUSE_SECONDS 0.25
+
+/* No driver sleeps for longer than a heartbeat's interval, unless the process is stopped. */
+static void read_clock(Engine *engine) {
+    double now = monotonic(), late = now - engine->now - engine->heartbeat_interval;
+    if (late > PAUSE_SECONDS) engine->paused = engine->paused + late;
+    engine->now = now;
+}
+
 /* Runs `first`, if any, and does a bounded share of every kind of work. Returns whether anything
  * happened. */
 int engine_pass_after(Engine *engine, Command *first) {
-    engine->now = monotonic();
+    read_clock(engine);
     if (first) run_command(engine, first);
     if (engine->now >= engine->next_tick) tick(engine);
     int progress = run_pending(engine);

@@ -264,6 +264,8 @@ typedef struct {
     int nopen, nsockets, nbusy, crowded;
     /* A quiet connection gets a heartbeat within two of these intervals and a tick. */
     double heartbeat_interval;
+    /* Any thread may read for how many seconds in all this process has not been running. */
+    _Atomic double paused;
     Entry *entries[BUCKETS];
     /* This is the call of the caller that drives. */
     const Call *awaited;

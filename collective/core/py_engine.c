@@ -106,6 +106,10 @@ static PyObject *last_heard(EngineObject *self, PyObject *args) {
     return PyFloat_FromDouble(is_slot(slot) ? self->engine->conns[slot].last_heard : 0);
 }
 
+static PyObject *paused(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
+    return PyFloat_FromDouble(self->engine->paused);
+}
+
 static PyObject *fileno_(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     return PyLong_FromLong(self->engine->event_wakeup);
 }
@@ -162,6 +166,7 @@ static PyMethodDef methods[] = {
     {"command", METHOD(give_command), METH_VARARGS, NULL},
     {"stop", METHOD(stop), METH_NOARGS, NULL},
     {"last_heard", METHOD(last_heard), METH_VARARGS, NULL},
+    {"paused", METHOD(paused), METH_NOARGS, NULL},
     {"fileno", METHOD(fileno_), METH_NOARGS, NULL},
     {"events", METHOD(events), METH_NOARGS, NULL},
     {0},

@@ -1,7 +1,7 @@
-"""Deadlines and silence: nothing waits for ever, and a time-out names who was missing."""
+"""Deadlines: nothing waits for ever, and a time-out names who was missing."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from collective.protocol.call import CallView
 from collective.protocol.fault import Cause, Fault
@@ -12,9 +12,6 @@ from collective.protocol.messages import Answer, Question
 TICK_SECONDS = 0.05
 # A node that asks gives up on the others when no answer has come for this long.
 _ANSWER_SECONDS = 0.4
-# A peer counts as silent only if it still is this much later. This process may itself have been
-# stopped, and not yet have read what came meanwhile.
-_CONFIRM_SECONDS = 0.3
 
 
 class Deadlines:
@@ -83,28 +80,3 @@ class Deadlines:
             details = tuple((world, doing) for world, (_, doing) in states.items())
             return Fault(Cause.ABSENT, absent, subject, seconds=call.timeout, details=details)
         return Fault(Cause.UNFINISHED, (), subject, seconds=call.timeout, group=group.id)
-
-
-class Silence:
-    """Finds the peers that have sent nothing, not even a heartbeat, for `timeout` seconds."""
-
-    def __init__(self, timeout: float, num_nodes: int) -> None:
-        self.timeout = timeout
-        self.heartbeat = min(timeout / 4, max(0.5, num_nodes / 32))
-        self._doubted_since: float | None = None
-
-    def review(self, now: float, last_heard: Mapping[int, float]) -> list[int]:
-        """Return the nodes that are to count as lost."""
-        if now - min(last_heard.values(), default=now) <= self.timeout:
-            self._doubted_since = None
-        elif self._doubted_since is None:
-            self._doubted_since = now
-        elif now - self._doubted_since >= _CONFIRM_SECONDS:
-            # Nodes that were cut off together were last heard up to a heartbeat apart.
-            least = self.timeout - self.heartbeat
-            return sorted(node for node, then in last_heard.items() if now - then > least)
-        return []
-
-    def pause(self, now: float, last_heard: Mapping[int, float]) -> float:
-        """Return how long the next `review` can wait: until a peer may have timed out."""
-        return max(TICK_SECONDS, min(last_heard.values(), default=now) + self.timeout - now)

@@ -34,7 +34,7 @@ class CompiledExecutor:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(engine.fileno(), self._tell)
         self.latch = engine.latch
-        self.last_heard = engine.last_heard
+        self.last_heard, self.paused = engine.last_heard, engine.paused
         self.abort = partial(engine.command, _ABORT)
         self.forget = partial(engine.command, _FORGET)
         self.hang_up = partial(engine.command, _HANG_UP)

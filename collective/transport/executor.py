@@ -292,6 +292,12 @@ class Executor(Protocol):
         The clock is `time.monotonic`. The answer means nothing once `Disconnected` has been heard.
         """
 
+    def paused(self) -> float:
+        """Return for how many seconds in all the executor could not run, as in a stopped process.
+
+        A pause counts from a moment after it has ended, and short ones do not count.
+        """
+
     def hang_up(self) -> None:
         """Abort every group for good, and end each connection after what is queued for it.
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -22,6 +23,8 @@ from collective.transport.python_executor.stream import FrameStream, Transfer
 
 _TURN_COMMANDS = 128
 _MAX_SLEEP_SECONDS = 3600.0
+# A heartbeat that is this late shows a pause of the process, and not only a busy host.
+_PAUSE_SECONDS = 0.25
 
 
 class PythonExecutor:
@@ -43,6 +46,7 @@ class PythonExecutor:
         # A slot is in this table from `reserve` or `connect` until it is heard `Disconnected`.
         self._streams: dict[int, FrameStream] = {}
         self._calls = Calls(self._streams, self._tell)
+        self._paused, self._beat_due = 0.0, math.inf
         self._timer = self._loop.call_later(_MAX_SLEEP_SECONDS, self._beat, _MAX_SLEEP_SECONDS)
 
     def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
@@ -100,6 +104,9 @@ class PythonExecutor:
 
     def last_heard(self, slot: int, /) -> float:
         return self._streams[slot].last_heard if slot in self._streams else 0.0
+
+    def paused(self) -> float:
+        return self._paused
 
     def hang_up(self) -> None:
         self._command(partial(self._calls.abort, None))
@@ -203,6 +210,9 @@ class PythonExecutor:
     def _beat(self, interval: float) -> None:
         self._timer.cancel()
         self._timer = self._loop.call_later(interval, self._beat, interval)
+        if (late := time.monotonic() - self._beat_due) > _PAUSE_SECONDS:
+            self._paused += late
+        self._beat_due = time.monotonic() + interval
         for stream in self._streams.values():
             quiet = time.monotonic() - stream.last_sent >= interval
             if quiet and stream.attached and not stream.has_output():
