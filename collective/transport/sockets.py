@@ -10,12 +10,14 @@ import errno
 import logging
 import os
 import socket
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 from collective.address import Address
+from collective.limits import limit_met
 from collective.transport.waiting import Tasks, patience
 
 log = logging.getLogger("collective.transport")
@@ -25,6 +27,12 @@ STRANGER_SECONDS = 5.0
 # An acceptor with this many strangers drops the oldest, once that has had `_CROWDED_SECONDS`.
 MAX_STRANGERS = 128
 _CROWDED_SECONDS = 0.5
+# The kernel doubles its pause after each SYN that is lost, so a dial tries afresh this often.
+_FRESH_DIAL_SECONDS = 0.25
+# Linux has this option from 6.15. It caps TCP's back-off, at one second or more.
+_TCP_RTO_MAX_MS = 44
+# These are `tcpi_retransmits` and `tcpi_probes`, which any acknowledgement sets back to 0.
+_UNANSWERED = struct.Struct("2xBB")
 
 _tracked: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 # This keeps a fork from falling between making a socket and tracking it.
@@ -92,19 +100,50 @@ def listen(where: Address | str) -> socket.socket:
 
 
 async def dial(where: Address | str) -> socket.socket:
-    """Connect to an IP address, or to a name in the abstract Unix namespace."""
-    sock, target = _open(where)
-    with closed_on_failure(sock):
-        code = sock.connect_ex(target)
-        if code == errno.EINPROGRESS:
-            await writable(sock)
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    """Connect to an IP address, or to a name in the abstract Unix namespace.
+
+    The first attempt stays open, however long the round trip is. A second one beside it is made
+    anew again and again, so a path that comes back is found at once.
+    """
+    attempts = [_attempt(where)]
+    try:
+        while (sock := await _first_writable(attempts, _FRESH_DIAL_SECONDS)) is None:
+            if len(attempts) > 1:
+                attempts.pop().close()
+            with contextlib.suppress(OSError):
+                attempts.append(_attempt(where))
+        code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         # A dial to a free local port can be given that very port, and connect to itself.
         if code == 0 and sock.getsockname() == sock.getpeername():
             code = errno.ECONNREFUSED
         if code:
             raise OSError(code, os.strerror(code))
+        attempts.remove(sock)
+        return sock
+    finally:
+        for attempt in attempts:
+            attempt.close()
+
+
+def _attempt(where: Address | str) -> socket.socket:
+    sock, target = _open(where)
+    with closed_on_failure(sock):
+        if (code := sock.connect_ex(target)) not in (0, errno.EINPROGRESS):
+            raise OSError(code, os.strerror(code))
     return sock
+
+
+async def _first_writable(socks: Sequence[socket.socket], seconds: float) -> socket.socket | None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Queue[socket.socket | None]()
+    timer = loop.call_later(seconds, ready.put_nowait, None)
+    try:
+        for sock in socks:
+            loop.add_writer(sock.fileno(), ready.put_nowait, sock)
+        return await ready.get()
+    finally:
+        timer.cancel()
+        for sock in socks:
+            loop.remove_writer(sock.fileno())
 
 
 def local_address(sock: socket.socket) -> Address:
@@ -122,8 +161,30 @@ def keep_alive(sock: socket.socket, seconds: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
 
 
+def cap_back_off(sock: socket.socket, seconds: float) -> None:
+    """Have the kernel retransmit at least this often, if it can be told to."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, int(1000 * min(max(seconds, 1), 120)))
+
+
+def is_unanswered(sock: socket.socket) -> bool:
+    """Return whether the other host acknowledges nothing, as in an outage.
+
+    The kernel of a process that is merely stopped goes on acknowledging.
+    """
+    try:
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _UNANSWERED.size)
+    except OSError:
+        return False
+    retransmits, probes = _UNANSWERED.unpack(info)
+    # One probe may simply be on its way.
+    return bool(retransmits or probes > 1)
+
+
 def explain(error: BaseException) -> str:
     """Word a failure as a clause of a message."""
+    if limit := limit_met(error):
+        return limit
     if isinstance(error, OSError) and error.strerror:
         return error.strerror[0].lower() + error.strerror[1:]
     return str(error) or ("no answer" if isinstance(error, TimeoutError) else repr(error))
@@ -175,7 +236,7 @@ class Acceptor:
     """Owns `listeners`, and passes each connection to `admit`.
 
     If `admit` returns, it has taken the socket. If it raises, stalls or is crowded out, the socket
-    is closed here.
+    is closed here. `exhausted` hears of each failure to accept that a limit of the host has caused.
     """
 
     def __init__(
@@ -183,10 +244,11 @@ class Acceptor:
         listeners: Sequence[socket.socket],
         admit: Callable[[socket.socket], Coroutine[Any, Any, None]],
         tasks: Tasks,
+        exhausted: Callable[[OSError], object] = lambda _: None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._listeners = list(listeners)
-        self._admit = admit
+        self._admit, self._exhausted = admit, exhausted
         self._tasks = tasks
         # Each stranger's task maps to the time at which it came, so the oldest is first.
         self._strangers: dict[asyncio.Task[None], float] = {}
@@ -227,7 +289,10 @@ class Acceptor:
             return None
         except OSError as error:
             log.debug("cannot accept a connection: %s", explain(error))
-            return self._rest()
+            self._rest()
+            if limit_met(error):
+                self._exhausted(error)
+            return None
         # A task that is cancelled before it starts runs no code, so a callback cleans up after it.
         undo = contextlib.ExitStack()
         task = self._tasks.spawn(self._screen(undo.enter_context(sock), undo))
