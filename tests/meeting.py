@@ -66,7 +66,7 @@ class Node(Rendezvous):
     `probes` holds a fake probe for each member id. A member without one has no connection.
     """
 
-    def __init__(self, *, arena=None, compiled=True, report=lambda: None, **options):
+    def __init__(self, *, arena=None, compiled=True, report=lambda _: None, **options):
         async def probe(probe):
             return probe.member in self.probes and await self.probes[probe.member]()
 

@@ -63,7 +63,7 @@ class ActorSystem:
             config,
             arena=self.arena.descriptor if self.arena else None,
             compiled=self._compiled,
-            report=lambda: [report.status(queue) for queue in self._queues()],
+            report=lambda _: [report.status(queue) for queue in self._queues()],
             probe=self._probe,
             bootstrap=bootstrap,
         )

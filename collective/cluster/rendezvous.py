@@ -45,8 +45,8 @@ class Rendezvous:
     """One node's dealings with the orchestrator. Use it on one loop, and always `close` it.
 
     `arena` is shared with shared-memory peers and never closed here. `report` is called on the loop
-    when somebody asks for the job's status, and returns plain data. With a `bootstrap`, the
-    address and the token come from there.
+    with the question of whoever asks for the job's status, and returns plain data. With a
+    `bootstrap`, the address and the token come from there.
 
     `probe` says whether this node's connection to a member can be kept. No id of a member is reused
     within a job.
@@ -58,7 +58,7 @@ class Rendezvous:
         *,
         arena: int | None,
         compiled: bool,
-        report: Callable[[], Any],
+        report: Callable[[bytes], Any],
         probe: Callable[[Probe], Awaitable[bool]],
         bootstrap: BootstrapStore | None = None,
     ) -> None:
@@ -84,6 +84,27 @@ class Rendezvous:
     def address(self) -> str | None:
         """The coordinator address. Where this node hosts it, port 0 gives way to the bound one."""
         return self._seeker.address
+
+    @property
+    def has_token(self) -> bool:
+        """Whether all who reach this node's orchestrator have proved that they hold a token."""
+        return self._config.token is not None
+
+    @property
+    def roster(self) -> messages.Roster | None:
+        """The roster of this node's epoch, once it is in one. It outlasts the orchestrator."""
+        return self._client.roster if self._client else None
+
+    async def status(self, question: bytes) -> bytes:
+        """Return the encoded reply to `Status`, or raise a CollectiveError that says why none came.
+
+        The caller sets the deadline. Asking never changes how this node judges the orchestrator.
+        """
+        if self._client is not None:
+            return (await self._client.call(messages.Status(), question, watched=False))[1]
+        if self._bootstrap is not None and self.address is None:
+            raise PeerLostError(f"node 0 has not arrived at {self._bootstrap.name}.")
+        raise PeerLostError(f"no orchestrator answers at {self.address}: {self._seeker.obstacle}.")
 
     async def host(self) -> str:
         """Host the orchestrator ahead of `enter`, so that its address can be published."""

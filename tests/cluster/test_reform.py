@@ -7,7 +7,7 @@ import time
 import msgpack
 import pytest
 
-from collective.cluster.orchestrator import client, membership, server
+from collective.cluster.orchestrator import client, membership, reports, server
 from collective.cluster.orchestrator.service import query_status
 from collective.config import Config
 from collective.errors import ClosedError, CollectiveTimeoutError, PeerLostError, UsageError
@@ -269,13 +269,13 @@ async def test_a_closing_host_lingers_for_members_that_use_the_store(monkeypatch
 
 @on_uvloop
 async def test_status_shows_members_and_their_reports_as_plain_text(monkeypatch, caplog):
-    monkeypatch.setattr(server, "REPORT_SECONDS", 0.25)
+    monkeypatch.setattr(reports, "REPORT_SECONDS", 0.25)
     monkeypatch.setattr(socket, "gethostname", lambda: "host\x1b[2J")
     address = free_address()
-    reports = [lambda: {0: ["wait\n"]}, lambda: 1 / 0, lambda: {(1, 2): 3}, lambda: "unheard"]
+    answers = [lambda _: {0: ["wait\n"]}, lambda _: 1 / 0, lambda _: {(1, 2): 3}, lambda _: "no"]
     nodes = [
         Node(address=address, num_nodes=4, node_rank=rank, report=report)
-        for rank, report in enumerate(reports)
+        for rank, report in enumerate(answers)
     ]
     await asyncio.gather(*(node.enter(["cpu"] * 2) for node in nodes))
     nodes[3]._client._channel._on_message = lambda *_: None

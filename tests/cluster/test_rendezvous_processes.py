@@ -20,7 +20,7 @@ from collective.cluster.rendezvous import Rendezvous
 async def main(fork=False, hostname=None, **options):
     if hostname:
         socket.sethostname(hostname)
-    hooks = {"report": lambda: None, "probe": lambda _: asyncio.sleep(0, False)}
+    hooks = {"report": lambda _: None, "probe": lambda _: asyncio.sleep(0, False)}
     node = Rendezvous(Config(**options), arena=None, compiled=True, **hooks)
     formation = await node.enter(["cpu"])
     if fork and os.fork() == 0:

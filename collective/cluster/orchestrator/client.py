@@ -45,7 +45,7 @@ class OrchestratorClient:
     proposed: Roster
 
     def __init__(
-        self, channel: Channel, where: str, peer_timeout: float, report: Callable[[], Any]
+        self, channel: Channel, where: str, peer_timeout: float, report: Callable[[bytes], Any]
     ) -> None:
         self.roster: Roster | None = None
         self.host_ranks: Sequence[int] = ()
@@ -86,17 +86,21 @@ class OrchestratorClient:
         if self._host_id in unreachable:
             self._silence_limit = min(self._peer_timeout, _DOUBTED_SECONDS)
 
-    async def call(self, request: messages.Request, attachment: bytes = b"") -> tuple[Any, bytes]:
+    async def call(
+        self, request: messages.Request, attachment: bytes = b"", *, watched: bool = True
+    ) -> tuple[Any, bytes]:
         """Return the reply's value and attachment.
 
-        The request is queued before the first suspension, and cancelling withdraws it.
+        The request is queued before the first suspension, and cancelling withdraws it. Unless the
+        call is `watched`, no silence during it counts against the orchestrator.
         """
         self.check()
         number = next(self._numbers)
         self.send(messages.Call(number, request), attachment)
-        self._calls[number] = self._loop.create_future()
+        self._calls[number] = answer = self._loop.create_future()
+        outcome: tuple[Any, bytes] | CollectiveError
         try:
-            outcome: tuple[Any, bytes] | CollectiveError = await self._watched(self._calls[number])
+            outcome = await (self._watched(answer) if watched else answer)
         finally:
             if self._calls.pop(number, None) is not None:
                 self.send(messages.Cancel(number))
@@ -154,7 +158,7 @@ class OrchestratorClient:
             case messages.Waitlisted():
                 self._waitlisted = True
             case messages.Report():
-                self.send(message, self._encoded_report())
+                self.send(message, self._encoded_report(attachment))
             case messages.Propose(_, node_rank):
                 self._note_proposal(decode(attachment, Roster), node_rank)
             case messages.Absent():
@@ -177,9 +181,9 @@ class OrchestratorClient:
         if self.roster is None and rank is not None:
             self._hosted_by(f"node {rank}", [rank], roster.members[rank].id)
 
-    def _encoded_report(self) -> bytes:
+    def _encoded_report(self, question: bytes) -> bytes:
         try:
-            encoded = encode(self._report())
+            encoded = encode(self._report(question))
         except Exception:
             log.exception("cannot report this node's status")
             return encode(None)

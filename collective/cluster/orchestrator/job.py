@@ -29,8 +29,6 @@ class Session:
     job: "Job | None" = None
     waiters: dict[int, Waiter] = field(default_factory=dict)
     introduced: asyncio.Event = field(default_factory=asyncio.Event)
-    reported: asyncio.Event = field(default_factory=asyncio.Event)
-    report: bytes | None = None
 
 
 class Job:
@@ -139,7 +137,7 @@ class Job:
             if waiter := store.wait(keys, wake):
                 session.waiters[number] = waiter
 
-        if number in session.waiters or isinstance(request, messages.Status):
+        if number in session.waiters:
             raise ProtocolError("an unexpected Call")
         self.store_used |= not isinstance(request, messages.Joiners)
         match request:

@@ -19,6 +19,7 @@ AgreedOption = Literal["transport", "local_strategy", "global_strategy", "reprod
 AGREED_OPTIONS = get_args(AgreedOption)
 _MAX_NAME = 255
 MAX_REPORT = 1 << 20
+MAX_QUESTION = 1 << 16
 
 Word = Annotated[str, Meta(max_length=_MAX_NAME, pattern=r"\A[ -~]*\Z")]
 Devices = Annotated[tuple[Word, ...], Meta(max_length=MAX_DEVICES)]
@@ -136,7 +137,10 @@ class Leave(Message, frozen=True):
 
 
 class Status(Message, frozen=True):
-    """Reply with each job's `JobStatus` attached. It takes the place of a `Profile`."""
+    """Reply with each job's `JobStatus` attached, or after a `Profile` with that job's alone.
+
+    The call's attachment is a question, which every member gets unread.
+    """
 
 
 MemberRequest = Set | Get | Delete | Add | Check | Wait | Joiners
@@ -166,8 +170,8 @@ class Ping(Message, frozen=True):
     """A node that waits sends it into silence, and the orchestrator sends it back."""
 
 
-class Report(Message, frozen=True):
-    """The orchestrator asks for a node's report, and the node sends it back with that attached."""
+class Report(_Numbered, frozen=True):
+    """It goes to a node with a question attached, and comes back with the node's report."""
 
 
 # From the orchestrator.

@@ -42,7 +42,7 @@ class Seeker:
                 raise ConfigError(f"cannot listen at {self.address}: {error}.") from None
         return self.orchestrator
 
-    async def connect(self, report: Callable[[], object]) -> OrchestratorClient:
+    async def connect(self, report: Callable[[bytes], object]) -> OrchestratorClient:
         """Keep trying until there is a connection, so the caller sets the deadline."""
         channel = await self._find()
         where = f"at {self.address}" if self.address else "in this process"

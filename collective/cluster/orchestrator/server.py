@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.job import Job, Session
+from collective.cluster.orchestrator.reports import Reports
 from collective.config import Config
 from collective.transport import handshake, sockets
-from collective.transport.channel import MAX_ATTACHMENT, Channel, LocalChannel, SocketChannel
-from collective.transport.codec import ProtocolError, encode
-from collective.transport.waiting import Tasks, patience
+from collective.transport.channel import Channel, LocalChannel, SocketChannel
+from collective.transport.codec import ProtocolError
+from collective.transport.waiting import Tasks
 
 log = logging.getLogger("collective.orchestrator")
 
-REPORT_SECONDS = 1.0
 LINGER_SECONDS = 2.0
 
 
@@ -34,6 +34,7 @@ class Orchestrator:
         self._ids = itertools.count()
         self._sessions: set[Session] = set()
         self._jobs: dict[str, Job] = {}
+        self._reports = Reports(self._tasks)
         self._changed = asyncio.Event()
         self._acceptor = sockets.Acceptor(listeners, self._admit, self._tasks)
 
@@ -103,18 +104,16 @@ class Orchestrator:
         match message:
             case messages.Ping():
                 session.channel.send(message)
-            case messages.Report():
-                # All of the reports together must fit in one attachment.
-                share = MAX_ATTACHMENT // 2 // len(self._sessions)
-                session.report = attached if len(attached) <= share else None
-                session.reported.set()
+            case messages.Report(number):
+                self._reports.received(session.channel, number, attached)
+            case messages.Call(number, messages.Status()):
+                session.introduced.set()
+                jobs = [session.job] if session.job else self._jobs.values()
+                self._reports.query(session.channel, number, jobs, attached)
             case _ if session.job is not None:
                 session.job.handle(session, message, attached)
-            case messages.Profile() if not session.introduced.is_set():
+            case messages.Profile():
                 self._arrive(session, message)
-            case messages.Call(number, messages.Status()) if not session.introduced.is_set():
-                session.introduced.set()
-                self._tasks.spawn(self._send_status(session, number))
             case _ if not isinstance(message, messages.Cancel):
                 raise ProtocolError(f"an unexpected {type(message).__name__}")
 
@@ -129,20 +128,3 @@ class Orchestrator:
             del self._jobs[job.name]
             job.close()
         self._changed.set()
-
-    async def _send_status(self, session: Session, number: int) -> None:
-        jobs = {name: job.describe() for name, job in self._jobs.items()}
-        async with asyncio.TaskGroup() as group:
-            for name, job in self._jobs.items():
-                for member in jobs[name].members if job.state.members else ():
-                    group.create_task(_fetch_report(job.sessions[member.id], member))
-        session.channel.send(messages.Reply(number), encode(jobs))
-
-
-async def _fetch_report(session: Session, member: messages.NodeStatus) -> None:
-    session.reported.clear()
-    session.channel.send(messages.Report())
-    with contextlib.suppress(TimeoutError):
-        async with patience(REPORT_SECONDS):
-            await session.reported.wait()
-            member.report = session.report

@@ -38,7 +38,9 @@ async def query_status(config: Config) -> dict[str, Any]:
         channel = SocketChannel(await (await Site.find(config)).dial())
     except UnreachableError as error:
         raise PeerLostError(f"no orchestrator answers at {config.address}: {error}.") from None
-    client = OrchestratorClient(channel, f"at {config.address}", config.peer_timeout, lambda: None)
+    client = OrchestratorClient(
+        channel, f"at {config.address}", config.peer_timeout, lambda _: None
+    )
     try:
         _, encoded = await client.call(messages.Status())
         jobs = decode(encoded, dict[str, messages.JobStatus])
