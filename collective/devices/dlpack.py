@@ -1,4 +1,4 @@
-"""`numpy.from_dlpack`, for bfloat16 too, which NumPy does not know."""
+"""`numpy.from_dlpack`, with bfloat16, which NumPy does not know, and writable where it may be."""
 
 import ctypes
 from typing import Any
@@ -11,6 +11,8 @@ from collective.formats import Format, numpy_dtype
 # These come from dlpack.h: where the type code lies in each kind of capsule, and two of the codes.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 _UINT, _BFLOAT = 1, 4
+# Only a versioned capsule has flags, and so can promise that its memory may be written.
+_FLAGS_OFFSET, _READ_ONLY = 24, 1
 
 _api, _object, _text = ctypes.pythonapi, ctypes.py_object, ctypes.c_char_p
 _name = ctypes.PYFUNCTYPE(_text, _object)(("PyCapsule_GetName", _api))
@@ -22,7 +24,7 @@ class _Relabelling:
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
-        self.relabelled = False
+        self.relabelled = self.writable = False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
@@ -31,11 +33,26 @@ class _Relabelling:
             code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
             if tuple(code_and_bits) == (_BFLOAT, 16):
                 code_and_bits[0], self.relabelled = _UINT, True
+        if name == b"dltensor_versioned":
+            flags = ctypes.c_uint64.from_address(_pointer(capsule, name) + _FLAGS_OFFSET)
+            self.writable = not flags.value & _READ_ONLY
         return capsule
+
+
+class _Writable:
+    """Offers a read-only array's memory for writing, and keeps that array alive."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        interface = array.__array_interface__
+        self.__array_interface__ = interface | {"data": (interface["data"][0], False)}
 
 
 def from_dlpack(producer: Any) -> Array:
     """Return an array that shares the producer's memory."""
     relabelling: Any = _Relabelling(producer)
     array = np.from_dlpack(relabelling)
+    # Before 2.2.5, NumPy makes every such array read-only.
+    if relabelling.writable and not array.flags.writeable:
+        array = np.asarray(_Writable(array))
     return array.view(numpy_dtype(Format.BFLOAT16)) if relabelling.relabelled else array

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from collective import UsageError
+from collective.devices.dlpack import from_dlpack
 from tests.jobs import cluster, each
 from tests.model import BFLOAT16, assert_same
 
@@ -118,6 +119,14 @@ def test_buffers_and_odd_arrays_give_native_results(clients):
     unaligned = np.frombuffer(b"\0" + x.tobytes(), offset=1)
     for given in [array.array("d", x), memoryview(x), x.astype(">f8"), unaligned, Exported(x)]:
         assert_same(each(clients, lambda c, given=given: c.all_reduce(given)), [3 * x] * 3)
+
+
+def test_a_dlpack_out_is_written_unless_it_is_read_only(clients):
+    x, outs = np.arange(4.0), [np.zeros(8)[::2] for _ in clients]
+    each(clients, lambda c: c.all_reduce(x, out=Exported(outs[c.rank])))
+    assert_same(outs, [3 * x] * 3)
+    outs[0].flags.writeable = False
+    assert not from_dlpack(Exported(outs[0])).flags.writeable
 
 
 def test_a_result_belongs_to_its_caller_alone(clients):
