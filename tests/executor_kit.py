@@ -13,7 +13,7 @@ import pytest
 
 from collective.formats import Format
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
-from collective.transport import executor
+from collective.transport import executor, memfd
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
 from collective.transport.executor import DONE, RUNNING, SELF, Ballot
 from collective.transport.frames import HEADER_BYTES, Frame, Header
@@ -150,7 +150,7 @@ class Cluster:
                 node.executor.connect(slot, node.connections[slot], node is a)
 
     def _memfd(self, size):
-        self._descriptors.append(os.memfd_create("test"))
+        self._descriptors.append(memfd.create("test"))
         os.ftruncate(self._descriptors[-1], size)
         return self._descriptors[-1]
 

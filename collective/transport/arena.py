@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from collective.transport import memfd
+
 # Every peer maps the whole file, and address space is finite.
 _MAX_BYTES = 256 << 30
 
@@ -19,7 +21,7 @@ class Arena:
 
     def __init__(self) -> None:
         size = min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, _MAX_BYTES)
-        self.descriptor = os.memfd_create("collective-arena")
+        self.descriptor = memfd.create("collective-arena")
         try:
             os.ftruncate(self.descriptor, size)
             self.memory = mmap.mmap(self.descriptor, size)

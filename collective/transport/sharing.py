@@ -8,15 +8,11 @@ If either side fails, it hangs up and the dialler tries TCP, whose connection re
 import array
 import contextlib
 import errno
-import fcntl
 import os
 import socket
 
-from collective.transport import sockets
+from collective.transport import memfd, sockets
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
-
-# With its size sealed, no peer can turn another's access to the rings into a SIGBUS.
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
 class HungUpError(OSError):
@@ -26,10 +22,10 @@ class HungUpError(OSError):
 async def offer(sock: socket.socket, arena: int | None) -> Connection:
     """Play the dialler's side. A failure closes every descriptor but `sock` and `arena`."""
     with contextlib.ExitStack() as undo:
-        rings = os.memfd_create("collective-rings", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        rings = memfd.create("collective-rings")
         undo.callback(os.close, rings)
         os.ftruncate(rings, RINGS_FILE_BYTES)
-        fcntl.fcntl(rings, fcntl.F_ADD_SEALS, _SEALS)
+        memfd.seal_size(rings)
         await _send(sock, [rings] if arena is None else [rings, arena])
         held = await _receive(sock, undo, most=1)
         undo.pop_all()
@@ -40,7 +36,7 @@ async def accept(sock: socket.socket, arena: int | None) -> Connection:
     """Play the listener's side. A failure closes every descriptor but `sock` and `arena`."""
     with contextlib.ExitStack() as undo:
         held = await _receive(sock, undo, most=2)
-        sealed = held and fcntl.fcntl(held[0], fcntl.F_GET_SEALS) & _SEALS == _SEALS
+        sealed = held and memfd.has_sealed_size(held[0])
         if not sealed or os.fstat(held[0]).st_size != RINGS_FILE_BYTES:
             raise OSError(errno.EPROTO, "the rings are not a sealed file of the right size")
         await _send(sock, [] if arena is None else [arena])

@@ -21,7 +21,7 @@ from collective.errors import (
     ConfigError,
     PeerLostError,
 )
-from collective.transport import channel, connector, handshake, hosts, mesh, sharing, sockets
+from collective.transport import channel, connector, handshake, hosts, memfd, mesh, sharing, sockets
 from collective.transport.connection import RINGS_FILE_BYTES
 from collective.transport.waiting import Tasks
 from tests.meeting import (
@@ -97,7 +97,7 @@ async def test_node_0_can_bind_port_0_and_publish_the_address():
 
 @on_uvloop
 async def test_nodes_of_one_host_share_sealed_rings_and_their_arenas():
-    address, arenas = free_address(), [os.memfd_create("arena") for _ in range(2)]
+    address, arenas = free_address(), [memfd.create("arena") for _ in range(2)]
     nodes = [
         Node(address=address, num_nodes=3, node_rank=0, arena=arenas[0]),
         Node(address=address, num_nodes=3, node_rank=1, arena=arenas[1]),

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collective.cluster.orchestrator import messages
-from collective.transport import channel, handshake, sharing, sockets
+from collective.transport import channel, handshake, memfd, sharing, sockets
 from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.connection import RINGS_FILE_BYTES
 from collective.transport.connector import Endpoint
@@ -206,7 +206,7 @@ def test_a_length_is_checked_and_allocates_nothing():
 
 @on_uvloop
 async def test_rings_that_could_shrink_are_refused():
-    rings = os.memfd_create("unsealed")
+    rings = memfd.create("unsealed")
     os.ftruncate(rings, RINGS_FILE_BYTES)
     with pair() as (a, b), pytest.raises(OSError, match="sealed"):
         socket.send_fds(a, [b"\1"], [rings])
