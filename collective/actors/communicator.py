@@ -1,7 +1,7 @@
 """The coordinator's state for one group: its ranks' queues, and the machines that rule them."""
 
+import logging
 import math
-import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from collective.actors import messages as m
@@ -27,8 +27,11 @@ from collective.protocol.messages import (
     Left,
     Question,
 )
+from collective.protocol.stalls import Ask, Stalls, Warn
 from collective.requests.point_to_point import Recv, Send
 from collective.transport.executor import DONE, MISMATCHED, NO_MEMORY, RETURNED, Delivered, Finished
+
+log = logging.getLogger("collective")
 
 # A rank that raises its MismatchError must not turn it into a PeerLostError for a slower one, whose
 # last descriptions are by then on their way. They get this long for each of their rounds.
@@ -51,14 +54,15 @@ class Communicator:
         plans: PlanCache,
         queues: Mapping[int, CallQueue],
         split: "Callable[[Communicator, Agreed[Call]], None]",
+        warn_after: float,
     ) -> None:
-        self._mail, self._split = runtime.mail, split
+        self._mail, self._clock, self._split = runtime.mail, runtime.clock, split
         self.plans, self.group, self.queues = plans, plans.group, queues
         self.agreement: Agreement[Call] = Agreement(self.group)
         self.departures = Departures(self.group)
         self.deliveries = Deliveries(runtime, plans, queues)
         self.messaging = Messaging(runtime, plans, queues, self.departures, self.deliveries)
-        self._deadlines = Deadlines(self.group)
+        self._deadlines, self._stalls = Deadlines(self.group), Stalls(self.group, warn_after)
         self.fault: Fault | None = None
         self.retired = False
         self._descriptions_until = -math.inf
@@ -129,26 +133,37 @@ class Communicator:
         match message:
             case Descriptions() if self.fault is None or message.call in self.agreement.described:
                 self._apply(self.agreement.hear(message))
-            case Question() if self._deadlines.asked(time.monotonic(), message):
-                self._spread(answer := self._answer(message))
-                self.hear(self.group.node, answer)
-            case Answer() if self._deadlines.hear(time.monotonic(), message):
-                self.tick()
+            case Question():
+                self._stalls.asked(now := self._clock.now(), message)
+                if self._deadlines.asked(now, message):
+                    self._spread(answer := self._answer(message))
+                    self.hear(self.group.node, answer)
+            case Answer():
+                self._stalls.hear(now := self._clock.now(), message)
+                if self._deadlines.hear(now, message):
+                    self.tick()
 
     def tick(self) -> None:
         """Act on the deadlines. In a broken group, fail the calls that nothing uses any more."""
-        now = time.monotonic()
+        now, at = self._clock.now(), self._clock.at
         if self.fault is not None:
             return self._fail_waiting(now)
-        overdue = [c for c in self.calls() if now - c.started >= c.timeout and c.state is not NEW]
+        calls = [call for call in self.calls() if call.state is not NEW]
+        overdue = [call for call in calls if now - at(call.started) >= call.timeout]
         for call in overdue:
             self.messaging.expire(call)
         match self._deadlines.review(now, [c for c in overdue if isinstance(c, Collective)]):
             case Question() as question:
-                self._spread(question)
-                self.hear(self.group.node, question)
+                self._ask(question)
             case Fault() as fault:
                 self._mail.coordinator.put(m.Found(self.group.id, fault))
+        # A call that was refused has told its maker so, and only keeps its place.
+        collectives = [call for call in calls if isinstance(call, Collective) and not call._done]
+        match self._stalls.review(now, collectives, lambda call: now - at(call.started)):
+            case Ask(slow):
+                self._ask(self._deadlines.question(slow, overdue=False))
+            case Warn(text):
+                log.warning("%s", text)
 
     def announce(self, queue: CallQueue) -> Left:
         """Tell the other nodes that a local rank has left, and return what they were told."""
@@ -168,7 +183,7 @@ class Communicator:
 
     def break_(self, fault: Fault) -> None:
         """A call that the executor or a run still has is failed when they let go of it."""
-        self.fault, now = fault, time.monotonic()
+        self.fault, now = fault, self._clock.now()
         for queue in self.queues.values():
             queue.fault = fault
         self._end_fast_path()
@@ -189,7 +204,7 @@ class Communicator:
                 call.receipt = None
             call.check()
             self.register(call)
-            if is_receive and not call.done() and time.monotonic() - call.started >= call.timeout:
+            if is_receive and not call.done() and self._clock.since(call.started) >= call.timeout:
                 self.messaging.expire(call)
         if is_receive:
             self.messaging.count_returned()
@@ -262,6 +277,10 @@ class Communicator:
         self._mail.node.put(forget)
         if len(self.group.peers) > rounds(self.group):
             self._mail.node.put_later(_STRAGGLER_SECONDS, forget)
+
+    def _ask(self, question: Question) -> None:
+        self._spread(question)
+        self.hear(self.group.node, question)
 
     def _answer(self, question: Question) -> Answer:
         by_rank = {rank: report.answer(queue, question) for rank, queue in self.queues.items()}

@@ -1,7 +1,6 @@
 """The coordinator: the actor that collects this process's calls, and keeps their groups."""
 
 import logging
-import time
 from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
@@ -122,9 +121,11 @@ class Coordinator:
         return [each for each in self._groups.values() if not each.retired]
 
     def _review(self) -> None:
+        """The clock is read at every tick, since it takes a long gap for a sign of a pause."""
         communicators = list(self._groups.values())
         pending = sum(len(q.pending) for each in communicators for q in each.queues.values())
         self._mail.coordinator.put_later(max(TICK_SECONDS, pending * _PAUSE_PER_CALL), m.Tick())
+        self._runtime.clock.now()
         # Only a pending call has a deadline, so an idle job skips this.
         if pending:
             for communicator in communicators:
@@ -177,7 +178,9 @@ class Coordinator:
             for rank, (device, relatives) in local.items()
         }
         _open_fast_paths(plans, queues.values())
-        communicator = Communicator(self._runtime, plans, queues, self._split)
+        communicator = Communicator(
+            self._runtime, plans, queues, self._split, self._config.warn_after
+        )
         self._groups[plans.group.id] = communicator
         self._apply(self._faults.add(plans.group))
         return communicator
@@ -277,7 +280,7 @@ class Coordinator:
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
         busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}
         step = leave.drain.next(
-            time.monotonic(),
+            self._runtime.clock.now(),
             making=making,
             in_flight=bool(busy),
             requests=any(queue.closed and type(call) is Control for queue, call in calls),

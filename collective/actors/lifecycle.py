@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from collective.calls.queue import CallQueue
 from collective.cluster.formation import Formation
 from collective.cluster.rendezvous import Rendezvous
 from collective.devices.base import Device
-from collective.errors import CollectiveError, name_all
+from collective.errors import CollectiveError, CollectiveTimeoutError, name_all
 from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Drain
 from collective.protocol.faults import Blame, Suspect
@@ -51,7 +50,8 @@ class Lifecycle:
         self.clients: dict[int, Any] = {}
         self.entered: Work[None] = Work()
         self.entry_error: Exception | None = None
-        self._requests, self._gathering = ControlRequests(runtime, rendezvous), Gathering()
+        self._requests = ControlRequests(runtime, rendezvous)
+        self._gathering = Gathering(runtime.clock)
         self._epoch = -1
         self._blamed: set[int] = set()
         self._leaving: list[m.Leave] = []
@@ -121,7 +121,7 @@ class Lifecycle:
                 self._drained.set()
             return
         world, busy = list(self.world.values()), [leave.queue.world_rank for leave in self._leaving]
-        if self._gathering.is_complete(time.monotonic(), world, self._blamed, busy):
+        if self._gathering.is_complete(world, self._blamed, busy):
             self._form(self._reform())
 
     def _request(self, call: Control) -> None:
@@ -156,12 +156,16 @@ class Lifecycle:
             return
         requests = [call.request for call in calls.values() if isinstance(call.request, Reform)]
         names = [self._devices[device].name for device in calls]
-        seconds = max(0.0, self._gathering.deadline() - time.monotonic())
+        seconds = self._gathering.seconds_left()
         meeting = self._rendezvous.reform(names, max(r.min_nodes for r in requests), seconds)
         try:
             await self._adopt(meeting, list(calls))
         except CollectiveError as error:
-            return self._gathering.fail(error)
+            # The rendezvous counts a pause of the process, and the next review then asks again.
+            is_early = self._gathering.seconds_left() > TICK_SECONDS
+            if not (is_early and isinstance(error, CollectiveTimeoutError)):
+                self._gathering.fail(error)
+            return
         except Exception:
             # Its connections are lost, so for the others this node is.
             self._close(m.Close(0))
@@ -220,7 +224,7 @@ class Lifecycle:
         if grace is None:
             grace = math.inf if any(each.queue is queue for each in self._leaving) else self._grace
         queue.leave(why)
-        self._leaving.append(m.Leave(queue, Drain(time.monotonic() + grace), work))
+        self._leaving.append(m.Leave(queue, Drain(self._runtime.clock.now() + grace), work))
         self._mail.coordinator.put(self._leaving[-1])
         # Waiting for a key could take the whole grace, for an answer that nobody will use.
         self._requests.cancel(lambda call: call.queue.closed and awaited_keys(call) is not None)

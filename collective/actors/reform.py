@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Sequence
 
+from collective.actors.clock import Clock
 from collective.calls.call import Call
 from collective.calls.queue import CallQueue
 from collective.errors import CollectiveError, CollectiveTimeoutError, name_all
@@ -14,7 +15,8 @@ _GRACE_SECONDS = 1.0
 class Gathering:
     """The `reform()` calls that wait on this node, by rank. It ends those that cannot go on."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self.calls: dict[int, Call] = {}
 
     def add(self, call: Call) -> bool:
@@ -34,11 +36,16 @@ class Gathering:
         while self.calls:
             self.calls.popitem()[1].end(error=copy.copy(error))
 
-    def deadline(self) -> float:
-        return min(call.started + call.timeout for call in self.calls.values())
+    def seconds_left(self) -> float:
+        """Return the time until the first of the calls' deadlines, or 0."""
+        left = (call.timeout - self._clock.since(call.started) for call in self.calls.values())
+        return max(0.0, min(left, default=0.0))
+
+    def waited(self) -> float:
+        return max(self._clock.since(call.started) for call in self.calls.values())
 
     def is_complete(
-        self, now: float, world: Sequence[CallQueue], blamed: Collection[int], busy: Sequence[int]
+        self, world: Sequence[CallQueue], blamed: Collection[int], busy: Sequence[int]
     ) -> bool:
         """Return whether all survivors have asked, and no rank is `busy` with calls in flight.
 
@@ -47,9 +54,9 @@ class Gathering:
         if not self.calls:
             return False
         absent = [q.rank for q in world if q.rank not in self.calls and not q.closed]
-        if now - min(call.started for call in self.calls.values()) > _GRACE_SECONDS:
+        if self.waited() > _GRACE_SECONDS:
             absent = [rank for rank in absent if rank not in blamed]
-        if (late := absent or busy) and now >= self.deadline():
+        if (late := absent or busy) and not self.seconds_left():
             why = "had not called it" if absent else "still had calls in flight"
             text = f"reform: {name_all(late)} {why} by the deadline."
             self.fail(CollectiveTimeoutError(text, late))

@@ -10,6 +10,7 @@ from typing import Any
 import uvloop
 
 from collective.actors import process
+from collective.actors.clock import Clock
 from collective.actors.mailbox import Dispatcher, Mailbox
 from collective.actors.messages import Crashed, Mailboxes
 from collective.actors.serial import Serial
@@ -36,6 +37,7 @@ class Runtime:
     ) -> None:
         self.loop = uvloop.new_event_loop()
         self.loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
+        self.clock = Clock()
         dispatcher = Dispatcher(self.loop, self._crash)
         self.mail = mail = Mailboxes(Mailbox(dispatcher), Mailbox(dispatcher), Mailbox(dispatcher))
         self._helpers = ThreadPoolExecutor(4, "collective-copy")

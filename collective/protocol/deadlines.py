@@ -11,7 +11,8 @@ from collective.protocol.messages import Answer, Question
 # A deadline is noticed at most this long after it has passed.
 TICK_SECONDS = 0.05
 # A node that asks gives up on the others when no answer has come for this long.
-_ANSWER_SECONDS = 0.4
+ANSWER_SECONDS = 0.4
+NO_ANSWER = False, "does not answer"
 
 
 class Deadlines:
@@ -44,12 +45,19 @@ class Deadlines:
         if call is None or (call.id == self._open_call and now < self._open_until):
             self._call = None
             return None
-        self._verdict_at, self._answers = now + _ANSWER_SECONDS, {}
-        return Question(self._group.id, call.id, call.name, call.sequence or 0, self._round + 1)
+        self._verdict_at, self._answers = now + ANSWER_SECONDS, {}
+        return self.question(call, overdue=True)
+
+    def question(self, call: CallView, *, overdue: bool) -> Question:
+        """Return the next round's question about a call."""
+        place = call.id, call.name, call.sequence or 0
+        return Question(self._group.id, *place, self._round + 1, overdue)
 
     def asked(self, now: float, question: Question) -> bool:
         """Any node has asked. Return whether this one is to answer."""
-        self._open_call, self._open_until = question.call, now + _ANSWER_SECONDS + 2 * TICK_SECONDS
+        if question.overdue:
+            self._open_call = question.call
+            self._open_until = now + ANSWER_SECONDS + 2 * TICK_SECONDS
         if question.round > self._round:
             self._round, self._answered = question.round, set()
         if question.round < self._round:
@@ -60,20 +68,19 @@ class Deadlines:
 
     def hear(self, now: float, answer: Answer) -> bool:
         """Return whether every rank has now been heard, so that `review` has a verdict."""
-        if answer.call == self._open_call:
-            self._open_until = now + _ANSWER_SECONDS + 2 * TICK_SECONDS
+        if answer.call == self._open_call and now < self._open_until:
+            self._open_until = now + ANSWER_SECONDS + 2 * TICK_SECONDS
         if self._call is None or self._call.id != answer.call:
             return False
         self._answers.update(answer.by_rank)
-        self._verdict_at = now + _ANSWER_SECONDS
+        self._verdict_at = now + ANSWER_SECONDS
         return len(self._answers) == len(self._group.ranks)
 
     def _verdict(self, call: CallView) -> Fault:
         """A rank whose node does not answer counts as absent."""
         group = self._group
         states = {
-            world: self._answers.get(rank, (False, "does not answer"))
-            for rank, world in enumerate(group.ranks)
+            world: self._answers.get(rank, NO_ANSWER) for rank, world in enumerate(group.ranks)
         }
         subject = call.label + ("" if group.is_world else " of a sub-group")
         if absent := tuple(world for world, (made, _) in states.items() if not made):

@@ -52,13 +52,17 @@ class Offer(Message, frozen=True):
 
 
 class Question(Message, frozen=True):
-    """A collective is overdue. Which ranks have made it? Nodes that ask at once share a `round`."""
+    """Which ranks have made this collective? Nodes that ask at once share a `round`.
+
+    If the call is `overdue` a verdict follows, and otherwise only a warning.
+    """
 
     group: int
     call: int
     name: str | None
     sequence: int
     round: int = 0
+    overdue: bool = True
 
 
 class Answer(Message, frozen=True):
