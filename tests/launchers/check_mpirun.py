@@ -6,15 +6,7 @@ MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none"
 
 
 @pytest.fixture(scope="module")
-def two_hosts(sandbox):
-    """Open MPI's own daemons, started by a stand-in for ssh that only changes the host's name."""
-    # They will not dial a loopback address. Both ends of this link stay in the sandbox.
-    sandbox.run("ip link add near up type veth peer name far")
-    sandbox.run("ip link set far up")
-    sandbox.run("ip address add 192.0.2.1/24 dev near")
-    ssh = sandbox.folder / "enter"
-    ssh.write_text('#!/bin/sh\nhost=$1; shift\nexec unshare --uts sh -c "hostname $host; $*"\n')
-    ssh.chmod(0o755)
+def two_hosts(ssh):
     return f"{MPIRUN} --prtemca plm_ssh_agent {ssh} --host far1:2,far2:1 -n 3"
 
 
@@ -35,5 +27,5 @@ def test_the_benchmark_is_one_node_of_the_launch(sandbox):
 def test_two_hosts_are_told_what_to_set_and_then_work(sandbox, two_hosts):
     flags = "-x COLLECTIVE_ADDRESS -x COLLECTIVE_TOKEN"
     assert f"`mpirun {flags}`" in sandbox.run(f"{two_hosts} python examples/hello.py", False)
-    settings = {"COLLECTIVE_ADDRESS": "n1:29400", "COLLECTIVE_TOKEN": "secret"}
+    settings = {"COLLECTIVE_ADDRESS": "far1:29400", "COLLECTIVE_TOKEN": "secret"}
     assert greeted(sandbox.run(f"{two_hosts} {flags} python examples/hello.py", **settings), 3)

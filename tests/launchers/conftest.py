@@ -7,3 +7,8 @@ from tests.launchers.sandbox import Sandbox
 def sandbox(tmp_path_factory):
     with Sandbox(tmp_path_factory.mktemp("sandbox")) as made:
         yield made
+
+
+@pytest.fixture(scope="module")
+def ssh(sandbox):
+    return sandbox.add_far_hosts()

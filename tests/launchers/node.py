@@ -1,6 +1,8 @@
 """A launched script. Its arguments are the steps that it takes, in order."""
 
 import os
+import signal
+import socket
 import sys
 
 import collective
@@ -15,6 +17,25 @@ def check(client):
 def connect():
     with collective.connect() as coordinator:
         return check(coordinator.client)
+
+
+def hosts():
+    """Each node is on the host where the launcher has put its rank."""
+    with collective.connect() as coordinator:
+        client = coordinator.client
+        assert client.rank == int(os.environ["PMI_RANK"])
+        names = client.all_gather(int(socket.gethostname().removeprefix("far"))).wait()
+        assert list(names) == [1, 1, 2]
+        return check(client)
+
+
+def die():
+    """Rank 1 is killed while the others wait for it."""
+    with collective.connect() as coordinator:
+        check(coordinator.client)
+        if coordinator.client.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        coordinator.client.barrier().wait()
 
 
 def nested():

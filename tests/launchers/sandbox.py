@@ -1,4 +1,4 @@
-"""Where the real launchers run: namespaces whose only network device is loopback."""
+"""Where the real launchers run: namespaces that have no way out."""
 
 import contextlib
 import json
@@ -15,7 +15,14 @@ from tests.processes import ROOT
 # When the first process of this PID namespace ends, the kernel kills every daemon left in it.
 _UNSHARE = ["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc"]
 # The host's own name is at 127.0.1.1, as on Debian. n1 and n2 are for Slurm's two nodes.
-_HOSTS = "127.0.0.1 localhost\n127.0.1.1 box\n127.0.0.1 n1\n127.0.0.1 n2\n"
+_HOSTS = """
+127.0.0.1 localhost
+127.0.1.1 box
+127.0.0.1 n1
+127.0.0.1 n2
+192.0.2.11 far1
+192.0.2.12 far2
+"""
 _SET_UP = """
     ip link set lo up
     ip address add 127.0.0.2/8 dev lo
@@ -24,6 +31,24 @@ _SET_UP = """
     mount -t tmpfs none /run
     echo
     while read line; do :; done
+"""
+_FAR_HOSTS = """
+    ip link add wire up type bridge
+    ip address add 192.0.2.1/24 dev wire
+    for n in 1 2; do
+        ip netns add far$n
+        ip link add port$n up master wire type veth peer name wire netns far$n
+        ip -n far$n address add 192.0.2.1$n/24 dev wire
+        ip -n far$n link set wire up
+        ip -n far$n link set lo up
+    done
+"""
+# Like ssh, it passes on none of the caller's settings.
+_SSH = """#!/bin/sh
+while [ "${1#-}" != "$1" ]; do shift; done
+host=$1; shift
+exec ip netns exec "$host" unshare --uts env -i PATH="$PATH" HOME="$HOME" TMPDIR=/run \\
+    sh -c "hostname $host; $*"
 """
 
 
@@ -90,6 +115,14 @@ class Sandbox(contextlib.ExitStack):
 
     def run(self, command, succeeds=True, **variables):
         return self.start(command, **variables)(succeeds)
+
+    def add_far_hosts(self):
+        """Makes far1 and far2, each on a device `wire`, and returns a stand-in for ssh to them."""
+        self.run(f"sh -ec {shlex.quote(_FAR_HOSTS)}")
+        ssh = self.folder / "enter"
+        ssh.write_text(_SSH)
+        ssh.chmod(0o755)
+        return ssh
 
 
 def greeted(text, size):

@@ -1,7 +1,10 @@
 """Each launcher's family of variables, and what it says about this process."""
 
+import contextlib
+import os
 import re
 import zlib
+from pathlib import Path
 from typing import NamedTuple
 
 from collective.address import Address, canonical_host
@@ -109,7 +112,21 @@ def _pmi() -> Launcher | None:
     if (place := _place("PMI_RANK", "PMI_SIZE")) is None:
         return None
     local = _local_place("MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-    return Launcher("mpiexec", *place, *local, export="Export {names} before mpiexec.")
+    export = "Export {names} before mpiexec."
+    return Launcher("mpiexec", *place, *local, run=_hydra_proxy(), export=export)
+
+
+def _hydra_proxy() -> str | None:
+    """Name the ancestor that starts a host's processes for mpiexec. No variable names the run."""
+    with contextlib.suppress(OSError):
+        # Containers that share the host's network may each have a process of that number.
+        namespace, pid = os.stat("/proc/self/ns/pid").st_ino, os.getppid()
+        while pid:
+            name, _, fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+            if name.endswith(b"(hydra_pmi_proxy"):
+                return f"proxy {pid} in {namespace}"
+            pid = int(fields.split()[1])
+    return None
 
 
 def _slurm_step() -> Launcher | None:
