@@ -6,10 +6,51 @@ import resource
 
 def limit_met(error: BaseException) -> str | None:
     """Return a clause that names the limit behind `error`, or None if no limit is."""
+    if isinstance(error, MemoryError):
+        return _memory_limit()
+    if isinstance(error, RuntimeError) and error.args == ("can't start new thread",):
+        return thread_limit()
     match getattr(error, "errno", None):
         case errno.EMFILE:
             most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
             return f"its process is at its limit of {most} open files (raise `ulimit -n`)"
         case errno.ENFILE:
             return "its host is at its limit of open files (raise `sysctl fs.file-max`)"
+        case errno.ENOMEM:
+            return _memory_limit()
+        case errno.EFBIG if size := _size_of(resource.RLIMIT_FSIZE):
+            return (
+                f"its process may make no file, or shared memory, over {size} (raise `ulimit -f`)"
+            )
     return None
+
+
+def thread_limit() -> str:
+    """Return a clause for a thread that would not start. The error does not say which limit."""
+    if _size_of(resource.RLIMIT_AS) or _size_of(resource.RLIMIT_DATA) or commits_strictly():
+        return f"it can start no thread: {_memory_limit()}, or at its limit of threads"
+    return "it can start no thread (raise `ulimit -u`, or its cgroup's `pids.max`)"
+
+
+def commits_strictly() -> bool:
+    """Return whether the host does not overcommit. Shared pages must then be taken before use."""
+    try:
+        with open("/proc/sys/vm/overcommit_memory", "rb") as setting:
+            return setting.read(1) == b"2"
+    except OSError:
+        return False
+
+
+def _memory_limit() -> str:
+    if size := _size_of(resource.RLIMIT_AS):
+        return f"its process is near its limit of {size} of address space (raise `ulimit -v`)"
+    if size := _size_of(resource.RLIMIT_DATA):
+        return f"its process is near its limit of {size} of data (raise `ulimit -d`)"
+    if commits_strictly():
+        return "its host is near its commit limit (raise `sysctl vm.overcommit_ratio`)"
+    return "its host has too little memory, or its process too many mappings (`vm.max_map_count`)"
+
+
+def _size_of(limit: int) -> str | None:
+    most, _ = resource.getrlimit(limit)
+    return None if most == resource.RLIM_INFINITY else f"{most / (1 << 20):,.0f} MiB"

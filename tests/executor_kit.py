@@ -64,7 +64,7 @@ class Endpoint:
         self.connections, self.arena, self.arena_file, self.executor = {}, None, None, None
         self.outcomes, self.messages, self.losses, self.reductions = {}, [], {}, []
         self.slots = [SELF if node == rank else node for node in range(size)]
-        self.wanted, self._used = [], 0
+        self.wanted, self._used, self.allocator = [], 0, None
 
     def hear(self, event):
         methods = {
@@ -99,6 +99,15 @@ class Endpoint:
         latest = self.rank if latest is None else latest
         return self.plan(program, **agreement).submit(call, buffers, (), 1.0, None, latest)
 
+    def open_arena(self):
+        if CompiledExecutor is None:
+            self.arena = bytearray(ARENA_BYTES)
+        else:
+            from collective._core import Arena
+
+            self.allocator = Arena(self.arena_file, ARENA_BYTES, False)
+            self.arena = self.allocator.allocate(ARENA_BYTES)
+
     def shared(self, values):
         """Return a copy in this node's arena."""
         array = np.frombuffer(self.arena, values.dtype, values.size, self._used)
@@ -123,14 +132,14 @@ class Cluster:
         self.nodes += nodes
         for node in nodes:
             if arenas:
-                node.arena_file = self._memfd(ARENA_BYTES)
-                node.arena = mmap.mmap(node.arena_file, ARENA_BYTES)
+                node.arena_file = self._memfd(0)
+                node.open_arena()
             if node.rank in bare:
                 continue
             if self.flavour == "python" or (self.flavour == "mixed" and node.rank % 2):
                 node.executor = PythonExecutor(node.hear)
             else:
-                node.executor = CompiledExecutor(node.hear, node.arena)
+                node.executor = CompiledExecutor(node.hear, node.allocator)
             node.executor.begin_epoch(epoch, heartbeat, workers, False)
         for a, b in combinations(nodes, 2):
             self.join(a, b.rank, b, a.rank)

@@ -26,10 +26,29 @@ Entry *entry_find(Engine *engine, uint64_t group, uint64_t id, int create) {
 void entry_forget(Engine *engine, uint64_t group, uint64_t id) {
     Entry **ref = entry_ref(engine, group, id), *entry = *ref;
     if (!entry || entry->call) return;
+    for (Frame *frame; (frame = queue_pop(&entry->early));) frame_free(frame);
+    if (entry->forgotten && !group_aborted(engine, group)) return;
     *ref = entry->next;
     matcher_discard(engine, entry);
-    for (Frame *frame; (frame = queue_pop(&entry->early));) frame_free(frame);
     free(entry);
+}
+
+/* A peer's early segments may arrive long after their call was decided without them, so the entry
+ * stays to turn them away, until it is the oldest of too many. */
+void call_forget(Engine *engine, uint64_t group, uint64_t id) {
+    Entry *entry = id == MATCHER_ID ? NULL : entry_find(engine, group, id, 1);
+    int is_new = entry && !entry->forgotten;
+    if (is_new) entry->forgotten = 1;
+    entry_forget(engine, group, id);
+    if (!is_new) return;
+    __auto_type oldest = &engine->forgotten[engine->nforgotten % MAX_FORGOTTEN];
+    if (engine->nforgotten++ >= MAX_FORGOTTEN &&
+        (entry = entry_find(engine, oldest->group, oldest->id, 0)) && entry->forgotten) {
+        entry->forgotten = 0;
+        entry_forget(engine, oldest->group, oldest->id);
+    }
+    oldest->group = group;
+    oldest->id = id;
 }
 
 /* Drops the frames that a slot's earlier connection left, which are not its next peer's. */

@@ -95,7 +95,7 @@ static void reserve(Engine *engine, uint32_t slot) {
 
 /* The engine must have stopped, with no call left. */
 void engine_free(Engine *engine) {
-    for (Event *event; (event = queue_pop(&engine->events));) command_free(event);
+    for (Event *event; (event = queue_pop(&engine->events));) event_free(engine, event);
     pthread_cond_destroy(&engine->changed);
     pthread_cond_destroy(&engine->has_jobs);
     pthread_mutex_destroy(&engine->lock);
@@ -107,16 +107,6 @@ void command_free(Command *command) {
     if (command->kind == DO_OPEN) matcher_release(command->data);
     else free(command->data);
     free(command);
-}
-
-void engine_emit(Engine *engine, Event event) {
-    Event *copy = malloc(sizeof *copy);
-    if (!copy) return free(event.data); /* The call that needed it meets its deadline. */
-    *copy = event;
-    pthread_mutex_lock(&engine->lock);
-    if (!engine->events.head && engine->event_wakeup >= 0) eventfd_write(engine->event_wakeup, 1);
-    queue_push(&engine->events, &copy->item);
-    pthread_mutex_unlock(&engine->lock);
 }
 
 /* Calls that need the connection stall. The node decides whose fault that is, and aborts them. */
@@ -224,7 +214,7 @@ static void run_command(Engine *engine, Command *command) {
     case DO_CLOSE: matcher_close(engine, command->group); break;
     case DO_RELAY: matcher_relay(engine, command->group, command->id); break;
     case DO_ABORT: group_abort(engine, command->group); break;
-    case DO_FORGET: entry_forget(engine, command->group, command->id); break;
+    case DO_FORGET: call_forget(engine, command->group, command->id); break;
     case DO_RESUME: engine_resume(engine, command); break;
     case DO_HANG_UP: engine_hang_up(engine); break;
     }
@@ -253,6 +243,8 @@ static void tick(Engine *engine) {
     engine_poll(engine, 0);
     FOR_OPEN_CONNECTIONS (conn, engine) {
         stream_probe(&conn->stream);
+        stream_show_arena(&conn->stream, engine->arena);
+        stream_trim_arena(&conn->stream);
         if (engine->now - conn->last_sent >= engine->heartbeat_interval && !conn_has_output(conn))
             send_header(engine, conn->slot, (Header){.kind = FRAME_HEARTBEAT});
     }

@@ -5,6 +5,7 @@
  * in the inbox, and it answers with events. None of this needs the GIL.
  *
  *   engine.c       keeps the table of connections, runs commands, and makes one pass over all work.
+ *   events.c       keeps the events until Python takes them.
  *   driver.c       decides who drives, and when the driver sleeps.
  *   calls.c        runs a call's agreement, opens its steps, and orders its tasks.
  *   reductions.c   does the arithmetic, and keeps the temporaries.
@@ -17,6 +18,7 @@
 
 #include <pthread.h>
 
+#include "arena.h"
 #include "reduce.h"
 #include "plan.h"
 #include "stream.h"
@@ -68,7 +70,8 @@ enum {
     EVENT_REDUCE,
     EVENT_WANTED,
     EVENT_ENVELOPE,
-    EVENT_RELAYED
+    EVENT_RELAYED,
+    EVENT_UNMAPPED
 };
 enum {
     DO_BEGIN_EPOCH,
@@ -92,8 +95,6 @@ typedef struct Call Call;
 typedef struct Matcher Matcher;
 typedef struct Transfer Transfer;
 
-_Static_assert((int)EVENT_RELAYED < (int)DO_OPEN, "command_free must tell them apart");
-
 /* A command for the driver, or an event for Python. Each kind uses some of the fields:
  *
  *   kind                  group   id      number        detail    seconds     data
@@ -104,7 +105,7 @@ _Static_assert((int)EVENT_RELAYED < (int)DO_OPEN, "command_free must tell them a
  *   REDUCE, RESUME        group   call    instruction   step
  *   CONNECT, DISCONNECT                   slot
  *   RESERVE, WANTED                       slot
- *   LOST                                  slot          errno
+ *   LOST, UNMAPPED                        slot          errno
  *   POST, MESSAGE                         slot                                frame, which it owns
  *   ENVELOPE                      serial                                      frame, which it owns
  *   OPEN                          seen                                        matcher
@@ -214,6 +215,8 @@ typedef struct Entry {
     /* The entry of a group's matcher counts what has been `returned` to the coordinator. */
     Matcher *matcher;
     uint64_t returned;
+    /* The call is over, and frames that still come for it are dropped. */
+    int forgotten;
 } Entry;
 
 /* Control frames go first. Segments that carry a step onward follow, while they are in cache. */
@@ -246,14 +249,15 @@ typedef struct {
 #define BUCKETS 4096
 #define SIZE_CLASSES 40
 #define MAX_WORKERS 15
+#define MAX_FORGOTTEN 4096
+#define RESERVED_EVENTS 4096
 
 enum { NOBODY, THREAD, CALLER };
 enum { AWAKE, DOZING, SLEEPING, PARKED };
 
 typedef struct {
     /* These are fixed once the engine has started. The wakeups are eventfds. */
-    char *arena;
-    size_t arena_bytes;
+    Arena *arena;
     int poller, driver_wakeup, thread_wakeup, event_wakeup;
 
     /* These belong to the driver. No slot from `conns_end` on is open or reserved, and the `closed`
@@ -267,6 +271,7 @@ typedef struct {
     /* Any thread may read for how many seconds in all this process has not been running. */
     _Atomic double paused;
     Entry *entries[BUCKETS];
+    size_t nforgotten;
     /* This is the call of the caller that drives. */
     const Call *awaited;
     /* `active` counts the calls, and `bulky` those of more than one step. */
@@ -287,6 +292,9 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t changed, has_jobs;
     Queue inbox, events, jobs, jobs_done;
+    /* So many of the reserved events have ever been used, and these of them are free again. */
+    size_t nreserved;
+    Queue spare_events;
     _Atomic int pending, waiters, stopped;
     _Atomic int driver;
     int driver_sleeps, thread_state, urged;
@@ -298,6 +306,11 @@ typedef struct {
     Connection conns[MAX_SLOTS];
     /* A pass looks at these alone. The poller speaks for the others, which are quiet. */
     Connection *busy[MAX_SLOTS];
+    /* These are the calls that were forgotten last. */
+    struct {
+        uint64_t group, id;
+    } forgotten[MAX_FORGOTTEN];
+    Event reserved[RESERVED_EVENTS];
 } Engine;
 
 /* engine.c */
@@ -311,8 +324,13 @@ void engine_disarm(Engine *engine);
 void engine_resume(Engine *engine, const Command *command);
 void engine_hang_up(Engine *engine);
 void command_free(Command *command);
-void engine_emit(Engine *engine, Event event);
 void conn_lose(Engine *engine, Connection *conn, int error);
+
+/* events.c. Any thread may call these, without the lock. */
+void engine_emit(Engine *engine, Event event);
+Queue events_take(Engine *engine);
+void events_put_back(Engine *engine, Queue events);
+void event_free(Engine *engine, Event *event);
 
 /* driver.c. Any thread may call these. */
 int engine_start(Engine *engine);
@@ -328,6 +346,7 @@ int start_thread(pthread_t *thread, void *(*run)(void *), Engine *engine, const 
 /* calls.c */
 Entry *entry_find(Engine *engine, uint64_t group, uint64_t id, int create);
 void entry_forget(Engine *engine, uint64_t group, uint64_t id);
+void call_forget(Engine *engine, uint64_t group, uint64_t id);
 void entries_forget_slot(Engine *engine, int slot);
 int group_aborted(const Engine *engine, uint64_t group);
 void group_abort(Engine *engine, uint64_t group);

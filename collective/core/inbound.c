@@ -153,14 +153,17 @@ static Verdict take_zero_copy(Engine *engine, Connection *conn, Task *task, int 
                               const char *payload) {
     Descriptor desc;
     memcpy(&desc, payload, sizeof desc);
-    const Stream *stream = &conn->stream;
-    size_t size = stream->arena_bytes;
-    if (private ? stream->peer_pid <= 0
-                : desc.offset >= size || task_bytes(task) > size - desc.offset)
-        return REFUSE;
-    int flags = 0;
-    if (private) flags = take_private(engine, conn, task, &desc);
-    else take_segment(engine, conn, task, stream->arena + desc.offset, &desc);
+    Stream *stream = &conn->stream;
+    int error = private ? 0 : stream_reach_arena(stream, desc.offset, task_bytes(task)), flags = 0;
+    if (private ? stream->peer_pid <= 0 : error == EPROTO) return REFUSE;
+    if (error) {
+        flags = FLAG_UNREAD;
+        engine_emit(engine, (Event){.kind = EVENT_UNMAPPED, .number = conn->slot, .detail = error});
+    } else if (private) {
+        flags = take_private(engine, conn, task, &desc);
+    } else {
+        take_segment(engine, conn, task, stream->arena + desc.offset, &desc);
+    }
     send_header(engine, conn->slot, (Header){FRAME_ACK, flags, .call = desc.serial});
     return TAKE;
 }
@@ -225,9 +228,9 @@ static void deliver_frame(Engine *engine, Frame *frame) {
         return (void)take_envelope(engine, conn, header, frame->bytes, frame);
     Verdict verdict = deliver(engine, conn, header, frame->owned.data);
     Entry *entry = verdict == KEEP ? entry_find(engine, header->group, header->call, 1) : NULL;
-    if (entry) return queue_push(&entry->early, &frame->item);
+    if (entry && (entry->call || !entry->forgotten)) return queue_push(&entry->early, &frame->item);
     frame_free(frame);
-    if (verdict == KEEP || verdict == REFUSE)
+    if ((verdict == KEEP && !entry) || verdict == REFUSE)
         conn_lose(engine, conn, verdict == KEEP ? ENOMEM : EPROTO);
 }
 

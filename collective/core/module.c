@@ -1,7 +1,8 @@
 /* The module collective._core. */
 #include "py.h"
 
-PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type;
+PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type, *arena_type,
+    *extent_type;
 static PyTypeObject *engine_type, *submitter_type;
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "collective._core",
@@ -21,7 +22,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &meeting_spec, &meeting_type) &&
         add_type(module, &matcher_spec, &matcher_type) &&
         add_type(module, &submitter_spec, &submitter_type) &&
-        add_type(module, &block_spec, &block_type))
+        add_type(module, &block_spec, &block_type) && add_type(module, &arena_spec, &arena_type) &&
+        add_type(module, &extent_spec, &extent_type))
         return module;
     Py_XDECREF(module);
     return NULL;

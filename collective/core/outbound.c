@@ -95,16 +95,20 @@ static int send_zero_copy(Engine *engine, Connection *conn, Task *task, Header h
     if (!conn->open || !conn->unacked || !task->call->agreed || header.length < MIN_ZERO_COPY_BYTES)
         return 0;
     size_t run;
-    uintptr_t address = (uintptr_t)cursor_locate(&at, &run);
+    const char *address = cursor_locate(&at, &run);
     if (run < header.length) return 0;
-    Descriptor desc = {address - (uintptr_t)engine->arena, conn->last_serial + 1};
+    Descriptor desc = {(uintptr_t)address, conn->last_serial + 1};
     if (conn->unacked[desc.serial % MAX_DESCRIPTORS]) return 0;
     int moved = task->instr->sources->format == FORMAT_UINT8;
     if (!moved && ring_is_faster(engine, conn, task)) return 0;
-    if (desc.offset >= engine->arena_bytes) {
+    size_t offset;
+    if (arena_locate(engine->arena, address, header.length, &offset) &&
+        stream_peer_may_reach(&conn->stream, offset + header.length)) {
+        desc.offset = offset;
+        stream_show_arena(&conn->stream, engine->arena);
+    } else {
         if (!moved || !conn->stream.out.counters->reader_has_access) return 0;
         if (sender_is_idle(engine, task)) return 0;
-        desc.offset = address;
         header.flags |= FLAG_PRIVATE;
     }
     header.kind = FRAME_ZERO_COPY;

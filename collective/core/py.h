@@ -1,6 +1,7 @@
 /* The Python bindings, which _core.pyi describes.
  *
  *   py_engine.c    the engine and its plans.
+ *   py_arena.c     the arena, and the memory that it lends to arrays.
  *   py_ticket.c    a submitted call, with all that it borrows.
  *   py_meeting.c   where a node's ranks put their parts of a call together.
  *   py_values.c    takes users' values apart, and builds results.
@@ -20,9 +21,15 @@
 
 typedef struct {
     PyObject_HEAD
+    Arena arena;
+    pid_t pid;
+} ArenaObject;
+
+typedef struct {
+    PyObject_HEAD
     Engine *engine;
     pid_t pid;
-    Py_buffer arena;
+    PyObject *arena;
     /* These are the submissions whose tickets were dropped while their calls ran. */
     Queue orphans;
 } EngineObject;
@@ -214,23 +221,25 @@ PyObject *key_of(Look *look, int exact);
 #define CALL_FIELDS(X)                                                                             \
     X(_done)                                                                                       \
     X(_value)                                                                                      \
-    X(_error) X(_listeners) X(args) X(id) X(kind) X(method) X(name) X(nbytes) X(queue) X(rank)     \
-        X(refusal) X(request) X(sequence) X(site) X(started) X(state) X(ticket) X(timeout)         \
-            X(waited)
+    X(_error)                                                                                      \
+    X(_listeners) X(args) X(id) X(kind) X(method) X(name) X(nbytes) X(queue) X(rank) X(refusal)    \
+        X(request) X(sequence) X(site) X(started) X(state) X(ticket) X(timeout) X(waited)
 #define RECEIVE_FIELDS(X) X(source) X(tag) X(envelope) X(spare) X(receipt) X(_winners)
 #define QUEUE_FIELDS(X)                                                                            \
     X(pending) X(stats) X(fast_path) X(_names) X(_other_ids) X(offering) X(limit)
 #define HOOKS(X)                                                                                   \
     X(Call)                                                                                        \
     X(Collective)                                                                                  \
-    X(Receive) X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) X(generic)    \
-        X(empty) X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack) X(unpack)       \
-            X(call_site) X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)
+    X(Receive)                                                                                     \
+    X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) X(generic) X(empty)      \
+        X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack) X(unpack) X(call_site)   \
+            X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)
 #define NAMES(X)                                                                                   \
     X(dtype)                                                                                       \
     X(f_back)                                                                                      \
-    X(f_lasti) X(co_filename) X(submit) X(_notify) X(_add_name) X(_outcome) X(send) X(recv)        \
-        X(unbuildable) X(count_wait)
+    X(f_lasti)                                                                                     \
+    X(co_filename) X(submit) X(_notify) X(_add_name) X(_outcome) X(send) X(recv) X(unbuildable)    \
+        X(count_wait)
 
 #define AS_OFFSET(name) Py_ssize_t name;
 #define AS_OBJECT(name) PyObject *name;
@@ -285,8 +294,9 @@ PyObject *ticket_envelope(TicketObject *self, PyObject *nothing);
 
 extern PyMethodDef reduce_methods[], call_methods[];
 extern PyType_Spec engine_spec, plan_spec, ticket_spec, meeting_spec, matcher_spec, submitter_spec,
-    block_spec;
-extern PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type;
+    block_spec, arena_spec, extent_spec;
+extern PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type,
+    *arena_type, *extent_type;
 
 static inline void free_object(void *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);

@@ -7,15 +7,17 @@
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *arena;
     if (!PyArg_ParseTuple(args, "O", &arena)) return NULL;
+    if (arena != Py_None && Py_TYPE(arena) != arena_type)
+        return PyErr_Format(PyExc_TypeError, "that is no arena");
     EngineObject *self = (EngineObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->pid = getpid();
     Engine *engine = self->engine = engine_new();
     if (!engine) {
         PyErr_SetFromErrno(PyExc_OSError);
-    } else if (arena == Py_None || PyObject_GetBuffer(arena, &self->arena, PyBUF_SIMPLE) == 0) {
-        engine->arena = self->arena.buf;
-        engine->arena_bytes = self->arena.len;
+    } else {
+        self->arena = Py_NewRef(arena);
+        engine->arena = arena == Py_None ? NULL : &((ArenaObject *)arena)->arena;
         if (engine_start(engine) < 0) PyErr_SetFromErrno(PyExc_OSError);
     }
     if (PyErr_Occurred()) Py_CLEAR(self);
@@ -28,7 +30,7 @@ static void destroy(EngineObject *self) {
         engine_stop(self->engine);
         engine_free(self->engine);
     }
-    if (self->arena.obj) PyBuffer_Release(&self->arena);
+    Py_XDECREF(self->arena);
     free_object(self);
 }
 
@@ -96,7 +98,6 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     engine_stop(self->engine);
     Py_END_ALLOW_THREADS
     reap_orphans(self);
-    if (self->arena.obj) PyBuffer_Release(&self->arena);
     Py_RETURN_NONE;
 }
 
@@ -119,24 +120,28 @@ PyObject *frame_to_python(const Frame *frame) {
     return Py_BuildValue("y#y#", &frame->header, sizeof(Header), frame->bytes, frame->owned.end);
 }
 
+/* Without memory for all the events, the rest stay for the next time. Only a frame that cannot be
+ * copied is lost, and the error that is raised then breaks this node's groups. */
 static PyObject *events(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     Engine *engine = self->engine;
-    eventfd_t count;
-    pthread_mutex_lock(&engine->lock);
-    Queue taken = queue_take(&engine->events);
-    if (taken.head && engine->event_wakeup >= 0) eventfd_read(engine->event_wakeup, &count);
-    pthread_mutex_unlock(&engine->lock);
     PyObject *list = PyList_New(0);
-    for (Event *event; (event = queue_pop(&taken)); command_free(event)) {
+    if (!list) return NULL;
+    Queue taken = events_take(engine);
+    for (Event *event; (event = (Event *)taken.head); event_free(engine, queue_pop(&taken))) {
         /* The engine outlives an abort, so the buffers of aborted orphans must not wait for its
          * end. */
         if (event->kind == EVENT_FINISHED && event->detail == ABORTED) reap_orphans(self);
-        if (!list) continue;
         const Frame *frame = event->data;
         PyObject *item = Py_BuildValue("iIIKLN", event->kind, event->number, event->detail,
                                        event->group, (long long)event->id, frame_to_python(frame));
-        if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
+        int added = item && PyList_Append(list, item) == 0;
         Py_XDECREF(item);
+        if (added) continue;
+        if (PyList_Size(list)) PyErr_Clear();
+        else Py_CLEAR(list);
+        if (!list && frame) event_free(engine, queue_pop(&taken));
+        events_put_back(engine, taken);
+        break;
     }
     return list;
 }

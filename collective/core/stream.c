@@ -6,8 +6,10 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "reduce.h"
 
@@ -19,6 +21,12 @@
 /* Streaming must be this much faster. A ring's bytes are read at once, and a large result's later.
  * Ordinary stores to a ring cost up to 3 times as much from a near core, and 12 from a far one. */
 #define RING_HANDICAP 5.0
+/* Copying can stand in for the peers' arenas, so they get only one part in this many of a limited
+ * address space. */
+#define ARENAS_SHARE 4
+
+/* This much of all peers' arenas is mapped in this process. */
+static _Atomic size_t arenas_bytes;
 
 _Static_assert(2 * sizeof(Counters) <= COUNTERS_BYTES, "the counters outgrew their pages");
 
@@ -55,11 +63,13 @@ int stream_open(Stream *stream, int fd, int rings, int arena, int lower) {
     if (arena < 0) return 0;
     struct stat file;
     if (fstat(arena, &file) < 0) return -1;
-    char *memory = mmap(NULL, file.st_size, PROT_READ, MAP_SHARED | MAP_NORESERVE, arena, 0);
+    /* One page is enough to hold on to the file, since a mapping grows without a descriptor. */
+    char *memory = mmap(NULL, getpagesize(), PROT_READ, MAP_SHARED, arena, 0);
     if (memory == MAP_FAILED) return -1;
-    madvise(memory, file.st_size, MADV_DONTDUMP);
+    madvise(memory, getpagesize(), MADV_DONTDUMP);
     stream->arena = memory;
-    stream->arena_bytes = file.st_size;
+    stream->arena_size = file.st_size;
+    arenas_bytes += stream->arena_bytes = getpagesize();
     return 0;
 }
 
@@ -70,6 +80,7 @@ void stream_free(Stream *stream) {
     if (stream->out.data) munmap(stream->out.data, 2 * RING_BYTES);
     if (stream->trays) munmap(stream->trays, TRAYS * TRAY_BYTES);
     if (stream->arena) munmap(stream->arena, stream->arena_bytes);
+    arenas_bytes -= stream->arena_bytes;
     *stream = (Stream){.fd = -1, .ended = 1, .write_closed = 1};
 }
 
@@ -233,6 +244,48 @@ void stream_probe(Stream *stream) {
     if (peer.pid && !stream_read_private(stream, room, 0, 0))
         stream->in.counters->reader_has_access = 1;
     else stream->peer_pid = -1;
+}
+
+/* The peer reads this line of the counters, so it is written only when it changes. */
+void stream_show_arena(Stream *stream, const Arena *arena) {
+    if (!arena || !stream_shared(stream)) return;
+    Counters *counters = stream->out.counters;
+    if (counters->arena_size != arena->size) counters->arena_size = arena->size;
+    if (counters->arena_used != arena->used) counters->arena_used = arena->used;
+}
+
+static int resize_arena(Stream *stream, size_t bytes) {
+    struct rlimit limit;
+    size_t others = arenas_bytes - stream->arena_bytes;
+    if (bytes > stream->arena_bytes && !getrlimit(RLIMIT_AS, &limit) &&
+        bytes + others > limit.rlim_cur / ARENAS_SHARE)
+        return ENOMEM;
+    char *memory = mremap(stream->arena, stream->arena_bytes, bytes, MREMAP_MAYMOVE);
+    if (memory == MAP_FAILED) return ENOMEM;
+    arenas_bytes += bytes - stream->arena_bytes;
+    stream->arena = memory;
+    stream->arena_bytes = bytes;
+    return 0;
+}
+
+int stream_reach_arena(Stream *stream, uint64_t offset, size_t bytes) {
+    Counters *counters = stream->in.counters;
+    uint64_t size = counters->arena_size, used = counters->arena_used;
+    if (size < stream->arena_size) size = stream->arena_size;
+    if (!stream->arena || offset >= size || bytes > size - offset) return EPROTO;
+    if (offset + bytes <= stream->arena_bytes) return 0;
+    int error = resize_arena(stream, offset + bytes > used ? size : smaller(used, size));
+    if (error) counters->reader_reaches = stream->arena_bytes;
+    return error;
+}
+
+void stream_trim_arena(Stream *stream) {
+    if (!stream->arena) return;
+    Counters *counters = stream->in.counters;
+    size_t used = counters->arena_used, page = getpagesize();
+    if (used <= stream->arena_bytes && counters->reader_reaches) counters->reader_reaches = 0;
+    if (used < page) used = page;
+    if (used <= stream->arena_bytes / 2) resize_arena(stream, used);
 }
 
 int stream_arm(Stream *stream, int for_room) {

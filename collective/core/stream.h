@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <sys/uio.h>
 
+#include "arena.h"
 #include "copier.h"
 
 /* transport/connection.py sizes the shared file for the rings, the counters and the trays. */
@@ -27,6 +28,9 @@ typedef struct {
      * finds it there can read that process's memory, and says so. */
     _Alignas(128) _Atomic uint64_t cookie;
     _Atomic uint64_t cookie_address, reader_has_access;
+    /* The writer shows the `size` and the `used` of its arena. A reader that cannot map all of that
+     * says how much it has mapped, and otherwise leaves 0 there. */
+    _Atomic uint64_t arena_size, arena_used, reader_reaches;
     /* These are the serials of the valid zero-copy descriptors. The writer clears one before it
      * reuses the memory, so a reader that finds its serial here afterwards has the right bytes. */
     _Alignas(128) _Atomic uint64_t valid_serials[MAX_DESCRIPTORS];
@@ -63,9 +67,10 @@ typedef struct {
     uint64_t cookie;
     /* This is 0 until the peer's memory has been tried, and -1 if it cannot be read. */
     int peer_pid;
-    /* This is the peer's arena, mapped read-only. */
+    /* The first `arena_bytes` of the peer's arena are mapped here, read-only. Its file had
+     * `arena_size` bytes when it came. */
     char *arena;
-    size_t arena_bytes;
+    size_t arena_bytes, arena_size;
 } Stream;
 
 /* Borrows `fd`. `rings` and `arena` are memfds or -1. Returns 0, or -1 with errno. */
@@ -105,6 +110,19 @@ void stream_probe(Stream *stream);
 
 /* Fills `parts`, which has one spare entry, from the peer's memory. Returns 0 or an errno. */
 int stream_read_private(Stream *stream, struct iovec *parts, int count, uint64_t address);
+
+/* Tells the peer how large this node's arena is, if it has one. */
+void stream_show_arena(Stream *stream, const Arena *arena);
+/* Maps the peer's arena as far as these bytes, which may move it. Returns 0, EPROTO if they are not
+ * in it, or another errno. The peer then names nothing beyond the mapping until it uses less. */
+int stream_reach_arena(Stream *stream, uint64_t offset, size_t bytes);
+/* Gives back the address space that the peer's arena no longer needs. */
+void stream_trim_arena(Stream *stream);
+
+static inline int stream_peer_may_reach(const Stream *stream, size_t end) {
+    uint64_t most = stream->out.counters->reader_reaches;
+    return !most || end <= most;
+}
 
 /* Asks the peer for a wakeup when it writes, or reads if `for_room`. Returns 0 if it just has. */
 int stream_arm(Stream *stream, int for_room);

@@ -36,7 +36,7 @@ enum {
     FLAG_AGREED = 2,
     /* The offset in a ZERO_COPY is an address in the sender's own memory, and not in its arena. */
     FLAG_PRIVATE = 4,
-    /* An ACK says that the kernel refused the read, so the segment must come as DATA. */
+    /* An ACK says that the segment could not be read, so it must come as DATA. */
     FLAG_UNREAD = 8,
     /* The message's data follows its Form in the ENVELOPE. */
     FLAG_EAGER = 16,

@@ -1,35 +1,39 @@
 """The executor in the C core, joined to the runtime's loop."""
 
 import asyncio
-import mmap
+import logging
+import os
 from array import array
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
 from collective import _core
+from collective.limits import limit_met
 from collective.program import Program
 from collective.transport import executor
 from collective.transport.connection import Connection
 from collective.transport.executor import Ballot, Listener, Plan, plan_epoch, slot_of
 from collective.transport.frames import Header
 
+log = logging.getLogger("collective.transport")
+
 # These are the codes of `core/engine.h`.
-_FINISHED, _MESSAGE, _LOST, _REDUCE, _WANTED, _ENVELOPE, _RELAYED = range(7)
+_FINISHED, _MESSAGE, _LOST, _REDUCE, _WANTED, _ENVELOPE, _RELAYED, _UNMAPPED = range(8)
 _BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP, _RESERVE = range(7)
 
 
 class CompiledExecutor:
     """The `Executor` that runs on a thread of its own, or on a waiting caller's, without the GIL.
 
-    Peers on this host read segments that lie in `arena` in place. Only its address is kept, so it
-    costs nothing while no peer shares memory.
+    Peers on this host read segments that lie in `arena` in place.
     """
 
-    def __init__(self, listener: Listener, arena: mmap.mmap | None = None) -> None:
+    def __init__(self, listener: Listener, arena: _core.Arena | None = None) -> None:
         self._engine = engine = _core.Engine(arena)
         self._listener = listener
         self._epoch = 0
+        self._has_warned = False
         self._events: deque[tuple[int, int, int, int, int, tuple[bytes, bytes]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(engine.fileno(), self._tell)
@@ -49,6 +53,7 @@ class CompiledExecutor:
 
     def connect(self, slot: int, connection: Connection, lower: bool) -> None:
         rings, arena = (-1 if fd is None else fd for fd in (connection.rings, connection.arena))
+        connection.free_room()
         self._engine.connect(slot, connection.socket.fileno(), rings, arena, lower)
 
     def reserve(self, slot: int) -> None:
@@ -97,11 +102,18 @@ class CompiledExecutor:
                     listener(executor.Disconnected(number, detail))
                 elif kind == _WANTED:
                     listener(executor.Wanted(number))
+                elif kind == _UNMAPPED:
+                    self._warn_of_copies(OSError(detail, os.strerror(detail)))
                 else:
                     listener(executor.Reducible(group, call, number, detail))
         finally:
             if events:
                 self._loop.call_soon(self._tell)
+
+    def _warn_of_copies(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("peers' client.empty() arrays will be copied, as %s", limit_met(error))
 
 
 def _encode(program: Program, ballot: Ballot, slots: Sequence[int], epoch: int) -> bytes:

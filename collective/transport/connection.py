@@ -1,11 +1,14 @@
 """An authenticated connection between two nodes, as it is handed to an executor."""
 
+import mmap
 import socket
 from dataclasses import dataclass
 
 # A shared-memory connection's file holds the counters, a ring for each direction, and the trays.
 RING_BYTES = 1 << 20
 RINGS_FILE_BYTES = (1 << 16) + 2 * RING_BYTES + 8 * (256 << 10)
+# Each ring is mapped twice, and the peer's arena takes a page.
+RINGS_MAPPED_BYTES = RINGS_FILE_BYTES + 2 * RING_BYTES + mmap.PAGESIZE
 
 
 @dataclass
@@ -18,8 +21,14 @@ class Connection:
     Attributes:
         rings: A zeroed memfd of RINGS_FILE_BYTES that both nodes hold, or None over TCP.
         arena: The memfd that holds the peer's `empty` arrays, if there are rings and it has one.
+        room: Address space that is kept for the rings until the executor maps them.
     """
 
     socket: socket.socket
     rings: int | None = None
     arena: int | None = None
+    room: mmap.mmap | None = None
+
+    def free_room(self) -> None:
+        if self.room is not None:
+            self.room.close()

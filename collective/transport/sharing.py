@@ -8,11 +8,13 @@ If either side fails, it hangs up and the dialler tries TCP, whose connection re
 import array
 import contextlib
 import errno
+import mmap
 import os
 import socket
 
+from collective import limits
 from collective.transport import memfd, sockets
-from collective.transport.connection import RINGS_FILE_BYTES, Connection
+from collective.transport.connection import RINGS_FILE_BYTES, RINGS_MAPPED_BYTES, Connection
 
 
 class HungUpError(OSError):
@@ -22,14 +24,17 @@ class HungUpError(OSError):
 async def offer(sock: socket.socket, arena: int | None) -> Connection:
     """Play the dialler's side. A failure closes every descriptor but `sock` and `arena`."""
     with contextlib.ExitStack() as undo:
+        room = undo.enter_context(_keep_room())
         rings = memfd.create("collective-rings")
         undo.callback(os.close, rings)
         os.ftruncate(rings, RINGS_FILE_BYTES)
+        if limits.commits_strictly():
+            os.posix_fallocate(rings, 0, RINGS_FILE_BYTES)
         memfd.seal_size(rings)
         await _send(sock, [rings] if arena is None else [rings, arena])
         held = await _receive(sock, undo, most=1)
         undo.pop_all()
-    return Connection(sock, rings, *held)
+    return Connection(sock, rings, held[0] if held else None, room)
 
 
 async def accept(sock: socket.socket, arena: int | None) -> Connection:
@@ -39,9 +44,15 @@ async def accept(sock: socket.socket, arena: int | None) -> Connection:
         sealed = held and memfd.has_sealed_size(held[0])
         if not sealed or os.fstat(held[0]).st_size != RINGS_FILE_BYTES:
             raise OSError(errno.EPROTO, "the rings are not a sealed file of the right size")
+        room = undo.enter_context(_keep_room())
         await _send(sock, [] if arena is None else [arena])
         undo.pop_all()
-    return Connection(sock, *held)
+    return Connection(sock, held[0], held[1] if held[1:] else None, room)
+
+
+def _keep_room() -> mmap.mmap:
+    """Find out now that the rings do not fit the address space, while TCP is still a way out."""
+    return mmap.mmap(-1, RINGS_MAPPED_BYTES, mmap.MAP_PRIVATE, prot=0)
 
 
 async def _send(sock: socket.socket, fds: list[int]) -> None:
