@@ -281,7 +281,7 @@ class Executor(Protocol):
         """End the group's calls, later ones too, and drop its frames from now on."""
 
     def forget(self, group: int, call: int, /) -> None:
-        """Drop the frames that came for a call after it had mismatched."""
+        """Drop the frames that have come for a call since it mismatched, and those that will."""
 
     def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
         """Report that a delegated reduction has run."""
