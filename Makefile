@@ -20,10 +20,10 @@ needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 demo: $(call needs,examples)
 	$(BIN)/python -m collective run --nodes 2 --devices 2 examples/train_digits.py
 
-test: $(call needs,dev examples plots cuda torch)
+test: $(call needs,dev examples metrics plots cuda torch)
 	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
 
-test-slow: $(call needs,dev examples plots cuda torch)
+test-slow: $(call needs,dev examples metrics plots cuda torch)
 	$(PYTEST) -q -m slow $(ARGS)
 
 test-packaging: $(call needs,dev)
@@ -68,7 +68,7 @@ chaos: $(call needs,dev)
 chaos-short: $(call needs,dev)
 	$(BIN)/python -m tests.chaos --faults 20 $(ARGS)
 
-lint: $(call needs,dev plots torch)
+lint: $(call needs,dev metrics plots torch)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
