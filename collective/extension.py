@@ -20,10 +20,12 @@ Arguments:
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
     `host_of_store` says where a store of torch's is. `place_node` reads the launcher's variables,
-    and `share_of_gpus` divides a host's GPUs. `serve` runs an orchestrator, and `query_status` asks
-    one about its jobs.
+    and `share_of_gpus` divides a host's GPUs. `serve` runs an orchestrator, and
+    `parse_address` reads an `Address`.
 
 Diagnosis:
+    `query_status` puts a `Question` to the jobs of an orchestrator, and `query_local` to this
+    user's on this host. `set_role` says what a node is to the code that started it.
     `has_compiled_core`, `count_gpus`, `describe_gpu` and `CUPY_ADVICE` say what a machine offers.
 """
 
@@ -36,12 +38,15 @@ import numpy as np
 
 from collective.actors.messages import Raised
 from collective.actors.node import has_compiled_core
+from collective.actors.reporter import Question
+from collective.address import Address, parse_address
 from collective.calls.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.launch.placement import place_node
 from collective.cluster.launch.torch_bootstrap import TorchBootstrap
 from collective.cluster.launch.torch_stores import host_of_store
+from collective.cluster.local.jobs import query_local
 from collective.cluster.orchestrator.service import query_status, serve
 from collective.devices.arrays import Arrays, Term, wide
 from collective.devices.base import Array, Device, is_tensor
@@ -56,6 +61,7 @@ from collective.planning.flow import split
 from collective.requests.mismatch import Mismatch, agree_on
 from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request
+from collective.startup import Coordinator
 from collective.transport.arena import Arena
 from collective.values.plain import MAX_DEPTH
 from collective.work import Work
@@ -78,6 +84,11 @@ def break_group(client: Client, error: BaseException) -> None:
 def set_default_timeout(client: Client, seconds: float) -> None:
     """Set the time-out of the client's later calls that name none."""
     client._queue.timeout = seconds
+
+
+def set_role(coordinator: Coordinator, role: str) -> None:
+    """Have `collective status` show these few words beside the node."""
+    coordinator._system.reporter.role = role
 
 
 def refuse(client: Client, method: str, error: Exception) -> Work[Any]:

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from collective.actors import messages as m
@@ -13,8 +12,8 @@ from collective.actors import process
 from collective.actors.coordinator import Coordinator
 from collective.actors.lifecycle import Lifecycle
 from collective.actors.node import Node, has_compiled_core
+from collective.actors.reporter import Reporter
 from collective.actors.runtime import Runtime
-from collective.calls import report
 from collective.calls.queue import CallQueue, seconds_of
 from collective.calls.trace import trace_directory
 from collective.cluster.launch.bootstrap import BootstrapStore
@@ -63,11 +62,19 @@ class ActorSystem:
             config,
             arena=self.arena.descriptor if self.arena else None,
             compiled=self._compiled,
-            report=lambda _: [report.status(queue) for queue in self._queues()],
+            report=lambda question: self.reporter.answer(question),
             probe=self._probe,
             bootstrap=bootstrap,
         )
-        client = partial(client_of, self)
+        names = [device.name for device in devices]
+        self.reporter: Reporter = Reporter(
+            config, names, self._compiled, rendezvous, lambda: self._lifecycle.world
+        )
+
+        def client(queue: CallQueue) -> Any:
+            self.reporter.follow(made := client_of(self, queue), queue)
+            return made
+
         self._lifecycle = Lifecycle(runtime, rendezvous, devices, client, config.peer_timeout)
         self._mail.lifecycle.handle = self._lifecycle.handle
         self._mail.coordinator.handle = Coordinator(runtime, config, client, trace).handle
@@ -130,7 +137,8 @@ class ActorSystem:
         self._mail.node.handle = node.handle
         for mailbox in self._mail.node, self._mail.coordinator:
             mailbox.put(m.Tick())
-        await self._lifecycle.live()
+        async with self.reporter.listed():
+            await self._lifecycle.live()
 
     def _ended(self) -> None:
         if self.arena is not None:

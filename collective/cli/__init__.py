@@ -27,6 +27,10 @@ Devices = Annotated[
         "--devices", "-d", metavar="D", help='Each node\'s: a count, "cuda" or "cuda:0,cuda:1".'
     ),
 ]
+JobAddress = Annotated[
+    str | None,
+    Argument(metavar="ADDRESS", help="HOST:PORT. Without one, this user's jobs on this host."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -71,14 +75,30 @@ def serve(
 
 @app.command()
 def status(
-    address: Annotated[str | None, Argument(metavar="ADDRESS", help="HOST:PORT")] = None,
+    address: JobAddress = None,
     json: Json = False,
     watch: Annotated[bool, Option("--watch", help="Ask again every second.")] = False,
+    stacks: Annotated[
+        bool, Option("--stacks", help="Add the Python stack of each rank that others wait for.")
+    ] = False,
 ) -> None:
     """Show each job's members, their calls, and who waits for whom."""
     from collective.cli.status import show_status
 
-    show_status(_given(address=address), as_json=json, watch=watch)
+    show_status(_given(address=address), as_json=json, watch=watch, stacks=stacks)
+
+
+@app.command()
+def metrics(
+    listen: Annotated[
+        str, Option(metavar="HOST:PORT", help="Where to serve. Port 0 takes a free one.")
+    ],
+    address: JobAddress = None,
+) -> None:
+    """Serve the jobs' counters to Prometheus."""
+    from collective.cli.metrics import serve_metrics
+
+    serve_metrics(_given(address=address), listen)
 
 
 @app.command()

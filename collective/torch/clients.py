@@ -4,10 +4,12 @@ import sys
 import threading
 from typing import Any
 
+import torch.distributed as dist
+
 from collective.client import Client
 from collective.config import Config, choose
 from collective.errors import CollectiveError
-from collective.extension import TorchBootstrap, host_of_store, set_default_timeout
+from collective.extension import TorchBootstrap, host_of_store, set_default_timeout, set_role
 from collective.startup import Coordinator
 from collective.torch.errors import for_torch
 
@@ -21,6 +23,11 @@ class Clients:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self.store: Any = store
         self._rank, self._size, self._timeout = rank, size, timeout
+        self._role = (
+            f"torch's rank {dist.get_rank()}, in a sub-group"
+            if dist.is_initialized()
+            else "torch's default group"
+        )
         self._coordinators: list[Coordinator] = []
         self._opening = threading.Lock()
         self._gpu: Client | None = None
@@ -69,8 +76,9 @@ class Clients:
             near=host_of_store(self.store) or "127.0.0.1",
             name="torch's store",
         )
-        coordinator = Coordinator(self._config(device), bootstrap).__enter__()
-        self._coordinators.append(coordinator)
+        coordinator = Coordinator(self._config(device), bootstrap)
+        set_role(coordinator, self._role)
+        self._coordinators.append(coordinator.__enter__())
         # Until rank 0 has left the store, it could answer the next group of the same name.
         try:
             coordinator.client.barrier(name="init_process_group").wait()

@@ -153,7 +153,7 @@ def test_the_gpus_are_divided_among_the_nodes(monkeypatch, gpus, shares):
         (["run", "--nodes", "0", __file__], "num_nodes must be"),
         (["run", "--devices", "gpu", __file__], "devices must be"),
         (["serve"], "Pass --address"),
-        (["status"], "COLLECTIVE_ADDRESS"),
+        (["metrics", "--listen", "localhost"], "has no port"),
         (["status", "localhost"], "has no port"),
         (["bench", "all_sum"], "Choose from all_reduce"),
         (["bench", "reduce", "--dtype", "bool"], "--dtype must be one of"),

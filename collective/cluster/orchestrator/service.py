@@ -25,14 +25,14 @@ async def serve(config: Config, ready: Callable[[str], None]) -> None:
         await asyncio.Event().wait()
 
 
-async def query_status(config: Config) -> dict[str, Any]:
+async def query_status(config: Config, question: bytes = b"") -> dict[str, Any]:
     """Return `{"address": ..., "jobs": {name: job}}`, as plain data whose text is safe to print.
 
     A job has `phase` ("starting", "running" or "reforming"), `epoch`, `num_nodes`, the node ranks
     that are `missing`, and three lists of nodes: `members`, `joiners`, and those that wait for the
     `next_run`. A node has `id`, `node_rank`, `ranks`, `hostname`, `pid`, `devices`, `compiled`,
     whether it is `waiting` for an epoch, and its `report`, which is None unless it is a member that
-    answered in time. With no orchestrator at the address, raises PeerLostError at once.
+    answered `question` in time. With no orchestrator at the address, raises PeerLostError at once.
     """
     try:
         channel = SocketChannel(await (await Site.find(config)).dial())
@@ -42,32 +42,32 @@ async def query_status(config: Config) -> dict[str, Any]:
         channel, f"at {config.address}", config.peer_timeout, lambda _: None
     )
     try:
-        _, encoded = await client.call(messages.Status())
+        _, encoded = await client.call(messages.Status(), question)
         jobs = decode(encoded, dict[str, messages.JobStatus])
     except ProtocolError:
         raise PeerLostError(f"the orchestrator at {config.address} sent a bad status.") from None
     finally:
         client.close(ClosedError("the status was received"))
-    return {"address": config.address, "jobs": _plain(jobs)}
+    return {"address": config.address, "jobs": plain(jobs)}
 
 
-def _plain(value: Any) -> Any:
-    """Return `value` as dicts, lists, numbers and text that is safe to print."""
+def plain(value: Any) -> Any:
+    """Return `value` as dicts, lists, numbers and printable text. Bytes are read as a report."""
     match value:
-        case messages.NodeStatus(report=bytes(report)):
-            return _plain(structs.replace(value, report=None)) | {"report": _read_report(report)}
+        case bytes():
+            return _read_report(value)
         case Struct():
-            return _plain(structs.asdict(value))
+            return plain(structs.asdict(value))
         case dict():
-            return {_plain(key): _plain(item) for key, item in value.items()}
+            return {plain(key): plain(item) for key, item in value.items()}
         case list() | tuple():
-            return [_plain(item) for item in value]
+            return [plain(item) for item in value]
     return value if value is None or isinstance(value, int | float) else printable(value)
 
 
 def _read_report(encoded: bytes) -> Any:
     """A report is any plain data. The TypeError is for a list that serves as a key."""
     try:
-        return _plain(decode(encoded, Any))
+        return plain(decode(encoded, Any))
     except (ProtocolError, TypeError, RecursionError):
         return None
