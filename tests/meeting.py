@@ -94,6 +94,7 @@ class Node(Rendezvous):
         await super().close()
         for mesh in self._meshes:
             await mesh.tasks.close()
+            await mesh.connector.listener.tasks.close()
 
     @property
     def id(self):

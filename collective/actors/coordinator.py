@@ -22,7 +22,7 @@ from collective.protocol.agreement import Agreed
 from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Step
 from collective.protocol.fault import Cause, Fault
-from collective.protocol.faults import Break, Effect, Faults, Suspect, Tell
+from collective.protocol.faults import Break, Effect, Faults, Tell
 from collective.protocol.group import Group
 from collective.protocol.messages import Bye, Leaving, Left
 from collective.transport.executor import MATCHER_ID, Delivered, Finished, Relayed, epochs_ahead
@@ -99,7 +99,6 @@ class Coordinator:
                 self._interrupted(call, error)
             case m.Lost(nodes, fault):
                 world = self._world.group
-                self._apply([Suspect(world.epoch, node, unreachable=True) for node in nodes])
                 self._apply(self._faults.declare(replace(fault, ranks=world.ranks_on(*nodes))))
             case m.Leave():
                 self._drain(message)

@@ -1,21 +1,32 @@
 """The node's dials on demand, each of which goes on until the node ends it."""
 
 import asyncio
-import time
+from collections.abc import Callable
 
 from collective.actors import messages as m
 from collective.actors.mailbox import Mailbox
 from collective.transport.connector import DialError, Outcome
-from collective.transport.mesh import Mesh
+from collective.transport.mesh import EXHAUSTED_SECONDS, Mesh
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 1.0
 
 
 class Dials:
-    """One epoch's dials. The node hears of each attempt that fails, and decides what it means."""
+    """One epoch's dials. The node hears of each attempt that fails, and decides what it means.
 
-    def __init__(self, mesh: Mesh, epoch: int, timeout: float, mailbox: Mailbox[m.ToNode]) -> None:
+    The clock `now` stands still while the process is stopped.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        epoch: int,
+        timeout: float,
+        mailbox: Mailbox[m.ToNode],
+        now: Callable[[], float],
+    ) -> None:
         self._mesh, self._epoch, self._timeout, self._mailbox = mesh, epoch, timeout, mailbox
+        self._now = now
         self.pending: dict[int, asyncio.Task[None]] = {}
 
     def start(self, node: int) -> None:
@@ -27,15 +38,17 @@ class Dials:
             task.cancel()
 
     async def _dial(self, node: int) -> None:
-        since, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+        since, pause = self._now(), _FIRST_PAUSE_SECONDS
         while True:
             try:
                 return await self._mesh.dial(node, self._timeout)
             except DialError as error:
-                overdue = time.monotonic() - since >= self._timeout
+                exhausted = error.outcome is Outcome.EXHAUSTED
+                limit = min(self._timeout, EXHAUSTED_SECONDS) if exhausted else self._timeout
+                overdue = self._now() - since >= limit
                 self._mailbox.put(m.DialFailed(self._epoch, node, error, overdue))
                 if overdue and error.outcome is Outcome.STALLED:
                     # The path has worked until now.
-                    since = time.monotonic()
+                    since = self._now()
             await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS, self._timeout / 4)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS, self._timeout / 10)

@@ -18,6 +18,7 @@ from collective.protocol.fault import Fault
 from collective.protocol.faults import Blame, Suspect
 from collective.protocol.group import Group
 from collective.protocol.messages import Announcement, DirectMessage, PeerMessage
+from collective.protocol.silence import Reply
 from collective.requests.request import Description, Request, Signature
 from collective.transport.connector import DialError
 from collective.transport.executor import Delivered, Event, Finished, Reducible, Relayed
@@ -112,6 +113,19 @@ class Ended(NamedTuple):
     node: int
 
 
+class Knocked(NamedTuple):
+    epoch: int
+    node: int
+    reply: Reply
+
+
+class Witnessed(NamedTuple):
+    """Whether the orchestrator can be reached, or None if it is on this node's host."""
+
+    epoch: int
+    reachable: bool | None
+
+
 class Abort(NamedTuple):
     group: int
 
@@ -159,7 +173,7 @@ class Staged(NamedTuple):
 
 ToNode = (
     Begin | Run | Veto | Post | Spread | Abort | Forget | Keep | HangUp | Lingered | Stop | Tick
-    | Flush | Mend | DialFailed | Ended
+    | Flush | Mend | DialFailed | Ended | Knocked | Witnessed
     | Event | Reduced | Staged
 )  # fmt: skip
 
@@ -189,7 +203,7 @@ class Heard(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """These nodes have gone without a word. The fault does not yet name their ranks."""
+    """The network has found a fault of these nodes. It does not yet name their ranks."""
 
     nodes: Sequence[int]
     fault: Fault

@@ -4,24 +4,38 @@ import errno
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from collective.actors import messages as m
 from collective.actors.dials import Dials
+from collective.actors.knocks import Knocks
 from collective.actors.peers import Peer, PeerTable
 from collective.cluster.formation import Formation
+from collective.limits import limit_met
 from collective.protocol.fault import Cause, Fault
+from collective.protocol.faults import Suspect
 from collective.protocol.gossip import Send
 from collective.protocol.group import Group
-from collective.protocol.messages import Bye, Fence, Left, News, Packet, Ping, Pong
+from collective.protocol.messages import (
+    Bye,
+    Exhausted,
+    Fence,
+    Left,
+    News,
+    Packet,
+    PeerMessage,
+    Ping,
+    Pong,
+)
 from collective.protocol.relay import Deliver, Effect, Gone, Relay
-from collective.protocol.silence import Silence
+from collective.protocol.silence import AskWitness, Dead, Knock, Sign, Silence, Verdict
+from collective.protocol.silence import Effect as SilenceEffect
 from collective.transport.codec import ProtocolError, decode
 from collective.transport.connection import Connection
 from collective.transport.connector import Outcome
 from collective.transport.executor import Arrived, Disconnected, Executor, Wanted
 from collective.transport.mesh import Mesh, discard
-from collective.transport.sockets import explain
+from collective.transport.sockets import explain, is_unanswered
 
 # The peers get this long to take over this node's news, and again to read its last bytes.
 _LINGER_SECONDS = 5.0
@@ -33,20 +47,30 @@ _BATCH_SECONDS = 0.005
 _MEND_SECONDS = 0.05
 # When the connection to a node that is no neighbour ends, news of why has this long to come.
 _NEWS_SECONDS = 0.5
+# An error says where this many of the nodes at fault run.
+_NAMED = 4
+# A connection ends in these ways when its peer dies, and also when only the network has failed it.
+_RESETS = 0, errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ETIMEDOUT, errno.EHOSTUNREACH
 
 
 class Network:
-    """Feeds the peers' events to the epoch's machines, and applies their effects."""
+    """Feeds the peers' events to the epoch's machines, and applies their effects.
+
+    The clock `now` stands still while the process is stopped.
+    """
 
     # These are the current epoch's.
     _mesh: Mesh
     _dials: Dials
+    _knocks: Knocks
     _relay: Relay
 
-    def __init__(self, mail: m.Mailboxes, executor: Executor, peer_timeout: float) -> None:
-        self._mail, self._executor = mail, executor
+    def __init__(
+        self, mail: m.Mailboxes, executor: Executor, peer_timeout: float, now: Callable[[], float]
+    ) -> None:
+        self._mail, self._executor, self._now = mail, executor, now
         self.peers = PeerTable(executor, self._want)
-        self._silence = Silence(peer_timeout, 1)
+        self._silence = Silence(peer_timeout, 0, [""])
         self._formation: Formation | None = None
         self._flushed = self._last_gone = -math.inf
         self._flush_due = self._mend_due = False
@@ -66,14 +90,17 @@ class Network:
             self._mesh.close()
         self._formation, self._mesh = formation, formation.mesh
         count, timeout = len(formation.members), self._silence.timeout
-        self._dials = Dials(self._mesh, formation.epoch, timeout, self._mail.node)
+        self._dials = Dials(self._mesh, formation.epoch, timeout, self._mail.node, self._now)
+        self._knocks = Knocks(self._mesh, formation.epoch, timeout, self._mail.node)
         self._relay = Relay(formation.node_rank, world.node_of, count)
-        self._silence = Silence(timeout, count)
+        hosts = [member.host for member in formation.members]
+        self._silence = Silence(timeout, formation.node_rank, hosts, self._executor.paused())
         return self._silence.heartbeat
 
     def begin(self) -> None:
         """The table has adopted the epoch, and the coordinator is about to."""
         self._mesh.serve(self._connected)
+        self._mesh.on_exhausted = self._cannot_accept
         for peer in self.peers.by_node.values():
             early, peer.early = peer.early, []
             for packet in early:
@@ -98,6 +125,10 @@ class Network:
                 self._disconnected(peers.release(slot, number))
             case m.Ended(epoch, node) if epoch == peers.epoch:
                 self._ended(peers.by_node[node], node)
+            case m.Knocked(epoch, node, reply) if epoch == peers.epoch:
+                self._judge(self._silence.replied(time.monotonic(), node, reply))
+            case m.Witnessed(epoch, reachable) if epoch == peers.epoch:
+                self._silence.witnessed(reachable)
             case m.Tick():
                 self._check_silence()
             case m.Flush():
@@ -168,13 +199,20 @@ class Network:
                 case Send(node, message) if not self._hung_up:
                     self.peers.post([self.peers.by_node[node]], message)
                 case Deliver(origin, content):
-                    self._mail.coordinator.put(m.Heard(origin, content))
-                case Gone(node, lost):
-                    self._note_gone(node, lost=lost)
+                    self._deliver(origin, content)
+                case Gone():
+                    self._note_gone(effect)
         if self._relay.has_unsent and not self._flush_due:
             self._flush_due = True
             wait = self._flushed + _BATCH_SECONDS - time.monotonic()
             self._mail.node.put_later(max(wait, 0), m.Flush())
+
+    def _deliver(self, origin: int, content: PeerMessage | Exhausted) -> None:
+        if not isinstance(content, Exhausted):
+            self._mail.coordinator.put(m.Heard(origin, content))
+        elif origin in self._dials.pending:
+            self._declare([origin], Cause.EXHAUSTED, content.reason)
+            self._abandon(origin)
 
     # Nodes are dialled.
 
@@ -194,7 +232,11 @@ class Network:
         try:
             self.peers.install(node, connection, on_demand=True)
         except OSError as error:
-            self._give_up(node, Cause.LOST, f"its connection could not be used: {explain(error)}")
+            if limit := limit_met(error):
+                self._cannot_connect(node, limit)
+            else:
+                how = f"its connection could not be used: {explain(error)}"
+                self._give_up(node, Cause.LOST, how)
         # A hang-up may have been waiting for this.
         return self._mend_soon(0)
 
@@ -205,6 +247,9 @@ class Network:
             # A node that holds its GIL cannot answer, and yet its heartbeats go on.
             if overdue and not self._relay.is_watched(node):
                 self._give_up(node, Cause.SILENT)
+        elif error.outcome is Outcome.EXHAUSTED:
+            if overdue or self._hang_up is not None:
+                self._cannot_connect(node, str(error))
         elif error.outcome is Outcome.REFUSED and node == self._relay.successor:
             self._give_up(
                 node, Cause.LOST, "nothing listens at its address, as when a process dies"
@@ -215,6 +260,15 @@ class Network:
     def _give_up(self, node: int, cause: Cause, how: str = "") -> None:
         self._lose([self.peers.by_node[node]], cause, how)
         self._abandon(node)
+
+    def _cannot_connect(self, node: int, limit: str) -> None:
+        self._declare([self._mesh.spec.node_rank], Cause.EXHAUSTED, limit)
+        self._abandon(node)
+
+    def _cannot_accept(self, limit: str) -> None:
+        """Whoever waits may be a stranger, so only a peer that is dialling makes a fault of it."""
+        if not self._hung_up:
+            self._apply(self._relay.spread(Exhausted(limit), range(len(self._mesh.spec.ids))))
 
     def _abandon(self, node: int) -> None:
         """Make no connection to this node in this epoch, and drop what waits for one."""
@@ -236,10 +290,11 @@ class Network:
 
     # Nodes go.
 
-    def _note_gone(self, node: int, *, lost: bool) -> None:
+    def _note_gone(self, gone: Gone) -> None:
+        node, lost, may_live = gone
         peer = self.peers.by_node[node]
         peer.excused |= not lost
-        if lost:
+        if lost and not may_live:
             self._mail.lifecycle.put(m.Doubt(self.peers.epoch, node))
         if peer.is_reserved and peer.wanted:
             self._abandon(node)
@@ -247,14 +302,43 @@ class Network:
         self._mend_soon(_MEND_SECONDS)
 
     def _check_silence(self) -> None:
-        now, peers = time.monotonic(), self.peers.awaited()
-        last_heard = {node: self._executor.last_heard(peer.slot) for node, peer in peers.items()}
-        for node, peer in peers.items():
-            # The other end needs its GIL to put a new connection to use.
-            if last_heard[node] <= peer.dialled_at and self._relay.is_watched(node):
-                last_heard[node] = now
-        self._mail.node.put_later(self._silence.pause(now, last_heard), m.Tick())
-        self._lose([peers[node] for node in self._silence.review(now, last_heard)], Cause.SILENT)
+        now, silence = time.monotonic(), self._silence
+        signs = {node: self._sign(node, peer, now) for node, peer in self.peers.awaited().items()}
+        effects = silence.review(now, self._executor.paused(), signs)
+        self._mail.node.put_later(silence.next_review(now), m.Tick())
+        self._judge(effects)
+
+    def _sign(self, node: int, peer: Peer, now: float) -> Sign:
+        last_heard = self._executor.last_heard(peer.slot)
+        # The other end needs its GIL to put a new connection to use.
+        if last_heard <= peer.dialled_at and self._relay.is_watched(node):
+            return Sign(now)
+        if now - last_heard <= self._silence.heartbeat or peer.socket is None:
+            return Sign(last_heard)
+        return Sign(last_heard, is_unanswered(peer.socket))
+
+    def _judge(self, effects: Sequence[SilenceEffect]) -> None:
+        for effect in effects:
+            match effect:
+                case Knock(node):
+                    self._knocks.start(node)
+                case AskWitness():
+                    self._knocks.ask_witness()
+                case Dead(node):
+                    self._suspect([node])
+                case Verdict(nodes, cause):
+                    self._lose_silent(nodes, cause)
+
+    def _lose_silent(self, nodes: Sequence[int], cause: Cause) -> None:
+        peers = [self.peers.by_node[node] for node in nodes]
+        for node, peer in zip(nodes, peers, strict=True):
+            self._knocks.end(node)
+            # If its connection has ended, it was lost before, but may have been healthy then.
+            peer.excused &= peer.is_connected
+        seconds = self._silence.timeout
+        self._lose(peers, cause, f"it answers, but its connection was silent for {seconds:g} s")
+        for peer in peers if cause is Cause.DISCONNECTED else ():
+            self.peers.drop(peer)
 
     def _disconnected(self, peer: Peer) -> None:
         """A neighbour passes on what it knows before it goes. Any other's news takes longer."""
@@ -268,22 +352,45 @@ class Network:
     def _ended(self, peer: Peer, node: int) -> None:
         self._apply(self._relay.ended(node, said_bye=peer.said_bye))
         self._mend_soon(0)
-        how = "its connection ended, as when a process dies"
-        if peer.errno and peer.errno not in (errno.ECONNRESET, errno.EPIPE):
-            how = os.strerror(peer.errno).lower()
-        if peer.socket is not None:
-            self._lose([peer], Cause.LOST, how)
+        if peer.socket is None:
+            return
+        if peer.errno and peer.errno not in _RESETS:
+            self._lose([peer], Cause.LOST, os.strerror(peer.errno).lower())
+        else:
+            how = "its connection ended, as when a process dies or a connection is reset"
+            self._lose([peer], Cause.DISCONNECTED, how)
 
     def _lose(self, peers: Sequence[Peer], cause: Cause, how: str = "") -> None:
         nodes = [peer.node for peer in peers if peer.node is not None and not peer.excused]
         for peer in peers:
             peer.excused = True
-        if self._formation is not None and self._relay.is_given_up:
+        if not nodes or self._hang_up is not None or self._formation is None:
+            return
+        if self._relay.is_given_up:
             # The others turn this node's dials away, which is no fault of theirs.
             nodes = [node for node in nodes if node in self._relay.neighbours]
+        now, members = time.monotonic(), self._formation.members
+        if cause is Cause.DISCONNECTED:
+            for node in nodes:
+                self._judge(self._silence.ended(now, node))
+        else:
+            self._suspect(nodes)
+        own = members[self._formation.node_rank].host
+        far = dict.fromkeys(members[n].hostname for n in nodes if members[n].host != own)
+        if far and self._silence.is_cut_off(now):
+            near = [node for node, member in enumerate(members) if member.host == own]
+            self._declare(near, Cause.CUT_OFF, f"it lost {', '.join(list(far)[:_NAMED])}")
+            nodes = [node for node in nodes if node in near]
+        self._declare(nodes, cause, how)
+
+    def _suspect(self, nodes: Sequence[int]) -> None:
+        for node in nodes if self._hang_up is None else ():
+            self._mail.lifecycle.put(Suspect(self.peers.epoch, node, unreachable=True))
+
+    def _declare(self, nodes: Sequence[int], cause: Cause, how: str) -> None:
         if nodes and self._hang_up is None and self._formation is not None:
-            members = self._formation.members
-            names = (f"node {n}, pid {members[n].pid} on {members[n].hostname}" for n in nodes[:4])
+            members = {node: self._formation.members[node] for node in nodes[:_NAMED]}
+            names = (f"node {n}, pid {each.pid} on {each.hostname}" for n, each in members.items())
             fault = Fault(cause, (), "; ".join(names), how, self._silence.timeout)
             self._mail.coordinator.put(m.Lost(nodes, fault))
 

@@ -30,7 +30,9 @@ class Node:
         self._mail, self._config = runtime.mail, config
         self._executor = self._make_executor(compiled, arena)
         runtime.clock.paused = self._executor.paused
-        self._network = Network(runtime.mail, self._executor, config.peer_timeout)
+        self._network = Network(
+            runtime.mail, self._executor, config.peer_timeout, runtime.clock.now
+        )
         self._runs = Runs(runtime, self._executor)
 
     def handle(self, message: m.ToNode) -> None:

@@ -91,8 +91,13 @@ async def _build(
     roster: messages.Roster,
 ) -> None:
     ids = [member.id for member in roster.members]
-    spec = MeshSpec(roster.key, proposal.node_rank, roster.endpoints, ids)
-    if failures := await mesh.build(spec, roster.patience, used):
+    served = roster.orchestrator_rank is None
+    spec = MeshSpec(roster.key, proposal.node_rank, roster.endpoints, ids, served)
+    failures = await mesh.build(spec, roster.patience, used)
+    if mesh.limit is not None:
+        # A failure to reach itself is a node's own.
+        client.send(messages.Failed(proposal.ticket, {ids[spec.node_rank]: mesh.limit}, True))
+    elif failures:
         client.doubt(failures)
         client.send(messages.Failed(proposal.ticket, failures, mesh.connector.misconfigured))
     else:

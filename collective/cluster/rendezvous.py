@@ -29,6 +29,7 @@ from collective.errors import (
 )
 from collective.transport import hosts
 from collective.transport.codec import ProtocolError
+from collective.transport.listener import Listener
 from collective.transport.mesh import Mesh, Probe
 from collective.transport.waiting import Tasks, patience, until
 
@@ -69,7 +70,8 @@ class Rendezvous:
         self._host = hosts.host_identity()
         self._seeker = Seeker(config)
         self._tasks = Tasks()
-        self._new_mesh = functools.partial(Mesh, arena=arena, compiled=compiled, probe=probe)
+        self._new_mesh = functools.partial(Mesh, arena=arena, probe=probe)
+        self._listener: Listener | None = None
         self._tickets = itertools.count()
         self._client: OrchestratorClient | None = None
         # These are the open ask's mesh, and the tasks of the last one that came to nothing.
@@ -204,6 +206,8 @@ class Rendezvous:
             self._stop()
         await self._tasks.close()
         await (self._abandoned if mesh is None else mesh.tasks).close()
+        if self._listener is not None and self._listener.closed:
+            await self._listener.tasks.close()
         if orchestrator is not None:
             await orchestrator.aclose()
 
@@ -311,16 +315,23 @@ class Rendezvous:
             nodes,
         )
 
+    def _listen(self) -> Listener:
+        """The listener stays open for as long as some mesh is, so the node keeps its port."""
+        if self._listener is None or self._listener.closed:
+            where = self._host, self._seeker.connection_hosts
+            self._listener = Listener(self._config, *where, compiled=self._compiled)
+        return self._listener
+
     async def _form(
         self, client: OrchestratorClient, devices: Sequence[str], min_nodes: int, deadline: float
     ) -> Formation:
-        """Ask until an epoch is committed. Each ask listens at new ports."""
+        """Ask until an epoch is committed."""
         config = self._config
         starting = client.roster is None and not config.join
         seconds = max(config.peer_timeout, _FIRST_MESH_SECONDS if starting else _LATER_MESH_SECONDS)
         self._accuse(client)
         while True:
-            mesh = self._new_mesh(config, self._host, self._seeker.connection_hosts)
+            mesh = self._new_mesh(self._listen())
             self._mesh, ticket, formation = mesh, next(self._tickets), None
             try:
                 endpoint = mesh.connector.endpoint

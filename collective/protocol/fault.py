@@ -1,5 +1,6 @@
 """A fault says why a group is broken. Its `Cause` steers control, and its text is made last."""
 
+from collections.abc import Sequence
 from enum import IntEnum, auto
 
 from collective.errors import (
@@ -29,16 +30,26 @@ class Cause(IntEnum):
     UNRECEIVED = auto()
     ENDED = auto()
     UNREACHABLE = auto()
+    # Its connection has ended. It may be healthy, so nobody holds this against it.
+    DISCONNECTED = auto()
+    # The ranks are those of a host that has found itself without the network.
+    CUT_OFF = auto()
+    EXHAUSTED = auto()
 
 
 _TIMEOUTS = Cause.ABSENT, Cause.UNFINISHED, Cause.UNRECEIVED
-_LOSSES = Cause.LOST, Cause.SILENT, Cause.MALFORMED, Cause.UNREACHABLE
+_LOSSES = (
+    Cause.LOST, Cause.SILENT, Cause.MALFORMED, Cause.UNREACHABLE, Cause.DISCONNECTED, Cause.CUT_OFF
+)  # fmt: skip
 _REASONS = {
     Cause.RAISED: "raised {subject}",
     Cause.RAISED_MISMATCH: "raised {subject}",
     Cause.LOST: "({subject}) was lost: {how}",
     Cause.SILENT: "({subject}) went silent for {seconds:g} s: stopped, or cut off",
     Cause.UNREACHABLE: "({subject}) could not be reached for {seconds:g} s: {how}",
+    Cause.DISCONNECTED: "({subject}) was lost: {how}",
+    Cause.CUT_OFF: "({subject}) was cut off: its host reached no other for {seconds:g} s ({how})",
+    Cause.EXHAUSTED: "({subject}) could not make a connection: {how}",
     Cause.MALFORMED: "({subject}) sent a message that makes no sense",
     Cause.LEFT_WHILE_NEEDED: "{how} while {subject} needed it",
     Cause.LEFT_WITH_CALLS: "{how} with calls in flight",
@@ -54,6 +65,7 @@ class Fault(Message, frozen=True):
     """A fault travels between nodes, so it counts in world ranks.
 
     With a `group` it breaks that one alone, and otherwise all that hold one of its `ranks`.
+    Where those are `CUT_OFF`, their groups among themselves go on.
     `subject`, `how` and `seconds` fill in its text, and `details` has a line for some ranks.
     """
 
@@ -87,7 +99,14 @@ class Fault(Message, frozen=True):
     def breaks(self, group: Group) -> bool:
         if self.group is not None:
             return self.group == group.id
-        return not set(self.ranks).isdisjoint(group.ranks)
+        held = len(set(self.ranks).intersection(group.ranks))
+        return held > 0 and (self.cause is not Cause.CUT_OFF or held < len(group.ranks))
+
+    def missing(self, node: int, node_of: Sequence[int]) -> tuple[int, ...]:
+        """Return the world ranks that `node` has to do without. `node_of` gives each one's node."""
+        if self.cause is Cause.CUT_OFF and any(node_of[rank] == node for rank in self.ranks):
+            return tuple(sorted(set(range(len(node_of))).difference(self.ranks)))
+        return self.ranks
 
     def error(self, label: str, group: Group) -> CollectiveError:
         """Return the error of the call `label`, with the ranks numbered as in its group."""

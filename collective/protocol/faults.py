@@ -7,7 +7,7 @@ first cause arrives everywhere ahead of its effects, such as a neighbour that gi
 from collections.abc import Collection
 from typing import NamedTuple
 
-from collective.protocol.fault import Fault
+from collective.protocol.fault import Cause, Fault
 from collective.protocol.group import Group
 
 
@@ -45,8 +45,9 @@ class Faults:
     def __init__(self, world: Group) -> None:
         self._world = world
         self._healthy: dict[int, Group] = {}
-        # Each of these has put at least one more rank at fault.
+        # Each of these has taken at least one more rank from its groups.
         self.history: list[Fault] = []
+        self._missing: set[int] = set()
         self._at_fault: set[int] = set()
         self._closed: set[int] = set()
         # These nodes have ranks at fault, and all of their other ranks have closed.
@@ -70,11 +71,14 @@ class Faults:
     def hear(self, fault: Fault) -> list[Effect]:
         """A node has told of a fault."""
         effects: list[Effect] = []
-        if fault.group is None and not self._at_fault.issuperset(fault.ranks):
+        ranks = fault.missing(self._world.node, self._world.node_of) if fault.group is None else ()
+        if not self._missing.issuperset(ranks):
             self.history.append(fault)
-            self._at_fault.update(fault.ranks)
-            effects.append(Blame(self._world.epoch, fault.ranks))
-            for node in {self._world.node_of[rank] for rank in fault.ranks}:
+            self._missing.update(ranks)
+        if fault.cause is not Cause.DISCONNECTED and not self._at_fault.issuperset(ranks):
+            self._at_fault.update(ranks)
+            effects.append(Blame(self._world.epoch, ranks))
+            for node in {self._world.node_of[rank] for rank in ranks}:
                 effects += self._review(node)
         for group in [group for group in self._healthy.values() if fault.breaks(group)]:
             self.remove(group)

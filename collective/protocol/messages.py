@@ -95,8 +95,14 @@ class Passed(Message, frozen=True):
     """The origin stays, and has heard the goodbye of the nodes that this is for. They may go."""
 
 
+class Exhausted(Message, frozen=True):
+    """The origin cannot accept a connection, for this reason. Whoever dials it need not wait."""
+
+    reason: str
+
+
 # These go to many nodes, over the overlay.
-Announcement = Question | Answer | Left | Fault | Bye | Passed
+Announcement = Question | Answer | Left | Fault | Bye | Passed | Exhausted
 
 
 class Notice(Struct, array_like=True, frozen=True):

@@ -13,9 +13,17 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from collective.protocol.fault import Fault
+from collective.protocol.fault import Cause, Fault
 from collective.protocol.gossip import Due, Gossip, Send
-from collective.protocol.messages import Announcement, Bye, Fence, News, Passed, PeerMessage
+from collective.protocol.messages import (
+    Announcement,
+    Bye,
+    Exhausted,
+    Fence,
+    News,
+    Passed,
+    PeerMessage,
+)
 from collective.transport import overlay
 from collective.transport.codec import ProtocolError
 
@@ -25,14 +33,18 @@ _ORPHANS_PER_LOSS = 8
 
 class Deliver(NamedTuple):
     origin: int
-    content: PeerMessage
+    content: PeerMessage | Exhausted
 
 
 class Gone(NamedTuple):
-    """This node has said goodbye, or is `lost`. Nobody is to dial it."""
+    """This node has said goodbye, or is `lost`. Nobody is to dial it.
+
+    It `may_live` if no more is known than that a connection to it has ended.
+    """
 
     node: int
     lost: bool
+    may_live: bool = False
 
 
 Effect = Send | Deliver | Gone
@@ -49,7 +61,8 @@ class Relay:
         self.gone: set[int] = set()
         # Another node has told of this one's loss, so that for all the others it is gone.
         self.is_given_up = False
-        self._lost: set[int] = set()
+        # Each lost node has whether it may live.
+        self._lost: dict[int, bool] = {}
         self._closed: set[int] = set()
         # No connection to these nodes can be had any more.
         self._ended: set[int] = set()
@@ -82,13 +95,17 @@ class Relay:
         self, content: Announcement, among: Collection[int], fenced: Collection[int] | None = None
     ) -> list[Effect]:
         """Tell these nodes, as `Gossip.say` does. A loss that is known is not told again."""
-        lost = self._lost_in(content)
-        if lost and lost <= self._lost:
+        if (lost := self._lost_in(content)) and not self._new_among(lost):
             return []
         return [*self._gossip.say(content, among, fenced), *self._lose(lost), *self._pass()]
 
     def hear(self, sender: int, message: News | Fence) -> list[Effect]:
-        """A node that sends news wants news in return. A malformed item is a ProtocolError."""
+        """A node that sends news wants news in return. A malformed item is a ProtocolError.
+
+        A node that was lost is not believed. When it is back, it tells how it lost healthy ones.
+        """
+        if sender in self._lost:
+            return []
         is_relay = isinstance(message, News) and sender not in self._ended
         replay = self._gossip.add_relay(sender) if is_relay else []
         return [*replay, *self._deliver(self._gossip.hear(sender, message))]
@@ -150,17 +167,23 @@ class Relay:
             return []
         return [*self._gossip.say(Passed(), passed)]
 
-    def _lost_in(self, content: Announcement) -> set[int]:
+    def _lost_in(self, content: Announcement) -> dict[int, bool]:
         if not isinstance(content, Fault) or not content.is_loss:
-            return set()
+            return {}
         if not all(0 <= rank < len(self._node_of) for rank in content.ranks):
             raise ProtocolError("the loss of a rank that does not exist")
-        return {self._node_of[rank] for rank in content.ranks}
+        nodes = (self._node_of[rank] for rank in content.missing(self._node, self._node_of))
+        return dict.fromkeys(sorted(nodes), content.cause is Cause.DISCONNECTED)
 
-    def _lose(self, nodes: set[int]) -> list[Effect]:
-        self.is_given_up |= self._node in nodes
-        news = sorted(nodes - self._lost - {self._node})
-        self._lost.update(news)
+    def _new_among(self, lost: dict[int, bool]) -> list[int]:
+        """Return the nodes of which this says more than is known."""
+        known = self._lost
+        return [n for n, may_live in lost.items() if n not in known or known[n] > may_live]
+
+    def _lose(self, lost: dict[int, bool]) -> list[Effect]:
+        self.is_given_up |= self._node in lost
+        news = {node: lost[node] for node in self._new_among(lost) if node != self._node}
+        self._lost |= news
         return [self._note_gone(node, lost=True) for node in news]
 
     def _note_gone(self, node: int, *, lost: bool) -> Gone:
@@ -168,4 +191,4 @@ class Relay:
         self._reachable = None
         if self._untold is not None:
             self._untold.discard(node)
-        return Gone(node, lost)
+        return Gone(node, lost, lost and self._lost[node])

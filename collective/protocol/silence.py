@@ -1,34 +1,210 @@
-"""When a peer that sends nothing counts as lost."""
+"""When a peer that is not heard counts as lost, and whose fault that is.
 
-from collections.abc import Mapping
+A silent connection does not show a lost node. This process may have been stopped itself. After an
+outage, TCP's back-off can keep the connection silent for as long again. And a connection may be
+reset between two healthy nodes. So a node *knocks* at such a peer, on a fresh connection, and the
+reply tells these cases apart.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 from collective.protocol.deadlines import TICK_SECONDS
+from collective.protocol.fault import Cause
 
 # A peer counts as silent only if it still is this much later. This process may itself have been
 # stopped, and not yet have read what came meanwhile.
 _CONFIRM_SECONDS = 0.3
+# A node knocks after this share of the timeout. Heartbeats take a quarter at most, and the
+# back-off after a shorter outage ends in time by itself.
+_KNOCK_SHARE = 1 / 3
+# Peers that were cut off together have all been silent for this share of it at the verdict.
+_TOGETHER_SHARE = 0.7
+# TCP's pause between two retransmissions is at most this long, and its first at most that long.
+_LONGEST_BACK_OFF, _FIRST_BACK_OFF = 120.0, 1.0
+
+
+class Sign(NamedTuple):
+    """What a connection shows. It is `unanswered` if the other host's kernel is silent too."""
+
+    last_heard: float
+    unanswered: bool = False
+
+
+class Reply(Enum):
+    """What has come of a knock."""
+
+    # The peer's kernel has taken the connection.
+    HOST = auto()
+    # The peer has answered, or has knocked here.
+    NODE = auto()
+    # The peer does not listen any more.
+    NOBODY = auto()
+    # This node is unable to knock.
+    UNKNOWN = auto()
+
+
+class Knock(NamedTuple):
+    """Knock at this node until there is a reply from more than its host."""
+
+    node: int
+
+
+@dataclass(frozen=True)
+class AskWitness:
+    """Find out whether the orchestrator can be reached, if it is on a host of its own."""
+
+
+class Verdict(NamedTuple):
+    """These nodes are `SILENT`, or `DISCONNECTED` if they live and only their connections died."""
+
+    nodes: Sequence[int]
+    cause: Cause
+
+
+class Dead(NamedTuple):
+    """This node's connection has ended, and nothing listens for it."""
+
+    node: int
+
+
+Effect = Knock | AskWitness | Verdict | Dead
+
+
+@dataclass
+class _Watch:
+    """One silence of one peer. `since` moves on with this process's pauses.
+
+    `reached` and `answered` say how long the silence had lasted when its kernel, and when its
+    process, replied to a knock. It is `dark` once its kernel has failed to acknowledge.
+    """
+
+    last_heard: float
+    since: float
+    knocked: bool = False
+    dark: bool = False
+    reached: float | None = None
+    answered: float | None = None
 
 
 class Silence:
-    """Finds the peers that have sent nothing, not even a heartbeat, for `timeout` seconds."""
+    """Watches the peers of `node` in one epoch. `hosts` gives the host of each node."""
 
-    def __init__(self, timeout: float, num_nodes: int) -> None:
+    def __init__(self, timeout: float, node: int, hosts: Sequence[str], paused: float = 0) -> None:
         self.timeout = timeout
-        self.heartbeat = min(timeout / 4, max(0.5, num_nodes / 32))
+        self.heartbeat = min(timeout / 4, max(0.5, len(hosts) / 32))
+        self._hosts, self._own_host, self._paused = hosts, hosts[node], paused
+        self._connected: dict[int, _Watch] = {}
+        # These peers' connections have ended, so only knocks show that they live.
+        self._ended: dict[int, _Watch] = {}
         self._doubted_since: float | None = None
+        self._asked_witness = False
+        self._witness: bool | None = None
+        self._cut_off_at = -math.inf
 
-    def review(self, now: float, last_heard: Mapping[int, float]) -> list[int]:
-        """Return the nodes that are to count as lost."""
-        if now - min(last_heard.values(), default=now) <= self.timeout:
+    def review(self, now: float, paused: float, signs: Mapping[int, Sign]) -> list[Effect]:
+        """Look at the peers that should be there.
+
+        `paused` is for how long in all this process has been stopped.
+        """
+        self._update(now, paused, signs)
+        effects: list[Effect] = []
+        for node, watch in self._watches():
+            if not watch.knocked and now - watch.since >= self.timeout * _KNOCK_SHARE:
+                watch.knocked = True
+                if node in self._ended:
+                    watch.since = now
+                effects.append(Knock(node))
+        return effects + self._review_own_host(now) + self._verdicts(now)
+
+    def ended(self, now: float, node: int) -> list[Effect]:
+        """This node's connection has ended without a goodbye. It may have died, or may not."""
+        self._connected.pop(node, None)
+        self._ended[node] = _Watch(now, now, knocked=True)
+        return [Knock(node)]
+
+    def replied(self, now: float, node: int, reply: Reply) -> list[Effect]:
+        if node in self._ended and reply is not Reply.HOST:
+            del self._ended[node]
+            if reply is Reply.NODE:
+                self._ended[node] = _Watch(now, now)
+            return [Dead(node)] if reply is Reply.NOBODY else []
+        if (watch := self._connected.get(node)) and watch.knocked and reply is not Reply.UNKNOWN:
+            if watch.reached is None:
+                watch.reached = now - watch.since
+            if watch.answered is None and reply is Reply.NODE:
+                watch.answered = now - watch.since
+        return []
+
+    def witnessed(self, reachable: bool | None) -> None:
+        """The orchestrator is on a host of its own and is or is not reached, or is no witness."""
+        self._witness = reachable
+
+    def is_cut_off(self, now: float) -> bool:
+        """Return whether it is this node's own host that has lost the network.
+
+        That is likelier than the loss of several other hosts at one moment. With only one other
+        host, nothing tells which of the two it is.
+        """
+        return now - self._cut_off_at <= 2 * _CONFIRM_SECONDS
+
+    def next_review(self, now: float) -> float:
+        """Return how long the next `review` can wait."""
+        oldest = min((watch.since for _, watch in self._watches()), default=now)
+        return max(TICK_SECONDS, oldest + self.timeout * _KNOCK_SHARE - now)
+
+    def _watches(self) -> list[tuple[int, _Watch]]:
+        return [*self._connected.items(), *self._ended.items()]
+
+    def _update(self, now: float, paused: float, signs: Mapping[int, Sign]) -> None:
+        known, self._connected = self._connected, {}
+        for node, sign in signs.items():
+            watch = known.get(node)
+            if watch is None or watch.last_heard != sign.last_heard:
+                watch = _Watch(sign.last_heard, sign.last_heard)
+            watch.dark |= sign.unanswered
+            self._connected[node] = watch
+        pause, self._paused = paused - self._paused, paused
+        for _, watch in self._watches() if pause else ():
+            watch.since = min(now, watch.since + pause)
+
+    def _review_own_host(self, now: float) -> list[Effect]:
+        far = {n: w for n, w in self._connected.items() if self._hosts[n] != self._own_host}
+        if not far or not all(watch.dark for watch in far.values()):
+            self._asked_witness, self._witness = False, None
+            return []
+        if not self._asked_witness:
+            self._asked_witness = True
+            return [AskWitness()]
+        lost_hosts = len({self._hosts[node] for node in far}) + (self._witness is False)
+        shortest = now - max(watch.since for watch in far.values())
+        if not self._witness and lost_hosts > 1 and shortest >= self.timeout * _TOGETHER_SHARE:
+            self._cut_off_at = now
+        return []
+
+    def _verdicts(self, now: float) -> list[Effect]:
+        late = {node: now - watch.since - self._allowance(watch) for node, watch in self._watches()}
+        if max(late.values(), default=0) <= 0:
             self._doubted_since = None
         elif self._doubted_since is None:
             self._doubted_since = now
-        elif now - self._doubted_since >= _CONFIRM_SECONDS:
-            # Nodes that were cut off together were last heard up to a heartbeat apart.
-            least = self.timeout - self.heartbeat
-            return sorted(node for node, then in last_heard.items() if now - then > least)
-        return []
+        if self._doubted_since is None or now - self._doubted_since < _CONFIRM_SECONDS:
+            return []
+        self._doubted_since = None
+        found: dict[Cause, list[int]] = {}
+        # Nodes that were cut off together were last heard up to a heartbeat apart.
+        for node in sorted(node for node in late if late[node] > -self.heartbeat):
+            watch = self._connected.pop(node, None) or self._ended.pop(node)
+            cause = Cause.SILENT if watch.answered is None else Cause.DISCONNECTED
+            found.setdefault(cause, []).append(node)
+        return [Verdict(nodes, cause) for cause, nodes in found.items()]
 
-    def pause(self, now: float, last_heard: Mapping[int, float]) -> float:
-        """Return how long the next `review` can wait: until a peer may have timed out."""
-        return max(TICK_SECONDS, min(last_heard.values(), default=now) + self.timeout - now)
+    def _allowance(self, watch: _Watch) -> float:
+        """Return how long this silence may last. A stopped process's kernel replies too."""
+        outage = watch.reached if watch.dark or watch.answered is not None else None
+        if outage is None:
+            return self.timeout
+        return max(self.timeout, outage + min(outage, _LONGEST_BACK_OFF) + _FIRST_BACK_OFF)

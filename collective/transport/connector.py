@@ -1,74 +1,72 @@
-"""A node's listeners for one epoch, and how it makes one connection to another node."""
+"""How a node makes one connection to another node of an epoch, or knocks at its door.
 
-import asyncio
+A *knock* is a handshake on a fresh connection, which is then closed. It shows that the path works
+and that the node lives, whatever has become of the connection that the two have been using.
+"""
+
 import contextlib
+import errno
 import logging
 import math
-import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated
+from functools import partial
+from typing import Protocol, TypeVar
 
-from msgspec import Meta, Struct
-
-from collective.address import Address, as_ip, is_loopback
-from collective.config import Config
-from collective.errors import ConfigError
-from collective.transport import handshake, sharing, sockets
+from collective.address import Address
+from collective.limits import limit_met
+from collective.transport import handshake, hosts, sharing, sockets
 from collective.transport.connection import Connection
 from collective.transport.handshake import Purpose
+from collective.transport.listener import Admit, Endpoint, Listener, cannot_share, warn_of_tcp
 from collective.transport.sockets import explain
-from collective.transport.waiting import Tasks, patience
+from collective.transport.waiting import patience
 
 log = logging.getLogger("collective.transport")
+
+T = TypeVar("T")
 
 # An address that does not answer gets only this long, where the node has another.
 _NEXT_ADDRESS_SECONDS = 1.0
 # A listener hangs up on a dialler that stalls. That is no fault of the path, so it dials again.
 _DIALS = 3
-
-
-class Endpoint(Struct, array_like=True, frozen=True):
-    """Where a node listens during one epoch. It has a `unix` name if it can share memory."""
-
-    host: Annotated[str, Meta(max_length=255)]
-    addresses: Annotated[tuple[Address, ...], Meta(max_length=64)]
-    unix: Annotated[str, Meta(pattern=r"\Acollective-[0-9a-f]{32}\Z")] | None
-
-    def __post_init__(self) -> None:
-        for host, port in self.addresses:
-            if as_ip(host) is None or not host.isprintable() or not 0 < port < 65536:
-                raise ValueError("an address is not an IP address with a port")
-
-    @property
-    def is_hidden(self) -> bool:
-        """Whether it listens on loopback alone, so that no other host can dial it."""
-        return all(is_loopback(address.host) for address in self.addresses)
+_NO_PATH = errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTDOWN
+# TCP retransmits at least this many times within `peer_timeout`, where it can be told to. With
+# many more, it would use up its 15 tries and end the connection before that time.
+_RETRANSMISSIONS = 8
 
 
 @dataclass(frozen=True)
 class MeshSpec:
-    """An epoch's nodes, by node rank. `key` is unique to this run, epoch and attempt."""
+    """An epoch's nodes, by node rank. `key` is unique to this run, epoch and attempt.
+
+    `served` says that the orchestrator lives in none of them.
+    """
 
     key: str
     node_rank: int
     endpoints: Sequence[Endpoint]
     ids: Sequence[int]
+    served: bool = False
 
-    def context(self, dialler: int, listener: int) -> bytes:
-        return f"{self.key} {dialler} {listener}".encode(errors="replace")
+    def context(self, dialler: int, listener: int, *, knock: bool = False) -> bytes:
+        return f"{self.key} {dialler} {listener}{' knock' * knock}".encode(errors="replace")
 
 
 class Outcome(Enum):
     """How a dial has failed."""
 
-    # Nothing listens at any of the node's addresses.
+    # The node does not listen at any of its addresses, though some other process may.
     REFUSED = auto()
     # Its kernel took the connection, but one of the two processes stalled in the handshake.
     STALLED = auto()
+    # Nothing came from its host, as in an outage or behind a firewall.
+    UNANSWERED = auto()
+    # This node has met a limit of its own host.
+    EXHAUSTED = auto()
     FAILED = auto()
 
 
@@ -80,8 +78,18 @@ class DialError(Exception):
         self.outcome = outcome
 
 
+class Owner(Protocol):
+    """Hears of what comes to a connector's listener."""
+
+    def accepted(self, peer: int, connection: Connection) -> None: ...
+
+    def knocked(self, peer: int) -> None: ...
+
+    def exhausted(self, reason: str) -> None: ...
+
+
 class Connector:
-    """Listens at `hosts` from the start, and gives `accepted` each connection with its node rank.
+    """One epoch's tenant of the node's `listener`, from the start until it is closed.
 
     `arena` is shared with peers and never closed here. The connector is `misconfigured` if
     transport="shm" was asked for and could not be set up.
@@ -89,147 +97,173 @@ class Connector:
 
     _spec: MeshSpec
 
-    def __init__(
-        self,
-        config: Config,
-        host: str,
-        hosts: Sequence[str],
-        tasks: Tasks,
-        *,
-        arena: int | None,
-        compiled: bool,
-        accepted: Callable[[int, Connection], object],
-    ) -> None:
+    def __init__(self, listener: Listener, arena: int | None, owner: Owner) -> None:
         self.misconfigured = False
-        self._config, self._arena, self._accepted = config, arena, accepted
-        self._specified = asyncio.Event()
-        with contextlib.ExitStack() as undo:
-            try:
-                listeners = [undo.enter_context(sockets.listen(Address(h, 0))) for h in hosts]
-            except OSError as error:
-                raise ConfigError(f"cannot listen at {hosts[0]}: {explain(error)}.") from None
-            addresses = tuple(sockets.local_address(listener) for listener in listeners)
-            unix = None
-            if hosts and compiled and config.transport != "tcp":
-                name = f"collective-{os.urandom(16).hex()}"
-                try:
-                    listeners.append(sockets.listen(name))
-                    unix = name
-                except OSError as error:
-                    if config.transport == "shm":
-                        raise ConfigError(_cannot_share("its peers", error)) from None
-                    _warn_of_tcp("its peers", error)
-            undo.pop_all()
-        self.endpoint = Endpoint(host, addresses, unix)
-        self._acceptor = sockets.Acceptor(listeners, self._admit, tasks)
+        self.listener, self.endpoint = listener, listener.endpoint
+        self._config, self._arena, self._owner = listener.config, arena, owner
+        self._specified = False
+        listener.add(self)
 
     def specify(self, spec: MeshSpec) -> None:
         """Name the nodes. Until then, those that dial this one wait."""
-        self._spec = spec
-        self._specified.set()
+        self._spec, self._specified = spec, True
+        self.listener.review()
 
     def close(self) -> None:
-        self._acceptor.close()
+        self.listener.remove(self)
 
     def can_share_memory(self, peer: int) -> bool:
         theirs = self._spec.endpoints[peer]
         return theirs.host == self.endpoint.host and bool(self.endpoint.unix and theirs.unix)
 
-    async def dial(self, peer: int, seconds: float = math.inf) -> Connection:
-        """Connect to a node, or raise DialError. Its kernel and its process get `seconds` each."""
+    def can_dial(self, peer: int) -> bool:
+        theirs = self._spec.endpoints[peer]
+        return theirs.host == self.endpoint.host or not theirs.is_hidden
+
+    def addresses(self, peer: int) -> tuple[Address, ...]:
+        return self._spec.endpoints[peer].seen_from(self.endpoint.host)
+
+    # This node dials.
+
+    async def dial(
+        self, peer: int, to_connect: float = math.inf, to_answer: float = math.inf
+    ) -> Connection:
+        """Connect to a node, or raise DialError. Its kernel and its process get so many seconds."""
         theirs, unshared = self._spec.endpoints[peer], None
+        introduce = partial(self._introduce, peer)
         if theirs.unix and self.can_share_memory(peer):
             try:
-                return await self._dial_at(peer, theirs.unix, seconds, seconds)
+                return await _dial_at(theirs.unix, to_connect, to_answer, introduce)
             except OSError as error:
                 if self._config.transport == "shm":
                     self.misconfigured = True
-                    raise _failure([error], _cannot_share(f"node {peer}", error)) from None
+                    raise _failure([error], cannot_share(f"node {peer}", error)) from None
                 unshared = error
         elif theirs.host == self.endpoint.host and self._config.transport != "tcp":
             log.info("using TCP to node %d: one side lacks the C core or a Unix socket", peer)
-        errors: dict[Address, OSError] = {}
-        for address in theirs.addresses:
-            limit = seconds if address == theirs.addresses[-1] else _NEXT_ADDRESS_SECONDS
-            try:
-                connection = await self._dial_at(peer, address, limit, seconds)
-            except OSError as error:
-                errors[address] = error
-                continue
-            if unshared is not None:
-                _warn_of_tcp(f"node {peer}", unshared)
-            return connection
-        reasons = (f"{address}: {explain(error)}" for address, error in errors.items())
-        raise _failure(list(errors.values()), "; ".join(reasons))
+        connection = await _dial_any(self.addresses(peer), to_connect, to_answer, introduce)
+        if unshared is not None:
+            warn_of_tcp(f"node {peer}", unshared)
+        return connection
 
-    async def _dial_at(
-        self, peer: int, where: Address | str, to_connect: float, to_answer: float
-    ) -> Connection:
-        dials_left = _DIALS
-        while True:
-            began = time.monotonic()
-            async with patience(to_connect):
-                sock = await sockets.dial(where)
-            try:
-                with sockets.closed_on_failure(sock):
-                    async with patience(to_answer):
-                        return await self._introduce(peer, sock)
-            except TimeoutError:
-                raise DialError(Outcome.STALLED, "its process did not answer") from None
-            except ConnectionError:
-                if dials_left := dials_left - 1:
-                    continue
-                if time.monotonic() - began < sockets.STRANGER_SECONDS:
-                    raise
-                raise DialError(Outcome.STALLED, "the handshake took too long") from None
+    async def knock(self, peer: int, seconds: float, reached: Callable[[], object]) -> None:
+        """Return once the node has answered, or raise DialError. Each step gets `seconds`.
+
+        `reached` is called when its kernel has, which needs no GIL there.
+        """
+
+        async def introduce(sock: socket.socket) -> None:
+            reached()
+            await self._shake_hands(peer, sock, knock=True)
+            sock.close()
+
+        await _dial_any(self.addresses(peer), seconds, seconds, introduce)
 
     async def _introduce(self, peer: int, sock: socket.socket) -> Connection:
-        rank = self._spec.node_rank
-        context = self._spec.context(rank, peer)
-        await handshake.introduce(sock, Purpose.CONNECTION, self._config.token, context, rank)
+        await self._shake_hands(peer, sock, knock=False)
         if sock.family != socket.AF_UNIX:
-            return _tcp_connection(sock)
+            return self._tcp_connection(sock)
         return await sharing.offer(sock, self._arena)
 
-    async def _context_for(self, peer: int) -> bytes:
-        await self._specified.wait()
-        return self._spec.context(peer, self._spec.node_rank)
+    async def _shake_hands(self, peer: int, sock: socket.socket, *, knock: bool) -> None:
+        rank = self._spec.node_rank
+        context = self._spec.context(rank, peer, knock=knock)
+        await handshake.introduce(sock, Purpose.CONNECTION, self._config.token, context, rank)
 
-    async def _admit(self, sock: socket.socket) -> None:
-        peer = await handshake.challenge(
-            sock, Purpose.CONNECTION, self._config.token, self._context_for
-        )
-        if peer >= len(self._spec.endpoints) or peer == self._spec.node_rank:
-            raise handshake.HandshakeError(f"node {peer} is not one that dials this node")
+    # Other nodes dial.
+
+    def contexts(self, dialler: int) -> dict[bytes, Admit] | None:
+        if not self._specified:
+            return None
+        context, own = self._spec.context, self._spec.node_rank
+        if dialler >= len(self._spec.endpoints) or dialler == own:
+            return {}
+        return {context(dialler, own): self._admit, context(dialler, own, knock=True): self._answer}
+
+    def exhausted(self, error: OSError) -> None:
+        self._owner.exhausted(explain(error))
+
+    async def _answer(self, sock: socket.socket, peer: int) -> None:
+        sock.close()
+        self._owner.knocked(peer)
+
+    async def _admit(self, sock: socket.socket, peer: int) -> None:
+        if sock.family != socket.AF_UNIX:
+            return self._owner.accepted(peer, self._tcp_connection(sock))
         try:
-            shared = sock.family == socket.AF_UNIX
-            connection = (
-                await sharing.accept(sock, self._arena) if shared else _tcp_connection(sock)
-            )
+            connection = await sharing.accept(sock, self._arena)
         except OSError as error:
             # A dialler may give up half-way, as when the other direction's dial has won.
             if not isinstance(error, ConnectionError | sharing.HungUpError):
                 log.warning("memory cannot be shared with node %d: %s", peer, explain(error))
+            if limit_met(error) and self._config.transport == "shm":
+                self.exhausted(error)
             raise
-        self._accepted(peer, connection)
+        return self._owner.accepted(peer, connection)
+
+    def _tcp_connection(self, sock: socket.socket) -> Connection:
+        sockets.cap_back_off(sock, self._config.peer_timeout / _RETRANSMISSIONS)
+        # Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed.
+        with contextlib.suppress(OSError, AttributeError):
+            if sock.getsockname()[0] == sock.getpeername()[0]:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        return Connection(sock)
+
+
+async def _dial_any(
+    addresses: Sequence[Address],
+    to_connect: float,
+    to_answer: float,
+    introduce: Callable[[socket.socket], Awaitable[T]],
+) -> T:
+    errors: dict[Address, OSError] = {}
+    found: list[Address] = []
+    for address in addresses:
+        try:
+            async with patience(to_connect):
+                found += (Address(ip, address.port) for ip in await hosts.look_up(address.host))
+        except OSError as error:
+            errors[address] = error
+    for address in found:
+        limit = to_connect if address == found[-1] else min(to_connect, _NEXT_ADDRESS_SECONDS)
+        try:
+            return await _dial_at(address, limit, to_answer, introduce)
+        except OSError as error:
+            errors[address] = error
+    reasons = (f"{address}: {explain(error)}" for address, error in errors.items())
+    raise _failure(list(errors.values()), "; ".join(reasons))
+
+
+async def _dial_at(
+    where: Address | str,
+    to_connect: float,
+    to_answer: float,
+    introduce: Callable[[socket.socket], Awaitable[T]],
+) -> T:
+    dials_left, at = _DIALS, "" if isinstance(where, str) else f"{where}: "
+    while True:
+        began = time.monotonic()
+        async with patience(to_connect):
+            sock = await sockets.dial(where)
+        try:
+            with sockets.aborted_on_failure(sock):
+                async with patience(to_answer):
+                    return await introduce(sock)
+        except TimeoutError:
+            raise DialError(Outcome.STALLED, f"{at}its process did not answer") from None
+        except ConnectionError:
+            if dials_left := dials_left - 1:
+                continue
+            if time.monotonic() - began < sockets.STRANGER_SECONDS:
+                raise
+            raise DialError(Outcome.STALLED, f"{at}the handshake took too long") from None
 
 
 def _failure(errors: Sequence[OSError], reason: str) -> DialError:
-    refused = all(isinstance(error, ConnectionRefusedError) for error in errors)
-    return DialError(Outcome.REFUSED if refused else Outcome.FAILED, reason)
-
-
-def _cannot_share(peer: str, error: OSError) -> str:
-    return f'transport="shm" cannot share memory with {peer}: {explain(error)}'
-
-
-def _warn_of_tcp(peer: str, error: OSError) -> None:
-    log.warning("using TCP, as memory cannot be shared with %s: %s", peer, explain(error))
-
-
-def _tcp_connection(sock: socket.socket) -> Connection:
-    """Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed."""
-    with contextlib.suppress(OSError, AttributeError):
-        if sock.getsockname()[0] == sock.getpeername()[0]:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-    return Connection(sock)
+    if limit := next(filter(None, map(limit_met, errors)), None):
+        return DialError(Outcome.EXHAUSTED, limit)
+    if all(isinstance(each, ConnectionRefusedError | handshake.HandshakeError) for each in errors):
+        return DialError(Outcome.REFUSED, reason)
+    if any(isinstance(e, TimeoutError | socket.gaierror) or e.errno in _NO_PATH for e in errors):
+        return DialError(Outcome.UNANSWERED, reason)
+    return DialError(Outcome.FAILED, reason)

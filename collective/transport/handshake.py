@@ -9,11 +9,12 @@ Every message has a fixed size. The magic and the version keep their place in al
 listener proves itself last, so a stranger who dials learns nothing to guess the token against.
 """
 
+import contextlib
 import hmac
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -73,24 +74,33 @@ async def introduce(
         raise _unproven(token, greeting)
 
 
+async def _no_context(rank: int) -> AsyncGenerator[bytes, None]:
+    yield b""
+
+
 async def challenge(
     sock: socket.socket,
     purpose: Purpose,
     token: str | None,
-    context_for: Callable[[int], Awaitable[bytes]] | None = None,
-) -> int:
-    """Play the listener's side. Return the dialler's node rank, from which the context is made."""
+    contexts: Callable[[int], AsyncGenerator[bytes, None]] = _no_context,
+) -> tuple[int, bytes]:
+    """Play the listener's side. Return the dialler's node rank, and the context that it proved.
+
+    `contexts` yields those that a dialler with some node rank may hold.
+    """
     await _expect(sock, HELLO)
     greeting = _opening(GREETING, purpose, token, 0)
     await sockets.send(sock, greeting)
     hello = await _read_opening(sock, HELLO, purpose)
     proof = await sockets.receive(sock, _PROOF_BYTES)
-    transcript = hello.whole + greeting + (await context_for(hello.rank) if context_for else b"")
-    if not hmac.compare_digest(proof, _proof(token, b"dialler", transcript)):
-        await sockets.send(sock, _REFUSED + bytes(_PROOF_BYTES))
-        raise _unproven(token, hello)
-    await sockets.send(sock, _ACCEPTED + _proof(token, b"listener", transcript))
-    return hello.rank
+    async with contextlib.aclosing(contexts(hello.rank)) as candidates:
+        async for context in candidates:
+            transcript = hello.whole + greeting + context
+            if hmac.compare_digest(proof, _proof(token, b"dialler", transcript)):
+                await sockets.send(sock, _ACCEPTED + _proof(token, b"listener", transcript))
+                return hello.rank, context
+    await sockets.send(sock, _REFUSED + bytes(_PROOF_BYTES))
+    raise _unproven(token, hello)
 
 
 def _opening(magic: bytes, purpose: Purpose, token: str | None, rank: int) -> bytes:

@@ -4,8 +4,8 @@ While an epoch is formed, the two ends of a pair probe their old connection sepa
 judge it differently. Only the dialler's judgement makes a new one. The listener accepts that until
 the epoch is committed, even if it has already reported that it is ready, and records it before the
 dialler can learn that it succeeded. A commit needs the dialler's report, so it finds both ends with
-the same connection. If only the listener has lost the old one, nobody dials, and the listener
-reports a failure.
+the same connection. If only the listener has lost the old one, nobody dials. The listener knocks
+then: a dialler that answers will find the loss itself, and any other is reported as a failure.
 
 On demand either end may dial, or both at once, and either may give up half-way. So after the
 handshake the higher node says that it is ready, and the lower chooses the first connection on which
@@ -14,19 +14,30 @@ it hears that. Neither uses a connection that has not been chosen.
 
 import asyncio
 import contextlib
+import math
 import os
-from collections.abc import Awaitable, Callable, Collection, Sequence
+import time
+from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple
 
-from collective.config import Config
 from collective.transport import overlay, sockets
 from collective.transport.connection import Connection
 from collective.transport.connector import Connector, DialError, MeshSpec, Outcome
+from collective.transport.listener import Listener
 from collective.transport.waiting import Tasks, patience
 
 # After one connection fails, the others have this long to show whether they fail too.
 _GATHER_SECONDS = 0.25
+# A dialler knows best why its dial has failed, so a listener reports this much later.
+_LISTENER_SECONDS = 0.4
+# After an outage, TCP's back-off can keep a connection silent for as long again, while a fresh one
+# works at once. So a probe or a handshake gets only this share of the formation's time.
+_PROMPT_SHARE = 0.1
+_RETRY_SECONDS = 0.05
+# A process may be out of descriptors for this long, since some are held only for a moment.
+EXHAUSTED_SECONDS = 1.0
 _READY, _CHOSEN = b"r", b"c"
+_HINT = "a firewall needs the option ports, and NAT needs advertise too"
 
 
 class Probe(NamedTuple):
@@ -47,23 +58,24 @@ class Mesh:
 
     `on_demand` holds the ids of the members whose connections some call has needed. The next mesh
     keeps those too. Closing the mesh cancels its `tasks`.
+
+    Attributes:
+        limit: The limit of this node's host that has made the formation fail, if one has.
+        on_knock: Hears the node rank of each node that knocks.
+        on_exhausted: Hears, again and again, why the listener has long been unable to accept.
     """
 
-    _spec: MeshSpec
+    spec: MeshSpec
 
     def __init__(
-        self,
-        config: Config,
-        host: str,
-        hosts: Sequence[str],
-        *,
-        arena: int | None,
-        compiled: bool,
-        probe: Callable[[Probe], Awaitable[bool]],
+        self, listener: Listener, *, arena: int | None, probe: Callable[[Probe], Awaitable[bool]]
     ) -> None:
         self.closed = False
         self.tasks = Tasks()
         self.on_demand: set[int] = set()
+        self.limit: str | None = None
+        self.on_knock: Callable[[int], object] = lambda _: None
+        self.on_exhausted: Callable[[str], object] = self._fail_at_limit
         self._probe = probe
         # These are the nodes that the formation connects, and those that it still waits for.
         self._first: set[int] = set()
@@ -72,33 +84,31 @@ class Mesh:
         self._connections: dict[int, Connection] = {}
         self._receiver: Callable[[int, Connection], object] = self._keep
         self._failures: dict[int, str] = {}
+        self._exhausted_since = self._exhausted_at = -math.inf
         self._progress = asyncio.Event()
-        self.connector = Connector(
-            config, host, hosts, self.tasks, arena=arena, compiled=compiled, accepted=self._accepted
-        )
+        self.connector = Connector(listener, arena, self)
 
     async def build(self, spec: MeshSpec, seconds: float, used: Collection[int]) -> dict[int, str]:
         """Keep or make the overlay's connections, and keep those to the members that were `used`.
 
-        Returns why any failed, by the peer's id.
+        Returns why any failed, by the peer's id. That is empty if `limit` says why instead.
         """
-        self._spec, self._first = spec, first_peers(spec)
+        self.spec, self._first, self.limit = spec, first_peers(spec), None
         self.connector.specify(spec)
         self.on_demand.update(id for id in spec.ids if id in used)
         self._awaited = self._first | {peer for peer, id in enumerate(spec.ids) if id in used}
         for peer in sorted(self._awaited):
-            self.tasks.spawn(self._connect(peer))
+            self.tasks.spawn(self._connect(peer, seconds))
         try:
-            async with patience(seconds):
-                while self._awaited and not self._failures:
+            async with patience(seconds + _LISTENER_SECONDS):
+                while self._awaited and not self._failures and not self.limit:
                     await self._progress.wait()
                     self._progress.clear()
         except TimeoutError:
-            silent = f"no connection was made within {seconds:g} s"
-            return {spec.ids[peer]: silent for peer in sorted(self._awaited)}
+            return {spec.ids[peer]: self._not_come(peer, seconds) for peer in sorted(self._awaited)}
         if self._failures:
             await asyncio.sleep(_GATHER_SECONDS)
-        return dict(self._failures)
+        return {} if self.limit else dict(self._failures)
 
     def take(self) -> dict[int, Connection]:
         """Hand the new connections' sockets and descriptors to the caller."""
@@ -113,7 +123,7 @@ class Mesh:
 
     async def dial(self, peer: int, seconds: float) -> None:
         """Try once to connect to a node on demand, or raise DialError. Each step gets `seconds`."""
-        choosing = self._consider(peer, await self.connector.dial(peer, seconds))
+        choosing = self._consider(peer, await self.connector.dial(peer, seconds, seconds))
         # The choice goes on after a time-out, since the peer may yet make it.
         with contextlib.suppress(TimeoutError):
             async with patience(seconds):
@@ -139,23 +149,85 @@ class Mesh:
         self._awaited.discard(peer)
         self._progress.set()
 
-    async def _connect(self, peer: int) -> None:
-        spec, is_needed = self._spec, peer in self._first
-        dials = is_needed and _dials(spec, spec.node_rank, peer)
-        kept = await self._probe(Probe(spec.ids[peer], spec.key, is_needed and not dials))
+    async def _connect(self, peer: int, seconds: float) -> None:
+        spec, is_needed = self.spec, peer in self._first
+        dials, kept = is_needed and _dials(spec, spec.node_rank, peer), False
+        with contextlib.suppress(TimeoutError):
+            async with patience(seconds * _PROMPT_SHARE if dials or not is_needed else math.inf):
+                kept = await self._probe(Probe(spec.ids[peer], spec.key, is_needed and not dials))
         if kept or not is_needed:
             self._settle(peer)
         elif dials:
-            try:
-                self._keep(peer, await self.connector.dial(peer))
-            except DialError as error:
-                self._failures[spec.ids[peer]] = str(error)
-                self._progress.set()
+            await self._dial_first(peer, seconds)
+        elif self.connector.can_dial(peer):
+            await self._await_dial(peer, seconds)
 
-    def _accepted(self, peer: int, connection: Connection) -> None:
-        if peer not in self._first:
+    async def _dial_first(self, peer: int, seconds: float) -> None:
+        """Dial for `seconds`, unless an answer shows sooner that it is in vain."""
+        to_answer, began = seconds * _PROMPT_SHARE, time.monotonic()
+        where = " or ".join(map(str, self.connector.addresses(peer)))
+        error = DialError(Outcome.UNANSWERED, f"{where}: no answer")
+        with contextlib.suppress(TimeoutError):
+            async with patience(seconds):
+                while True:
+                    try:
+                        return self._keep(
+                            peer, await self.connector.dial(peer, math.inf, to_answer)
+                        )
+                    except DialError as failure:
+                        error = failure
+                    if error.outcome is Outcome.STALLED:
+                        # The host may be so crowded that every handshake is slow.
+                        to_answer *= 2
+                    elif error.outcome is Outcome.EXHAUSTED:
+                        if time.monotonic() - began > EXHAUSTED_SECONDS:
+                            break
+                    elif error.outcome is not Outcome.UNANSWERED:
+                        break
+                    await asyncio.sleep(_RETRY_SECONDS)
+        if error.outcome is Outcome.EXHAUSTED:
+            return self._fail_at_limit(str(error))
+        hint = f" for {seconds:g} s; {_HINT}" if error.outcome is Outcome.UNANSWERED else ""
+        self._failures[self.spec.ids[peer]] = f"{error}{hint}"
+        return self._progress.set()
+
+    async def _await_dial(self, peer: int, seconds: float) -> None:
+        """The dialler reports for the pair, so one that is known to live is not waited for."""
+        while True:
+            await asyncio.sleep(seconds * _PROMPT_SHARE)
+            if peer not in self._awaited:
+                return
+            with contextlib.suppress(DialError):
+                await self.connector.knock(peer, seconds * _PROMPT_SHARE, lambda: None)
+                return self._settle(peer)
+
+    def _not_come(self, peer: int, seconds: float) -> str:
+        own = self.connector.endpoint.seen_from(self.spec.endpoints[peer].host)
+        return f"no connection was made to {' or '.join(map(str, own))} in {seconds:g} s; {_HINT}"
+
+    def _fail_at_limit(self, reason: str) -> None:
+        self.limit = reason
+        self._progress.set()
+
+    # The connector calls the next three methods.
+
+    def knocked(self, peer: int) -> None:
+        self.on_knock(peer)
+
+    def exhausted(self, reason: str) -> None:
+        if (now := time.monotonic()) - self._exhausted_at > EXHAUSTED_SECONDS:
+            self._exhausted_since = now
+        self._exhausted_at = now
+        if now - self._exhausted_since >= EXHAUSTED_SECONDS:
+            self._exhausted_since = now
+            self.on_exhausted(reason)
+
+    def accepted(self, peer: int, connection: Connection) -> None:
+        if self.closed:
+            discard(connection)
+        elif peer not in self._first:
             self._consider(peer, connection)
-        elif _dials(self._spec, peer, self._spec.node_rank):
+        elif _dials(self.spec, peer, self.spec.node_rank):
             self._receiver(peer, connection)
         else:
             discard(connection)
@@ -169,7 +241,7 @@ class Mesh:
         return task
 
     async def _choose(self, peer: int, connection: Connection, undo: contextlib.ExitStack) -> None:
-        sock, chooses = connection.socket, self._spec.node_rank < peer
+        sock, chooses = connection.socket, self.spec.node_rank < peer
         with contextlib.suppress(OSError):
             if not chooses:
                 await sockets.send(sock, _READY)
@@ -181,7 +253,7 @@ class Mesh:
                 await sockets.send(sock, _CHOSEN)
             undo.pop_all()
             self._chosen.add(peer)
-            self.on_demand.add(self._spec.ids[peer])
+            self.on_demand.add(self.spec.ids[peer])
             self._receiver(peer, connection)
 
 

@@ -66,6 +66,18 @@ def closed_on_failure(sock: socket.socket) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def aborted_on_failure(sock: socket.socket) -> Iterator[None]:
+    """A failure resets the connection, so that what was still to be sent does not arrive later."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.close()
+        raise
+
+
 def _track(make: Callable[[], socket.socket]) -> socket.socket:
     with _tracking:
         sock = make()

@@ -267,10 +267,10 @@ def test_a_running_nodes_listener_admits_no_stranger_and_holds_only_so_many(monk
     with cluster(SIX, transport="tcp", token="right") as clients, ExitStack() as idle:
         monkeypatch.setattr(sockets, "MAX_STRANGERS", 4)
         monkeypatch.setattr(sockets, "_CROWDED_SECONDS", 0.05)
-        earlier = network(clients[3])._mesh._spec
+        earlier = network(clients[3])._mesh.spec
         clients = each(clients, lambda client: client.reform())
         mesh = network(clients[3])._mesh
-        address, context = mesh.connector.endpoint.addresses[0], mesh._spec.context
+        address, context = mesh.connector.endpoint.addresses[0], mesh.spec.context
         for attempt in [
             ("wrong", context(0, 3), 0),
             ("right", earlier.context(0, 3), 0),
@@ -282,7 +282,7 @@ def test_a_running_nodes_listener_admits_no_stranger_and_holds_only_so_many(monk
                 asyncio.run(intrude(address, *attempt))
         strangers = [idle.enter_context(socket.create_connection(address, 30)) for _ in range(8)]
         assert [stranger.recv(1) for stranger in strangers[:4]] == [b""] * 4
-        assert len(mesh.connector._acceptor._strangers) <= 4 and not dialled(clients)
+        assert len(mesh.connector.listener._acceptor._strangers) <= 4 and not dialled(clients)
         clients[0].send("welcome", 3)
         assert outcome(clients[3].recv()) == "welcome"
         assert each(clients, lambda client: client.all_reduce(1)) == [6] * 6
@@ -343,9 +343,9 @@ def test_a_node_that_was_given_up_blames_none_that_turns_its_dial_away(monkeypat
         assert blamed([outcome(send) for send in sends], text="went silent") == [(3,)] * 2
         go.set()
         eventually(lambda: network(clients[3]).peers.by_node[0].excused)
-        # This news follows whatever else the node has told.
+        # The end of a connection follows whatever the node has told on it.
         clients[3].close()
-        eventually(lambda: all(3 in departed(client) for client in clients[:2]))
+        eventually(lambda: all(3 not in sockets_of(client) for client in clients[1:3]))
         assert each(pairs[:2], lambda pair: pair.all_reduce(1)) == [2, 2]
 
 

@@ -72,13 +72,12 @@ def test_two_nodes_with_no_connection_find_their_link_cut_when_they_need_it():
 
 
 @pytest.mark.slow
-def test_a_node_that_is_cut_off_misses_even_those_that_it_had_no_connection_to():
+def test_a_cut_breaks_a_pair_that_had_no_connection_at_both_ends_and_no_other_pair():
     with job_on_hosts(6, served=False) as (hosts, nodes):
         everywhere(nodes, "pair = client.split(client.rank % 3).wait()")
         hosts[3].move("island")
         errors = everywhere([nodes[0], nodes[3]], "pair.recv().wait()")
-        assert blamed(errors[:1], text="silent") == [(1,)]
-        assert blamed(errors[1:], text="could not be reached") == [(0,)]
+        assert blamed(errors[:1], text="silent") == blamed(errors[1:], text="cut off") == [(1,)]
         assert everywhere(nodes[1:3] + nodes[4:], "answer = pair.all_reduce(1).wait()") == [2] * 4
         answers = everywhere(nodes, GO_ON)
         assert "lost the orchestrator" in str(answers.pop(3)) and answers == [[0, 1, 2, 3, 4]] * 5

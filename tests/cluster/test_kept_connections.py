@@ -8,7 +8,8 @@ from collective.address import Address
 from collective.cluster import rendezvous
 from collective.errors import PeerLostError
 from collective.transport import sharing, sockets
-from collective.transport.connector import Endpoint, MeshSpec
+from collective.transport.connector import MeshSpec
+from collective.transport.listener import Endpoint
 from collective.transport.mesh import first_peers
 from tests.meeting import Node, check_mesh, lose_shared_memory_answers, on_uvloop, start
 
@@ -92,6 +93,16 @@ async def test_tcp_replaces_shared_memory_that_only_the_listener_could_set_up(mo
     await check_mesh(dialler, listener)
 
 
+@pytest.mark.parametrize("listeners_probe", [silent, dead, healthy])
+@on_uvloop
+async def test_a_connection_that_is_slow_to_answer_is_replaced(monkeypatch, listeners_probe):
+    monkeypatch.setattr(rendezvous, "_LATER_MESH_SECONDS", 1)
+    a, b, c = nodes = await start(3, peer_timeout=1)
+    keep_all(nodes)
+    b.probes[c.id], c.probes[b.id] = silent, listeners_probe
+    assert await new_connections(a, b, c) == [[], [2], [1]]
+
+
 @pytest.mark.parametrize(
     "probes", [(silent, silent), (silent, dead), (silent, healthy), (healthy, dead)]
 )
@@ -101,6 +112,7 @@ async def test_a_pair_that_neither_keeps_nor_makes_a_connection_is_parted(monkey
     a, b, c = nodes = await start(3, peer_timeout=0.2)
     keep_all(nodes)
     b.probes[c.id], c.probes[b.id] = probes
+    monkeypatch.setattr(sockets, "dial", lambda _: silent())
     outcomes = await asyncio.gather(*(node.reform() for node in nodes), return_exceptions=True)
     (error,) = (outcome for outcome in outcomes if isinstance(outcome, PeerLostError))
     assert "evicted" in str(error)

@@ -14,6 +14,12 @@ ERRORS = {
     Cause.LOST: (PeerLostError, "rank 1 (SUBJECT) was lost: HOW"),
     Cause.SILENT: (PeerLostError, "rank 1 (SUBJECT) went silent for 3 s: stopped, or cut off"),
     Cause.UNREACHABLE: (PeerLostError, "rank 1 (SUBJECT) could not be reached for 3 s: HOW"),
+    Cause.DISCONNECTED: (PeerLostError, "rank 1 (SUBJECT) was lost: HOW"),
+    Cause.CUT_OFF: (
+        PeerLostError,
+        "rank 1 (SUBJECT) was cut off: its host reached no other for 3 s (HOW)",
+    ),
+    Cause.EXHAUSTED: (PeerLostError, "rank 1 (SUBJECT) could not make a connection: HOW"),
     Cause.MALFORMED: (PeerLostError, "rank 1 (SUBJECT) sent a message that makes no sense"),
     Cause.LEFT_WHILE_NEEDED: (PeerLostError, "rank 1 HOW while SUBJECT needed it"),
     Cause.LEFT_WITH_CALLS: (PeerLostError, "rank 1 HOW with calls in flight"),

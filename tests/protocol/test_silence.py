@@ -1,44 +1,130 @@
-"""When a peer counts as silent."""
+"""When a peer counts as lost, and whose fault that is."""
 
 import pytest
 
 from collective.protocol.deadlines import TICK_SECONDS
-from collective.protocol.silence import Silence
+from collective.protocol.fault import Cause
+from collective.protocol.silence import AskWitness, Dead, Knock, Reply, Sign, Silence, Verdict
 
 
-def test_a_peer_is_silent_only_past_the_timeout_and_after_a_second_look():
-    silence, last_heard = Silence(10, 3), {1: 0, 2: 9}
-    found = [silence.review(now, last_heard) for now in (9, 10, 10.5, 10.6, 11)]
-    assert found == [[], [], [], [], [1]]
+def watcher(timeout, hosts="aaa"):
+    return Silence(timeout, 0, hosts)
+
+
+def run(silence, start, end, signs, paused=0):
+    """Review ten times a second, and return each effect with its time."""
+    times = (tenth / 10 for tenth in range(round(start * 10), round(end * 10) + 1))
+    at = signs if callable(signs) else lambda _: signs
+    return [(now, effect) for now in times for effect in silence.review(now, paused, at(now))]
+
+
+def verdicts(effects):
+    return [(round(now), effect) for now, effect in effects if isinstance(effect, Verdict)]
+
+
+def test_a_peer_is_knocked_at_and_is_silent_only_past_the_timeout_and_after_a_second_look():
+    effects = run(watcher(9), 0, 9.4, lambda now: {1: Sign(0), 2: Sign(now)})
+    assert effects == [(3, Knock(1)), (9.4, Verdict([1], Cause.SILENT))]
 
 
 def test_a_process_that_was_itself_stopped_blames_nobody_whom_it_then_hears():
-    silence = Silence(10, 2)
-    assert silence.review(100, {1: 0}) == silence.review(101, {1: 100}) == []
-    assert silence.review(200, {1: 100}) == []
+    silence = watcher(10, "aa")
+    effects = run(silence, 100, 100, {1: Sign(0)}) + run(silence, 101, 101, {1: Sign(100)})
+    assert not verdicts(effects + run(silence, 200, 200, {1: Sign(100)}))
+
+
+def test_a_peer_has_the_whole_timeout_apart_from_a_pause_of_this_process():
+    silence = watcher(10, "aa")
+    effects = run(silence, 0, 2, {1: Sign(0)}) + run(silence, 22, 30.5, {1: Sign(0)}, paused=20)
+    assert verdicts(effects) == [(30, Verdict([1], Cause.SILENT))]
 
 
 def test_peers_that_were_cut_off_together_are_named_together():
-    silence = Silence(20, 320)
-    last_heard = {3: 0, 1: silence.heartbeat, 2: 20}
-    silence.review(21, last_heard)
-    assert silence.review(22, last_heard) == [1, 3]
+    silence = watcher(20, "a" * 320)
+    effects = run(silence, 21, 21.4, {3: Sign(0), 1: Sign(silence.heartbeat), 2: Sign(20)})
+    assert verdicts(effects) == [(21, Verdict([1, 3], Cause.SILENT))]
 
 
-def test_the_next_look_is_when_a_peer_may_time_out_and_soon_while_one_is_in_doubt():
-    silence, last_heard = Silence(10, 3), {1: 2, 2: 5}
-    pauses = [silence.pause(now, last_heard) for now in (5, 11, 12, 13)]
-    assert pauses == [7, 1, TICK_SECONDS, TICK_SECONDS]
-    assert silence.pause(5, {}) == 10
+@pytest.mark.parametrize("heard_at", [8, 12, 15.9])
+def test_once_a_knock_gets_through_a_connection_has_time_for_its_back_off(heard_at):
+    silence, dark = watcher(10, "ab"), {1: Sign(0, unanswered=True)}
+    effects = run(silence, 0, 7.9, dark)
+    assert silence.replied(7.9, 1, Reply.HOST) == []
+    effects += run(silence, 8, 40, lambda now: dark if now < heard_at else {1: Sign(now)})
+    assert not verdicts(effects)
+
+
+def test_a_peer_that_answers_while_its_connection_stays_silent_is_only_disconnected():
+    silence, dark = watcher(10, "ab"), {1: Sign(0, unanswered=True)}
+    run(silence, 0, 4, dark)
+    silence.replied(4, 1, Reply.NODE)
+    assert verdicts(run(silence, 4, 10.4, dark)) == [(10, Verdict([1], Cause.DISCONNECTED))]
+
+
+def test_a_stopped_peer_gains_no_time_from_the_replies_of_its_kernel():
+    silence = watcher(10, "ab")
+    run(silence, 0, 9, {1: Sign(0)})
+    silence.replied(9, 1, Reply.HOST)
+    assert verdicts(run(silence, 9, 10.4, {1: Sign(0)})) == [(10, Verdict([1], Cause.SILENT))]
+
+
+def test_a_peer_whose_connection_has_ended_is_dead_if_nothing_listens_for_it():
+    silence = watcher(10)
+    assert silence.ended(0, 1) == [Knock(1)]
+    assert silence.replied(0, 1, Reply.NOBODY) == [Dead(1)]
+    assert run(silence, 0, 30, {}) == []
+
+
+def test_a_peer_whose_connection_has_ended_is_watched_by_knocks_until_it_stops_answering():
+    silence = watcher(9)
+    silence.ended(0, 1)
+    for now in 0, 3, 6, 9, 12:
+        assert silence.replied(now, 1, Reply.NODE) == []
+        assert run(silence, now, now + 3, {}) == [(now + 3, Knock(1))]
+    assert verdicts(run(silence, 15, 30, {})) == [(24, Verdict([1], Cause.SILENT))]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "witness", "is_cut_off"),
+    [
+        ("abc", None, True),
+        ("abc", False, True),
+        ("abc", True, False),
+        ("abb", None, False),
+        ("abb", False, True),
+        ("aab", None, False),
+    ],
+)
+def test_a_node_that_loses_two_other_hosts_and_reaches_none_takes_its_own_for_cut_off(
+    hosts, witness, is_cut_off
+):
+    silence, dark = watcher(10, hosts), dict.fromkeys([1, 2], Sign(0, unanswered=True))
+    assert run(silence, 1, 1, dark) == [(1, AskWitness())]
+    silence.witnessed(witness)
+    assert verdicts(run(silence, 1, 10.4, dark))
+    assert silence.is_cut_off(10.4) == is_cut_off
+
+
+@pytest.mark.parametrize("other", [Sign(0), Sign(9, unanswered=True)], ids=["stopped", "later"])
+def test_hosts_that_fail_in_different_ways_or_at_different_times_are_at_fault_themselves(other):
+    silence = watcher(10, "abc")
+    assert verdicts(run(silence, 9, 10.4, {1: Sign(0, unanswered=True), 2: other}))
+    assert not silence.is_cut_off(10.4)
+
+
+def test_the_next_look_is_when_a_knock_may_be_due_and_soon_while_a_peer_is_in_doubt():
+    silence = watcher(9)
+    assert silence.next_review(5) == 3
+    silence.review(5, 0, {1: Sign(4), 2: Sign(5)})
+    assert [silence.next_review(now) for now in (5, 6, 7, 13)] == [2, 1, TICK_SECONDS, TICK_SECONDS]
 
 
 def test_a_node_without_peers_finds_no_silence():
-    silence = Silence(10, 1)
-    assert silence.review(100, {}) == silence.review(200, {}) == []
+    assert run(watcher(10, "a"), 100, 120, {}) == []
 
 
 @pytest.mark.parametrize(
     ("timeout", "nodes", "heartbeat"), [(10, 2, 0.5), (10, 64, 2), (10, 1024, 2.5), (1, 2, 0.25)]
 )
 def test_heartbeats_thin_out_in_a_large_job_but_four_fit_the_timeout(timeout, nodes, heartbeat):
-    assert Silence(timeout, nodes).heartbeat == heartbeat
+    assert watcher(timeout, "a" * nodes).heartbeat == heartbeat

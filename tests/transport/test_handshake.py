@@ -17,8 +17,8 @@ from collective.cluster.orchestrator import messages
 from collective.transport import channel, handshake, memfd, sharing, sockets
 from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.connection import RINGS_FILE_BYTES
-from collective.transport.connector import Endpoint
 from collective.transport.handshake import Purpose, challenge, introduce
+from collective.transport.listener import Endpoint
 from tests.meeting import on_uvloop
 
 fuzz = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -34,12 +34,13 @@ def pair():
 
 
 async def shake(a, b, tokens=("t", "t"), contexts=(b"c", b"c")):
-    async def context_for(rank):
-        return contexts[1]
+    async def offered(rank):
+        yield b"another"
+        yield contexts[1]
 
     return await asyncio.gather(
         introduce(a, Purpose.CONNECTION, tokens[0], contexts[0], rank=7),
-        challenge(b, Purpose.CONNECTION, tokens[1], context_for),
+        challenge(b, Purpose.CONNECTION, tokens[1], offered),
         return_exceptions=True,
     )
 
@@ -61,7 +62,7 @@ class Tap:
 async def test_the_token_is_not_sent_and_nothing_past_the_handshake_is_read():
     with pair() as (a, b):
         taps = Tap(a, b"from a"), Tap(b, b"from b")
-        assert await shake(*taps, tokens=("hush-hush",) * 2) == [None, 7]
+        assert await shake(*taps, tokens=("hush-hush",) * 2) == [None, (7, b"c")]
         assert (a.recv(99), b.recv(99)) == (b"from b", b"from a")
         assert b"hush" not in b"".join(taps[0].sent + taps[1].sent)
 
