@@ -20,7 +20,7 @@ from collective.ops.reduce import Reduce
 from collective.ops.reduce_scatter import ReduceScatter
 from collective.ops.scan import Scan
 from collective.ops.scatter import Scatter
-from collective.planning.levels import view_of
+from collective.planning.levels import views
 from collective.planning.lowering import lower
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
@@ -51,7 +51,7 @@ def signatures(size: int, share: int) -> dict[type[Request], Signature]:
 
 def plan(kind: type[Request], signature: Signature, nodes: int, strategy: str) -> Program:
     """Plan the part of node 0, which is the root and so the busiest."""
-    view_of.cache_clear()
+    views.clear()
     setting = Setting(Topology(tuple(range(nodes)), tuple(range(nodes))), "auto", strategy)
     return lower(kind.flows(signature, setting), setting, 0, {0: 0}, {0: 1})
 

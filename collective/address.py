@@ -1,10 +1,10 @@
 """The text form of an address."""
 
-import functools
 import ipaddress
 import re
 from typing import NamedTuple
 
+from collective.caches import memoized
 from collective.errors import ConfigError
 
 _LABEL = r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?"
@@ -63,7 +63,7 @@ def canonical_host(host: str) -> str | None:
     return name if valid else None
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     """Return `host` as an IP address, or None for a name. An IPv4-mapped one counts as IPv4."""
     try:

@@ -1,7 +1,11 @@
 """The errors that users catch, and the wording that they share."""
 
-from collections.abc import Iterable
-from itertools import groupby
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import chain, groupby
+
+# An error quotes no argument that holds more items than this.
+_QUOTED_ITEMS = 10_000
 
 
 class CollectiveError(Exception):
@@ -55,6 +59,27 @@ def name_all(numbers: Iterable[int], noun: str = "rank") -> str:
     runs = ([n for _, n in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0]))
     text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
     return f"{noun} {text}" if len(ordered) == 1 else f"{noun}s {text}"
+
+
+def is_quotable(value: object) -> bool:
+    """Return whether `repr` and `hash` are quick. They visit an item each time that it is held."""
+    left = [value]
+    for item in left:
+        if isinstance(item, list | tuple | set | frozenset | deque | Mapping):
+            if len(left) + len(item) > _QUOTED_ITEMS:
+                return False
+            left += chain(item, item.values()) if isinstance(item, Mapping) else item
+    return True
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """Return the start of an argument's `repr`, or its type if that would take long or fail."""
+    try:
+        if is_quotable(value):
+            return repr(value)[:limit]
+    except (ValueError, RecursionError):
+        pass
+    return f"a huge {type(value).__name__}"
 
 
 def printable(text: object, limit: int = 2000) -> str:

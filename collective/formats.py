@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from collective.errors import brief, is_quotable
+
 
 class Op(IntEnum):
     SUM = 0
@@ -65,10 +67,17 @@ def format_of(dtype: np.dtype[Any]) -> Format:
     return NAMES[dtype.name]
 
 
-@functools.lru_cache(maxsize=256)
-def native_format(dtype: np.dtype[Any]) -> int:
-    """Return the code of a dtype's format if it travels as it is, and else -1."""
-    return int(NAMES.get(dtype.name, -1)) if dtype.isnative else -1
+class _NativeFormats(dict[np.dtype[Any], int]):
+    """Only the few dtypes that travel are kept. Any other may be large, as a structured one is."""
+
+    def __missing__(self, dtype: np.dtype[Any]) -> int:
+        if not dtype.isnative or dtype.name not in NAMES:
+            return -1
+        return self.setdefault(dtype, int(NAMES[dtype.name]))
+
+
+# This returns the code of a dtype's format if it travels as it is, and else -1.
+native_format = _NativeFormats().__getitem__
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
@@ -79,6 +88,8 @@ def dtype_of(spelling: Any) -> np.dtype[Any]:
     """Call `numpy.dtype`. Only bfloat16 needs ml_dtypes, whose import can take most of a second."""
     if isinstance(spelling, str) and spelling == "bfloat16":
         spelling = importlib.import_module("ml_dtypes").bfloat16
+    elif not is_quotable(spelling):
+        raise TypeError(f"{brief(spelling)} is no dtype")
     dtype: np.dtype[Any] = np.dtype(spelling)
     return dtype
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from collective.caches import Cache, footprint, make_room_for
 from collective.planning.lowering import lower
 from collective.program import Program
 from collective.protocol.group import Group, fingerprint
@@ -11,7 +12,7 @@ from collective.transport.executor import Ballot, Executor, Plan
 from collective.transport.frames import Header
 from collective.values.tree import ARRAY, Layout, alone
 
-_MAX_PLANS = 512
+_PLAN_BYTES, _INSTRUCTION_BYTES, _PLACE_BYTES = 512, 224, 56
 
 
 class PlanCache:
@@ -26,7 +27,8 @@ class PlanCache:
         self.group, self.shares_memory = group, shares_memory
         self.latch, self.engine = executor.latch, executor.engine
         self._executor, self._slots = executor, slots
-        self._plans: dict[tuple[str, Signature], tuple[Program, Plan]] = {}
+        self._plans = Cache[tuple[str, Signature], tuple[Program, Plan]]()
+        make_room_for(len(slots))
         # Submitting this plan votes against a call.
         self.veto = executor.plan(Program(), Ballot(group.id, group.nodes, None), slots)
 
@@ -80,10 +82,14 @@ class PlanCache:
             program = lower(flows, group.setting, group.node, inputs, outputs, delegated)
             ballot = Ballot(group.id, nodes, _digest(request, signature))
             planned = program, self._executor.plan(program, ballot, self._slots)
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-            self._plans[key] = planned
+            self._plans.put(key, planned, footprint(key) + 2 * plan_bytes(program))
         return planned
+
+
+def plan_bytes(program: Program) -> int:
+    """Return about how much memory the program's plan holds. The program holds as much again."""
+    places = sum([len(each.sources) + len(each.targets) for each in program.instructions])
+    return _PLAN_BYTES + len(program.instructions) * _INSTRUCTION_BYTES + places * _PLACE_BYTES
 
 
 def reshaped(signature: Signature, shape: tuple[int, ...]) -> Signature:

@@ -6,11 +6,12 @@ at anybody else's.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
+from collective.caches import Cache
 from collective.planning.topology import Position, Ranks, Topology
 from collective.planning.trees import Shape, depth
 
@@ -18,6 +19,8 @@ from collective.planning.trees import Shape, depth
 OUTWARD, INWARD = +1, -1
 
 _ROUND = itemgetter(0)
+# A view comes to hold about this much for each rank, and for each of the node's own with each rank.
+_BYTES_PER_RANK, _BYTES_PER_PAIR = 4096, 256
 
 
 class Transfer(NamedTuple):
@@ -188,6 +191,12 @@ class View:
         return stages
 
 
-@lru_cache(maxsize=32)
+views = Cache[tuple[Topology, int], View]()
+
+
 def view_of(topology: Topology, node: int) -> View:
-    return View(topology, node)
+    if (view := views.get((topology, node))) is None:
+        view = View(topology, node)
+        nbytes = topology.size * (_BYTES_PER_RANK + len(view.ranks) * _BYTES_PER_PAIR)
+        views.put((topology, node), view, nbytes)
+    return view

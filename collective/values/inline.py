@@ -4,7 +4,6 @@ The bytes are a form, as `core/wire.h` defines it, and then the data: an array's
 msgpack. What is unpacked is what `tree.rebuild` would have given, and unpacking runs nobody's code.
 """
 
-import functools
 import struct
 from typing import Any
 
@@ -12,9 +11,10 @@ import msgspec
 import numpy as np
 from msgspec.msgpack import Ext
 
+from collective.caches import memoized
 from collective.devices.cpu import CPU
 from collective.formats import Format, native_format, numpy_dtype
-from collective.values.plain import MAX_DEPTH
+from collective.values.expansion import MAX_DEPTH
 from collective.values.tree import NATIVE, NUMPY_SCALAR, PYTHON_SCALAR, TENSOR, ArraySpec, as_kind
 
 PACKED_KIND = 255
@@ -82,7 +82,7 @@ class _Packer:
             raise _DeclinedError
         self.spend(nbytes := value.nbytes)
         self.counted += nbytes
-        return Ext(_ARRAY, _form(kind, value.dtype, value.shape) + value.tobytes())
+        return Ext(_ARRAY, _form((kind, value.dtype, value.shape)) + value.tobytes())
 
     def spend(self, nbytes: int) -> None:
         self.spent += nbytes
@@ -115,7 +115,7 @@ def form_length(body: bytes | memoryview) -> int:
     return _FORM.size + 8 * body[2]
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized
 def read_form(form: bytes) -> tuple[int, ArraySpec]:
     """Return the kind and the spec of an array, or raise ValueError."""
     try:
@@ -130,8 +130,9 @@ def read_form(form: bytes) -> tuple[int, ArraySpec]:
     return kind, (format, shape)
 
 
-@functools.lru_cache(maxsize=1024)
-def _form(kind: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+@memoized
+def _form(array: tuple[int, np.dtype[Any], tuple[int, ...]]) -> bytes:
+    kind, dtype, shape = array
     if (format := native_format(dtype)) < 0:
         raise _DeclinedError
     return _FORM.pack(kind, format, len(shape), 0) + struct.pack(f"<{len(shape)}Q", *shape)

@@ -1,16 +1,12 @@
 """The order in which a dict's items travel, which is that of their packed keys.
 
-Programs pass dicts with the same keys again and again, so small ones' orders are remembered.
+Programs pass dicts with the same keys again and again, so their orders are remembered.
 """
 
 from typing import Any, NamedTuple
 
+from collective.caches import Cache, footprint
 from collective.values import plain
-
-# Together these bound each cache to a few MiB.
-_MAX_DICTS = 256
-_MAX_KEYS = 128
-_MAX_KEY_BYTES = 8192
 
 
 class KeyOrder(NamedTuple):
@@ -22,8 +18,8 @@ class KeyOrder(NamedTuple):
     nbytes: int
 
 
-_sorted: dict[tuple[Any, ...], KeyOrder] = {}
-_restored: dict[tuple[Any, ...], list[tuple[Any, int]]] = {}
+_sorted = Cache[tuple[Any, ...], KeyOrder]()
+_restored = Cache[tuple[Any, ...], list[tuple[Any, int]]]()
 
 
 def sort_keys(keys: tuple[Any, ...]) -> KeyOrder:
@@ -36,7 +32,7 @@ def sort_keys(keys: tuple[Any, ...]) -> KeyOrder:
     order = KeyOrder(tuple([keys[i] for i in places]), in_order, places, sum(map(len, packed)))
     # Other keys can be equal and yet pack differently, as 1, 1.0 and True do.
     if all(type(key) is str for key in keys):
-        _remember(_sorted, keys, order, in_order)
+        _sorted.put(keys, order, footprint(keys, in_order, places))
     return order
 
 
@@ -45,12 +41,5 @@ def restore_keys(packed: tuple[bytes, ...], places: tuple[int, ...]) -> list[tup
     if (keys := _restored.get((packed, places))) is None:
         indexes = sorted(range(len(packed)), key=places.__getitem__)
         keys = [(plain.unpack(packed[index]), index) for index in indexes]
-        _remember(_restored, (packed, places), keys, packed)
+        _restored.put((packed, places), keys, footprint(packed, places, keys))
     return keys
-
-
-def _remember(cache: dict[Any, Any], key: Any, found: Any, packed: tuple[bytes, ...]) -> None:
-    if len(packed) <= _MAX_KEYS and sum(map(len, packed)) <= _MAX_KEY_BYTES:
-        if len(cache) >= _MAX_DICTS:
-            cache.clear()
-        cache[key] = found

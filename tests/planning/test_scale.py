@@ -11,7 +11,7 @@ from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
 from collective.ops.all_to_all import AllToAll
 from collective.ops.scan import Scan
-from collective.planning.levels import view_of
+from collective.planning.levels import views
 from collective.planning.lowering import lower
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
@@ -33,7 +33,7 @@ MAX_BYTES = 10 << 20
 
 
 def plan(kind, signature, setting, node):
-    view_of.cache_clear()
+    views.clear()
     return lower(kind.flows(signature, setting), setting, node, {node: 0}, {node: 1})
 
 

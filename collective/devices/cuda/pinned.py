@@ -2,7 +2,7 @@
 
 import mmap
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -80,15 +80,22 @@ class PinnedPool:
 
     def trim(self) -> None:
         """Free what exceeds `KEEP_BYTES`, largest first. This may block."""
-        surplus: list[Block] = []
+        surplus: list[Region] = []
         with self._lock:
             excess = sum(size * len(free) for size, free in self._free.items()) - KEEP_BYTES
             for size in sorted(self._free, reverse=True):
-                while excess > 0 and size >= REGION_BYTES and self._free[size]:
-                    surplus.append(self._free[size].pop())
-                    excess -= size
-        for block in surplus:
-            block.region.unpin()
+                if excess <= 0:
+                    break
+                free, going = self._free[size], set()
+                # A region goes only with all of its blocks.
+                for region, count in Counter(block.region for block in free).items():
+                    if excess > 0 and count == region.bytes.size // size:
+                        going.add(region)
+                        excess -= count * size
+                free[:] = [block for block in free if block.region not in going]
+                surplus += going
+        for region in surplus:
+            region.unpin()
 
 
 def _size_class(nbytes: int) -> int:

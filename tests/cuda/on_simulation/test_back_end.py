@@ -1,6 +1,7 @@
 """What only the simulation can show of the back end: what it asks of CUDA, and injected faults."""
 
 import threading
+import weakref
 
 import cupy
 import numpy as np
@@ -120,6 +121,19 @@ def test_surplus_pinned_memory_is_freed_when_idle(machine, monkeypatch):
     sum_in_place(["cuda:0", "cpu"], 3 << 18)
     wait_until(lambda: total(machine.calls, "cudaHostUnregister") and not helper_threads())
     sum_in_place(["cuda:0", "cpu"], 3 << 18)
+
+
+def test_small_pinned_blocks_count_against_the_bound_too(monkeypatch):
+    monkeypatch.setattr(pinned, "KEEP_BYTES", 2 * pinned.REGION_BYTES)
+    pool = pinned.PinnedPool()
+    in_use, *blocks = [pool.take(size << 10) for size in range(1, 1000, 7)]
+    regions = weakref.WeakSet(block.region for block in blocks)
+    assert len(regions) > 20
+    while blocks:
+        pool.give(blocks.pop())
+    pool.trim()
+    assert sum(region.bytes.size for region in regions) <= pinned.KEEP_BYTES
+    assert pool.take(1 << 10).region is in_use.region
 
 
 def test_a_call_is_refused_while_a_graph_is_recorded(machine):
