@@ -73,6 +73,9 @@ async def _receive(sock: socket.socket, undo: contextlib.ExitStack, most: int) -
         undo.callback(os.close, fd)
     if not count:
         raise HungUpError(errno.EPROTO, "the other node could not set up its side")
+    if len(fds) < count[0] <= most:
+        # The kernel drops the descriptors for which this process has no room.
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if count[0] != len(fds) or len(fds) > most:
         raise OSError(errno.EPROTO, f"{len(fds)} of {count[0]} descriptors arrived")
     return list(fds)
