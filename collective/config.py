@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar, get_args
 
 from collective.address import canonical_host, is_wildcard, parse_address
-from collective.errors import ConfigError
+from collective.errors import ConfigError, brief, is_quotable
 
 T = TypeVar("T")
 
@@ -176,7 +176,7 @@ def read_value(reader: Callable[[object], T], value: object, source: str) -> T:
     except ConfigError as error:
         raise ConfigError(str(error) if source in _READERS else f"{source}: {error}") from None
     except ValueError as expected:
-        shown = f"a {type(value).__name__}" if source == "token" else f"{value!r:.200}"
+        shown = f"a {type(value).__name__}" if source == "token" else f"{brief(value, 200)}"
         raise ConfigError(f"{source} must be {expected}, not {shown}.") from None
 
 
@@ -295,6 +295,8 @@ def _devices(value: object) -> int | str | tuple[str, ...]:
         listed = value[1:-1] if value[:1] + value[-1:] in ("[]", "()") else value
         value = re.split(r"\s*,\s*|\s+", re.sub(r"\s*:\s*", ":", listed).strip().rstrip(","))
     if not isinstance(value, list | tuple) or not 1 <= len(value) <= MAX_DEVICES:
+        raise expected
+    if not is_quotable(value):
         raise expected
     names = []
     for device in value:

@@ -15,7 +15,7 @@ Arrays:
 
 Arguments:
     `dtype_of`, `compression_name`, `checked_weight` and `is_tensor` read what users pass, and
-    `MAX_DEPTH` limits its nesting.
+    `check_expansion` refuses a value that is too deep or too large to walk.
 
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
@@ -63,7 +63,7 @@ from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request
 from collective.startup import Coordinator
 from collective.transport.arena import Arena
-from collective.values.plain import MAX_DEPTH
+from collective.values.expansion import check_expansion
 from collective.work import Work
 
 T = TypeVar("T")

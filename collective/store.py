@@ -6,6 +6,7 @@ from typing import Any
 from collective.annotations import Timeout
 from collective.calls.call import Control
 from collective.calls.queue import CallQueue
+from collective.errors import brief
 from collective.requests.control import Query
 from collective.requests.request import int64
 from collective.values import plain
@@ -139,7 +140,7 @@ class Store:
 
 def _key(key: object) -> str:
     if not isinstance(key, str) or len(key.encode()) > 4096:
-        raise ValueError(f"a key must be a string of up to 4,096 bytes, not {key!r:.60}")
+        raise ValueError(f"a key must be a string of up to 4,096 bytes, not {brief(key)}")
     return plain.plain_text(key)
 
 

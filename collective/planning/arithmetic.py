@@ -3,6 +3,7 @@
 from typing import NamedTuple, cast
 
 from collective.annotations import Compression
+from collective.errors import brief
 from collective.formats import Format, Op, numpy_dtype
 
 _OPS = {op.name.lower(): op for op in Op} | {"mean": Op.SUM}
@@ -33,7 +34,7 @@ def op_name(op: object) -> str:
     """Return the op's one spelling, or raise ValueError."""
     name = _ALIASES.get(op.lower(), op.lower()) if isinstance(op, str) else ""
     if name not in _OPS:
-        raise ValueError(f"op must be one of {', '.join(sorted(_OPS))}, not {op!r:.100}")
+        raise ValueError(f"op must be one of {', '.join(sorted(_OPS))}, not {brief(op)}")
     return name
 
 
@@ -42,7 +43,7 @@ def compression_name(compress: object) -> Compression | None:
     if compress is None:
         return None
     if not isinstance(compress, str) or compress.lower() not in _COMPRESSIONS:
-        raise ValueError(f'compress must be "float16", "bfloat16" or "int8", not {compress!r:.100}')
+        raise ValueError(f'compress must be "float16", "bfloat16" or "int8", not {brief(compress)}')
     return cast(Compression, compress.lower())
 
 

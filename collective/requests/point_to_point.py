@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from collective.errors import brief
 from collective.planning import schedules
 from collective.planning.flow import Chunk, Flow, only
 from collective.planning.tuning import Setting
@@ -19,7 +20,7 @@ def _tag(tag: object) -> Tag:
         return int(tag)
     if isinstance(tag, str) and len(tag) <= 1024:
         return plain_text(tag)
-    raise ValueError(f"tag must be a 64-bit integer or a short string, not {tag!r:.60}")
+    raise ValueError(f"tag must be a 64-bit integer or a short string, not {brief(tag)}")
 
 
 class Delivery(Request):

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 from collective.annotations import Op
 from collective.client import Client
-from collective.errors import MismatchError, name_all
+from collective.errors import MismatchError, brief, name_all
 from collective.torch.moves import Started, as_one
 from collective.torch.options import CallOptions
 from collective.torch.tensors import Outputs, one_for_each, only, plain, reshaped
@@ -87,7 +87,7 @@ def _operand(options: CallOptions, tensor: Any) -> tuple[Any, Op]:
     """Return what this rank contributes, and our name for the op."""
     op = _OPS.get(getattr(options.op, "op", options.op))
     if op is None:
-        raise ValueError(f"op must be a torch.distributed.ReduceOp, not {options.op!r:.60}")
+        raise ValueError(f"op must be a torch.distributed.ReduceOp, not {brief(options.op)}")
     dtype = tensor.dtype
     if op in ("mean", "premul") and not (dtype.is_floating_point or dtype.is_complex):
         name = "AVG" if op == "mean" else "PREMUL_SUM"

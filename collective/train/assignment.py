@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from collective.errors import brief
 from collective.train.arguments import checking, integer
 
 
@@ -32,13 +33,14 @@ def assign_buckets(
     """
     with checking("assign_buckets"):
         sizes = [_dtype_and_bytes(array, i) for i, array in enumerate(arrays)]
-        limits, alone = checked_limits(limits, "limits", 0), set(sparse)
+        limits = checked_limits(limits, "limits", 0)
+        alone = {integer(label, "each of sparse") for label in sparse}
         given = range(len(sizes)) if indices is None else indices
         labels = [integer(label, "an index") for label in given]
         if not len(labels) == len(set(labels)) == len(sizes):
             raise ValueError(f"indices must hold {len(sizes)} different labels, one for each array")
         if unknown := alone.difference(labels):
-            raise ValueError(f"sparse holds {unknown.pop()!r:.60}, which is no array's label")
+            raise ValueError(f"sparse holds {brief(unknown.pop())}, which is no array's label")
     buckets: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     filled: Counter[str] = Counter()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar, overload
 
 from collective.client import Client
-from collective.errors import CollectiveError, printable
+from collective.errors import CollectiveError, brief, printable
 from collective.extension import Steps, chain, complete, device_named, reserved
 from collective.train.arguments import refusal
 from collective.work import Work
@@ -100,7 +100,7 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
     def run() -> None:
         try:
             if not callable(fn):
-                raise refusal(_KIND, client, f"fn must be a function, not {fn!r:.60}")
+                raise refusal(_KIND, client, f"fn must be a function, not {brief(fn)}")
             _within.set((client, work))
             device.activate()
             if event is not None:

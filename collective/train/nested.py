@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from collective.extension import MAX_DEPTH
+from collective.errors import brief
+from collective.extension import check_expansion
 
 Path = tuple[Any, ...]
 
@@ -18,8 +19,8 @@ def map_leaves(
     """Return the same containers around `change(path, leaf)`. `is_leaf` can make one a leaf."""
     if not isinstance(value, Mapping | list | tuple) or is_leaf(path, value):
         return change(path, value)
-    if len(path) >= MAX_DEPTH:
-        raise ValueError(f"the value is nested more than {MAX_DEPTH} deep, which is the limit")
+    if not path:
+        check_expansion(value)
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
     changed = {key: map_leaves(change, child, is_leaf, (*path, key)) for key, child in items}
     if isinstance(value, Mapping):
@@ -29,4 +30,4 @@ def map_leaves(
 
 
 def subscripts(path: Path) -> str:
-    return "".join(f"[{key!r:.60}]" for key in path)
+    return "".join(f"[{brief(key)}]" for key in path)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collective.client import Client
-from collective.extension import Array, Arrays, native, wide
+from collective.extension import Array, Arrays, check_expansion, native, wide
 from collective.train.arrays import describe, view
 from collective.train.parameters import Parameter
 from collective.train.weights import Weights, unit
@@ -31,6 +31,8 @@ def host_rows(arrays: Arrays, given: SparseRows) -> SparseRows:
     """Return the rows as NumPy arrays that fit each other, or raise ValueError or TypeError."""
     indices = given.indices
     if isinstance(indices, list | tuple | range):
+        if not isinstance(indices, range) and check_expansion(indices).depth > 1:
+            raise ValueError("its indices are nested, but must be integers along one axis")
         indices = np.array(indices, None if indices else np.int64)
     indices, values = (arrays.on_host(view(arrays.device, x)) for x in (indices, given.values))
     if indices.ndim != 1 or indices.dtype.kind not in "iu":

@@ -3,14 +3,14 @@
 What is unpacked is what was packed, type for type, and unpacking runs nobody's code.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import msgpack
 import numpy as np
 
+from collective.values.expansion import MAX_DEPTH, TOO_DEEP, check_expansion
+
 MAX_BYTES = 64 << 20
-MAX_DEPTH = 32
 
 _TUPLE, _HUGE, _COMPLEX = range(3)
 _CONTAINERS = dict, list, tuple
@@ -21,7 +21,8 @@ _TEXT_ERRORS = "surrogatepass"
 def pack(data: Any) -> bytes:
     """Return the packed data, or raise TypeError or ValueError in words for the user."""
     if isinstance(data, _CONTAINERS):
-        check_items(data)
+        expansion = check_expansion(data)
+        check_size(expansion.text_bytes + expansion.number_bytes)
     packed = _pack(_simplify(data, MAX_DEPTH))
     check_size(len(packed))
     return packed
@@ -35,28 +36,6 @@ def pack_leaves(leaves: list[Any]) -> bytes:
         return pack(leaves)
     check_size(len(packed))
     return packed
-
-
-def check_items(data: Any, skip: Callable[[Any], bool] = lambda _: False) -> None:
-    """Raise ValueError if containers hold more items than the limit has bytes.
-
-    One that is held many times counts each time but is visited once, so `x = [x, x]`, repeated, is
-    refused at once. The items of a sequence do not count if `skip` is true of it.
-    """
-    counts: dict[int, int] = {}
-
-    def count(container: Any, depth: int) -> int:
-        # A cycle, like any other value that is too deep, is refused by whoever walks it.
-        if depth and id(container) not in counts:
-            counts[id(container)] = 0
-            if isinstance(container, dict) or not skip(container):
-                items = container.values() if isinstance(container, dict) else container
-                inner = [count(item, depth - 1) for item in items if isinstance(item, _CONTAINERS)]
-                counts[id(container)] = len(container) + sum(inner)
-        return counts.get(id(container), 0)
-
-    if (total := count(data, MAX_DEPTH)) > MAX_BYTES:
-        raise ValueError(f"its {total:,} items, at a byte each, are over the limit of 64 MiB")
 
 
 def check_size(nbytes: int) -> None:
@@ -102,7 +81,7 @@ def _simplify(data: Any, depth: int) -> Any:
     if not isinstance(data, _CONTAINERS):
         raise TypeError(f"a {type(data).__name__} is not plain data, and nothing is ever pickled")
     if depth == 0:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep, which is the limit")
+        raise ValueError(TOO_DEEP)
     if isinstance(data, dict):
         return {_simplify(k, depth - 1): _simplify(v, depth - 1) for k, v in data.items()}
     items = [_simplify(item, depth - 1) for item in data]

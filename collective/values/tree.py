@@ -5,7 +5,6 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import countOf
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -14,13 +13,16 @@ from numpy import ndarray
 
 from collective.devices.base import Array, Device, is_tensor
 from collective.devices.cpu import CPU
+from collective.errors import brief
 from collective.formats import NAMES, format_of, numpy_dtype
 from collective.values import plain
+from collective.values.expansion import MAX_DEPTH, TOO_DEEP, check_expansion, only_numbers
 from collective.values.keys import restore_keys, sort_keys
 
 MAX_ARRAYS = 65_536
-# A walk that has met this many containers looks ahead once, to see whether it would ever end.
-_MANY_CONTAINERS = 4096
+_TOO_MANY_ARRAYS = f"it holds more than {MAX_ARRAYS:,} arrays, which is the limit"
+# A walk that has met this many items, and then meets a container twice, looks ahead to its end.
+_MANY_ITEMS = 4096
 
 # A structure is a leaf, (SEQUENCE, children), or (MAPPING, children, packed keys), with a dict's
 # items in the order of those keys. A sequence of only int64 scalars, or only float64 scalars, is
@@ -134,7 +136,7 @@ class _Flattener:
 
     __slots__ = (
         *("arrays", "carries", "containers", "device", "given", "homes", "kinds", "path"),
-        *("plain", "plain_bytes", "specs", "types", "writable"),
+        *("items", "met", "plain", "plain_bytes", "specs", "types", "writable"),
     )
 
     def __init__(self, given: Any, device: Device, carries: bool, writable: bool) -> None:
@@ -149,13 +151,16 @@ class _Flattener:
         self.path: list[Any] = []
         # Plain data and keys are counted on the way, to refuse too much before it is packed.
         self.plain_bytes = 0
+        self.items: float = 0
+        self.met: set[int] | None = None
 
     def container(self, value: Any, depth: int, packs: bool = True) -> Structure:
-        if depth >= plain.MAX_DEPTH:
-            raise ValueError(f"it is nested more than {plain.MAX_DEPTH} deep, which is the limit")
+        if depth >= MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
         self.types.append(type(value))
-        if len(self.types) == _MANY_CONTAINERS:
-            self.check_repeats()
+        self.items += len(value)
+        if self.items > _MANY_ITEMS:
+            self.watch_for_repeats(value)
         if isinstance(value, dict):
             keys, packed, places, nbytes = sort_keys(tuple(value))
             self.count(nbytes)
@@ -173,7 +178,7 @@ class _Flattener:
 
     def pack(self, items: Any) -> bool:
         """Take a sequence as one new array, if it holds only `int`s that fit, or only `float`s."""
-        if not _only_numbers(items) or (self.writable and not isinstance(items, list)):
+        if not only_numbers(items) or (self.writable and not isinstance(items, list)):
             return False
         dtype, (format, _) = _PYTHON_SCALARS[type(items[0])]
         try:
@@ -216,18 +221,17 @@ class _Flattener:
                 self.path.append(key)
                 raise
             if len(arrays) > MAX_ARRAYS:
-                text = f"it holds more than {MAX_ARRAYS:,} arrays, which is the limit"
-                raise _WholeValueError(text)
+                raise _WholeValueError(_TOO_MANY_ARRAYS)
             children.append(structure)
         return tuple(children)
 
     def leaf(self, value: Any, parent: Any, key: Any) -> Structure:
         if value is None or isinstance(value, _TEXTS) or _is_huge(value):
             if not self.carries:
-                raise TypeError(f"{value!r:.40} is not a number that fits an array")
+                raise TypeError(f"{brief(value, 40)} is not a number that fits an array")
             if self.writable:
                 self.find_home(parent, key, None, NATIVE)
-            self.count(len(value) if isinstance(value, _TEXTS) else 1)
+            self.count(len(value) if isinstance(value, _TEXTS) else (value or 0).bit_length() // 8)
             self.plain.append(value)
             return PLAIN
         if isinstance(value, _SCALARS):
@@ -251,11 +255,22 @@ class _Flattener:
         if self.plain_bytes > plain.MAX_BYTES:
             plain.check_size(self.plain_bytes)
 
-    def check_repeats(self) -> None:
+    def watch_for_repeats(self, container: Any) -> None:
+        """Without a repeat, the walk is no longer than the value is large in memory."""
+        if self.met is None:
+            self.met = set()
+        if id(container) not in self.met:
+            return self.met.add(id(container))
         try:
-            plain.check_items(self.given, skip=_only_numbers)
+            expansion = check_expansion(self.given)
+            plain.check_size(expansion.text_bytes)
         except ValueError as error:
             raise _WholeValueError(error) from None
+        if expansion.arrays > MAX_ARRAYS:
+            raise _WholeValueError(_TOO_MANY_ARRAYS)
+        # The rest of the walk cannot bring this up again.
+        self.items = -math.inf
+        return None
 
     def find_home(self, parent: Any, key: Any, array: Array | None, kind: int) -> None:
         if not isinstance(parent, _MUTABLE):
@@ -266,12 +281,6 @@ class _Flattener:
 @functools.cache
 def _format_code(dtype: np.dtype[Any]) -> int:
     return int(format_of(dtype))
-
-
-def _only_numbers(items: Any) -> bool:
-    """Return whether a sequence holds only `int`s or only `float`s. No subclass of them counts."""
-    first = type(items[0]) if items else None
-    return (first is float or first is int) and countOf(map(type, items), first) == len(items)
 
 
 def _packed_spec(children: Sequence[Structure], specs: Sequence[ArraySpec]) -> ArraySpec | None:
@@ -328,7 +337,7 @@ def flatten(
         blob = [np.frombuffer(plain.pack_leaves(taken.plain), np.uint8)] if taken.plain else []
     except (TypeError, ValueError) as error:
         path = () if taken is None or isinstance(error, _WholeValueError) else reversed(taken.path)
-        where = "".join(f"[{key!r:.60}]" for key in path)
+        where = "".join(f"[{brief(key)}]" for key in path)
         raise ValueError(f"{name}{where}: {error}") from None
     layout = _new(Layout, (structure, tuple(taken.specs), blob[0].size if blob else 0))
     tree_spec = _new(TreeSpec, (tuple(taken.kinds), tuple(taken.containers)))
@@ -442,4 +451,4 @@ def paths(structure: Structure, prefix: str = "") -> Iterator[tuple[str, Structu
         return
     for index, child in enumerate(structure[1]):
         key = index if structure[0] == SEQUENCE else plain.unpack(structure[2][index])
-        yield from paths(child, f"{prefix}[{key!r:.60}]")
+        yield from paths(child, f"{prefix}[{brief(key)}]")
