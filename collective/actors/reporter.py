@@ -93,14 +93,11 @@ class Reporter:
         # The clients are held meanwhile, so that no other object has one of their ids.
         clients = [(each, device) for each, device in self._clients.items() if device in world]
         stacks = Stacks({id(client): world[device].rank for client, device in clients})
-        return {
-            queue.rank: stacks.of(
-                queue.rank,
-                min(_RANK_FRAMES, _NODE_FRAMES // len(world), _JOB_FRAMES // len(queue.group.ranks))
-                or 1,
-            )
-            for queue in world.values()
-        }
+        found = {}
+        for queue in world.values():
+            share = min(_NODE_FRAMES // len(world), _JOB_FRAMES // len(queue.group.ranks))
+            found[queue.rank] = stacks.of(queue.rank, max(1, min(_RANK_FRAMES, share)))
+        return found
 
     def _describe(self, number: int, question: bytes) -> LocalNode:
         config, roster = self._config, self._rendezvous.roster

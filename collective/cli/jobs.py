@@ -90,6 +90,7 @@ async def fetch(config: Config, question: Question) -> Data:
         job["ranks"] = _join(job, reports)
         if question.stacks:
             _add_stacks(job, [report for report in reports if report])
+    _add_other_jobs(status["jobs"])
     return status
 
 
@@ -162,6 +163,19 @@ def _join(job: Data, reports: list[_Report | None]) -> list[Data]:
     return list(ranks.values())
 
 
+def _add_other_jobs(jobs: dict[str, Data]) -> None:
+    """Say in which other jobs a rank's process has calls, as in each of torch's sub-groups."""
+    by_process: dict[tuple[str, int], list[tuple[str, Data]]] = {}
+    for key, job in jobs.items():
+        processes = {each["node_rank"]: (each["hostname"], each["pid"]) for each in job["members"]}
+        for rank in job["ranks"]:
+            by_process.setdefault(processes[rank["node_rank"]], []).append((key, rank))
+    for ranks in by_process.values():
+        busy = {key for key, rank in ranks if rank["pending"]}
+        for key, rank in ranks:
+            rank["calls_in"] = sorted(busy - {key})
+
+
 def _add_stacks(job: Data, reports: list[_Report]) -> None:
     """Give each rank that others wait for its `stacks`, or else the reason in `no_stacks`."""
     stacks = {rank: each for report in reports for rank, each in report.stacks.items()}
@@ -183,7 +197,7 @@ def _add_stacks(job: Data, reports: list[_Report]) -> None:
         elif rank["state"] == OUT_OF_REACH:
             rank["no_stacks"] = "run `collective status --stacks` on the node's host."
         else:
-            rank["no_stacks"] = "the node does not answer: it may be stopped, or hold the GIL."
+            rank["no_stacks"] = "its node does not answer, and may be stopped or hold the GIL."
 
 
 def _awaited(ranks: list[Data]) -> set[int]:

@@ -28,6 +28,7 @@ _FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "job_phase": ((*_JOB, "phase"), "1 for the phase that the job is in."),
     "epoch": (_JOB, "The job's epoch, which rises with each reform."),
     "nodes": ((*_JOB, "state"), "The job's nodes, by their state."),
+    "rank_info": ((*_RANK, "host", "pid", "device", "role"), "1, with where the rank runs."),
     "rank_up": (_RANK, "Whether the rank's node answered."),
     "rank_broken": (_RANK, "Whether the rank's group of the whole job is broken."),
     "pending_calls": (_RANK, "The rank's calls that have not ended."),
@@ -139,8 +140,11 @@ def _gauges(job: Data) -> Iterator[Sample]:
     waiting = Counter[int]()
     for rank in job["ranks"]:
         waiting.update({other for call in rank["calls"] for other in call["waits_for"]})
+    nodes = {member["node_rank"]: member for member in job["members"]}
     for rank in job["ranks"]:
-        label = (rank["rank"],)
+        label, node = (rank["rank"],), nodes[rank["node_rank"]]
+        where = node["hostname"], node["pid"], rank["device"], node["role"] or ""
+        yield "rank_info", (*label, *where), 1
         yield "rank_up", label, _answered(rank)
         yield "waiting_ranks", label, waiting[rank["rank"]]
         if _answered(rank):

@@ -17,6 +17,10 @@ from collective.extension import Question
 
 _WATCH_SECONDS = 1.0
 _CALLS_SHOWN = 4
+_NONE_HERE = """\
+This user has no jobs on this host.
+For a job on another host or in a container, run this there, or pass its HOST:PORT.
+A lone node is listed only if it has an address, as it does under `collective run`."""
 
 
 def show_status(options: Data, *, as_json: bool, watch: bool, stacks: bool) -> None:
@@ -53,8 +57,8 @@ def render(status: Data, stacks: bool) -> RenderableType:
         text = "pid {pid} has a node that does not answer: {reason}."
         sections.append([Text(text.format(**process), "red") for process in silent])
     if not sections:
-        place = f"at {status['address']}" if status["address"] else "of this user's on this host"
-        return Text(status.get("error") or f"No jobs {place}.")
+        nothing = f"No jobs at {status['address']}." if status["address"] else _NONE_HERE
+        return Text(status.get("error") or nothing)
     return Group(*[part for section in sections for part in (Text(), *section)][1:])
 
 
@@ -125,8 +129,11 @@ def _calls(ranks: list[Data]) -> Table:
         ]
         if rank["pending"] > len(shown):
             rows.append([f"and {rank['pending'] - len(shown):,} more"])
-        if rank["state"] != RUNNING or not rows:
-            rows.insert(0, ["in no call" if rank["state"] == RUNNING else rank["state"]])
+        if rank["state"] != RUNNING:
+            rows.insert(0, [rank["state"]])
+        elif not rows:
+            others = ", ".join(rank["calls_in"])
+            rows.append([f"its process waits in job {others}" if others else "in no call"])
         for index, row in enumerate(rows):
             first = ["", ""] if index else [str(rank["rank"]), rank["device"]]
             table.add_row(*map(Text, first + row))

@@ -74,9 +74,8 @@ class _Survey:
         errors = []
         for process, node in cohort[:_RELAYS_TRIED]:
             request, seconds = Relay(node.number, self._question), messages.RELAY_SECONDS
-            if (
-                got := await self._ask(process, request, Relayed, seconds + ANSWER_SECONDS)
-            ) is None:
+            got = await self._ask(process, request, Relayed, seconds + ANSWER_SECONDS)
+            if got is None:
                 continue
             with contextlib.suppress(ProtocolError, KeyError):
                 return decode(got.reply, dict[str, JobStatus])[node.job], None
@@ -141,7 +140,8 @@ def _completed(
 
 
 def _by_key(jobs: list[Data]) -> dict[str, Data]:
-    jobs.sort(key=lambda job: (job["name"], "error" in job, job["address"] or ""))
+    """Among jobs of one name the largest is first, so torch's default group leads its others."""
+    jobs.sort(key=lambda j: (j["name"], "error" in j, -j["num_nodes"], j["address"] or ""))
     names, keys = Counter(job["name"] for job in jobs), Counter[str]()
     keyed = {}
     for job in jobs:
