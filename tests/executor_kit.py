@@ -64,6 +64,7 @@ class Endpoint:
         self.connections, self.arena, self.arena_file, self.executor = {}, None, None, None
         self.outcomes, self.messages, self.losses, self.reductions = {}, [], {}, []
         self.slots = [SELF if node == rank else node for node in range(size)]
+        self.envelopes, self.caught_up, self.diverted = [], [], []
         self.wanted, self._used, self.allocator = [], 0, None
 
     def hear(self, event):
@@ -73,6 +74,9 @@ class Endpoint:
             executor.Disconnected: self.lost,
             executor.Reducible: self.reduce,
             executor.Wanted: self.wanted.append,
+            executor.Delivered: lambda serial, header, payload: self.envelopes.append(payload),
+            executor.CaughtUp: lambda group: self.caught_up.append((group, len(self.envelopes))),
+            executor.Diverted: lambda *call: self.diverted.append(call),
         }
         methods[type(event)](*event)
 

@@ -64,7 +64,7 @@ void entries_forget_slot(Engine *engine, int slot) {
 }
 
 /* The next epoch is not stale, because a peer may begin it first. */
-static int group_stale(const Engine *engine, uint64_t group) {
+int group_stale(const Engine *engine, uint64_t group) {
     return (uint8_t)((group >> GROUP_HASH_BITS) - engine->epoch) > 1;
 }
 
@@ -293,6 +293,28 @@ void call_stop(Engine *engine, Call *call, int outcome) {
     reductions_withdraw(engine);
     for (int i = 0; i < call->plan->npartners; i++)
         conn_withdraw(&engine->conns[call->plan->partners[i].slot], call->agreed);
+}
+
+/* Has a call that only receives one message go on into its `diversion`, which gets what has come so
+ * far. The sender notices nothing. */
+void call_divert(Engine *engine, uint64_t group, uint64_t id) {
+    Entry *entry = entry_find(engine, group, id, 0);
+    Call *call = entry ? entry->call : NULL;
+    if (!call || call->outcome != RUNNING || !call->diversion) return;
+    if (call->plan->ninstrs) {
+        const Instruction *instr = call->plan->instrs;
+        Buffer *buffer = &call->buffers[instr->targets->buffer];
+        Cursor from = {buffer->pieces, 0};
+        size_t filled = smaller(call->opened * instr->segment, instr->count);
+        for (size_t done = 0, run; done < filled; done += run) {
+            const char *data = cursor_take(&from, filled - done, &run);
+            memcpy(call->diversion->data + done, data, run);
+        }
+        *buffer = (Buffer){call->diversion, 1};
+        Connection *conn = &engine->conns[instr->slot];
+        if (conn->receiving && conn->receiving->call == call) conn->sink.piece = call->diversion;
+    }
+    engine_emit(engine, (Event){.kind = EVENT_DIVERTED, group, id});
 }
 
 /* Ends the call if it is done, or if it has stopped and no worker or device has a task of it. */

@@ -83,7 +83,7 @@ static void conn_install(Engine *engine, int slot) {
     Connection *conn = take_slot(engine, slot);
     entries_forget_slot(engine, slot);
     conn->open = 1;
-    conn->reserved = conn->wanted = 0;
+    conn->reserved = conn->wanted = conn->watches_unsent = 0;
     engine->nopen++;
     engine->nsockets += !stream_shared(&conn->stream);
     conn_stir(engine, conn);
@@ -115,6 +115,7 @@ void conn_lose(Engine *engine, Connection *conn, int error) {
         for (Frame *frame; (frame = queue_pop(&conn->queued[i]));) frame_free(frame);
     conn->reserved = conn->wanted = 0;
     if (!conn->open) return;
+    if (conn->parting.head) parting_finish(engine, conn);
     conn->open = 0;
     engine->nopen--;
     conn->stream.error = error;
@@ -123,6 +124,7 @@ void conn_lose(Engine *engine, Connection *conn, int error) {
     epoll_ctl(engine->poller, EPOLL_CTL_DEL, conn->stream.fd, NULL);
     shutdown(conn->stream.fd, SHUT_RDWR);
     for (Frame *frame; (frame = queue_pop(&conn->sending));) frame_free(frame);
+    for (Frame *frame; (frame = queue_pop(&conn->parting));) frame_free(frame);
     if (conn->collecting) frame_free(conn->collecting);
     conn->collecting = NULL;
     conn->receiving = NULL;
@@ -213,6 +215,8 @@ static void run_command(Engine *engine, Command *command) {
     case DO_OPEN: matcher_open(engine, command->data, command->id); break;
     case DO_CLOSE: matcher_close(engine, command->group); break;
     case DO_RELAY: matcher_relay(engine, command->group, command->id); break;
+    case DO_CATCH_UP: conns_catch_up(engine, command->group); break;
+    case DO_DIVERT: call_divert(engine, command->group, command->id); break;
     case DO_ABORT: group_abort(engine, command->group); break;
     case DO_FORGET: call_forget(engine, command->group, command->id); break;
     case DO_RESUME: engine_resume(engine, command); break;
@@ -252,15 +256,18 @@ static void tick(Engine *engine) {
 
 static int flush_all(Engine *engine) {
     int progress = 0;
-    FOR_BUSY_CONNECTIONS (conn, engine)
+    FOR_BUSY_CONNECTIONS (conn, engine) {
         if (conn_has_output(conn) || engine->hanging_up) progress |= conn_flush(engine, conn);
+        if (conn->parting.head) progress |= parting_finish(engine, conn);
+    }
     return progress;
 }
 
 /* A socket goes quiet once it is drained. A ring does so after a tick without traffic, since its
  * writer then has to send a wakeup. */
 static int goes_quiet(const Engine *engine, Connection *conn) {
-    if (conn->reads || conn->stream.readable || conn_has_output(conn)) return 0;
+    if (conn->reads || conn->stream.readable || conn_has_output(conn) || conn->parting.head)
+        return 0;
     if (!stream_shared(&conn->stream)) return 1;
     return engine->now - fmax(conn->last_sent, conn->last_heard) > TICK_SECONDS &&
            stream_arm(&conn->stream, 0);

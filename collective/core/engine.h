@@ -12,6 +12,7 @@
  *   notes.c        gathers the notes that ride in a call's votes.
  *   matching.c     sends messages, and matches them with receives.
  *   outbound.c     writes frames to a connection.
+ *   parting.c      waits for a send's last bytes to leave this host.
  *   inbound.c      reads frames from a connection.
  */
 #pragma once
@@ -71,7 +72,9 @@ enum {
     EVENT_WANTED,
     EVENT_ENVELOPE,
     EVENT_RELAYED,
-    EVENT_UNMAPPED
+    EVENT_UNMAPPED,
+    EVENT_CAUGHT_UP,
+    EVENT_DIVERTED
 };
 enum {
     DO_BEGIN_EPOCH,
@@ -81,7 +84,9 @@ enum {
     DO_DISCONNECT,
     DO_HANG_UP,
     DO_RESERVE,
+    DO_CATCH_UP,
     DO_POST,
+    DO_DIVERT,
     DO_OPEN,
     DO_CLOSE,
     DO_RELAY,
@@ -100,7 +105,9 @@ typedef struct Transfer Transfer;
  *   kind                  group   id      number        detail    seconds     data
  *   BEGIN_EPOCH                   epoch   workers       crowded   heartbeat
  *   ABORT                 group
+ *   CATCH_UP, CAUGHT_UP   group
  *   FORGET                group   call
+ *   DIVERT, DIVERTED      group   call
  *   FINISHED              group   call                  state
  *   REDUCE, RESUME        group   call    instruction   step
  *   CONNECT, DISCONNECT                   slot
@@ -165,6 +172,8 @@ struct Call {
     Notes *notes;
     /* An eager message leaves under this header. */
     const Header *envelope;
+    /* From its DO_DIVERT on, a message is received into this memory. */
+    Piece *diversion;
     /* This is the last rank known to have made the call. */
     uint32_t latest;
     _Atomic int state;
@@ -200,7 +209,8 @@ typedef struct {
     Task *task;
     Cursor payload;
     Piece owned;
-    /* An envelope has a place in the order of arrival, and is `due` to go to the coordinator. */
+    /* An envelope has a place in the order of arrival, and is `due` to go to the coordinator. A
+     * parting frame's serial is its end in the connection's bytes. */
     uint64_t serial;
     double due;
     char bytes[];
@@ -234,6 +244,10 @@ typedef struct {
     double last_sent;
     _Atomic double last_heard;
     Queue queued[QUEUE_COUNT], sending;
+    /* The `parting` frames are among the bytes `written`, but the kernel may still hold them. */
+    Queue parting;
+    uint64_t written;
+    int watches_unsent;
     /* The send whose zero-copy descriptor has serial s waits at s % MAX_DESCRIPTORS for its ACK. */
     Task **unacked;
     uint64_t last_serial;
@@ -282,7 +296,7 @@ typedef struct {
     Queue spare[SIZE_CLASSES];
     size_t spare_bytes;
     double now, next_tick;
-    /* These are the open matchers, and when one of their envelopes may be due. */
+    /* These are the open matchers, and when one of their envelopes or a parting frame is due. */
     Matcher *matchers;
     double next_review;
     uint64_t last_serial;
@@ -348,12 +362,14 @@ Entry *entry_find(Engine *engine, uint64_t group, uint64_t id, int create);
 void entry_forget(Engine *engine, uint64_t group, uint64_t id);
 void call_forget(Engine *engine, uint64_t group, uint64_t id);
 void entries_forget_slot(Engine *engine, int slot);
+int group_stale(const Engine *engine, uint64_t group);
 int group_aborted(const Engine *engine, uint64_t group);
 void group_abort(Engine *engine, uint64_t group);
 void groups_expire(Engine *engine);
 void calls_abort(Engine *engine);
 void call_start(Engine *engine, Call *call);
 void call_stop(Engine *engine, Call *call, int outcome);
+void call_divert(Engine *engine, uint64_t group, uint64_t id);
 void call_try_end(Engine *engine, Call *call);
 void call_publish(Engine *engine, Call *call, int outcome);
 void call_hear_vote(Engine *engine, Call *call, const Header *vote, const char *notes);
@@ -400,6 +416,10 @@ static inline int task_withdrawn(const Task *task) {
     return task && task->call->outcome != RUNNING;
 }
 
+static inline int plan_only_sends(const Plan *plan) {
+    return plan->npartners == 1 && !plan->partners->nreceives;
+}
+
 static inline int instr_gated(const Call *call, const Instruction *instr) {
     return !call->agreed && (instr->gated || !call->early);
 }
@@ -436,6 +456,12 @@ int conn_flush(Engine *engine, Connection *conn);
 void conn_revoke(Connection *conn);
 void conn_withdraw(Connection *conn, int revoke);
 
+/* parting.c */
+int parting_take(Connection *conn, Frame *frame, uint64_t end);
+void parting_watch(Connection *conn, int on);
+int parting_finish(Engine *engine, Connection *conn);
+
 /* inbound.c */
 int conn_receive(Engine *engine, Connection *conn);
+void conns_catch_up(Engine *engine, uint64_t group);
 void entry_replay(Engine *engine, uint64_t group, uint64_t id);

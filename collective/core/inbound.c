@@ -8,6 +8,8 @@
 #define MAX_PARTS 128
 /* One connection may read this much in a pass. */
 #define PASS_BYTES ((size_t)96 << 10)
+/* A peer that keeps on writing holds up `conns_catch_up` for at most this many passes. */
+#define MAX_CATCH_UP_PASSES 4096
 /* A result smaller than this is likely to fit in the cache. */
 #define CACHED_BYTES ((size_t)8 << 20)
 
@@ -221,9 +223,12 @@ static Verdict deliver(Engine *engine, Connection *conn, const Header *header,
 static void deliver_frame(Engine *engine, Frame *frame) {
     Connection *conn = &engine->conns[frame->slot];
     const Header *header = &frame->header;
-    if (header->kind == FRAME_MESSAGE)
+    if (header->kind == FRAME_MESSAGE) {
+        /* A peer may say that it has left, which must not find a send that it took unfinished. */
+        if (conn->parting.head) parting_finish(engine, conn);
         return engine_emit(engine,
                            (Event){.kind = EVENT_MESSAGE, .number = frame->slot, .data = frame});
+    }
     if (header->kind == FRAME_ENVELOPE)
         return (void)take_envelope(engine, conn, header, frame->bytes, frame);
     Verdict verdict = deliver(engine, conn, header, frame->owned.data);
@@ -372,4 +377,19 @@ int conn_receive(Engine *engine, Connection *conn) {
     if (bytes || !conn->stream.ended) return total > 0;
     conn_lose(engine, conn, conn->stream.error);
     return 1;
+}
+
+/* Reads all that has reached this host, and has the group's matcher return what it holds. */
+void conns_catch_up(Engine *engine, uint64_t group) {
+    const Call *awaited = engine->awaited;
+    engine->awaited = NULL;
+    FOR_OPEN_CONNECTIONS (conn, engine) {
+        conn->stream.readable = 1;
+        conn_stir(engine, conn);
+        for (int pass = 0; pass < MAX_CATCH_UP_PASSES && conn->open; pass++)
+            if (!conn_receive(engine, conn)) break;
+    }
+    engine->awaited = awaited;
+    matcher_close(engine, group);
+    engine_emit(engine, (Event){.kind = EVENT_CAUGHT_UP, group});
 }

@@ -64,8 +64,9 @@ static Matcher *matcher_if_open(const Entry *entry) {
     return entry && entry->matcher && entry->matcher->open ? entry->matcher : NULL;
 }
 
+/* An aborted group has no entry. Its envelopes still go on, since their sends may have finished. */
 static void return_envelope(Engine *engine, Entry *entry, Frame *frame) {
-    entry->returned++;
+    if (entry) entry->returned++;
     engine_emit(engine, (Event){.kind = EVENT_ENVELOPE, .id = frame->serial, .data = frame});
 }
 
@@ -327,7 +328,7 @@ int envelope_arrive(Engine *engine, int slot, const Header *header, const char *
         error = (entry = entry_find(engine, header->group, MATCHER_ID, 1)) ? 0 : ENOMEM;
     Matcher *matcher = opaque ? NULL : matcher_if_open(entry);
     if (matcher && !is_addressed(matcher, slot, header)) error = EPROTO;
-    if (error || !entry) {
+    if (error || (!entry && group_stale(engine, header->group))) {
         if (whole) frame_free(whole);
         return error;
     }
@@ -336,6 +337,11 @@ int envelope_arrive(Engine *engine, int slot, const Header *header, const char *
     int taken = receive && wants(receive, header, payload) && prepare(receive, header, form, data);
     size_t bytes = taken && receive->form.length ? (size_t)(data.data - payload) : header->length;
     Frame *frame = keep(engine, header, payload, bytes, whole);
+    if (!frame && taken && receive->owns) {
+        free(receive->owns);
+        receive->owns = NULL;
+        receive->pieces[0] = (Piece){0};
+    }
     if (!frame) return ENOMEM;
     if (taken) {
         queue_remove(&matcher->posted, before);

@@ -84,9 +84,8 @@ static int ring_is_faster(const Engine *engine, const Connection *conn, const Ta
 /* A caller that only waits for this one transfer may as well do half of its work. The peer copies
  * from the ring, as it is filled, faster than the kernel copies from this process. */
 static int sender_is_idle(const Engine *engine, const Task *task) {
-    const Plan *plan = task->call->plan;
     return engine->awaited == task->call && engine->active == 1 && !engine->crowded &&
-           plan->npartners == 1 && !plan->partners->nreceives;
+           plan_only_sends(task->call->plan);
 }
 
 /* Sends a descriptor that lets the peer read a segment where it lies, which saves a copy: in the
@@ -227,12 +226,14 @@ int conn_flush(Engine *engine, Connection *conn) {
             stream->write_closed = 1, shutdown(stream->fd, SHUT_WR);
         return 0;
     }
+    if (conn->watches_unsent) parting_watch(conn, 0);
     if (!conn->sending.head) fill_batch(engine, conn);
     if (!conn->sending.head || !stream_has_room(stream, 1)) return 0;
     struct iovec parts[MAX_PARTS];
     size_t written = stream_write(stream, parts, batch_parts(conn, parts), piece_bytes(conn));
     if (!written) return stream->write_closed;
     conn->last_sent = engine->now;
+    conn->written += written;
     while (written) {
         Frame *frame = (Frame *)conn->sending.head;
         size_t left = frame_bytes(frame) - frame->done;
@@ -244,7 +245,9 @@ int conn_flush(Engine *engine, Connection *conn) {
         }
         written -= left;
         Task *task = frame->task;
-        frame_free(queue_pop(&conn->sending));
+        queue_pop(&conn->sending);
+        if (parting_take(conn, frame, conn->written - written)) continue;
+        frame_free(frame);
         if (task) task_complete(engine, task);
     }
     return 1;
@@ -292,6 +295,7 @@ void conn_revoke(Connection *conn) {
 /* After this the connection, and the peer behind it, make no use of any stopping call's memory. */
 void conn_withdraw(Connection *conn, int revoke) {
     drop_frames(conn, &conn->sending);
+    drop_frames(conn, &conn->parting);
     for (int i = 0; i < QUEUE_COUNT; i++) drop_frames(conn, &conn->queued[i]);
     if (task_withdrawn(conn->receiving)) conn->receiving = NULL;
     if (revoke && conn->open) conn_revoke(conn);

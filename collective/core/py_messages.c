@@ -2,6 +2,9 @@
 #include "py.h"
 
 #define MAX_TAG_BYTES 256
+/* With more calls in flight, a send that has to wait goes to the coordinator, which bounds the
+ * envelopes that its receiver must hold. */
+#define MAX_WAITING_SENDS 4096
 
 /* This is the start of an envelope's payload. */
 typedef struct {
@@ -137,9 +140,11 @@ PyObject *submit_send(MatcherObject *self, const Arguments *given) {
     uint64_t cost = eager_cost(head.length + leaf.bytes);
     int eager = leaf.bytes <= self->eager_bytes &&
                 account->spent + cost <= account->refunded + matcher->allowance;
+    int may_wait = leaf.kind != KIND_PACKED && leaf.bytes &&
+                   PyDict_Size(FIELD(given->queue, pending)) < MAX_WAITING_SENDS;
     /* No send may overtake one that is still on its way through the coordinator. */
-    if (call && (eager || (leaf.kind != KIND_PACKED && leaf.bytes)) &&
-        !PySet_Size(FIELD(given->queue, offering)) && commit(given->queue, call, ticket)) {
+    if (call && (eager || may_wait) && !PySet_Size(FIELD(given->queue, offering)) &&
+        commit(given->queue, call, ticket)) {
         Transfer *send = ticket->submission->transfer;
         send->pieces[1] =
             (Piece){leaf_data(ticket->share->leaves), head.length, head.length + leaf.bytes};

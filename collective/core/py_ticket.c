@@ -292,6 +292,31 @@ static PyObject *ticket_transfer(TicketObject *self, PyObject *Py_UNUSED(nothing
     return PyLong_FromUnsignedLongLong(call_of(self)->id);
 }
 
+/* Returns whether the plan does nothing but receive `bytes` into the start of one buffer. */
+static int is_receipt_of(const Plan *plan, size_t bytes) {
+    if (!plan || plan->delegated || plan->ninstrs > 1) return 0;
+    if (!plan->ninstrs) return !bytes;
+    const Instruction *instr = plan->instrs;
+    return instr->kind == INSTR_RECV && instr->count == bytes && !instr->targets->offset &&
+           instr->targets->buffer != TEMPORARY && instr->targets->format == FORMAT_UINT8;
+}
+
+static PyObject *ticket_divert(TicketObject *self, PyObject *array) {
+    Call *call = call_of(self);
+    if (call_state(call) != RUNNING) Py_RETURN_NONE;
+    Share *share = share_new(1, 0);
+    Py_buffer *view = share ? borrow(&share->borrowed, array, 1) : NULL;
+    if (!view || call->diversion || !is_receipt_of(call->plan, view->len)) {
+        share_free(share);
+        return view ? PyErr_Format(PyExc_ValueError, "the call cannot be diverted there") : NULL;
+    }
+    *share->pieces = (Piece){view->buf, 0, view->len};
+    call->diversion = share->pieces;
+    ticket_add_share(self, share);
+    Command command = {.kind = DO_DIVERT, call->plan->group, call->id};
+    return enqueue_command(self->submission->owner, command) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyMethodDef plan_methods[] = {{"submit", METHOD(submit), METH_VARARGS, NULL}, {0}};
 
 static PyMethodDef ticket_methods[] = {
@@ -305,6 +330,7 @@ static PyMethodDef ticket_methods[] = {
     {"collect", METHOD(ticket_collect), METH_FASTCALL, NULL},
     {"result", METHOD(ticket_result), METH_NOARGS, NULL},
     {"envelope", METHOD(ticket_envelope), METH_NOARGS, NULL},
+    {"divert", METHOD(ticket_divert), METH_O, NULL},
     {"transfer", METHOD(ticket_transfer), METH_NOARGS, NULL},
     {0},
 };

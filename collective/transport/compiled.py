@@ -7,8 +7,10 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from collective import _core
+from collective.buffers import Bytes
 from collective.limits import limit_met
 from collective.program import Program
 from collective.transport import executor
@@ -20,7 +22,8 @@ log = logging.getLogger("collective.transport")
 
 # These are the codes of `core/engine.h`.
 _FINISHED, _MESSAGE, _LOST, _REDUCE, _WANTED, _ENVELOPE, _RELAYED, _UNMAPPED = range(8)
-_BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP, _RESERVE = range(7)
+_CAUGHT_UP, _DIVERTED = range(8, 10)
+_BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP, _RESERVE, _CATCH_UP = range(8)
 
 
 class CompiledExecutor:
@@ -40,6 +43,7 @@ class CompiledExecutor:
         self.latch = engine.latch
         self.last_heard, self.paused = engine.last_heard, engine.paused
         self.abort = partial(engine.command, _ABORT)
+        self.catch_up = partial(engine.command, _CATCH_UP)
         self.forget = partial(engine.command, _FORGET)
         self.hang_up = partial(engine.command, _HANG_UP)
 
@@ -70,6 +74,9 @@ class CompiledExecutor:
 
     def post_frame(self, slot: int, header: Header, payload: bytes = b"", /) -> None:
         self._engine.post(slot, header.pack(), payload)
+
+    def divert(self, ticket: Any, data: Bytes, /) -> None:
+        ticket.divert(data)
 
     def resume(self, group: int, call: int, instruction: int, step: int, /) -> None:
         self._engine.command(_RESUME, group, call, instruction, step)
@@ -102,6 +109,10 @@ class CompiledExecutor:
                     listener(executor.Disconnected(number, detail))
                 elif kind == _WANTED:
                     listener(executor.Wanted(number))
+                elif kind == _CAUGHT_UP:
+                    listener(executor.CaughtUp(group))
+                elif kind == _DIVERTED:
+                    listener(executor.Diverted(group, call))
                 elif kind == _UNMAPPED:
                     self._warn_of_copies(OSError(detail, os.strerror(detail)))
                 else:

@@ -12,12 +12,16 @@ A group's id holds its epoch (see `group_id`). A group is *stale*, and counts as
 is of the current epoch or the next. Frames of the next epoch are held until their calls start,
 because a peer may begin that epoch first on a connection that was kept.
 
+A call that only sends, and to one peer, is DONE only once its bytes have left this host or lie in
+shared memory, so that they outlive this process.
+
 The C core (`compiled.py`) and the Python executor put the same bytes on a TCP connection.
 """
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Protocol
 
+from collective.buffers import Bytes
 from collective.latch import Latch
 from collective.program import Program
 from collective.transport.connection import Connection
@@ -209,7 +213,23 @@ class Relayed(NamedTuple):
     key: int
 
 
-Event = Finished | Arrived | Disconnected | Reducible | Wanted | Delivered | Relayed
+class CaughtUp(NamedTuple):
+    """The listener has heard of all that had come for the group by its `catch_up`."""
+
+    group: int
+
+
+class Diverted(NamedTuple):
+    """A call no longer touches the buffer that it was receiving into."""
+
+    group: int
+    call: int
+
+
+Event = (
+    Finished | Arrived | Disconnected | Reducible | Wanted | Delivered | Relayed | CaughtUp
+    | Diverted
+)  # fmt: skip
 # It hears an executor's events on the runtime's loop, in order, and inside no call but `stop`.
 Listener = Callable[[Event], None]
 
@@ -278,7 +298,16 @@ class Executor(Protocol):
         """Send an ENVELOPE or a REFUND, as `post` sends a message."""
 
     def abort(self, group: int, /) -> None:
-        """End the group's calls, later ones too, and drop its frames from now on."""
+        """End the group's calls, later ones too, and from now on drop its frames but envelopes."""
+
+    def catch_up(self, group: int, /) -> None:
+        """Read all that has reached this host, close the group's matcher, and tell `CaughtUp`."""
+
+    def divert(self, ticket: Ticket, data: Bytes, /) -> None:
+        """Have a call that only receives one message on the CPU go on into `data`, of its size.
+
+        That gets what has come so far. `Diverted` follows, unless the call ends first.
+        """
 
     def forget(self, group: int, call: int, /) -> None:
         """Drop the frames that have come for a call since it mismatched, and those that will."""

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from collective.buffers import Bytes
+from collective.buffers import Buffer, Bytes
 from collective.numpy_kernels import reduce
 from collective.program import TEMPORARY, Kind, Place
 from collective.transport.codec import ProtocolError
@@ -35,6 +35,9 @@ class Task:
 
     def live(self) -> bool:
         return self.call.outcome == RUNNING
+
+    def is_parting(self) -> bool:
+        return self.step + 1 == self.instruction.steps and self.call.plan.only_sends
 
     def size(self, place: Place) -> int:
         return place.format.nbytes(self.elements)
@@ -130,6 +133,21 @@ class Call:
             for slot in self.plan.receives.keys() & self._streams.keys():
                 self._streams[slot].withdraw()
             self._try_end()
+
+    def divert(self, data: Bytes) -> None:
+        """Go on receiving into `data`, which gets what has come so far."""
+        if not data.size:
+            return
+        (instruction,) = self.plan.program.instructions
+        target, start = instruction.targets[0], 0
+        filled = min(self._opened * instruction.segment, instruction.count)
+        for part in self.buffers[target.buffer].cut(0, filled):
+            data[start : start + part.size] = part
+            start += part.size
+        self.buffers[target.buffer] = Buffer([data])
+        if stream := self._streams.get(self.plan.slots[0]):
+            for (task,) in self.steps.values():
+                stream.divert(task, task.parts(target))
 
     def weight(self, source: Place) -> float:
         return self._weights[source.weight] if source.weight >= 0 else 1

@@ -78,6 +78,12 @@ class Calls:
         if key not in self._active:
             self._early.pop(key, None)
 
+    def divert(self, ticket: executor.Ticket, data: Bytes) -> None:
+        for call in self._active.values():
+            if call.ticket is ticket and call.outcome == executor.RUNNING:
+                call.divert(data)
+                self._tell(executor.Diverted(*call.key))
+
     def resume(self, key: Key, instruction: int, step: int) -> None:
         call = self._active.get(key)
         if call and (task := call.delegated.pop((instruction, step), None)):

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from collective.buffers import Bytes
 from collective.latch import Latch, SleepingLatch
 from collective.program import Program
 from collective.transport import executor
@@ -50,12 +51,12 @@ class PythonExecutor:
         self._timer = self._loop.call_later(_MAX_SLEEP_SECONDS, self._beat, _MAX_SLEEP_SECONDS)
 
     def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
-        if self._catch_up():
+        if self._run_inbox():
             self._calls.begin_epoch(epoch)
             self._beat(min(heartbeat / 3, _MAX_SLEEP_SECONDS))
 
     def reserve(self, slot: int) -> None:
-        if self._catch_up() and slot not in self._streams:
+        if self._run_inbox() and slot not in self._streams:
             self._streams[slot] = FrameStream(slot, self)
 
     def connect(self, slot: int, connection: Connection, lower: bool) -> None:
@@ -63,7 +64,7 @@ class PythonExecutor:
             raise ValueError("shared-memory connections need the C core")
         if not 0 <= slot < MAX_SLOTS or (slot in self._streams and self._streams[slot].attached):
             raise ValueError(f"slot {slot} is not free")
-        if self._catch_up():
+        if self._run_inbox():
             self._calls.forget_slot(slot)
             self._streams.setdefault(slot, FrameStream(slot, self)).attach(connection.socket)
             self.turn()
@@ -72,7 +73,7 @@ class PythonExecutor:
         stream = self._streams.get(slot)
         if stream and stream.attached:
             self._command(stream.close)
-        elif stream and self._catch_up():
+        elif stream and self._run_inbox():
             del self._streams[slot]
 
     def plan(self, program: Program, ballot: Ballot, slots: Sequence[int]) -> Plan:
@@ -92,6 +93,12 @@ class PythonExecutor:
 
     def abort(self, group: int, /) -> None:
         self._command(partial(self._calls.abort, group))
+
+    def catch_up(self, group: int, /) -> None:
+        self._command(partial(self._read_all, group))
+
+    def divert(self, ticket: executor.Ticket, data: Bytes, /) -> None:
+        self._command(partial(self._calls.divert, ticket, data))
 
     def forget(self, group: int, call: int, /) -> None:
         self._command(partial(self._calls.forget, (group, call)))
@@ -156,6 +163,11 @@ class PythonExecutor:
                 self._turn_due = True
                 self._loop.call_soon(self._take_turn)
 
+    def _read_all(self, group: int) -> None:
+        for stream in self._streams.values():
+            stream.read_all()
+        self._tell(executor.CaughtUp(group))
+
     def _pass_on(self, slot: int, header: Header, payload: bytes) -> None:
         if header.kind == Frame.MESSAGE:
             self._tell(executor.Arrived(slot, payload))
@@ -192,7 +204,7 @@ class PythonExecutor:
                 return
             command()
 
-    def _catch_up(self) -> bool:
+    def _run_inbox(self) -> bool:
         """Run the commands given so far. Return False instead if the executor has stopped."""
         if not self._stopped:
             self._run_commands(len(self._inbox))

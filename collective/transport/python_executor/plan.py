@@ -33,6 +33,7 @@ class PythonPlan:
         readers: For each instruction, how often its temporary is read.
         receives: For each slot that the program names, its receive instructions in tag order.
         steps_from: For each slot that sends to this node, in how many steps it does.
+        only_sends: Whether it sends to one peer and receives nothing, as a message's sender does.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class PythonPlan:
                 raise ValueError("the program is invalid")
             self._index(index, instruction, slot)
             self._measure(instruction)
+        self.only_sends = len(self.receives) == 1 and not self.steps_from
         self.gated = [each.gated or _too_large_to_send_early(each) for each in instructions]
 
     def _valid(self, index: int, instruction: Instruction, slot: int) -> bool:

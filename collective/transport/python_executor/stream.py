@@ -7,7 +7,9 @@ than anybody can tell. Each turn makes one system call, so a connection cannot s
 import asyncio
 import contextlib
 import errno
+import fcntl
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -22,6 +24,11 @@ _STAGE_BYTES = 16 << 10
 _BATCH_BYTES = 256 << 10
 _BATCH_FRAMES = 64
 _MAX_PARTS = 512
+# This asks Linux how many bytes a TCP socket has taken and not yet sent.
+_SIOCOUTQNSD = 0x894B
+_UNSENT_CHECK_SECONDS = 0.001
+# A peer that keeps on writing must not hold up `read_all`.
+_MAX_READS = 1 << 14
 
 
 class Segment(Protocol):
@@ -31,6 +38,9 @@ class Segment(Protocol):
         """Return False once its call has begun to stop."""
 
     def frame(self) -> tuple[Header, list[Bytes]]: ...
+
+    def is_parting(self) -> bool:
+        """Return whether it counts as sent only once it has left this host."""
 
     def finish(self) -> None: ...
 
@@ -102,6 +112,10 @@ class FrameStream:
         self._control: deque[Transfer] = deque()
         self._segments: tuple[deque[Segment], ...] = (deque(), deque())
         self._sending: deque[Transfer] = deque()
+        # These have been written, and wait until the kernel has sent that many bytes in all.
+        self._parting: deque[tuple[int, Segment]] = deque()
+        self._written = 0
+        self._parting_timer: asyncio.TimerHandle | None = None
         # The input is amid a header (`_staged`), a payload (`_incoming`) or an unwanted one.
         self._staged = b""
         self._incoming: Transfer | None = None
@@ -150,8 +164,21 @@ class FrameStream:
             self.flush()
         self.lose(0)
 
+    def read_all(self) -> None:
+        """Read what has reached this host."""
+        for _ in range(_MAX_READS):
+            if not (self._open and self._try_to_read()):
+                return
+
+    def divert(self, segment: Segment, parts: list[Bytes]) -> None:
+        """If this segment is being read, read the rest of it into these parts instead."""
+        if (incoming := self._incoming) is not None and incoming.segment is segment:
+            self._incoming = Transfer(parts, incoming.done, segment)
+            self._incoming.advance(incoming.size - incoming.left)
+
     def withdraw(self) -> None:
         """Let go of the memory of the calls that are stopping."""
+        self._parting = deque(each for each in self._parting if each[1].live())
         if self._incoming is not None and self._incoming.withdrawn():
             self._skip, self._incoming = self._incoming.left, None
         batch, self._sending = self._sending, deque()
@@ -165,6 +192,7 @@ class FrameStream:
     def lose(self, error: int) -> None:
         """End the connection. The calls that need it stall until the node aborts them."""
         if self._open:
+            self._finish_sent()
             self._open = False
             self._loop.remove_reader(self._fd)
             self._shut(socket.SHUT_RDWR)
@@ -213,10 +241,30 @@ class FrameStream:
             size = min(written, frame.left)
             frame.advance(size)
             written -= size
+            self._written += size
             if not frame.left:
                 self._sending.popleft()
-                if frame.done:
+                if frame.segment and frame.segment.is_parting():
+                    self._parting.append((self._written, frame.segment))
+                elif frame.done:
                     frame.done()
+        self._finish_sent()
+
+    def _finish_sent(self) -> None:
+        """If this process died, a reset would make the kernel discard what it has not sent."""
+        if not self._parting or not self._open:
+            return
+        sent = self._written
+        with contextlib.suppress(OSError):
+            sent -= int.from_bytes(fcntl.ioctl(self._fd, _SIOCOUTQNSD, bytes(4)), sys.byteorder)
+        while self._parting and self._parting[0][0] <= sent:
+            self._parting.popleft()[1].finish()
+        if self._parting and self._parting_timer is None:
+            self._parting_timer = self._loop.call_later(_UNSENT_CHECK_SECONDS, self._check_unsent)
+
+    def _check_unsent(self) -> None:
+        self._parting_timer = None
+        self._finish_sent()
 
     def _unblock(self) -> None:
         if self._blocked:
@@ -239,29 +287,39 @@ class FrameStream:
             self._readable()
 
     def _readable(self) -> None:
+        if self._try_to_read():
+            self._read_again_soon()
+        elif self._open:
+            return
+        self._owner.turn()
+
+    def _try_to_read(self) -> bool:
+        """Return whether any bytes came."""
         try:
             if self._read():
                 self.last_heard = time.monotonic()
-                self._read_again_soon()
-            else:
-                self.lose(self._error)
+                return True
+            self.lose(self._error)
         except BlockingIOError:
-            return
+            pass
         except OSError as error:
             self.lose(error.errno or 0)
         except ProtocolError:
             self.lose(errno.EPROTO)
         except MemoryError:
             self.lose(errno.ENOMEM)
-        self._owner.turn()
+        return False
 
     def _read(self) -> int:
         if (incoming := self._incoming) is not None:
             size = self._socket.recvmsg_into(list(islice(incoming.parts, _MAX_PARTS)))[0]
+            self._finish_sent()
             incoming.advance(size)
             self._finish_if_whole(incoming)
             return size
         data = self._socket.recv(max(_STAGE_BYTES, min(self._skip, _BATCH_BYTES)))
+        # A peer may say that it has left, which must not find a send that it took unfinished.
+        self._finish_sent()
         self._parse(memoryview(self._staged + data))
         return len(data)
 
