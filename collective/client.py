@@ -30,6 +30,7 @@ from collective.ops.split import Split
 from collective.protocol.messages import Leaving
 from collective.requests.control import Query, Reform
 from collective.requests.point_to_point import Recv, Send
+from collective.signals import reraise_from_handler
 from collective.stats import Stats
 from collective.store import Store
 from collective.work import Work
@@ -495,6 +496,7 @@ class Client:
             if kind.name not in NAMES or not kind.isnative or any(size < 0 for size in sizes):
                 raise ValueError(f"there is no array of shape {shape} and dtype {kind} to send")
         except (TypeError, ValueError) as error:
+            reraise_from_handler(error)
             raise UsageError(f"empty on rank {self.rank}: {error}.", [self.rank]) from None
         queue, arena = self._queue, self._system.arena
         if queue.closed:

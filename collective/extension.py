@@ -17,6 +17,10 @@ Arguments:
     `dtype_of`, `compression_name`, `checked_weight` and `is_tensor` read what users pass, and
     `check_expansion` refuses a value that is too deep or too large to walk.
 
+Signals:
+    `reraise_from_handler` and `cached_property` let a handler interrupt anywhere, as `signals.py`
+    describes.
+
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
     `host_of_store` says where a store of torch's is. `place_node` reads the launcher's variables,
@@ -61,6 +65,7 @@ from collective.planning.flow import split
 from collective.requests.mismatch import Mismatch, agree_on
 from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request
+from collective.signals import cached_property, reraise_from_handler
 from collective.startup import Coordinator
 from collective.transport.arena import Arena
 from collective.values.expansion import check_expansion

@@ -1,8 +1,9 @@
 """A latch blocks one thread until another opens it."""
 
-import contextlib
 import threading
 from typing import Protocol
+
+from collective.signals import reraise_from_handler
 
 
 class Latch(Protocol):
@@ -26,6 +27,8 @@ class SleepingLatch:
         self._lock.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
 
     def open(self) -> None:
-        # Releasing raises if the latch is open already.
-        with contextlib.suppress(RuntimeError):
+        try:
             self._lock.release()
+        except RuntimeError as error:
+            # It is open already.
+            reraise_from_handler(error)

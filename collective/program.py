@@ -11,10 +11,10 @@ that targets it writes it, and it lives until the instructions that read it are 
 
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from typing import NamedTuple
 
 from collective.formats import Format, Op
+from collective.signals import cached_property
 
 TEMPORARY = -1
 CALL_DIVISOR = 0

@@ -1,14 +1,18 @@
 """Work: the handle on a call in flight, for asyncio and for plain threads alike."""
 
 import asyncio
-import contextlib
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn, Self, TypeVar
 
+import numpy as np
+
+from collective.errors import UsageError
 from collective.latch import Latch, SleepingLatch
+from collective.signals import reraise_from_handler
 
 T = TypeVar("T")
 
@@ -66,9 +70,11 @@ class Work(Coroutine[Any, Any, T]):
         Raises:
             CollectiveError: The call has failed.
             TimeoutError: This wait's time is up. The call goes on, as it does after Ctrl-C.
+            UsageError: `timeout` is no number of seconds.
         """
+        deadline = math.inf if timeout is None else _deadline(timeout)
         if not self._done:
-            self._block(math.inf if timeout is None else time.monotonic() + timeout)
+            self._block(deadline)
         return self._outcome()
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
@@ -87,7 +93,8 @@ class Work(Coroutine[Any, Any, T]):
             try:
                 if due:
                     due.pop()(self)
-            except Exception:
+            except Exception as error:
+                reraise_from_handler(error)
                 log.exception("a done callback of %r raised", self)
 
         if loop := asyncio._get_running_loop():
@@ -151,7 +158,8 @@ class Work(Coroutine[Any, Any, T]):
         """Return whether it was listening. Of two threads that ask, only one hears so."""
         try:
             self._listeners.remove(listener)
-        except ValueError:
+        except ValueError as error:
+            reraise_from_handler(error)
             return False
         return True
 
@@ -174,6 +182,8 @@ class Work(Coroutine[Any, Any, T]):
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"{self!r} is not done yet; the call goes on")
                 latch.wait(min(left, SIGNAL_CHECK_SECONDS))
+                if not self._done:
+                    self._nudge()
         finally:
             self._unlisten(release)
 
@@ -197,6 +207,9 @@ class Work(Coroutine[Any, Any, T]):
         """Try, for a moment, to finish on this thread, and return whether the work is done."""
         return False
 
+    def _nudge(self) -> None:
+        """A wait drags on. It may be a signal handler's, above a frame that would end the work."""
+
     def _waits_for_tasks(self) -> bool:
         """Return whether it lacks a rank that is likely to be another task of this loop."""
         return False
@@ -215,7 +228,28 @@ class Work(Coroutine[Any, Any, T]):
         callback()
 
 
+def seconds_of(timeout: Any, least: float = 0.0) -> float:
+    """Return a time-out as a float, or raise ValueError."""
+    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    if isinstance(seconds, int) and abs(seconds) > sys.float_info.max:
+        raise ValueError("timeout is too large for a float; math.inf stands for no limit")
+    if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= least:
+        raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
+    return float(seconds)
+
+
+def _deadline(timeout: object) -> float:
+    """What is left of a caller's own deadline may be less than nothing."""
+    try:
+        return time.monotonic() + seconds_of(timeout, -math.inf)
+    except ValueError as error:
+        reraise_from_handler(error)
+        raise UsageError(f"wait: {error}. The call goes on.") from None
+
+
 def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
     """If the loop has closed, nobody is waiting."""
-    with contextlib.suppress(RuntimeError):
+    try:
         loop.call_soon_threadsafe(callback)
+    except RuntimeError as error:
+        reraise_from_handler(error)

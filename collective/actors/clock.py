@@ -74,6 +74,7 @@ class Clock:
     async def timeout(self, seconds: float) -> AsyncIterator[None]:
         """Like `asyncio.timeout`, in running time. `seconds` may be infinite."""
         loop, began = asyncio.get_running_loop(), self._monotonic()
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer

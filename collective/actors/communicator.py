@@ -63,6 +63,8 @@ class Communicator:
         self.deliveries = Deliveries(runtime, plans, queues)
         self.messaging = Messaging(runtime, plans, queues, self.departures, self.deliveries)
         self._deadlines, self._stalls = Deadlines(self.group), Stalls(self.group, warn_after)
+        # These calls count as never made, since their ranks left in the middle of making them.
+        self._withdrawn: set[Call] = set()
         self.fault: Fault | None = None
         self.retired = False
         self._descriptions_until = -math.inf
@@ -75,7 +77,7 @@ class Communicator:
 
     def register(self, call: Call) -> None:
         call.state = WAITING
-        if self.fault is not None:
+        if self.fault is not None or call in self._withdrawn:
             call.fail()
         elif isinstance(call, Collective):
             if self._has_all_ranks([call]):
@@ -169,7 +171,7 @@ class Communicator:
         """Tell the other nodes that a local rank has left, and return what they were told."""
         assert queue.left is not None
         queue.announced = True
-        counts, receiving = tuple(queue.counts().items()), self.messaging.close(queue)
+        counts, receiving = tuple(self._final_counts(queue).items()), self.messaging.close(queue)
         left = Left(self.group.id, queue.rank, queue.left, counts, receiving)
         targets = {call.peer for call in queue.calls() if call.kind is Send}
         self._spread(left, {self.group.node_of[rank] for rank in targets if rank is not None})
@@ -178,7 +180,8 @@ class Communicator:
     def depart(self, left: Left) -> None:
         self.departures.hear(left)
         self._end_fast_path()
-        self._has_all_ranks(call for call in self.calls() if isinstance(call, Collective))
+        calls = (call for call in self.calls() if call not in self._withdrawn)
+        self._has_all_ranks(call for call in calls if isinstance(call, Collective))
         self.messaging.departed(left)
 
     def break_(self, fault: Fault) -> None:
@@ -191,6 +194,21 @@ class Communicator:
         if fault.cause is Cause.RAISED_MISMATCH:
             self._descriptions_until = now + _DESCRIPTION_SECONDS * rounds(self.group)
         self._fail_waiting(now)
+
+    def _final_counts(self, queue: CallQueue) -> dict[str | None, int]:
+        """Withdraw the half-made calls. If a later one has kept its place, the order is lost."""
+        counts, half_made = queue.counts(), queue.half_made
+        self._withdrawn.update(half_made)
+        for call in reversed(half_made):
+            if call.sequence is None or call.sequence >= counts.get(call.name, 0):
+                continue
+            if call.sequence == counts[call.name] - 1:
+                counts[call.name] -= 1
+            else:
+                group, ranks = self.group.id, (queue.world_rank,)
+                fault = Fault(Cause.LEFT_WITH_CALLS, ranks, how=str(queue.left), group=group)
+                self._mail.coordinator.put(m.Found(group, fault))
+        return counts
 
     def _end_fast_path(self) -> None:
         for queue in self.queues.values():

@@ -10,7 +10,7 @@ from collective.actors import messages as m
 from collective.actors.control import ControlRequests, awaited_keys
 from collective.actors.reform import Gathering
 from collective.actors.runtime import Runtime
-from collective.calls.call import WAITING, Control
+from collective.calls.call import WAITING, Call, Control
 from collective.calls.queue import CallQueue
 from collective.cluster.formation import Formation
 from collective.cluster.rendezvous import Rendezvous
@@ -58,6 +58,7 @@ class Lifecycle:
         # This task forms the next epoch. It can be cancelled until the orchestrator has committed.
         self._forming: asyncio.Task[None] | None = None
         self._committed = False
+        self._asking: Sequence[Call] = ()
         self._closing: m.Close | None = None
         self._drained, self._hasty = asyncio.Event(), asyncio.Event()
 
@@ -115,13 +116,14 @@ class Lifecycle:
         """Go on with closing or reforming, if the last message has made that possible."""
         self._gathering.drop_closed()
         if self._forming is not None and not self._forming.done():
-            return
+            return self._gathering.expire(self._asking)
         if self._closing is not None:
             if not self._leaving:
                 self._drained.set()
             return
         world, busy = list(self.world.values()), [leave.queue.world_rank for leave in self._leaving]
         if self._gathering.is_complete(world, self._blamed, busy):
+            self._asking = list(self._gathering.calls.values())
             self._form(self._reform())
 
     def _request(self, call: Control) -> None:

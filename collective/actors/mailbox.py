@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from collective.signals import reraise_from_handler
+
 M = TypeVar("M")
 
 # After this many messages in a row, the loop's sockets and timers get a turn.
@@ -25,7 +27,8 @@ class Dispatcher:
         try:
             if self._dispatching_on != threading.get_ident():
                 self.loop.call_soon_threadsafe(self.dispatch)
-        except RuntimeError:
+        except RuntimeError as error:
+            reraise_from_handler(error)
             self.messages.clear()
             return False
         return True

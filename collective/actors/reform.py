@@ -44,6 +44,13 @@ class Gathering:
     def waited(self) -> float:
         return max(self._clock.since(call.started) for call in self.calls.values())
 
+    def expire(self, asking: Collection[Call]) -> None:
+        """End the overdue calls that came too late to be among those that are `asking`."""
+        for call in [call for call in self.calls.values() if call not in asking]:
+            if self._clock.since(call.started) >= call.timeout:
+                text = "reform: the node's other ranks had gone ahead, and had no epoch yet."
+                self.calls.pop(call.rank).end(error=CollectiveTimeoutError(text))
+
     def is_complete(
         self, world: Sequence[CallQueue], blamed: Collection[int], busy: Sequence[int]
     ) -> bool:

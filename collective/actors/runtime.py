@@ -4,15 +4,16 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvloop
 
 from collective.actors import process
 from collective.actors.clock import Clock
+from collective.actors.logs import LogWriter
 from collective.actors.mailbox import Dispatcher, Mailbox
 from collective.actors.messages import Crashed, Mailboxes
+from collective.actors.pool import Pool
 from collective.actors.serial import Serial
 from collective.calls.call import Outlets
 from collective.devices.base import Array
@@ -40,7 +41,7 @@ class Runtime:
         self.clock = Clock()
         dispatcher = Dispatcher(self.loop, self._crash)
         self.mail = mail = Mailboxes(Mailbox(dispatcher), Mailbox(dispatcher), Mailbox(dispatcher))
-        self._helpers = ThreadPoolExecutor(4, "collective-copy")
+        self._helpers, self._logs = Pool(4), LogWriter()
         self._callbacks, self._chains = Serial("collective-callback"), Serial("collective-chain")
         self.outlets = Outlets(
             mail.coordinator.put, mail.lifecycle.put, self._callbacks.submit, self._chains.submit
@@ -73,11 +74,7 @@ class Runtime:
         nbytes = sum(target.nbytes + 256 for _, pairs in jobs for target, _ in pairs)
         if nbytes <= _INLINE_BYTES and all(r.context.device.name == "cpu" for r, _ in jobs):
             return copy_all()
-        try:
-            self._helpers.submit(copy_all)
-        except RuntimeError:
-            # The pool, or the interpreter, is shutting down.
-            copy_all()
+        self._helpers.submit(copy_all)
 
     def _crash(self, error: BaseException | None) -> None:
         if error is not None:
@@ -88,14 +85,16 @@ class Runtime:
         self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
     ) -> None:
         try:
-            for serial in self._chains, self._callbacks:
+            for serial in self._logs, self._chains, self._callbacks:
                 serial.thread.start()
                 process.join_at_exit(serial.thread)
+            self._logs.serve_this_thread()
             with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 runner.run(main())
-            self._helpers.shutdown()
+            self._helpers.close()
         finally:
             ended()
             # These threads are not joined, because a callback may be waiting for this one.
             self._chains.stop()
             self._callbacks.stop()
+            self._logs.stop()

@@ -1,7 +1,6 @@
 """One node's actors and their runtime, as the other threads see them."""
 
 import asyncio
-import contextlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from collective.actors.lifecycle import Lifecycle
 from collective.actors.node import Node, has_compiled_core
 from collective.actors.reporter import Reporter
 from collective.actors.runtime import Runtime
-from collective.calls.queue import CallQueue, seconds_of
+from collective.calls.queue import CallQueue
 from collective.calls.trace import trace_directory
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.rendezvous import Rendezvous
@@ -22,9 +21,10 @@ from collective.config import Config
 from collective.devices.base import Device
 from collective.errors import ClosedError, UsageError
 from collective.protocol.messages import Leaving
+from collective.signals import reraise_from_handler
 from collective.transport.arena import Arena
 from collective.transport.mesh import Probe
-from collective.work import Work
+from collective.work import Work, seconds_of
 
 log = logging.getLogger("collective")
 
@@ -37,8 +37,7 @@ class _Closing(Work[None]):
         self._thread = thread
 
     def _outcome(self) -> None:
-        # A thread cannot join itself.
-        with contextlib.suppress(RuntimeError):
+        if self._thread.ident != threading.get_ident():
             self._thread.join()
 
 
@@ -144,10 +143,7 @@ class ActorSystem:
         if self.arena is not None:
             self.arena.close()
         for queue in self._queues():
-            queue.close(Leaving.CLOSED)
-            queue.announced = True
-            for call in queue.calls():
-                call.end(error=queue.closed_error(call.label))
+            queue.abandon()
         process.release(self)
         too_soon = ClosedError("the coordinator closed before the job began.")
         self.entered._complete(error=self._lifecycle.entry_error or too_soon)
@@ -158,6 +154,7 @@ def _seconds(timeout: object) -> float | None:
     try:
         return None if timeout is None else seconds_of(timeout)
     except ValueError as error:
+        reraise_from_handler(error)
         raise UsageError(f"close: {error}. Nothing was closed.") from None
 
 

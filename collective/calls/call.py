@@ -14,6 +14,7 @@ from collective.protocol.group import Group
 from collective.protocol.messages import Leaving
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Description, RankContext, Request
+from collective.signals import reraise_from_handler
 from collective.stats import Stats
 from collective.transport.executor import DONE, RUNNING, Ticket
 from collective.work import SIGNAL_CHECK_SECONDS, Work
@@ -65,6 +66,7 @@ class Owner(Protocol):
     stats: Stats
     pending: dict[int, "Call"]
     offering: set["Call"]
+    harvesting: dict[int, int]
     closed: Leaving | None
     fault: Fault | None
     next_turn: float
@@ -165,6 +167,7 @@ class Call(Work[Any]):
             self.refuse(error)
 
     def refuse(self, error: Exception) -> None:
+        reraise_from_handler(error)
         text = str(error)[:2000].rstrip(".")
         is_plain = text and isinstance(error, ValueError)
         self.refusal = text if is_plain else f"{type(error).__name__}: {text}"
@@ -178,23 +181,30 @@ class Call(Work[Any]):
     def end(
         self, value: Any = None, error: BaseException | None = None, nbytes: int | None = None
     ) -> None:
-        """With `nbytes`, the call has moved that much data, and counts in the rank's stats."""
+        """With `nbytes`, the call has moved that much data, and counts in the rank's stats.
+
+        It is done before it loses its ticket, so a signal handler in between can still wait for it.
+        """
         queue = self.queue
-        if nbytes is not None:
+        if nbytes is not None and self.nbytes is None:
             queue.stats.calls += 1
             queue.stats.bytes += nbytes
             self.nbytes = nbytes
         queue.pending.pop(self.id, None)
         queue.offering.discard(self)
+        if not self._done:
+            self._value, self._error, self._done = value, error, True
         self.state, self.args = ENDED, ()
         self.request = self.ticket = None
-        self._complete(value, error)
+        if self._listeners:
+            self._notify()
 
     def succeed(self, request: Request, nbytes: int | None) -> None:
         """End with the request's result. Building that runs the code of users' containers."""
         try:
             value = request.result()
         except Exception as error:
+            reraise_from_handler(error)
             return self.unbuildable(error)
         self.end(value, None, nbytes)
 
@@ -204,7 +214,7 @@ class Call(Work[Any]):
 
     def count_wait(self, seconds: float, rank: int) -> None:
         """The call has waited this long for that rank to make it too."""
-        if seconds > _LEAST_WAIT and rank != self.rank:
+        if seconds > _LEAST_WAIT and rank != self.rank and self.waited is None:
             self.waited, waited_for = (seconds, rank), self.queue.stats.waited_for
             waited_for[rank] = waited_for.get(rank, 0) + seconds
 
@@ -216,19 +226,29 @@ class Call(Work[Any]):
         return UsageError(f"{self.label} on rank {self.rank}: {complaint}.", [self.rank])
 
     def harvest(self, ticket: Ticket) -> bool:
-        """End a launched call whose ticket is DONE, unless another thread is already doing so."""
+        """End a launched call whose ticket is DONE, unless another thread is already doing so.
+
+        A signal handler that has interrupted this, and waits for the call, begins again.
+        """
         if (request := self.request) is None:
             return ticket.collect(self, 0)
+        queue, thread = self.queue, get_ident()
         try:
-            if self.queue.pending.pop(self.id, None) is None:
+            if queue.harvesting.setdefault(self.id, thread) != thread:
                 return False
-            if time.monotonic() - self.started > _LEAST_WAIT:
-                self.count_wait(*ticket.delay())
-            self.succeed(request, request.nbytes)
+            queue.pending.pop(self.id, None)
+            if not self._done:
+                if time.monotonic() - self.started > _LEAST_WAIT:
+                    self.count_wait(*ticket.delay())
+                self.succeed(request, request.nbytes)
         except BaseException:
-            # Ctrl-C has struck. Once the call is out of `pending`, nobody else would end it.
-            self.succeed(request, None)
+            # Ctrl-C has struck. Once the call is this thread's, nobody else would end it.
+            if queue.harvesting.get(self.id) == thread:
+                self.succeed(request, None)
             raise
+        finally:
+            if self._done:
+                queue.harvesting.pop(self.id, None)
         return True
 
     def done(self) -> bool:

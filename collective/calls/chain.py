@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from collective.calls.queue import CallQueue
 from collective.latch import Latch
+from collective.signals import reraise_from_handler
 from collective.work import Work
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ class Chain(Work[T]):
         try:
             result = work.wait()
         except Exception as error:
+            reraise_from_handler(error)
             return self._steps.throw(error)
         return self._steps.send(result)
 
@@ -79,14 +81,25 @@ class Chain(Work[T]):
         try:
             return step()
         except StopIteration as end:
+            reraise_from_handler(end)
             self._end(end.value, None)
         except Exception as error:
+            reraise_from_handler(error)
             self._end(None, error)
         return None
 
     def _end(self, value: T | None, error: BaseException | None) -> None:
         self._queue.chains.pop(self, None)
         self._complete(value, error)
+
+    def _nudge(self) -> None:
+        """The oldest chain of a kind waits for nothing but its own call."""
+        chains = self._queue.chains.copy().items()
+        oldest = next((chain for chain, kind in chains if kind == self._kind), None)
+        if isinstance(oldest, Chain) and (work := oldest._awaited) is not None:
+            work._nudge()
+            if work.done():
+                self._queue.outlets.run_chain(partial(oldest._resume, work))
 
     def _latch(self) -> Latch:
         return self._queue.latch()

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from collective.calls.call import LAUNCHED, NEW, Call, Collective, Control, Interrupted, Outlets
 from collective.calls.fast_path import FastPath
 from collective.calls.plans import PlanCache
@@ -25,7 +23,7 @@ from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import RankContext, Request
 from collective.stats import Stats
 from collective.values.plain import plain_text
-from collective.work import Work
+from collective.work import Work, seconds_of
 
 if TYPE_CHECKING:
     from collective._core import Meeting, Submitter
@@ -54,6 +52,9 @@ class CallQueue:
     interleave, one of them sees the other.
 
     Attributes:
+        entering: The calls that are being made, each with its thread. It has None instead if a
+            signal handler has interrupted the call and made the rank leave.
+        harvesting: The thread that is ending a launched call, by the call's id.
         fast_path: It is there while the group is whole, and the node's ranks in it are on the CPU.
         submitter: The C core's own `submit`, which passes on to this one what it does not take.
         meeting: Where the node's ranks launch a collective together, with the C core.
@@ -64,16 +65,17 @@ class CallQueue:
         reforming: The rank makes no more calls in its group, but may still ask the orchestrator.
         closed: Why the rank makes no more calls at all.
         announced: The group has been told that the rank left, so even its chains are refused.
+        abandoned: The runtime has ended, so a maker must end its call itself.
         chains: The chains in flight, with their kinds.
         resuming: The thread that is running a chain's next steps.
         relatives: This world rank's queues in all of its groups by group id, the world's first.
     """
 
     __slots__ = (
-        "__weakref__", "_names", "_other_ids", "announced", "awaited_on", "chains", "closed",
-        "context", "entering", "fast_path", "fault", "group", "limit", "meeting", "next_turn",
-        "offering", "outlets", "pending", "plans", "rank", "reforming", "relatives", "relay",
-        "resuming", "stats", "submitter", "timeline", "timeout", "world_rank",
+        "__weakref__", "_names", "_other_ids", "abandoned", "announced", "awaited_on", "chains",
+        "closed", "context", "entering", "fast_path", "fault", "group", "harvesting", "limit",
+        "meeting", "next_turn", "offering", "outlets", "pending", "plans", "rank", "reforming",
+        "relatives", "relay", "resuming", "stats", "submitter", "timeline", "timeout", "world_rank",
     )  # fmt: skip
 
     def __init__(
@@ -90,7 +92,8 @@ class CallQueue:
         self.rank, self.world_rank = rank, group.ranks[rank]
         self.context = RankContext(rank, len(group.ranks), device, group.setting.reproducible)
         self.outlets, self.timeout, self.stats = outlets, timeout, Stats()
-        self.entering: set[Call] = set()
+        self.entering: dict[Call, int | None] = {}
+        self.harvesting: dict[int, int] = {}
         self.pending: dict[int, Call] = {}
         self.offering: set[Call] = set()
         self.fast_path: FastPath | None = None
@@ -100,7 +103,7 @@ class CallQueue:
         self.relay: Relay | None = None
         self.next_turn, self.limit = 0.0, MAX_IN_FLIGHT
         self.fault: Fault | None = None
-        self.reforming = self.announced = False
+        self.reforming = self.announced = self.abandoned = False
         self.closed: Leaving | None = None
         self.chains: dict[Work[Any], str] = {}
         self.resuming: int | None = None
@@ -118,9 +121,16 @@ class CallQueue:
     @property
     def is_making(self) -> bool:
         """Whether a call is on its way to the coordinator, or a chain will make another."""
-        if self.announced or self.entering or (self.chains and not self.fault):
+        entering = self.entering.copy()
+        if self.announced or any(entering.values()) or (self.chains and not self.fault):
             return not self.announced
-        return any(map(_is_on_its_way, self.calls()))
+        return any(_is_on_its_way(call) for call in self.calls() if call not in entering)
+
+    @property
+    def half_made(self) -> list[Call]:
+        """The calls that stand still under a signal handler which waits for the rank to leave."""
+        interrupted = [call for call, thread in self.entering.copy().items() if thread is None]
+        return [c for c in interrupted if c.state is NEW or (c.state is LAUNCHED and not c.ticket)]
 
     @property
     def is_relaying(self) -> bool:
@@ -142,14 +152,16 @@ class CallQueue:
         try:
             # A rank that has left must not keep showing calls, or it would never be announced.
             if self.fast_path or not self._turn_away(call):
-                self.entering.add(call)
+                self.entering[call] = threading.get_ident()
                 if self.fast_path or not self._turn_away(call):
                     self._enter(call, name, timeout)
         except BaseException as error:
             self.outlets.to_coordinator(Interrupted(call, error))
             raise
         finally:
-            self.entering.discard(call)
+            self.entering.pop(call, None)
+            if self.abandoned:
+                call.end(error=self.closed_error(call.label))
         if self.timeline:
             self.timeline.follow(call)
         return call
@@ -177,10 +189,21 @@ class CallQueue:
     def leave(self, why: Leaving) -> None:
         """Close the whole family, except that a rank which reforms keeps its control requests."""
         for queue in self.family():
+            for call, thread in queue.entering.copy().items():
+                if thread == threading.get_ident():
+                    queue.entering[call] = None
             if queue is self and why is Leaving.REFORMING:
                 self.fast_path, self.reforming = None, True
             else:
                 queue.close(why)
+
+    def abandon(self) -> None:
+        """The runtime has ended. A call that is being made keeps its arguments, for its maker."""
+        self.close(Leaving.CLOSED)
+        self.announced = self.abandoned = True
+        for call in self.calls():
+            if call not in self.entering:
+                call.end(error=self.closed_error(call.label))
 
     def disown(self) -> None:
         """End everything in a forked child, where the calls in flight are the parent's."""
@@ -228,8 +251,10 @@ class CallQueue:
             self._check_options(call, name, timeout)
         if type(call) is Collective:
             first_id, counter, _ = self._names.get(call.name) or self._add_name(call.name)
-            call.sequence = sequence = next(counter)
-            call.id = first_id + 2 * sequence
+            # A signal handler can run after a call of `next`, before its number is stored.
+            for call.sequence in counter:
+                call.id = first_id + 2 * call.sequence
+                break
             self.pending[call.id] = call
             call.check()
             if (fast_path := self.fast_path) and fast_path.launch(call):
@@ -287,10 +312,3 @@ def _is_on_its_way(call: Call) -> bool:
     if isinstance(call, Receive) and call.state is LAUNCHED:
         return (receipt := call.receipt) is not None and receipt.envelope() is None
     return call.state is NEW and type(call) is not Control
-
-
-def seconds_of(timeout: Any) -> float:
-    seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
-    if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= 0:
-        raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
-    return float(seconds)

@@ -22,6 +22,7 @@ from collective.ops.gather import Gather
 from collective.requests.gathering import Gathering
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Request, Signature
+from collective.signals import reraise_from_handler
 from collective.stats import Stats
 from collective.transport.executor import Plan
 from collective.transport.frames import MAX_EARLY_BYTES
@@ -136,6 +137,7 @@ _core.configure(
         "to_torch": lambda array: tree.as_kind(array, tree.TENSOR, CPU),
         "pack": inline.pack,
         "unpack": inline.unpack,
+        "reraise_from_handler": reraise_from_handler,
         "call_site": sites.call_site,
         "is_library": sites.is_library,
         # These say which of a call's arguments is its weight, or says that it is ragged.

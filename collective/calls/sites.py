@@ -5,6 +5,8 @@ import os
 import sys
 from types import CodeType
 
+from collective.signals import reraise_from_handler
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = f"-packages{os.sep}torch{os.sep}"
 _DECORATORS = tuple(f"{os.sep}{name}.py" for name in ("typing_extensions", "warnings"))
@@ -22,7 +24,8 @@ def call_site(depth: int) -> Site:
     """Return the innermost frame of the user's. `depth` frames above the caller are ours."""
     try:
         frame = sys._getframe(depth + 1)
-    except ValueError:
+    except ValueError as error:
+        reraise_from_handler(error)
         # No Python code made the call, as when it is a thread's target.
         frame = sys._getframe(1)
     while is_library((code := frame.f_code).co_filename) and frame.f_back:

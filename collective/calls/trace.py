@@ -18,6 +18,7 @@ from typing import Any
 from collective.calls.call import Call
 from collective.errors import ConfigError
 from collective.protocol.group import Group
+from collective.signals import reraise_from_handler
 
 log = logging.getLogger("collective")
 
@@ -84,7 +85,8 @@ class Timeline:
             self._write(ph="M", pid=pid, name="process_name", args={"name": f"rank {pid - 1}"})
         try:
             return heapq.heappop(self._free[pid])
-        except IndexError:
+        except IndexError as error:
+            reraise_from_handler(error)
             # Viewers take a thread's number to be unique on the host.
             row = pid * 100_000 + next(self._rows)
         self._write(ph="M", pid=pid, tid=row, name="thread_name", args={"name": "calls"})
@@ -102,6 +104,7 @@ class Timeline:
             with open(self._path, "ab", buffering=0) as file:
                 file.write(f",{json.dumps(event)}\n".encode())
         except OSError as error:
+            reraise_from_handler(error)
             self._failed = True
             log.warning("tracing has stopped: cannot write %s: %s", self._path, error.strerror)
 

@@ -189,6 +189,8 @@ int walk_value(Walk *walk, PyObject *value, int depth);
 /* Makes a leaf of a lone array or scalar, or else of the value packed into `limit` bytes. */
 int leaf_or_packed(PyObject *value, size_t limit, Leaf *leaf, Shape *shape);
 int decline(void);
+/* Returns whether the error that is set has come from a signal handler. */
+int is_from_handler(void);
 /* Returns the format of an array's dtype, or -1. */
 int array_format(PyObject *array);
 int leaf_allocate(Leaf *leaf, int kind, int format, PyObject *shape, PyObject *memory);
@@ -233,7 +235,8 @@ PyObject *key_of(Look *look, int exact);
     X(Receive)                                                                                     \
     X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) X(generic) X(empty)      \
         X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack) X(unpack) X(call_site)   \
-            X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)
+            X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)                    \
+                X(reraise_from_handler)
 #define NAMES(X)                                                                                   \
     X(dtype)                                                                                       \
     X(f_back)                                                                                      \

@@ -180,7 +180,7 @@ static int end(TicketObject *self, PyObject *call, PyObject *value) {
 }
 
 static PyObject *end_unbuilt(PyObject *call) {
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+    if (!PyErr_ExceptionMatches(PyExc_Exception) || is_from_handler()) return NULL;
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);

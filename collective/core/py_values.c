@@ -6,10 +6,25 @@
 
 #define MAX_DEPTH 8
 
-/* These are the errors that a value can cause, which Python will meet again and word. Any other has
- * come from a signal handler that ran inside a hook, and must reach the caller. */
+/* An error that has passed through no Python code is no handler's, and costs nothing here. */
+int is_from_handler(void) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    if (traceback) {
+        PyErr_NormalizeException(&type, &error, &traceback);
+        PyException_SetTraceback(error, traceback);
+        PyObject *none = PyObject_CallFunctionObjArgs(hooks.reraise_from_handler, error, NULL);
+        if (!none) return Py_DECREF(type), Py_DECREF(error), Py_DECREF(traceback), 1;
+        Py_DECREF(none);
+    }
+    PyErr_Restore(type, error, traceback);
+    return 0;
+}
+
+/* These are the errors that a value can cause, which Python will meet again and word. What a signal
+ * handler has raised inside a hook must reach the caller. */
 int decline(void) {
-    if (!PyErr_Occurred()) return 0;
+    if (!PyErr_Occurred() || is_from_handler()) return 0;
     PyObject *expected[] = {PyExc_ValueError,  PyExc_TypeError,     PyExc_BufferError,
                             PyExc_MemoryError, PyExc_OverflowError, PyExc_RecursionError,
                             PyExc_ImportError, PyExc_AttributeError};

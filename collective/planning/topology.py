@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+
+from collective.signals import cached_property
 
 Ranks = tuple[int, ...]
 # These are a rank's three indices into a topology's `hosts`.

@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from collective.cluster.formation import Formation
 from collective.config import Config
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
+from collective.signals import cached_property
 from collective.transport.codec import encode
 from collective.transport.executor import group_id
 

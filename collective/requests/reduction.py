@@ -12,6 +12,7 @@ from collective.planning.arithmetic import Arithmetic, arithmetic, op_name
 from collective.planning.flow import Chunk
 from collective.requests.mismatch import agree, givens
 from collective.requests.request import Description, RankContext, Request, Signature
+from collective.signals import reraise_from_handler
 from collective.values.staging import paired
 from collective.values.tree import Layout, Value, flatten
 
@@ -53,7 +54,8 @@ def checked_weight(weight: Any, earlier: float = 0.0) -> float:
     """Return a weight as a float. Its sum with the `earlier` ones must be finite too."""
     try:
         number = math.nan if isinstance(weight, str | bytes) else float(weight)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError) as error:
+        reraise_from_handler(error)
         number = math.nan
     if not (number >= 0 and math.isfinite(earlier + number)):
         raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r:.60}")

@@ -6,7 +6,6 @@ or if they did not, the ranks share their descriptions, and each one `resolve`s 
 signature, or into the same Mismatch.
 """
 
-import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 from collective.devices.base import Array, Device, StreamEvent
 from collective.planning.flow import Flow
 from collective.planning.tuning import Setting
+from collective.signals import reraise_from_handler
 from collective.values import tree
 from collective.values.staging import Staging, stage
 from collective.values.tree import ARRAY, ArraySpec, Layout, TreeSpec, Value, flatten, rebuild
@@ -171,9 +171,11 @@ class Request:
 
 def int64(value: Any, complaint: str, least: int = -(1 << 63), stop: int = 1 << 63) -> int:
     """Return an integer in `range(least, stop)`, or raise ValueError with the complaint."""
-    with contextlib.suppress(TypeError):
+    try:
         if least <= (number := operator.index(value)) < stop:
             return number
+    except TypeError as error:
+        reraise_from_handler(error)
     raise ValueError(f"{complaint}, not {value!r:.60}")
 
 

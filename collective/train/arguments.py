@@ -7,6 +7,7 @@ from typing import Any
 
 from collective.client import Client
 from collective.errors import UsageError
+from collective.extension import reraise_from_handler
 
 
 def refusal(what: str, client: Client | None, complaint: object) -> UsageError:
@@ -21,13 +22,15 @@ def checking(what: str, client: Client | None = None) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
+        reraise_from_handler(error)
         raise refusal(what, client, error) from None
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
     try:
         number = operator.index(value)
-    except TypeError:
+    except TypeError as error:
+        reraise_from_handler(error)
         raise ValueError(f"{name} must be an integer, not {value!r:.60}") from None
     if least is not None and number < least:
         raise ValueError(f"{name} must be {least} or more, not {number}")

@@ -1,7 +1,6 @@
 """A bucket of dense gradients: one all-reduce, from the user's arrays into a flat buffer."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from collective.annotations import Compression
 from collective.client import Client
-from collective.extension import Array, Arrays, Term, native, wide
+from collective.extension import Array, Arrays, Term, cached_property, native, wide
 from collective.train.arrays import describe, view
 from collective.train.parameters import Parameter
 from collective.train.sparse import SparseRows

@@ -19,6 +19,7 @@ from collective.extension import (
     device_named,
     is_tensor,
     native,
+    reraise_from_handler,
 )
 from collective.train.arguments import checking, refusal
 from collective.train.arrays import is_inexact, view
@@ -118,6 +119,7 @@ class GradientReducer:
         try:
             weight = checked_weight(weight, model.weight)
         except ValueError as error:
+            reraise_from_handler(error)
             # The refused step keeps its place among the other ranks' steps.
             Step(model, math.nan, bool(sync))
             raise refusal("GradientReducer.step", model.client, error) from None

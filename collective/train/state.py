@@ -7,7 +7,7 @@ import numpy as np
 
 from collective.client import Client
 from collective.errors import MismatchError, name_all
-from collective.extension import Steps, chain, reserved
+from collective.extension import Steps, chain, reraise_from_handler, reserved
 from collective.train.arguments import refusal
 from collective.work import Work
 
@@ -46,7 +46,8 @@ def sync_state(
 def _sync(client: Client, state: Any, version: int, timeout: Any) -> Steps[tuple[Any, int]]:
     try:
         offer, valid = np.array([True, operator.index(version)], np.int64), True
-    except (TypeError, OverflowError):
+    except (TypeError, OverflowError) as error:
+        reraise_from_handler(error)
         # The call must still take its place among the other ranks'.
         offer, valid = np.zeros(2, np.int64), False
     offers = yield client.all_gather(offer, name=reserved(_KIND, first=True), timeout=timeout)

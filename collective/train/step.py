@@ -3,7 +3,7 @@
 import hashlib
 import math
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,15 @@ import numpy as np
 
 from collective.client import Client
 from collective.errors import CollectiveError, MismatchError, name_all
-from collective.extension import Arrays, Steps, break_group, chain, hurry, reserved
+from collective.extension import (
+    Arrays,
+    Steps,
+    break_group,
+    chain,
+    hurry,
+    reraise_from_handler,
+    reserved,
+)
 from collective.train.arguments import refusal
 from collective.train.dense import DenseBucket
 from collective.train.feedback import Feedback
@@ -23,6 +31,8 @@ from collective.work import Work
 
 Bucket = DenseBucket | SparseBucket
 Gradients = dict[Any, Any]
+
+_LOCK_SECONDS = 0.01
 
 
 @dataclass(eq=False)
@@ -115,6 +125,7 @@ class Step:
                     raise ValueError("it has been added to this step already")
                 gradient = None if grad is None else model.buckets[number].take(parameter, grad)
             except (TypeError, ValueError) as error:
+                reraise_from_handler(error)
                 raise refusal(f"the gradient of {name!r:.200}", model.client, error) from None
             self._added.add(parameter)
             if self._opening is not None:
@@ -169,14 +180,27 @@ class Step:
                 chain(self._model.client, self._model.kind, self._advance_later(opening))
             return
         with suppress(CollectiveError):
-            if self._weights is not None or self._open(opening.wait()):
-                self._start_due()
+            self._start_if_open(opening.wait())
 
     def _advance_later(self, opening: Work[Any]) -> Steps[None]:
         yield opening
-        with self._lock:
-            if self._finished is None:
-                self._advance(opening)
+        yield from self._locked(opening, lambda: None if self._finished else self._advance(opening))
+
+    def _locked(self, opening: Work[Any], job: Callable[[], object]) -> Steps[None]:
+        """Run a job under the lock, and let the node's other chains run while that is taken.
+
+        A signal handler may have interrupted `add`, and wait for one of those.
+        """
+        while not self._lock.acquire(timeout=_LOCK_SECONDS):
+            yield opening
+        try:
+            job()
+        finally:
+            self._lock.release()
+
+    def _start_if_open(self, offers: Any) -> None:
+        if self._weights is not None or self._open(offers):
+            self._start_due()
 
     def _open(self, offers: Any) -> bool:
         """Take the ranks' offers, and return whether the ranks can go on together."""
@@ -202,6 +226,7 @@ class Step:
         except Exception as error:
             model.failure = error
             break_group(model.client, error)
+            reraise_from_handler(error)
 
     def _finish(self) -> Steps[Gradients | None]:
         model, opening = self._model, self._opening
@@ -211,14 +236,13 @@ class Step:
             return None
         try:
             offers = yield from _outcome(opening)
-            with self._lock:
-                if opened := self._weights is not None or self._open(offers):
-                    self._start_due()
-            if not opened:
+            yield from self._locked(opening, lambda: self._start_if_open(offers))
+            if self._weights is None:
                 yield from self._raise_mismatch(offers)
             model.weight, model.used = 0.0, set()
             return (yield from self._collect(used))
-        except Exception:
+        except Exception as error:
+            reraise_from_handler(error)
             # Until every call has ended, the gradients are not the user's again.
             for call in filter(None, [self._correction, *self._calls]):
                 with suppress(Exception):
