@@ -212,7 +212,7 @@ async def test_a_time_out_names_the_missing_nodes_even_after_the_host_gave_up():
 
 
 @pytest.mark.parametrize("node_rank", [0, 1])
-@pytest.mark.parametrize("manner", ["answers", "echoes", "is silent", "hangs up"])
+@pytest.mark.parametrize("manner", ["answers", "echoes", "hangs up"])
 @on_uvloop
 async def test_another_service_at_the_address_is_a_config_error(monkeypatch, manner, node_rank):
     monkeypatch.setattr(locate, "FOREIGN_SECONDS", 0.05)
@@ -220,7 +220,7 @@ async def test_another_service_at_the_address_is_a_config_error(monkeypatch, man
     async def service(sock):
         request = await sockets.receive_some(sock, 999)
         if manner != "hangs up":
-            await sockets.send(sock, {"answers": b"\x1b[2J", "echoes": request}.get(manner, b""))
+            await sockets.send(sock, b"\x1b[2J" if manner == "answers" else request)
             await sockets.readable(sock)
         sock.close()
 
@@ -234,15 +234,17 @@ async def test_another_service_at_the_address_is_a_config_error(monkeypatch, man
     await tasks.close()
 
 
+@pytest.mark.parametrize("node_rank", [0, 1])
 @on_uvloop
-async def test_a_large_jobs_orchestrator_may_take_longer_to_greet(monkeypatch):
+async def test_a_silent_listener_is_waited_for_until_the_time_out(monkeypatch, caplog, node_rank):
     monkeypatch.setattr(locate, "FOREIGN_SECONDS", 0.02)
     with sockets.listen(sockets.Address("127.0.0.1", 0)) as busy:
-        options = {"address": str(sockets.local_address(busy)), "node_rank": 1}
-        with pytest.raises(ConfigError, match="said nothing"):
-            await Node(num_nodes=2, **options).enter()
-        with pytest.raises(CollectiveTimeoutError, match="no orchestrator answered"):
-            await Node(num_nodes=1024, connect_timeout=0.15, **options).enter()
+        options = {"address": str(sockets.local_address(busy)), "node_rank": node_rank}
+        with pytest.raises(CollectiveTimeoutError, match="another service, or a stalled node 0"):
+            await Node(num_nodes=2, connect_timeout=0.5, **options).enter()
+    (warning,) = [record for record in caplog.records if record.levelno == logging.WARNING]
+    assert "says nothing" in warning.getMessage()
+    caplog.clear()
 
 
 @on_uvloop

@@ -7,7 +7,8 @@ import secrets
 import socket
 from abc import ABC, abstractmethod
 
-from collective.address import Address, is_loopback, parse_address
+from collective.address import Address, is_loopback, is_wildcard, parse_address
+from collective.cluster.launch.master import means_this_host
 from collective.config import Config
 from collective.errors import ConfigError
 from collective.transport import hosts
@@ -22,8 +23,9 @@ class BootstrapStore(ABC):
     loop, within `connect_timeout`, and ends when the coordinator closes. A lone node needs none.
 
     `near` is a host that all nodes can reach: node 0 listens on the interface that leads there,
-    so a loopback one keeps the job on loopback. With none, it listens at its own name. The option
-    `interface` wins over both.
+    so a loopback one keeps the job on loopback. With none, it listens at its own name. With a
+    wildcard it listens on every interface if `config` has a token, and else on loopback; the other
+    nodes then dial their own `near`. The option `interface` wins over all of these.
     """
 
     def __init__(self, name: str, near: str | None) -> None:
@@ -41,7 +43,10 @@ class BootstrapStore(ABC):
 async def as_host(config: Config, bootstrap: BootstrapStore) -> Config:
     """Return node 0's options: port 0 at an address that the others can dial, and a token."""
     token = config.token or (None if config.insecure else secrets.token_urlsafe(32))
-    host = await _own_host(bootstrap.near, config.interface)
+    near = bootstrap.near
+    if near is not None and is_wildcard(near) and config.token is None:
+        near = "127.0.0.1"
+    host = await _own_host(near, config.interface)
     return dataclasses.replace(config, address=str(Address(host, 0)), token=token, serve=True)
 
 
@@ -61,10 +66,19 @@ async def as_guest(config: Config, bootstrap: BootstrapStore) -> Config:
         raise ConfigError(
             f"{bootstrap.name} holds something other than node 0's address."
         ) from None
-    if elsewhere and is_loopback(parse_address(address).host):
+    host, port = parse_address(address)
+    if is_wildcard(host) and bootstrap.near is not None and not means_this_host(bootstrap.near):
+        address = str(Address(bootstrap.near, port))
+    elif elsewhere and is_wildcard(host):
+        raise ConfigError(
+            "node 0 is on another host, but this process has no address of that host. "
+            "Here, set MASTER_ADDR to one."
+        )
+    elif elsewhere and is_loopback(host):
         raise ConfigError(
             f"node 0 is on another host, and listens only on its loopback ({address}). There, set "
-            "COLLECTIVE_INTERFACE, or a MASTER_ADDR that the other hosts can reach."
+            "COLLECTIVE_INTERFACE, or a MASTER_ADDR that the other hosts can reach. With one "
+            "COLLECTIVE_TOKEN on all nodes, a loopback MASTER_ADDR will do."
         )
     return dataclasses.replace(config, address=address, token=token, serve=False)
 
@@ -72,7 +86,7 @@ async def as_guest(config: Config, bootstrap: BootstrapStore) -> Config:
 async def _own_host(near: str | None, interface: str | None) -> str:
     if interface is not None:
         return (await hosts.interface_hosts(interface))[0]
-    if near is not None and is_loopback(near):
+    if near is not None and means_this_host(near):
         return (await hosts.look_up(near))[0]
     if near is not None and not hosts.is_own_name(near):
         with contextlib.suppress(OSError):

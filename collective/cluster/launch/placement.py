@@ -13,6 +13,7 @@ from collective.cluster.launch import torch_stores
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.launch.families import Launcher, detect, sign_of_more_than
 from collective.cluster.launch.host_bootstrap import HostBootstrap
+from collective.cluster.launch.master import EVERY_INTERFACE, is_on_one_host, means_this_host
 from collective.cluster.launch.variables import master_address, text
 from collective.cluster.orchestrator.locate import MissingTokenError
 from collective.config import MAX_NODES, Config, choose, reads_variables, with_defaults
@@ -35,18 +36,24 @@ class Meeting(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """A node's place in its job. Making one has no effect, so `collective doctor` can show it."""
+    """A node's place in its job. Making one has no effect, so `collective doctor` can show it.
+
+    It `seems_local` if it meets at a loopback MASTER_ADDR that is open to other hosts too.
+    """
 
     config: Config
     launcher: Launcher | None = None
     meeting: Meeting | None = None
+    seems_local: bool = False
 
     def begin(self) -> tuple[Config, BootstrapStore | None]:
         """Return the arguments of this node's `Coordinator`."""
         config, launcher, meeting = self.config, self.launcher, self.meeting
         if config.devices == "cuda" and launcher and not launcher.owns_gpus:
             local = launcher.local_rank, launcher.local_size
-            if launcher.local_size is None and meeting and meeting.bootstrap is HostBootstrap:
+            is_local = meeting is not None and meeting.bootstrap is HostBootstrap
+            is_local |= self.seems_local and launcher.local_rank is None
+            if launcher.local_size is None and is_local:
                 local = launcher.rank, launcher.size
             config = dataclasses.replace(config, devices=share_of_gpus(*local))
         if meeting is None:
@@ -78,6 +85,8 @@ def place_node(
         if meeting := _meeting(config, launcher):
             return Placement(config, launcher, meeting)
         chosen["address"] = _address(config, launcher)
+        if (master := master_address()) and is_loopback(master.host):
+            return Placement(with_defaults(chosen), launcher, seems_local=not _agent_serves())
     return Placement(with_defaults(chosen), launcher)
 
 
@@ -132,7 +141,8 @@ def _meeting(config: Config, launcher: Launcher | None) -> Meeting | None:
         serve = not _agent_serves() and launcher.rank == 0
         bootstrap = partial(torch_stores.torchrun_bootstrap, master, serve, config.connect_timeout)
         return Meeting(f"through the store at {master}", bootstrap)
-    if is_loopback(master.host):
+    # With a token, ranks on other hosts may come, and they know only MASTER_PORT.
+    if is_loopback(master.host) and (config.token is None or is_on_one_host(launcher)):
         return Meeting("on this host", HostBootstrap, f"port {master.port}")
     return None
 
@@ -145,7 +155,12 @@ def _agent_serves() -> bool:
 def _address(config: Config, launcher: Launcher | None) -> str | None:
     """Return the address that the launcher implies, or raise an error that says what to set."""
     if (master := master_address()) and not _agent_serves():
-        return str(master)
+        is_open = (
+            means_this_host(master.host)
+            and config.token is not None
+            and not is_on_one_host(launcher)
+        )
+        return str(master._replace(host=EVERY_INTERFACE) if is_open else master)
     if launcher is None:
         return None
     guarded = config.token is not None or config.insecure

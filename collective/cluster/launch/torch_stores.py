@@ -7,6 +7,7 @@ from typing import Any
 
 from collective.address import Address
 from collective.cluster.launch.bootstrap import BootstrapStore
+from collective.cluster.launch.master import bootstrap_host
 from collective.cluster.launch.torch_bootstrap import TorchBootstrap
 from collective.errors import ConfigError
 
@@ -33,11 +34,11 @@ def process_group_bootstrap(key: str) -> BootstrapStore:
 
 
 def host_of_store(store: Any) -> str | None:
-    """Return the host of the `TCPStore` that lies under this store of torch's, if one does."""
+    """Return a bootstrap store's `near` for this store of torch's, if a `TCPStore` is under it."""
     dist = sys.modules["torch.distributed"]
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return str(store.host) if isinstance(store, dist.TCPStore) else None
+    return bootstrap_host(str(store.host)) if isinstance(store, dist.TCPStore) else None
 
 
 def torchrun_bootstrap(master: Address, serve: bool, seconds: float, key: str) -> BootstrapStore:
@@ -64,4 +65,5 @@ def torchrun_bootstrap(master: Address, serve: bool, seconds: float, key: str) -
             _served.append(store)
         return store
 
-    return TorchBootstrap(open_store, key, near=master.host, name=f"torchrun's store at {master}")
+    near = bootstrap_host(master.host)
+    return TorchBootstrap(open_store, key, near=near, name=f"torchrun's store at {master}")

@@ -5,11 +5,13 @@ import contextlib
 import errno
 import logging
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from collective.address import Address, is_loopback, is_wildcard, parse_address
 from collective.config import Config
 from collective.errors import AuthError, ConfigError
+from collective.limits import limit_met
 from collective.transport import handshake, hosts, sockets
 from collective.transport.handshake import Purpose
 from collective.transport.sockets import explain
@@ -17,12 +19,14 @@ from collective.transport.waiting import patience
 
 log = logging.getLogger("collective.orchestrator")
 
-# Something that holds the port for this long without a greeting is taken for another service.
+# Something that hangs up for this long is another service, and a silence this long is reported.
 FOREIGN_SECONDS = 5.0
 # A large job's nodes queue for their greetings, so it gets that long for each so many of them.
 _NODES_GREETED = 16
 _CONNECT_SECONDS = 3.0
 _NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+_WILDCARDS = ["0.0.0.0", "::"]
+SILENT = "it accepts connections but says nothing: it may be another service, or a stalled node 0"
 
 
 class MissingTokenError(AuthError, ConfigError):
@@ -35,6 +39,18 @@ class UnreachableError(Exception):
     def __init__(self, reason: str, verdict: ConfigError | None = None) -> None:
         super().__init__(reason)
         self.verdict = verdict
+
+
+class RefusedError(UnreachableError):
+    """The orchestrator's host answers, and nothing listens at the port."""
+
+
+class SilentError(UnreachableError):
+    """Something takes the connection, and has not greeted in time."""
+
+
+class ExhaustedError(UnreachableError):
+    """This process has met a limit of its host. The text is a clause that names it."""
 
 
 @dataclass(frozen=True)
@@ -77,27 +93,38 @@ class Site:
             interface = []
         return cls(config, address, ips, interface, private)
 
+    @property
+    def greeting_seconds(self) -> float:
+        """How long an orchestrator that is running may take to greet."""
+        return FOREIGN_SECONDS * max(1, self.config.num_nodes / _NODES_GREETED)
+
     def listen(self, insist: bool) -> list[socket.socket]:
         """Return listeners at the address, or none if it is another host's.
 
-        With `insist` the option `interface` may stand in for an address that is forwarded here. A
-        port in use is an UnreachableError, or with `insist` a ConfigError.
+        An address that this node advertises is forwarded here, to `interface` or else to any. With
+        `insist`, `interface` stands in for any other address too. A port in use is an
+        UnreachableError, or with `insist` a ConfigError.
         """
         ips = self.ips
         if is_wildcard(self.address.host):
             ips = self.interface or (["::", "0.0.0.0"] if ":" in self.address.host else ips)
         elif not self.private and all(map(is_loopback, ips)):
-            ips = list(dict.fromkeys(ips + self.interface)) if self.interface else ["0.0.0.0", "::"]
+            ips = list(dict.fromkeys(ips + self.interface)) if self.interface else _WILDCARDS
+        stand_ins = self.interface if insist else []
+        if not self.private and self.config.advertise in (self.address.host, *self.ips):
+            stand_ins = self.interface or _WILDCARDS
         try:
-            listeners = self._listen(ips) or (self._listen(self.interface) if insist else [])
+            listeners = self._listen(ips) or self._listen(stand_ins)
         except OSError as error:
+            if limit := limit_met(error):
+                raise ExhaustedError(limit) from None
             reason = f"cannot listen at {self.address}: {explain(error)}"
             verdict = ConfigError(f"{reason}. Choose another port.")
             raise (verdict if insist else UnreachableError(reason, verdict)) from None
         if insist and not listeners:
             raise ConfigError(
                 f"cannot listen at {self.address}: it is not an address of this host. "
-                "If it is forwarded here, set interface to where it arrives."
+                "If it is forwarded here, set interface to where it arrives, or advertise to it."
             )
         return listeners
 
@@ -118,17 +145,24 @@ class Site:
         """Return where this node listens for peers, given its end of the orchestrator connection.
 
         A node that comes out on loopback is on the orchestrator's host. It dials remote nodes.
+        One that others reach through a mapping cannot know at which of its addresses they arrive.
         """
+        if self.config.advertise is not None and not self.private:
+            return self.interface or _WILDCARDS
         ips = [ip for ip in local_ends if not is_wildcard(ip)]
         return self.interface or [ip for ip in ips if not is_loopback(ip)] or ips or ["127.0.0.1"]
 
-    async def dial(self, silence: float = 0) -> socket.socket:
-        """Connect to the orchestrator and authenticate, at whichever address answers first."""
-        queued = max(1, self.config.num_nodes / _NODES_GREETED)
-        ips, silence = self.ips, max(silence, FOREIGN_SECONDS * queued)
+    async def dial(
+        self, silence: float | None = None, accepted: Callable[[], object] = lambda: None
+    ) -> socket.socket:
+        """Connect to the orchestrator and authenticate, at whichever address answers first.
+
+        `accepted` is called when a connection is made, and its greeting then has `silence` seconds.
+        """
+        ips, silence = self.ips, silence or self.greeting_seconds
         if is_wildcard(self.address.host):
-            ips = self.interface or ["::1" if ":" in self.address.host else "127.0.0.1"]
-        dials = [asyncio.create_task(self._dial(ip, silence)) for ip in ips]
+            ips = self.interface or ["127.0.0.1", *["::1"] * (":" in self.address.host)]
+        dials = [asyncio.create_task(self._dial(ip, silence, accepted)) for ip in ips]
         winner = None
         try:
             for ended in asyncio.as_completed(dials):
@@ -140,14 +174,21 @@ class Site:
                 dial.add_done_callback(lambda done: _close_loser(done, winner))
                 dial.cancel()
         errors = [error for dial in dials if (error := dial.exception())]
-        raise max(errors, key=lambda e: bool(e.verdict) if isinstance(e, UnreachableError) else 2)
+        raise max(errors, key=_weight)
 
-    async def _dial(self, ip: str, silence: float) -> socket.socket:
+    async def _dial(self, ip: str, silence: float, accepted: Callable[[], object]) -> socket.socket:
         try:
             async with patience(_CONNECT_SECONDS):
                 sock = await sockets.dial(Address(ip, self.address.port))
         except OSError as error:
-            raise UnreachableError(explain(error)) from None
+            if limit := limit_met(error):
+                raise ExhaustedError(limit) from None
+            # A host without IPv6 has no listener at `::1` either.
+            absent = error.errno == errno.ECONNREFUSED or (
+                is_loopback(ip) and error.errno in _NOT_LOCAL
+            )
+            raise (RefusedError if absent else UnreachableError)(explain(error)) from None
+        accepted()
         with sockets.closed_on_failure(sock):
             try:
                 async with patience(silence):
@@ -166,15 +207,20 @@ class Site:
             except handshake.ForeignError as error:
                 raise _foreign(self.address, str(error)) from None
             except TimeoutError:
-                raise _foreign(
-                    self.address,
-                    f"it accepts connections but said nothing for {silence:g} s, "
-                    "as a stopped orchestrator would too",
-                ) from None
+                raise SilentError(SILENT) from None
             except OSError:
                 reason = "it hangs up without a word"
                 raise UnreachableError(reason, _foreign(self.address, reason)) from None
         return sock
+
+
+def _weight(error: BaseException) -> int:
+    """Rank the failures at a name's addresses. It is refused only if all of them refuse."""
+    if not isinstance(error, UnreachableError):
+        return 3
+    if error.verdict or isinstance(error, SilentError | ExhaustedError):
+        return 2
+    return 0 if isinstance(error, RefusedError) else 1
 
 
 def _foreign(address: Address, evidence: str) -> ConfigError:

@@ -2,12 +2,19 @@
 
 import asyncio
 import logging
+import os
+import socket
 from collections.abc import Callable
 
 from collective.address import Address
 from collective.cluster.orchestrator import locate
 from collective.cluster.orchestrator.client import OrchestratorClient
-from collective.cluster.orchestrator.locate import Site, UnreachableError
+from collective.cluster.orchestrator.locate import (
+    ExhaustedError,
+    SilentError,
+    Site,
+    UnreachableError,
+)
 from collective.cluster.orchestrator.server import Orchestrator
 from collective.config import Config
 from collective.errors import ConfigError
@@ -32,12 +39,15 @@ class Seeker:
         self._config = config
         self._embedded = embedded
         self._pause = 0.002
+        self._silences = 0
 
     async def host(self) -> Orchestrator:
         """Host the orchestrator now. Afterwards `address` has the port that was bound."""
         while self.orchestrator is None:
             try:
                 self._host(await Site.find(self._config), insist=True)
+            except ExhaustedError as error:
+                raise self._exhausted("listen", error) from None
             except UnreachableError as error:
                 raise ConfigError(f"cannot listen at {self.address}: {error}.") from None
         return self.orchestrator
@@ -51,15 +61,19 @@ class Seeker:
     async def _find(self) -> Channel:
         if self.address is None:
             self.orchestrator = Orchestrator(self._config, [], embedded=True)
-        blocked = 0.0
+        blocked, told = 0.0, ""
         while self.orchestrator is None:
             try:
                 if channel := await self._try():
                     return channel
+            except ExhaustedError as error:
+                raise self._exhausted("reach the orchestrator", error) from None
             except UnreachableError as error:
-                if str(error) != self.obstacle:
-                    log.info("waiting for the orchestrator at %s: %s", self.address, error)
-                self.obstacle = str(error)
+                self._silences += (is_silent := isinstance(error, SilentError))
+                if str(error) != told:
+                    level = logging.WARNING if is_silent else logging.INFO
+                    log.log(level, "waiting for the orchestrator at %s: %s", self.address, error)
+                self.obstacle = told = str(error)
                 blocked = blocked + self._pause if error.verdict else 0.0
                 # An orchestrator that is closing looks the same, but only for a moment.
                 if error.verdict and blocked > locate.FOREIGN_SECONDS:
@@ -84,15 +98,30 @@ class Seeker:
             try:
                 if self._host(site, insist=bool(config.serve)):
                     return None
+            except ExhaustedError:
+                raise
             except UnreachableError as error:
                 occupied = error
         try:
-            # A running job's host may hold its GIL for long, and a joiner is in no hurry.
-            sock = await site.dial(silence=config.peer_timeout if config.join else 0)
+            # Each try waits longer, since it stays in the backlog of a host that is stalled.
+            sock = await site.dial(site.greeting_seconds * 2**self._silences, self._accepted)
+        except (SilentError, ExhaustedError):
+            raise
         except UnreachableError as error:
             raise (error if error.verdict else occupied or error) from None
         self.connection_hosts = site.connection_hosts([sockets.local_address(sock).host])
         return SocketChannel(sock)
+
+    def _accepted(self) -> None:
+        self.obstacle = locate.SILENT
+
+    def _exhausted(self, action: str, limit: ExhaustedError) -> ConfigError:
+        rank = self._config.node_rank
+        role = "this node" if rank is None else f"node {rank}"
+        who = f"{role if self._embedded else '`collective serve`'}"
+        who += f" (pid {os.getpid()} on {socket.gethostname()})"
+        text = f"{who} cannot {action} at {self.address}: {limit}."
+        return ConfigError(text, () if rank is None else [rank])
 
     def _host(self, site: Site, insist: bool) -> bool:
         if listeners := site.listen(insist):
