@@ -44,6 +44,8 @@ class ControlRequests:
             keys = awaited_keys(call)
             what = "there was no answer" if keys is None else f"{keys!r:.500} had not been set"
             text = f"{call.label}: {what} after {call.timeout:g} s. The group goes on."
+            if keys is not None and (loss := self._rendezvous.store_loss):
+                text += f" {loss}"
             call.end(error=CollectiveTimeoutError(text))
 
     async def _ask(self, call: Call) -> Any:

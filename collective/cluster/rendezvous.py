@@ -97,6 +97,11 @@ class Rendezvous:
         """The roster of this node's epoch, once it is in one. It outlasts the orchestrator."""
         return self._client.roster if self._client else None
 
+    @property
+    def store_loss(self) -> str:
+        """A sentence that says that the store has lost its keys, if it has."""
+        return self._client.store_loss if self._client else ""
+
     async def status(self, question: bytes) -> bytes:
         """Return the encoded reply to `Status`, or raise a CollectiveError that says why none came.
 
@@ -132,19 +137,20 @@ class Rendezvous:
             self._stop()
             raise
 
-    def suspect(self, node_rank: int, *, unreachable: bool = False) -> None:
+    def suspect(self, node_rank: int, *, unreachable: bool = False, refused: bool = False) -> None:
         """Tell the orchestrator that this node has lost that one in the current epoch.
 
         `unreachable` says that their connection died or went silent. The two will then never both
         be in the next epoch, so a connection that the peer closed in order to reform must not be
-        reported.
+        reported. `refused` says instead that it looks dead, which the orchestrator then checks.
         """
         if (client := self._client) and client.roster:
             accused = client.roster.members[node_rank].id
-            self._accusations.append(messages.Suspect(client.roster.epoch, accused, unreachable))
-            if unreachable:
+            epoch = client.roster.epoch
+            self._accusations.append(messages.Suspect(epoch, accused, unreachable, refused))
+            if unreachable and not refused:
                 client.doubt([accused])
-            if unreachable or self._mesh is not None:
+            if unreachable or refused or self._mesh is not None:
                 self._accuse(client)
 
     def doubt(self, node_rank: int) -> None:
@@ -273,7 +279,7 @@ class Rendezvous:
                     client = await self._connect()
             except TimeoutError:
                 raise self._entry_timed_out(absent, self._seeker.obstacle) from None
-            client.send(messages.Profile(*place, options, *process))
+            client.send(messages.Profile(*place, options, *process, config.peer_timeout))
             try:
                 return await self._form(client, devices, 1, deadline)
             except LateError as late:
@@ -292,7 +298,7 @@ class Rendezvous:
         async def connect() -> None:
             nonlocal outcome
             try:
-                outcome = self._client = await self._seeker.connect(self._report)
+                outcome = self._client = await self._seeker.connect(self._report, self._tasks)
             except Exception as error:
                 outcome = error
 

@@ -5,6 +5,8 @@ values travel as attachments, so sending one to many nodes copies nothing.
 """
 
 import asyncio
+import enum
+import errno
 import itertools
 import socket
 import struct
@@ -22,8 +24,9 @@ MAX_MESSAGE = 16 << 20
 # This holds the largest plain value, with its msgpack headers.
 MAX_ATTACHMENT = (64 << 20) + (1 << 16)
 _HEADER = struct.Struct("!II")
-# A throttled channel with more unsent pieces than this reads no further requests.
+# A throttled channel with more unsent pieces or bytes than this reads no further requests.
 _MAX_UNSENT = 4096
+_MAX_UNSENT_BYTES = 16 << 20
 # An unprompted read waits this long, so that a run of messages pays for only one.
 _REREAD_SECONDS = 0.005
 
@@ -72,6 +75,15 @@ class Parser:
             yield decode(encoded, self._body).message, attachment
 
 
+class Ending(enum.Enum):
+    """How a channel was lost."""
+
+    # All that the other end had sent has arrived, and it has closed or its process has ended.
+    CLOSED = enum.auto()
+    BROKEN = enum.auto()
+    MALFORMED = enum.auto()
+
+
 class Channel(ABC):
     """An ordered stream of messages. Whoever makes one calls `start` before the loop's next turn.
 
@@ -80,6 +92,7 @@ class Channel(ABC):
 
     def __init__(self) -> None:
         self.closed = False
+        self.ending: Ending | None = None
         # This grows whenever the other end shows that it is running.
         self.activity = 0
         self._loop = asyncio.get_running_loop()
@@ -93,9 +106,13 @@ class Channel(ABC):
         """
         self._parser, self._on_message, self._on_lost = Parser(expected), receive, lost
 
-    @abstractmethod
     def send(self, message: Message, attachment: bytes = b"") -> None:
         """Queue a message, or drop it once closed. Too large a one is a ProtocolError."""
+        self.write(frame(message, attachment), attachment)
+
+    @abstractmethod
+    def write(self, head: bytes, attachment: bytes) -> None:
+        """As `send`, for a message that has been through `frame`."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -108,10 +125,11 @@ class Channel(ABC):
                     return
                 self._on_message(message, attachment)
         except ProtocolError as error:
-            self._lose(f"it sent {error}")
+            self._lose(f"it sent {error}", Ending.MALFORMED)
 
-    def _lose(self, reason: str) -> None:
+    def _lose(self, reason: str, ending: Ending) -> None:
         if not self.closed:
+            self.ending = ending
             self.close()
             self._on_lost(reason)
 
@@ -124,13 +142,16 @@ class SocketChannel(Channel):
         self._sock = sock
         self._throttled = throttled
         self._unsent: deque[memoryview] = deque()
+        self._unsent_bytes = 0
         self._reading = self._writing = self._rereading = False
+        # The kernel reports a reset once. If a write has taken that, the reader sees a plain end.
+        self._write_error: OSError | None = None
         self._watch()
 
-    def send(self, message: Message, attachment: bytes = b"") -> None:
-        pieces = [memoryview(piece) for piece in (frame(message, attachment), attachment) if piece]
+    def write(self, head: bytes, attachment: bytes) -> None:
         if not self.closed:
-            self._unsent += pieces
+            self._unsent += [memoryview(piece) for piece in (head, attachment) if piece]
+            self._unsent_bytes += len(head) + len(attachment)
             if not self._writing:
                 self._write()
             self._watch()
@@ -144,7 +165,8 @@ class SocketChannel(Channel):
 
     def _watch(self) -> None:
         fd = self._sock.fileno()
-        reading = not self.closed and not (self._throttled and len(self._unsent) > _MAX_UNSENT)
+        is_full = len(self._unsent) > _MAX_UNSENT or self._unsent_bytes > _MAX_UNSENT_BYTES
+        reading = not self.closed and not (self._throttled and is_full)
         if reading and not self._reading:
             self._loop.add_reader(fd, self._readable)
         elif self._reading and not reading:
@@ -161,9 +183,11 @@ class SocketChannel(Channel):
         except BlockingIOError:
             return
         except OSError as error:
-            return self._lose(explain(error))
+            return self._lose(explain(error), Ending.BROKEN)
+        if not data and self._write_error and self._write_error.errno != errno.EPIPE:
+            return self._lose(explain(self._write_error), Ending.BROKEN)
         if not data:
-            return self._lose("the connection was closed")
+            return self._lose("the connection was closed", Ending.CLOSED)
         self._read_again_soon()
         return self._received(data)
 
@@ -189,10 +213,13 @@ class SocketChannel(Channel):
             sent = self._sock.sendmsg(itertools.islice(self._unsent, 64), (), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return
-        except OSError:
+        except OSError as error:
             # The reader reports the loss, after the last words that the other end sent.
+            self._write_error = self._write_error or error.with_traceback(None)
             self._unsent.clear()
+            self._unsent_bytes = 0
             return self._read_again_soon()
+        self._unsent_bytes -= sent
         while self._unsent and sent >= len(self._unsent[0]):
             sent -= len(self._unsent.popleft())
         if sent:
@@ -210,12 +237,11 @@ class LocalChannel(Channel):
         near._other, far._other = far, near
         return near, far
 
-    def send(self, message: Message, attachment: bytes = b"") -> None:
-        data = frame(message, attachment) + attachment
+    def write(self, head: bytes, attachment: bytes) -> None:
         if not self.closed:
-            self._loop.call_soon(self._other._received, data)
+            self._loop.call_soon(self._other._received, head + attachment)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._loop.call_soon(self._other._lose, "the connection was closed")
+            self._loop.call_soon(self._other._lose, "the connection was closed", Ending.CLOSED)

@@ -71,7 +71,10 @@ def test_a_node_that_fails_while_the_others_wait_in_reform_is_left_out(fault):
 
 
 def test_losing_the_orchestrator_stops_only_what_needs_it():
-    with orchestrator() as (server, address), cluster([1, 1], address=address) as clients:
+    with (
+        orchestrator() as (server, address),
+        cluster([1, 1], address=address, peer_timeout=0.6) as clients,
+    ):
         server.kill()
         assert blamed(outcomes(clients, lambda c: c.store.get("k")), text="orchestrator")
         assert each(clients, lambda client: client.all_reduce(1)) == [2, 2]

@@ -20,7 +20,7 @@ from collective.cluster.orchestrator.messages import (
 from collective.cluster.orchestrator.store import Answers
 from collective.errors import UsageError
 from collective.transport import overlay
-from collective.transport.connector import Endpoint
+from collective.transport.listener import Endpoint
 
 PATIENCE = 3.0
 

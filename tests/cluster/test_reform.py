@@ -31,7 +31,7 @@ async def reform(*nodes, **options):
 
 def deafen(node):
     """The orchestrator that `node` hosts stays connected, and answers nothing."""
-    node._seeker.orchestrator._handle = lambda *_: None
+    node._seeker.orchestrator._receive = lambda *_: None
 
 
 @on_uvloop
@@ -278,7 +278,7 @@ async def test_status_shows_members_and_their_reports_as_plain_text(monkeypatch,
         for rank, report in enumerate(answers)
     ]
     await asyncio.gather(*(node.enter(["cpu"] * 2) for node in nodes))
-    nodes[3]._client._channel._on_message = lambda *_: None
+    nodes[3]._client.receive = lambda *_: None
     job = await job_status(address)
     assert (job["phase"], job["epoch"], job["joiners"]) == ("running", 0, [])
     assert [member["report"] for member in job["members"]] == [{0: ["wait\\n"]}, None, None, None]

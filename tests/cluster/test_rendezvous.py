@@ -21,8 +21,9 @@ from collective.errors import (
     ConfigError,
     PeerLostError,
 )
-from collective.transport import channel, connector, handshake, hosts, memfd, mesh, sharing, sockets
+from collective.transport import channel, handshake, hosts, memfd, mesh, sharing, sockets
 from collective.transport.connection import RINGS_FILE_BYTES
+from collective.transport.listener import Endpoint, Listener
 from collective.transport.waiting import Tasks
 from tests.meeting import (
     Node,
@@ -305,16 +306,16 @@ async def test_a_malformed_message_costs_only_its_own_connection(data):
 @on_uvloop
 async def test_a_connection_reaches_only_the_expected_node(monkeypatch):
     """Node 2 advertises node 1's port first, as hosts with the same private address do."""
-    made, original = [], connector.Connector.__init__
+    made, original = [], Listener.__init__
 
     def advertise(self, config, *args, **kwargs):
         original(self, config, *args, **kwargs)
         made.append(self.endpoint)
         if config.node_rank == 2:
             addresses = made[1].addresses + self.endpoint.addresses
-            self.endpoint = connector.Endpoint(self.endpoint.host, addresses, None)
+            self.endpoint = Endpoint(self.endpoint.host, addresses, None)
 
-    monkeypatch.setattr(connector.Connector, "__init__", advertise)
+    monkeypatch.setattr(Listener, "__init__", advertise)
     options = {"address": free_address(), "num_nodes": 3, "transport": "tcp"}
     nodes = [Node(node_rank=rank, **options) for rank in range(3)]
     async with background(asyncio.gather(nodes[0].enter(), nodes[1].enter())) as entries:

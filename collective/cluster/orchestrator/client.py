@@ -1,14 +1,18 @@
-"""A node's end of its connection to the orchestrator."""
+"""A node's requests to the orchestrator, and what it must tell one that has forgotten it."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from collective.cluster.orchestrator import messages
+from collective.cluster.orchestrator.link import Link
+from collective.cluster.orchestrator.locate import Site
 from collective.cluster.orchestrator.messages import Cause, Decision, Roster
 from collective.errors import (
     CollectiveError,
@@ -19,19 +23,32 @@ from collective.errors import (
     printable,
 )
 from collective.transport.channel import Channel
-from collective.transport.codec import ProtocolError, decode, encode
+from collective.transport.codec import Message, ProtocolError, decode, encode
+from collective.transport.waiting import Tasks
 
 log = logging.getLogger("collective.orchestrator")
 
-_PING_SECONDS = 0.5
 # An orchestrator whose host node is already lost may be silent for only this long.
 _DOUBTED_SECONDS = 1.5
 
+_Outcome = tuple[Any, bytes] | CollectiveError
+
+
+@dataclass
+class _Pending:
+    """A call that awaits its answer. `handle` is its message's in the stream."""
+
+    call: messages.Call
+    attachment: bytes
+    handle: int
+    answer: asyncio.Future[_Outcome]
+
 
 class OrchestratorClient:
-    """Makes calls, queues decisions, and notices when the orchestrator is lost. It owns `channel`.
+    """Makes calls, queues decisions, and says when the orchestrator is lost. It owns `channel`.
 
-    Once the client has failed or closed, every call raises a copy of that first error.
+    With a `site`, and `tasks` to dial it in, a silence fails only the calls that wait just then.
+    Once the client has failed for good or closed, every call raises a copy of that first error.
 
     Attributes:
         proposed: The roster of the latest proposal.
@@ -40,40 +57,70 @@ class OrchestratorClient:
         absent: The last words of an orchestrator that closed while this node waited to start.
         may_retry: The connection closed before this node had a stake in the job, so the
             orchestrator may have been an earlier run's.
+        store_loss: A sentence that says that the store has lost its keys, if it has.
     """
 
     proposed: Roster
 
     def __init__(
-        self, channel: Channel, where: str, peer_timeout: float, report: Callable[[bytes], Any]
+        self,
+        channel: Channel,
+        where: str,
+        peer_timeout: float,
+        report: Callable[[bytes], Any],
+        site: Site | None = None,
+        tasks: Tasks | None = None,
     ) -> None:
         self.roster: Roster | None = None
         self.host_ranks: Sequence[int] = ()
         self.absent: messages.Absent | None = None
         self.may_retry = False
-        self.send = channel.send
-        self._channel = channel
+        self.store_loss = ""
         self._where = where
         self._peer_timeout = peer_timeout
         self._report = report
         self._loop = asyncio.get_running_loop()
         self._failure: CollectiveError | None = None
+        self._last_silence: CollectiveError | None = None
         self._numbers = itertools.count()
-        self._calls: dict[int, asyncio.Future[tuple[Any, bytes] | CollectiveError]] = {}
+        self._calls: dict[int, _Pending] = {}
         self._decisions: deque[Decision] = deque(maxlen=1024)
         self._decided = asyncio.Event()
-        self._waitlisted = False
         self._own_ranks: Sequence[int] = ()
-        self._silence = 0.0
-        self._activity = 0
-        self._waiting = 0
-        self._watchdog: asyncio.TimerHandle | None = None
+        self._is_served = False
+        # The rest is what a `Rejoin` says, or what follows it.
+        self._profile: messages.Profile | None = None
+        self._awaited_run: str | None = None
+        self._ticket: int | None = None
+        self._ready_for: str | None = None
+        self._testimony: dict[Message, None] = {}
+        self._answers: deque[tuple[int, int, int]] = deque(maxlen=messages.MAX_ANSWERS)
         self._hosted_by(None)
-        channel.start(messages.ToNode, self._handle, self._vanished)
+        self._link = Link(self, channel, peer_timeout, site, tasks)
+
+    def send(self, message: Message, attachment: bytes = b"") -> None:
+        match message:
+            case messages.Profile():
+                self._profile = message
+            case messages.Ask(ticket):
+                self._ticket, self._ready_for = ticket, None
+            case messages.Ready(self._ticket):
+                self._ready_for = self.proposed.key
+            case messages.Withdraw(self._ticket):
+                self._ticket = None
+            case messages.Suspect() | messages.Departed():
+                self._testimony[message] = None
+        if self._failure is None:
+            self._link.stream.send(message, attachment)
 
     def adopt(self, roster: Roster, node_rank: int) -> None:
         """Note that this node has entered the roster's epoch."""
         self.roster, self._own_ranks = roster, roster.ranks([roster.members[node_rank].id])
+        self._ticket = None
+        self._testimony.clear()
+        self._answers.clear()
+        if roster.restored:
+            self._note_store_loss()
         if (rank := roster.orchestrator_rank) is None:
             return self._hosted_by(None)
         host = roster.members[rank]
@@ -83,8 +130,7 @@ class OrchestratorClient:
 
     def doubt(self, unreachable: Container[int]) -> None:
         """Limit the orchestrator's silence if it lives in one of these members."""
-        if self._host_id in unreachable:
-            self._silence_limit = min(self._peer_timeout, _DOUBTED_SECONDS)
+        self._is_doubted |= self._host_id in unreachable
 
     async def call(
         self, request: messages.Request, attachment: bytes = b"", *, watched: bool = True
@@ -95,68 +141,60 @@ class OrchestratorClient:
         call is `watched`, no silence during it counts against the orchestrator.
         """
         self.check()
-        number = next(self._numbers)
-        self.send(messages.Call(number, request), attachment)
-        self._calls[number] = answer = self._loop.create_future()
-        outcome: tuple[Any, bytes] | CollectiveError
+        call = messages.Call(number := next(self._numbers), request)
+        handle = self._link.stream.send(call, attachment)
+        answer = self._loop.create_future()
+        self._calls[number] = _Pending(call, attachment, handle, answer)
         try:
-            outcome = await (self._watched(answer) if watched else answer)
+            with self._link.watched() if watched else contextlib.nullcontext():
+                outcome: _Outcome = await answer
         finally:
-            if self._calls.pop(number, None) is not None:
-                self.send(messages.Cancel(number))
+            self._withdraw(number)
         if isinstance(outcome, CollectiveError):
-            raise type(outcome)(str(outcome), outcome.ranks)
+            raise _copy(outcome)
         return outcome
 
     async def decision(self, ticket: int) -> Decision:
         """Return the next message about the ask with this ticket."""
+        silence = self._last_silence
         while True:
             while self._decisions:
                 if (decision := self._decisions.popleft()).ticket == ticket:
                     return decision
             self.check()
+            if self._last_silence is not None and self._last_silence is not silence:
+                raise _copy(self._last_silence)
             self._decided.clear()
-            await self._watched(self._decided.wait())
+            with self._link.watched():
+                await self._decided.wait()
 
     def check(self) -> None:
         if self._failure is not None:
-            raise type(self._failure)(str(self._failure), self._failure.ranks)
+            raise _copy(self._failure)
 
     def close(self, failure: CollectiveError) -> None:
         """Fail the pending calls with `failure`, unless there is an earlier one."""
         self._failure = self._failure or failure
-        self._channel.close()
-        if self._watchdog is not None:
-            self._watchdog.cancel()
+        self._link.close()
         for number in list(self._calls):
             self._answer(number, self._failure)
         self._decided.set()
 
-    def _hosted_by(
-        self, name: str | None, ranks: Sequence[int] = (), id: int | None = None
-    ) -> None:
-        """Note which node's process holds the orchestrator, if any does.
+    # The link reports to these.
 
-        Such an orchestrator is silent while that process holds its GIL. The node's heartbeats go
-        on, so the orchestrator counts as alive until `doubt`.
-        """
-        self._host_name, self.host_ranks, self._host_id = name, ranks, id
-        self._silence_limit = math.inf if name else self._peer_timeout
-
-    def _answer(self, number: int, outcome: tuple[Any, bytes] | CollectiveError) -> None:
-        if (call := self._calls.pop(number, None)) is not None and not call.done():
-            call.set_result(outcome)
-
-    def _handle(self, message: messages.ToNode, attachment: bytes) -> None:
+    def receive(self, message: messages.ToNode, attachment: bytes) -> None:
         match message:
             case messages.Reply(number, value):
+                self._note_answer(number, value)
                 return self._answer(number, (value, attachment))
             case messages.Refusal(number, reason):
                 self._answer(number, UsageError(printable(reason)))
-            case messages.Welcome(embedded):
-                self._hosted_by("another node" if embedded else None)
-            case messages.Waitlisted():
-                self._waitlisted = True
+            case messages.Forgotten(number, key):
+                text = f"store: {key!r:.200} has not been set again. {self.store_loss}"
+                advice = "Until the next reform(), only keys that are set anew can be used."
+                self._answer(number, PeerLostError(f"{text} {advice}"))
+            case messages.Waitlisted(run):
+                self._awaited_run = run
             case messages.Report():
                 self.send(message, self._encoded_report(attachment))
             case messages.Propose(_, node_rank):
@@ -173,13 +211,102 @@ class OrchestratorClient:
             self._decisions.append(message)
             self._decided.set()
 
+    def accepts(self, welcome: messages.Welcome) -> bool:
+        if not (self._is_served and welcome.embedded):
+            self._is_served = not welcome.embedded
+            if self.roster is None and self._host_id is None:
+                self._hosted_by("another node" if welcome.embedded else None)
+            return True
+        # Some node 0 has found the port free. A running job waits for `collective serve` instead.
+        if self.roster is None:
+            self.lost("a node has taken its place")
+        return False
+
+    def renewed(self, *, restarted: bool, certain: bool) -> None:
+        if self._profile is None:
+            return self.lost("it has forgotten this connection")
+        roster, stream = self.roster, self._link.stream
+        claim = messages.Rejoin(
+            self._profile,
+            run=roster.run if roster else self._awaited_run,
+            epoch=roster.epoch if roster else None,
+            certain=certain,
+            ticket=self._ticket,
+            ready_for=self._ready_for if restarted else None,
+            answers=tuple(self._answers),
+        )
+        stream.send(claim, encode(roster) if roster else b"")
+        for message in self._testimony:
+            stream.send(message)
+        if roster is not None:
+            self._note_store_loss()
+            log.warning("%s", self.store_loss)
+        # Whatever these calls had changed was lost with the store, so none takes effect twice.
+        for pending in self._calls.values():
+            pending.handle = stream.send(pending.call, pending.attachment)
+        return None
+
+    def silence_limits(self) -> tuple[float, float]:
+        """An orchestrator in a node's process is silent while that holds its GIL.
+
+        The node's heartbeats go on, so it counts as alive until `doubt`. A node that waits to start
+        has `connect_timeout`.
+        """
+        timeout = self._peer_timeout
+        if self._is_doubted:
+            return min(timeout, _DOUBTED_SECONDS), timeout
+        if self._profile is None:
+            return timeout, timeout
+        if self.roster is None and self._awaited_run is None:
+            return math.inf, math.inf
+        return math.inf if self._host_name else timeout, timeout
+
+    def silent(self, reason: str) -> None:
+        self._last_silence = self._loss(reason)
+        for number, pending in list(self._calls.items()):
+            self._withdraw(number)
+            if not pending.answer.done():
+                pending.answer.set_result(self._last_silence)
+        self._decided.set()
+
+    def lost(self, reason: str) -> None:
+        self.may_retry = self._awaited_run is None and self._host_id is None
+        self.close(self._loss(reason))
+
+    def _hosted_by(
+        self, name: str | None, ranks: Sequence[int] = (), id: int | None = None
+    ) -> None:
+        """Note which node's process holds the orchestrator, if any does."""
+        self._host_name, self.host_ranks, self._host_id = name, ranks, id
+        self._is_doubted = False
+
+    def _answer(self, number: int, outcome: _Outcome) -> None:
+        if (pending := self._calls.pop(number, None)) and not pending.answer.done():
+            pending.answer.set_result(outcome)
+
+    def _withdraw(self, number: int) -> None:
+        pending = self._calls.pop(number, None)
+        if pending is not None and not self._link.stream.retract(pending.handle):
+            self.send(messages.Cancel(number))
+
+    def _note_answer(self, number: int, value: int | None) -> None:
+        request = pending.call.request if (pending := self._calls.get(number)) else None
+        epoch = self.roster.epoch if self.roster else None
+        if isinstance(request, messages.Joiners) and request.epoch == epoch:
+            self._answers.append((request.group, request.count, value or 0))
+
     def _note_proposal(self, roster: Roster, node_rank: int) -> None:
-        rank = roster.orchestrator_rank
-        if not max(node_rank, rank or 0) < len(roster.members) == len(roster.endpoints):
+        if node_rank >= len(roster.members):
             raise ProtocolError("a malformed roster")
         self.proposed = roster
-        if self.roster is None and rank is not None:
+        if self.roster is None and (rank := roster.orchestrator_rank) is not None:
             self._hosted_by(f"node {rank}", [rank], roster.members[rank].id)
+
+    def _note_store_loss(self) -> None:
+        self.store_loss = (
+            f"The orchestrator {self._where} was restarted, or had given this job up, "
+            "and the store's old keys are gone."
+        )
 
     def _encoded_report(self, question: bytes) -> bytes:
         try:
@@ -189,39 +316,12 @@ class OrchestratorClient:
             return encode(None)
         return encoded if len(encoded) <= messages.MAX_REPORT else encode(None)
 
-    def _vanished(self, reason: str) -> None:
-        self.may_retry = not self._waitlisted and self._host_id is None
-        self._lost(reason)
-
-    def _lost(self, reason: str) -> None:
+    def _loss(self, reason: str) -> PeerLostError:
         text = f"lost the orchestrator {self._where}: {reason}."
         if self._host_name:
             text += f" It ran in {self._host_name}. One from `collective serve` outlives any node."
-        self.close(PeerLostError(text, self.host_ranks))
+        return PeerLostError(text, self.host_ranks)
 
-    async def _watched(self, answer: Awaitable[Any]) -> Any:
-        """Wait for `answer`. The orchestrator's silence counts only while somebody waits."""
-        self._waiting += 1
-        self._keep_watch()
-        try:
-            return await answer
-        finally:
-            self._waiting -= 1
 
-    def _keep_watch(self) -> None:
-        # Silence is counted in steps, so that a stall of this process is not taken for one.
-        if self._watchdog is None and self._waiting and self._failure is None:
-            step = min(_PING_SECONDS, self._peer_timeout / 2) / 2
-            self._watchdog = self._loop.call_later(step, self._watch, step)
-
-    def _watch(self, step: float) -> None:
-        self._watchdog = None
-        self._silence += step
-        if self._activity != self._channel.activity:
-            self._activity, self._silence = self._channel.activity, 0.0
-        elif self._silence == step:
-            # The first silent step prompts a ping.
-            self.send(messages.Ping())
-        elif self._silence >= self._silence_limit:
-            self._lost(f"it was silent for {self._silence:g} s")
-        self._keep_watch()
+def _copy(error: CollectiveError) -> CollectiveError:
+    return type(error)(str(error), error.ranks)

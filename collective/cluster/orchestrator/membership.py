@@ -5,6 +5,10 @@ in it has its connections, it is *committed*, and only then are the others evict
 wrong in between, its nodes are *recalled*: their asks are void, and those that live ask again. Only
 one proposal exists at a time, so each epoch has one successor.
 
+A member whose connection has ended is *away*. It may come back until an epoch has gone on without
+it. After a restart the job is *restored* from the newest roster that a member brings, and all the
+others are away.
+
 Each event is a method. `advance` then returns what the nodes must be told.
 """
 
@@ -13,10 +17,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from collective.cluster.orchestrator import admission, messages
 from collective.cluster.orchestrator.conflicts import largest_peaceful_set
 from collective.cluster.orchestrator.messages import Absent, Ask, Cause, Delay, Profile
 from collective.cluster.orchestrator.partitions import parted
+from collective.cluster.orchestrator.recovery import RETURN_SECONDS, Held, Recovery
 from collective.errors import name_all
 from collective.transport import overlay
 
@@ -24,6 +31,11 @@ from collective.transport import overlay
 GRACE = 1.0
 # After one suspicion, the rest of a partition's have this many seconds to come in.
 SUSPICION_WINDOW = 0.25
+# A connection that was closed, and not broken, is most likely a dead process's. Its node has this
+# many seconds to come back, in place of its `peer_timeout`.
+CLOSED_GRACE = 2.0
+_REPLACED = "a new run took this job's name while this node had no connection to the orchestrator."
+JOB_ENDED = "the job ended before this node could join."
 
 
 @dataclass
@@ -34,6 +46,7 @@ class NodeRecord:
         hosts: The orchestrator lives in its process.
         since: When it began to want the next epoch. A recall keeps this.
         recalled: When it was recalled, until it asks again.
+        waitlisted: It is a joiner that has seen the job running.
     """
 
     id: int
@@ -43,6 +56,19 @@ class NodeRecord:
     since: float | None = None
     recalled: float | None = None
     patience: float = 0.0
+    waitlisted: bool = False
+
+
+@dataclass(frozen=True)
+class Absence:
+    """A node has had no connection `since` then, and is waited for so many `seconds`."""
+
+    since: float
+    seconds: float
+    closed: bool = False
+
+    def is_over(self, now: float) -> bool:
+        return now >= self.since + self.seconds
 
 
 @dataclass
@@ -54,6 +80,7 @@ class Proposal:
     made: float
     left_out: dict[int, str]
     ready: set[int] = field(default_factory=set)
+    key: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,7 +95,9 @@ class Membership:
 
     Everything is keyed by the nodes' ids. `members` is in the order of node ranks, and `starters`
     and `joiners` are in the order of arrival. `committed` holds the asks that made this epoch, in
-    the order of node ranks, and keeps those of members that have gone since.
+    the order of node ranks, and keeps those of members that have gone since. `away` holds
+    members, and starters that were proposed; any other node without a connection is forgotten, and
+    comes back through `rejoin`. `run` and `key` are those of the epoch's roster.
     """
 
     def __init__(self) -> None:
@@ -78,10 +107,18 @@ class Membership:
         self.joiners: dict[int, NodeRecord] = {}
         self.committed: dict[int, Ask] = {}
         self.proposal: Proposal | None = None
+        self.away: dict[int, Absence] = {}
+        self.run = self.key = ""
+        self.recovery: Recovery | None = None
+        self._restored = False
+        self._held: dict[int, Held] = {}
+        self._forgotten: list[int] = []
         self._founders: list[int] = []
         # The key of a suspicion is its accuser and its accused. The newest comes last.
         self._suspicions: dict[tuple[int, int], Suspicion] = {}
         self._accused: set[int] = set()
+        # These members look dead and have not answered since. Each maps to who said so, and when.
+        self._doubts: dict[int, tuple[int, float]] = {}
         # The losses have changed since a partition was last looked for.
         self._may_be_split = False
         # Those who asked in this round are not blamed for having given up. At start-up they are
@@ -95,7 +132,17 @@ class Membership:
 
     @property
     def reforming(self) -> bool:
-        return any(member.since is not None for member in self.members.values())
+        return any(m.since is not None and n not in self.away for n, m in self.members.items())
+
+    @property
+    def running(self) -> bool:
+        """Whether any member has a connection."""
+        return any(node not in self.away for node in self.members)
+
+    @property
+    def needs_time(self) -> bool:
+        """Whether the passing of time alone may bring a decision."""
+        return bool(self.proposal or self.away or self._held or self.reforming)
 
     @property
     def waiting_joiners(self) -> int:
@@ -105,18 +152,102 @@ class Membership:
     def arrive(self, node: int, profile: Profile, hosts: bool = False) -> None:
         if profile.join:
             return self._admit_joiner(NodeRecord(node, profile, hosts))
-        ranked = enumerate(self._founders)
-        founders = {rank: self.members[n].profile for rank, n in ranked if n in self.members}
-        intact = 0 < len(founders) == len(self._founders)
-        starters = [starter.profile for starter in self.starters.values()]
-        if reason := admission.objection(profile, starters, founders, intact):
+        if self._objection(profile):
+            # The newcomer may be the rerun of a start-up that was killed.
+            for starter, absence in list(self.away.items()):
+                if starter in self.starters:
+                    self.leave(starter, absence.since)
+        if reason := self._objection(profile):
             return self._dismiss(node, Cause.CONFIG, reason)
         self.starters[node] = NodeRecord(node, profile, hosts)
+
+    def detach(self, node: int, now: float, closed: bool = False) -> None:
+        """The node's connection has ended: `closed` by the other end, or else broken."""
+        if (record := self.find(node)) is None or node in self.away:
+            return
+        if node in self.joiners or (node in self.starters and not self._proposed(node)):
+            return self.leave(node, now)
+        seconds = record.profile.peer_timeout
+        self.away[node] = Absence(now, min(seconds, CLOSED_GRACE) if closed else seconds, closed)
+        self._may_be_split |= bool(self._suspicions)
+        if node in self.members and self._proposed(node):
+            self._abort(now)
+        elif node in self.members:
+            self._recall([record], now)
+        return None
+
+    def attach(self, node: int, now: float) -> None:
+        """A node that was away has a connection again."""
+        was_running = self.running
+        self.heard(node)
+        if self.away.pop(node, None) is None or node not in self.members:
+            return
+        if (member := self.members[node]).recalled is not None:
+            member.recalled = now
+        self._may_be_split |= bool(self._suspicions)
+        if self.proposal and node in self.proposal.left_out:
+            self._abort(now)
+        if not was_running:
+            self._admit_waiting_joiners()
+
+    def needs_roster(self, claim: messages.Rejoin) -> bool:
+        """Return whether `rejoin` would restore the job from this node's roster."""
+        if claim.run is None or claim.epoch is None:
+            return False
+        if not self.members:
+            return self.proposal is None
+        return self.recovery is not None and (claim.run, claim.epoch) > (self.run, self.epoch)
+
+    def rejoin(
+        self, node: int, claim: messages.Rejoin, roster: messages.Roster | None, now: float
+    ) -> None:
+        """A node has come from a session that is forgotten, or was an earlier orchestrator's."""
+        if roster is not None and self.needs_roster(claim):
+            self._restore(roster, claim.profile, now)
+        if member := self.members.get(node):
+            member.profile = claim.profile
+            self.attach(node, now)
+            if self.recovery is not None:
+                self.recovery.note_return(node)
+                self.recovery.certain.update([node] * claim.certain)
+        elif claim.epoch is None:
+            self.arrive(node, claim.profile)
+        elif claim.run == self.run:
+            self._dismiss(node, Cause.EVICTED, f"epoch {self.epoch} went on without it")
+        else:
+            self._dismiss(node, Cause.LOST, _REPLACED)
+        if (record := self.find(node)) is None or claim.ticket is None:
+            return
+        record.patience = max(claim.profile.peer_timeout, RETURN_SECONDS)
+        if claim.ready_for is None:
+            self._ask_again(record, claim.ticket, now)
+        else:
+            self._held[node] = Held(claim.ticket, claim.ready_for, now)
+
+    def refuse_starters(self, dismissal: messages.Dismiss, *, host_too: bool) -> int:
+        """End a start-up that is still short of nodes, and return how many were told."""
+        if self.proposal and not self.members:
+            return 0
+        refused = [n for n, starter in self.starters.items() if host_too or not starter.hosts]
+        for node in refused:
+            self._dismiss(node, dismissal.cause, dismissal.reason, dismissal.node_ranks)
+        return len(refused)
+
+    def abandon(self) -> None:
+        """Forget the nodes that are away, without a word. They may still `rejoin`."""
+        for node in list(self.away):
+            self._forget(node)
+        self._reset_round()
+
+    def take_forgotten(self) -> list[int]:
+        """Return the nodes that have left, been dismissed or been given up since the last call."""
+        forgotten, self._forgotten = self._forgotten, []
+        return forgotten
 
     def ask(self, node: int, ask: Ask, now: float) -> None:
         if (asker := self.find(node)) is None:
             return
-        if asker.ask is not None:
+        if asker.ask is not None or node in self._held:
             self.withdraw(node, now)
         asker.ask, asker.recalled, asker.patience = ask, None, ask.patience
         asker.since = now if asker.since is None else asker.since
@@ -126,14 +257,17 @@ class Membership:
     def withdraw(self, node: int, now: float) -> None:
         if (asker := self.find(node)) is None:
             return
-        if node in self.starters and not self.members:
+        self._held.pop(node, None)
+        if node in self.starters and not self.running:
             self._came |= {rank for rank, s in self.starters_by_rank().items() if s is asker}
         asker.ask = asker.since = asker.recalled = None
         if self._proposed(node):
             self._abort(now)
 
     def leave(self, node: int, now: float) -> None:
-        """The node has closed, or its connection has."""
+        """The node has closed."""
+        if self.recovery is not None and node in self.members:
+            self.recovery.note_close(node)
         if self._proposed(node) and not self.members:
             self._fail_start([node], "left before the nodes had connected to each other")
         elif self._proposed(node):
@@ -145,6 +279,17 @@ class Membership:
             reason = "lost its connection to it" if unreachable else "found it at fault"
             self._accuse(node, accused, Suspicion(now, unreachable, reason))
 
+    def doubt(self, node: int, epoch: int, accused: int, now: float) -> None:
+        """`accused` refuses the node's dials. A packet filter can do that, so it is asked."""
+        is_current = epoch == self.epoch and node in self.members and accused in self.members
+        if is_current and accused not in self._doubts:
+            self._doubts[accused] = node, now
+            self._accused.add(accused)
+            self._outbox.append((accused, messages.Ping()))
+
+    def heard(self, node: int) -> None:
+        self._doubts.pop(node, None)
+
     def ready(self, node: int, ticket: int) -> None:
         if self.proposal and self._proposed(node, ticket):
             self.proposal.ready.add(node)
@@ -155,10 +300,12 @@ class Membership:
         """`node` could not make its connections to `peers`."""
         if not self.proposal or not self._proposed(node, ticket):
             return
-        peers = {p: why for p, why in peers.items() if p != node and p in self.proposal.asks}
+        cause = Cause.CONFIG if misconfigured else Cause.LOST
+        if node in peers:
+            return self._exhausted(node, peers[node], cause, now)
+        peers = {p: why for p, why in peers.items() if p in self.proposal.asks}
         if not self.members:
             why = next(iter(peers.values()), "no reason was given")
-            cause = Cause.CONFIG if misconfigured else Cause.LOST
             if 0 < len(peers) < max(2, len(overlay.neighbours(0, len(self.proposal.asks)))):
                 what = f"could not be reached by {self._name(node)}: {why}"
                 return self._fail_start(list(peers), what, cause)
@@ -172,13 +319,17 @@ class Membership:
 
         Call it after each event, and as time passes.
         """
+        if self.away:
+            self._review_absences(now)
+        if self._held:
+            self._review_held(now)
         if proposal := self.proposal:
             if len(proposal.ready) == len(proposal.asks):
                 self._commit(proposal)
             elif now >= proposal.made + proposal.patience + GRACE:
                 self._expire(proposal, now)
         if self.proposal is None:
-            if self.members:
+            if self.running:
                 self._consider_reform(now)
             elif self.starters:
                 self._consider_start(now)
@@ -186,23 +337,25 @@ class Membership:
         return outbox
 
     def roster(self, nonce: str) -> messages.Roster:
-        """Describe the proposal that `advance` has just made."""
+        """Describe the proposal that `advance` has just made. Later nonces must sort later."""
         assert self.proposal is not None
         asks, epoch, patience = self.proposal.asks, self.epoch + 1, self.proposal.patience
         nodes = self._records(asks)
         members = tuple(_member(node.id, node.profile, asks[node.id]) for node in nodes)
         endpoints = tuple(ask.endpoint for ask in asks.values())
         host = next((rank for rank, node in enumerate(nodes) if node.hosts), None)
-        return messages.Roster(epoch, f"{nonce}-{epoch}", patience, members, endpoints, host)
+        self.proposal.key = key = f"{nonce}-{epoch}"
+        run = self.run or key
+        return messages.Roster(epoch, key, patience, members, endpoints, host, run, self._restored)
 
     def absent(self, node: int, now: float) -> Absent:
         """Return whom `node` is waiting for, and for what."""
         if node in self.joiners:
-            return Absent((), Delay.JOB_NOT_REFORMING if self.members else Delay.JOB_NOT_STARTED)
+            return Absent((), Delay.JOB_NOT_REFORMING if self.running else Delay.JOB_NOT_STARTED)
         if node in self.starters:
             here = {rank for rank, starter in self.starters_by_rank().items() if starter.ask}
             missing = set(range(self.starters[node].profile.num_nodes)) - here
-            if self.members:
+            if self.running:
                 return Absent(tuple(sorted(missing)), Delay.EARLIER_RUN)
             if not self.proposal:
                 return Absent(tuple(sorted(missing - self._came or missing)), Delay.NOT_ARRIVED)
@@ -226,9 +379,89 @@ class Membership:
     def _records(self, nodes: Iterable[int]) -> list[NodeRecord]:
         return [record for node in nodes if (record := self.find(node))]
 
+    def _objection(self, profile: Profile) -> str | None:
+        ranked = ((rank, n) for rank, n in enumerate(self._founders) if n not in self.away)
+        founders = {rank: self.members[n].profile for rank, n in ranked if n in self.members}
+        intact = 0 < len(founders) == len(self._founders)
+        starters = [starter.profile for starter in self.starters.values()]
+        return admission.objection(profile, starters, founders, intact)
+
+    def _restore(self, roster: messages.Roster, like: Profile, now: float) -> None:
+        """Make the roster's epoch the current one. Its nodes' options are all `like` these."""
+        self._abort(now)
+        self._reset_round()
+        earlier, self.members = self.members, {}
+        recovery = Recovery(now, like.peer_timeout)
+        if self.recovery is not None:
+            recovery.certain, recovery.closed = self.recovery.certain, self.recovery.closed
+        self.committed = {}
+        for member, endpoint in zip(roster.members, roster.endpoints, strict=True):
+            node = member.id
+            self.committed[node] = Ask(-1, member.devices, 1, roster.patience, endpoint)
+            if node in recovery.closed:
+                continue
+            known = (nodes.pop(node, None) for nodes in (earlier, self.starters, self.joiners))
+            if (record := next(filter(None, known), None)) is None:
+                profile = structs.replace(like, hostname=member.hostname, pid=member.pid)
+                record = NodeRecord(node, profile, hosts=False)
+                self.away[node] = Absence(now, like.peer_timeout)
+            self.members[node] = record
+            (recovery.unseen if node in self.away else recovery.returned).add(node)
+        for node in earlier:
+            if roster.run == self.run:
+                self._dismiss(node, Cause.EVICTED, f"epoch {roster.epoch} went on without it")
+            else:
+                self._dismiss(node, Cause.LOST, _REPLACED)
+        self.epoch, self.run, self.key = roster.epoch, roster.run, roster.key
+        self.recovery, self._restored = recovery, True
+        self._founders = list(self.committed) if self.epoch == 0 else []
+
+    def _exhausted(self, node: int, limit: str, cause: Cause, now: float) -> None:
+        what = f"cannot connect to the other nodes: {limit}"
+        if not self.members:
+            return self._fail_start([node], what, cause)
+        reason = f"{self._name(node)} {what}."
+        self.withdraw(node, now)
+        return self._dismiss(node, cause, reason)
+
+    def _review_absences(self, now: float) -> None:
+        over = [node for node, absence in self.away.items() if absence.is_over(now)]
+        for node in over:
+            if node in self.starters:
+                self.leave(node, now)
+        if self.members and len(over) == len(self.members) and not self.running:
+            self._dismiss_joiners()
+        if self.recovery is not None and self.recovery.is_hopeless(now):
+            back, unseen = len(self.recovery.returned), len(self.recovery.unseen)
+            reason = (
+                f"the orchestrator was restarted, and only {back} of the job's {back + unseen} "
+                "nodes found it again, so the others may have gone on without this one."
+            )
+            for node in [node for node, member in self.members.items() if member.ask]:
+                self._dismiss(node, Cause.LOST, reason)
+
+    def _review_held(self, now: float) -> None:
+        """Any node that is yet to return may show that the proposal was committed."""
+        unseen = self.recovery.unseen if self.recovery else set()
+        is_settled = not unseen or (self.recovery is not None and self.recovery.is_hopeless(now))
+        is_settled = is_settled or unseen <= self._overdue(now).keys()
+        for node, held in list(self._held.items()):
+            if node in self.members and held.key == self.key:
+                del self._held[node]
+                self._outbox.append((node, messages.Commit(held.ticket)))
+            elif is_settled and now >= held.since + RETURN_SECONDS and (record := self.find(node)):
+                del self._held[node]
+                self._ask_again(record, held.ticket, now)
+
+    def _ask_again(self, node: NodeRecord, ticket: int, now: float) -> None:
+        self._outbox.append((node.id, messages.Recall(ticket)))
+        node.ask, node.recalled = None, now
+
     def _consider_start(self, now: float) -> None:
         wanted = next(iter(self.starters.values())).profile.num_nodes
         if len(self.starters) == wanted and all(s.ask for s in self.starters.values()):
+            for member in list(self.members):
+                self._dismiss(member, Cause.LOST, _REPLACED)
             self._propose(self.starters_by_rank().values(), {}, now)
 
     def _consider_reform(self, now: float) -> None:
@@ -238,7 +471,7 @@ class Membership:
         if not askers:
             self._joiners_recalled &= self.reforming
             return
-        absent = (member for member in self.members.values() if member.ask is None)
+        absent = (m for n, m in self.members.items() if m.ask is None and n not in self.away)
         if any(member.recalled is None and member.id not in self._accused for member in absent):
             # This spares most asks a walk through all the suspicions.
             return
@@ -275,14 +508,18 @@ class Membership:
 
     def _settle_losses(self, now: float) -> bool:
         """Add the losses that those reported imply. Return False while more may be coming."""
-        newest_first = reversed(self._suspicions.values())
-        latest = next((each.when for each in newest_first if each.unreachable), None)
-        if latest is not None:
+        present = self.members.keys() - self.away.keys()
+        losses = [
+            pair
+            for pair, each in self._suspicions.items()
+            if each.unreachable and self.away.keys().isdisjoint(pair)
+        ]
+        if losses:
+            latest = self._suspicions[losses[-1]].when
             if now < latest + SUSPICION_WINDOW:
                 return False
-            losses = [pair for pair, each in self._suspicions.items() if each.unreachable]
             implied = Suspicion(latest, True, "was cut off from it")
-            for accuser, accused in list(parted(list(self.committed), self.members, losses)):
+            for accuser, accused in list(parted(list(self.committed), present, losses)):
                 self._accuse(accuser, accused, implied)
         self._may_be_split = False
         return True
@@ -292,7 +529,7 @@ class Membership:
         return Counter(
             accused
             for (accuser, accused), suspicion in self._suspicions.items()
-            if suspicion.unreachable and accuser in self.members
+            if suspicion.unreachable and accuser in self.members and accuser not in self.away
         )
 
     def _overdue(self, now: float) -> dict[int, str]:
@@ -302,9 +539,27 @@ class Membership:
             for n, member in self.members.items()
             if member.recalled is not None and now >= member.recalled + member.patience
         }
+        for n, absence in self.away.items():
+            if n in self.members and absence.is_over(now):
+                overdue[n] = f"it had no connection to the orchestrator for {absence.seconds:g} s"
+        for n, (witness, when) in self._doubts.items():
+            member, gone = self.members[n], self.away.get(n)
+            seconds = member.profile.peer_timeout
+            if gone is not None:
+                # Whatever refused the dial may have broken this connection too, and may pass.
+                seconds = 0 if gone.closed else min(seconds, CLOSED_GRACE)
+            if member.ask is None and now >= when + seconds:
+                overdue[n] = (
+                    f"it refused {self._name(witness)}, and did not answer the orchestrator"
+                )
         accusers = self._accusers()
         for (a, b), suspicion in self._suspicions.items():
             accuser, accused = self.members.get(a), self.members.get(b)
+            # Two signs of death are enough. A reset alone is none, as the node redials at once.
+            is_dead = b in self.away and (suspicion.unreachable or self.away[b].closed)
+            if is_dead and accuser and accused and a not in self.away:
+                overdue[b] = f"{self._name(a)} {suspicion.reason}, and it had left the orchestrator"
+                continue
             if not accuser or not accused or accused.ask or not accuser.ask:
                 continue
             # A node that is cut off suspects everybody. Asking first must not let it evict them.
@@ -312,7 +567,10 @@ class Membership:
             start = max(suspicion.when, accuser.since or 0.0, accused.recalled or 0.0)
             if credible and now >= start + GRACE:
                 overdue[b] = f"{self._name(a)} {suspicion.reason}, and it did not call reform()"
-        return overdue
+        awaited = set(self._held)
+        if self.recovery is not None and not self.recovery.may_go_on(now):
+            awaited |= self.recovery.unseen
+        return {n: why for n, why in overdue.items() if n not in awaited}
 
     def _accuse(self, accuser: int, accused: int, suspicion: Suspicion) -> None:
         earlier = self._suspicions.get((accuser, accused))
@@ -350,22 +608,32 @@ class Membership:
         evicted = {n: why for n, why in proposal.left_out.items() if self.find(n)}
         self.members = {node.id: node for node in nodes}
         self.epoch, self.committed = self.epoch + 1, proposal.asks
+        self.run, self.key, self.recovery = self.run or proposal.key, proposal.key, None
         self._reset_round()
         for n, why in evicted.items():
             self._dismiss(n, Cause.EVICTED, f"epoch {self.epoch} went on without it: {why}")
         if self.epoch == 0:
             self._founders = list(proposal.asks)
-            for joiner in list(self.joiners.values()):
+            self._admit_waiting_joiners()
+
+    def _admit_waiting_joiners(self) -> None:
+        for joiner in list(self.joiners.values()):
+            if not joiner.waitlisted:
                 self._admit_joiner(joiner)
+
+    def _dismiss_joiners(self) -> None:
+        for joiner in [joiner for joiner in self.joiners.values() if joiner.waitlisted]:
+            self._dismiss(joiner.id, Cause.LOST, JOB_ENDED)
 
     def _admit_joiner(self, joiner: NodeRecord) -> None:
         """A joiner is compared with the job when it arrives, and again if the job starts later."""
-        reference = next(iter((self.members or self.starters).values()), None)
+        reference = next(iter((self.members if self.running else self.starters).values()), None)
         if reference and (reason := admission.disagreement(joiner.profile, reference.profile)):
             return self._dismiss(joiner.id, Cause.CONFIG, reason)
         self.joiners[joiner.id] = joiner
-        if self.members:
-            self._outbox.append((joiner.id, messages.Waitlisted()))
+        if self.running:
+            joiner.waitlisted = True
+            self._outbox.append((joiner.id, messages.Waitlisted(self.run)))
 
     def _expire(self, proposal: Proposal, now: float) -> None:
         late = [n for n in proposal.asks if n not in proposal.ready]
@@ -383,8 +651,7 @@ class Membership:
     def _recall(self, nodes: Iterable[NodeRecord], now: float) -> None:
         for node in nodes:
             if node.ask:
-                self._outbox.append((node.id, messages.Recall(node.ask.ticket)))
-                node.ask, node.recalled = None, now
+                self._ask_again(node, node.ask.ticket, now)
 
     def _fail_start(self, culprits: list[int], what: str, cause: Cause = Cause.LOST) -> None:
         order = self._rank_order()
@@ -399,19 +666,20 @@ class Membership:
         self._outbox.append((node, messages.Dismiss(cause, reason, ranks)))
 
     def _forget(self, node: int) -> None:
-        self.starters.pop(node, None)
-        self.joiners.pop(node, None)
+        self._forgotten.append(node)
+        for nodes in self.starters, self.joiners, self.away, self._held, self._doubts:
+            nodes.pop(node, None)
         self._suspicions = {pair: s for pair, s in self._suspicions.items() if node not in pair}
         self._may_be_split |= bool(self._suspicions)
         if self.members.pop(node, None) and not self.members:
             self.epoch, self.committed, self._founders = -1, {}, []
+            self.run, self.key, self.recovery, self._restored = "", "", None, False
             self._reset_round()
-            for joiner in list(self.joiners):
-                self._dismiss(joiner, Cause.LOST, "the job ended before this node could join.")
+            self._dismiss_joiners()
 
     def _reset_round(self) -> None:
         self.proposal, self._joiners_recalled = None, False
-        self._suspicions, self._accused, self._came = {}, set(), set()
+        self._suspicions, self._doubts, self._accused, self._came = {}, {}, set(), set()
 
     def _rank_order(self) -> list[int]:
         return list(self.committed) or [node.id for node in self.starters_by_rank().values()]

@@ -1,7 +1,7 @@
 """The messages between a node and the orchestrator. The channel validates each on arrival.
 
-Nodes are named by their ids, which the orchestrator gives out and never reuses. Stored values,
-reports and rosters travel as a message's attachment.
+Nodes are named by their ids, which they draw at random. Stored values, reports and rosters travel
+as a message's attachment. `stream.py` says how a session outlives its connections.
 """
 
 import enum
@@ -13,11 +13,12 @@ from msgspec import Meta, Struct, structs
 from collective.config import MAX_DEVICES, MAX_NODES
 from collective.errors import printable
 from collective.transport.codec import Message
-from collective.transport.connector import Endpoint
+from collective.transport.listener import Endpoint
 
 AgreedOption = Literal["transport", "local_strategy", "global_strategy", "reproducible"]
 AGREED_OPTIONS = get_args(AgreedOption)
 _MAX_NAME = 255
+MAX_ANSWERS = 256
 MAX_REPORT = 1 << 20
 MAX_QUESTION = 1 << 16
 
@@ -29,8 +30,20 @@ NodeRank = Annotated[int, Meta(ge=0, lt=MAX_NODES)]
 # From a node.
 
 
+class Open(Message, frozen=True):
+    """A connection's first message. The node has `received` so many messages of this `session`.
+
+    `attempt` rises with each connection, so one that was given up cannot displace its successor.
+    """
+
+    node: int
+    attempt: int
+    session: Word | None
+    received: int
+
+
 class Profile(Message, frozen=True):
-    """A node's first message. Its `job` and `hostname` are made safe to print."""
+    """It opens a node's first session. Its `job` and `hostname` are made safe to print."""
 
     job: str
     num_nodes: Annotated[int, Meta(ge=1, le=MAX_NODES)]
@@ -41,6 +54,7 @@ class Profile(Message, frozen=True):
     hostname: str
     pid: int
     compiled: bool
+    peer_timeout: Annotated[float, Meta(gt=0)] = 30.0
 
     def __post_init__(self) -> None:
         if not self.join and (self.node_rank or 0) >= self.num_nodes:
@@ -50,6 +64,27 @@ class Profile(Message, frozen=True):
 
     def __str__(self) -> str:
         return f"pid {self.pid} on {self.hostname}"
+
+
+class Rejoin(Message, frozen=True):
+    """It takes the place of `Profile` in any later session. A member attaches its `Roster`.
+
+    Attributes:
+        run: The run that the node is in, or waits to join.
+        epoch: The node's epoch, if it is in one.
+        certain: It has lately read the last session to its end, so no eviction has escaped it.
+        ticket: Its open ask, to which the answer is a `Commit` or a `Recall`.
+        ready_for: The key of the proposal for which that ask is `Ready`.
+        answers: Its epoch's latest answers to `Joiners`, each after its group and count.
+    """
+
+    profile: Profile
+    run: Word | None = None
+    epoch: int | None = None
+    certain: bool = False
+    ticket: int | None = None
+    ready_for: Word | None = None
+    answers: Annotated[tuple[tuple[int, int, int], ...], Meta(max_length=MAX_ANSWERS)] = ()
 
 
 class _Ticketed(Message, frozen=True):
@@ -72,7 +107,10 @@ class Ready(_Ticketed, frozen=True):
 
 
 class Failed(_Ticketed, frozen=True):
-    """The node could not connect to `peers`. It is `misconfigured` if transport="shm" is why."""
+    """The node could not connect to `peers`. It is `misconfigured` if its own setup is why.
+
+    Its own id among them says that it has met a limit of its host, and the text then names that.
+    """
 
     peers: dict[int, str]
     misconfigured: bool
@@ -83,11 +121,25 @@ class Withdraw(_Ticketed, frozen=True):
 
 
 class Suspect(Message, frozen=True):
-    """The node has lost another one of its epoch."""
+    """The node has lost another one of its epoch.
+
+    Attributes:
+        unreachable: The accused went silent, so the two cannot both be in the next epoch. Otherwise
+            it was only at fault in a call.
+        refused: Their connection ended and a dial was refused, so the accused looks dead. That
+            overrides `unreachable`, and is void once the accused answers the orchestrator.
+    """
 
     epoch: int
     accused: int
     unreachable: bool
+    refused: bool = False
+
+
+class Departed(Message, frozen=True):
+    """This member has closed, which it may have been unable to say itself."""
+
+    member: int
 
 
 class _Keyed(Message, frozen=True):
@@ -167,7 +219,13 @@ class Cancel(_Numbered, frozen=True):
 
 
 class Ping(Message, frozen=True):
-    """A node that waits sends it into silence, and the orchestrator sends it back."""
+    """It asks for an `Ack`: after many bytes, and whenever a node waits in silence."""
+
+
+class Ack(Message, frozen=True):
+    """The sender has received so many messages of the session."""
+
+    received: int
 
 
 class Report(_Numbered, frozen=True):
@@ -177,14 +235,10 @@ class Report(_Numbered, frozen=True):
 # From the orchestrator.
 
 
-class Welcome(Message, frozen=True):
-    """The answer to a `Profile`. An `embedded` orchestrator lives in some node's process."""
-
-    embedded: bool
-
-
 class Waitlisted(Message, frozen=True):
-    """The joiner now waits for a job that is running."""
+    """The joiner now waits for this run of the job."""
+
+    run: Word
 
 
 class Member(Struct, array_like=True, frozen=True):
@@ -206,7 +260,11 @@ class Member(Struct, array_like=True, frozen=True):
 
 
 class Roster(Message, frozen=True):
-    """An epoch's nodes in the order of their node ranks. `key` is unique to this proposal."""
+    """An epoch's nodes in the order of their node ranks. `key` is unique to this proposal.
+
+    `run` is the key of the run's first epoch, and sorts after that of any earlier run. A run that
+    was `restored` has outlived an orchestrator, and lost its store's keys.
+    """
 
     epoch: int
     key: str
@@ -215,6 +273,12 @@ class Roster(Message, frozen=True):
     endpoints: tuple[Endpoint, ...]
     # This is None unless the orchestrator lives in one of these nodes' processes.
     orchestrator_rank: NodeRank | None
+    run: Word = ""
+    restored: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self.orchestrator_rank or 0) < len(self.members) == len(self.endpoints):
+            raise ValueError("a malformed roster")
 
     def ranks(self, ids: Container[int]) -> list[int]:
         """Return the ranks of the members with these ids."""
@@ -284,6 +348,20 @@ class Dismiss(Message, frozen=True):
     node_ranks: tuple[int, ...] = ()
 
 
+class Welcome(Message, frozen=True):
+    """The answer to `Open`. Unless `session` is the one asked for, it is new and has no job.
+
+    `incarnation` differs after a restart. An `embedded` orchestrator lives in some node's process.
+    `dismissal` is what the node was told in a session that is over.
+    """
+
+    incarnation: Word
+    embedded: bool
+    session: Word
+    received: int
+    dismissal: Dismiss | None = None
+
+
 class Reply(_Numbered, frozen=True):
     """The call has succeeded."""
 
@@ -294,6 +372,12 @@ class Refusal(_Numbered, frozen=True):
     """The call was a misuse, and changed nothing."""
 
     reason: str
+
+
+class Forgotten(_Numbered, frozen=True):
+    """The call has changed nothing, as its answer depends on a key that a restart may have lost."""
+
+    key: str
 
 
 class NodeStatus(Struct):
@@ -323,5 +407,8 @@ class JobStatus(Struct):
 
 
 Decision = Propose | Commit | Recall | Withdrawn
-ToNode = Decision | Welcome | Waitlisted | Absent | Dismiss | Reply | Refusal | Ping | Report
-ToOrchestrator = Profile | Ask | Ready | Failed | Withdraw | Suspect | Call | Cancel | Ping | Report
+_Either = Ping | Ack | Report
+_Answer = Reply | Refusal | Forgotten
+_Forming = Ask | Ready | Failed | Withdraw
+ToNode = _Either | Welcome | Waitlisted | Decision | Absent | Dismiss | _Answer
+ToOrchestrator = _Either | Open | Profile | Rejoin | _Forming | Suspect | Departed | Call | Cancel

@@ -20,6 +20,7 @@ from collective.config import Config
 from collective.errors import ConfigError
 from collective.transport import sockets
 from collective.transport.channel import Channel, SocketChannel
+from collective.transport.waiting import Tasks
 
 log = logging.getLogger("collective.orchestrator")
 
@@ -38,6 +39,7 @@ class Seeker:
         self.obstacle = "no answer"
         self._config = config
         self._embedded = embedded
+        self._site: Site | None = None
         self._pause = 0.002
         self._silences = 0
 
@@ -52,11 +54,15 @@ class Seeker:
                 raise ConfigError(f"cannot listen at {self.address}: {error}.") from None
         return self.orchestrator
 
-    async def connect(self, report: Callable[[bytes], object]) -> OrchestratorClient:
-        """Keep trying until there is a connection, so the caller sets the deadline."""
+    async def connect(self, report: Callable[[bytes], object], tasks: Tasks) -> OrchestratorClient:
+        """Keep trying until there is a connection, so the caller sets the deadline.
+
+        The client redials in `tasks`.
+        """
         channel = await self._find()
         where = f"at {self.address}" if self.address else "in this process"
-        return OrchestratorClient(channel, where, self._config.peer_timeout, report)
+        site = self._site if self.orchestrator is None else None
+        return OrchestratorClient(channel, where, self._config.peer_timeout, report, site, tasks)
 
     async def _find(self) -> Channel:
         if self.address is None:
@@ -87,7 +93,7 @@ class Seeker:
 
     async def _try(self) -> Channel | None:
         config = self._config
-        site = await Site.find(config)
+        site = self._site = await Site.find(config)
         may_host = config.serve or (
             config.serve is None and not config.join and config.node_rank in (0, None)
         )
