@@ -278,11 +278,12 @@ class Coordinator:
         making = any(queue.is_making for queue in family)
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
         busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}
+        requests = any(queue.closed and type(call) is Control for queue, call in calls)
         step = leave.drain.next(
             self._runtime.clock.now(),
             making=making,
             in_flight=bool(busy),
-            requests=any(queue.closed and type(call) is Control for queue, call in calls),
+            requests=requests or any(self._groups[q.group.id].agreement.owes for q in family),
         )
         if step is Step.WAIT:
             seconds = max(_DRAIN_SECONDS, len(calls) * _PAUSE_PER_CALL)

@@ -66,6 +66,14 @@ class Agreement(Generic[C]):
         """Whether another node may already have finished a `split` that is undecided here."""
         return any(calls[0].method == Split.call for calls in self.described.values())
 
+    @property
+    def owes(self) -> bool:
+        """Whether this node has yet to pass on descriptions of a call that it has made.
+
+        A refused call is over at once for its rank, whose node the others need until then.
+        """
+        return not all(self._heard[call].has_sent_all for call in self.described)
+
     def arrive(self, call: C) -> list[Effect[C]]:
         """A local rank has made a collective."""
         self._arrived[call.id].append(call)

@@ -71,7 +71,7 @@ class Drain:
             now: The time, on the deadline's clock.
             making: A thread is in the middle of making a call, or a chain will make more.
             in_flight: A collective, a `send` or a `recv` has not ended.
-            requests: A control request that is worth waiting for has not ended.
+            requests: A control request, or the node's part in a refused call, has not ended.
         """
         late = now >= self._deadline
         if not self._announced:

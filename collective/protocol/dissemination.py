@@ -44,6 +44,10 @@ class Dissemination:
     def is_complete(self) -> bool:
         return bool(self._sides) and self._round == self._rounds
 
+    @property
+    def has_sent_all(self) -> bool:
+        return not self._unsent
+
     def start(self, own: Mapping[int, Description], latest: int) -> list[Forward]:
         """All of this node's ranks have described the call."""
         self._sides = [(each._replace(own=None), {rank: each.own}) for rank, each in own.items()]

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from collective import CollectiveTimeoutError, MismatchError
+from collective import CollectiveTimeoutError, MismatchError, UsageError
 from collective.protocol.messages import Descriptions
-from tests.inside import actor, communicator
+from tests.inside import actor, communicator, departed
 from tests.jobs import cluster, each, nodes
 from tests.processes import blamed, eventually, outcome
 
@@ -45,6 +45,17 @@ def test_a_mismatch_stays_one_though_a_node_that_passes_descriptions_on_raises_i
             with pytest.raises(MismatchError), coordinators[raiser]:
                 works[raiser].wait()
             assert blamed([outcome(work) for work in works], MismatchError) == [(5,)] * 7
+
+
+def test_a_node_that_closes_after_its_call_was_refused_passes_descriptions_on_first():
+    with cluster([1] * 4) as clients:
+        assert type(outcome(clients[1].all_reduce(X, "no op"))) is UsageError
+        closing = clients[1].close()
+        eventually(lambda: 1 in departed(clients[0]))
+        # Node 3 hears of rank 0's call only from node 1.
+        works = [client.all_reduce(X, timeout=5) for client in clients if client.rank != 1]
+        assert blamed([outcome(work) for work in works], MismatchError) == [(1,)] * 3
+        closing.wait(30)
 
 
 def test_a_time_out_names_the_absent_rank_and_not_those_whose_descriptions_it_holds_up():
