@@ -303,16 +303,19 @@ class Network:
 
     def _check_silence(self) -> None:
         now, silence = time.monotonic(), self._silence
-        signs = {node: self._sign(node, peer, now) for node, peer in self.peers.awaited().items()}
+        peers = self.peers.awaited().items()
+        signs = {node: self._sign(peer, now) for node, peer in peers if self._is_due(node, peer)}
         effects = silence.review(now, self._executor.paused(), signs)
         self._mail.node.put_later(silence.next_review(now), m.Tick())
         self._judge(effects)
 
-    def _sign(self, node: int, peer: Peer, now: float) -> Sign:
+    def _is_due(self, node: int, peer: Peer) -> bool:
+        """The other end needs its GIL to put a new connection to use, so others watch it first."""
+        is_in_use = self._executor.last_heard(peer.slot) > peer.dialled_at
+        return is_in_use or not self._relay.is_watched(node)
+
+    def _sign(self, peer: Peer, now: float) -> Sign:
         last_heard = self._executor.last_heard(peer.slot)
-        # The other end needs its GIL to put a new connection to use.
-        if last_heard <= peer.dialled_at and self._relay.is_watched(node):
-            return Sign(now)
         if now - last_heard <= self._silence.heartbeat or peer.socket is None:
             return Sign(last_heard)
         return Sign(last_heard, is_unanswered(peer.socket))

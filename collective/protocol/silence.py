@@ -79,13 +79,15 @@ class _Watch:
     """One silence of one peer. `since` moves on with this process's pauses.
 
     `reached` and `answered` say how long the silence had lasted when its kernel, and when its
-    process, replied to a knock. It is `dark` once its kernel has failed to acknowledge.
+    process, replied to a knock. It is `dark` once its kernel has failed to acknowledge, and
+    `doubted` if it was late, or nearly so, when the latest doubt began.
     """
 
     last_heard: float
     since: float
     knocked: bool = False
     dark: bool = False
+    doubted: bool = False
     reached: float | None = None
     answered: float | None = None
 
@@ -100,7 +102,7 @@ class Silence:
         self._connected: dict[int, _Watch] = {}
         # These peers' connections have ended, so only knocks show that they live.
         self._ended: dict[int, _Watch] = {}
-        self._doubted_since: float | None = None
+        self._doubted_since = -math.inf
         self._asked_witness = False
         self._witness: bool | None = None
         self._cut_off_at = -math.inf
@@ -169,7 +171,7 @@ class Silence:
             self._connected[node] = watch
         pause, self._paused = paused - self._paused, paused
         for _, watch in self._watches() if pause else ():
-            watch.since = min(now, watch.since + pause)
+            watch.since, watch.doubted = min(now, watch.since + pause), False
 
     def _review_own_host(self, now: float) -> list[Effect]:
         far = {n: w for n, w in self._connected.items() if self._hosts[n] != self._own_host}
@@ -186,19 +188,20 @@ class Silence:
         return []
 
     def _verdicts(self, now: float) -> list[Effect]:
-        late = {node: now - watch.since - self._allowance(watch) for node, watch in self._watches()}
-        if max(late.values(), default=0) <= 0:
-            self._doubted_since = None
-        elif self._doubted_since is None:
-            self._doubted_since = now
-        if self._doubted_since is None or now - self._doubted_since < _CONFIRM_SECONDS:
+        """A look just after a pause that is yet to be counted finds all late, and dooms none."""
+        watches = dict(self._watches())
+        late = {node: now - watch.since - self._allowance(watch) for node, watch in watches.items()}
+        if not any(late[node] > 0 and watch.doubted for node, watch in watches.items()):
+            self._doubted_since, any_late = now, max(late.values(), default=0) > 0
+            for node, watch in watches.items():
+                watch.doubted = any_late and late[node] > -self.heartbeat - _CONFIRM_SECONDS
+        if now - self._doubted_since < _CONFIRM_SECONDS:
             return []
-        self._doubted_since = None
         found: dict[Cause, list[int]] = {}
         # Nodes that were cut off together were last heard up to a heartbeat apart.
-        for node in sorted(node for node in late if late[node] > -self.heartbeat):
-            watch = self._connected.pop(node, None) or self._ended.pop(node)
-            cause = Cause.SILENT if watch.answered is None else Cause.DISCONNECTED
+        for node in sorted(n for n in late if watches[n].doubted and late[n] > -self.heartbeat):
+            del (self._connected if node in self._connected else self._ended)[node]
+            cause = Cause.SILENT if watches[node].answered is None else Cause.DISCONNECTED
             found.setdefault(cause, []).append(node)
         return [Verdict(nodes, cause) for cause, nodes in found.items()]
 

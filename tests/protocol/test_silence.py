@@ -33,6 +33,18 @@ def test_a_process_that_was_itself_stopped_blames_nobody_whom_it_then_hears():
     assert not verdicts(effects + run(silence, 200, 200, {1: Sign(100)}))
 
 
+def test_a_pause_during_a_doubt_of_one_peer_does_not_doom_the_others():
+    silence, signs = watcher(10), {1: Sign(0), 2: Sign(10)}
+    effects = run(silence, 10.1, 10.2, signs) + run(silence, 40, 40, signs)
+    assert verdicts(effects) == [(40, Verdict([1], Cause.SILENT))]
+
+
+def test_a_second_pause_does_not_confirm_the_doubt_that_the_first_has_raised():
+    silence, signs = watcher(10), {1: Sign(0), 2: Sign(0)}
+    effects = run(silence, 0, 0, signs) + run(silence, 20, 20, signs)
+    assert not verdicts(effects + run(silence, 40, 40, signs, paused=20))
+
+
 def test_a_peer_has_the_whole_timeout_apart_from_a_pause_of_this_process():
     silence = watcher(10, "aa")
     effects = run(silence, 0, 2, {1: Sign(0)}) + run(silence, 22, 30.5, {1: Sign(0)}, paused=20)
