@@ -13,7 +13,7 @@ from collective.protocol.messages import Bye, Content, Packet, Ping
 from collective.transport.codec import encode
 from collective.transport.connection import Connection
 from collective.transport.executor import SELF, Executor
-from collective.transport.mesh import Probe, close_files, discard
+from collective.transport.mesh import Probe, close_files, discard, first_peers
 
 
 @dataclass(eq=False)
@@ -84,10 +84,11 @@ class PeerTable:
         # A kept connection may have ended since its probe, and the epoch's plans still need a slot.
         free = (slot for slot in itertools.count() if slot not in self.by_slot)
         slots, reserved = [SELF] * len(formation.members), []
+        needed = first_peers(formation.mesh.spec)
         for node, member in enumerate(formation.members):
             if node == formation.node_rank:
                 continue
-            if node not in new and _can_keep(old.get(member.id), formation.key):
+            if node not in new and _can_keep(old.get(member.id), formation.key, node in needed):
                 peer = old.pop(member.id)
                 slots[node] = peer.slot if peer.errno is None else next(free)
             else:
@@ -175,10 +176,14 @@ class PeerTable:
         return {node: peer for node, peer in self._connected.items() if not peer.excused}
 
 
-def _can_keep(peer: Peer | None, key: str) -> bool:
-    """Both ends keep a connection that either has probed. An unused reservation needs no word."""
+def _can_keep(peer: Peer | None, key: str, is_needed: bool) -> bool:
+    """Both ends keep a connection that either has probed. An unused reservation needs no word.
+
+    If the connection has ended since, the epoch breaks only where it cannot begin without. One on
+    demand also ends when the other node has left the old epoch in the middle of making it.
+    """
     if peer is None:
         return False
     if peer.socket is None:
         return peer.is_reserved and not peer.wanted
-    return peer.kept_for == key
+    return peer.kept_for == key and (peer.errno is None or is_needed)

@@ -4,13 +4,14 @@ import asyncio
 import socket
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import psutil
 import pytest
 
 from collective import CollectiveTimeoutError, ConfigError
+from collective.actors.peers import PeerTable
 from collective.protocol.fault import Cause
 from collective.protocol.messages import News
 from collective.transport import handshake, overlay, sharing, sockets
@@ -82,6 +83,24 @@ def test_a_pair_is_connected_when_a_message_needs_it_and_stays_so_after_reform(t
             assert list(map(sockets_of, clients)) == before
         each(clients, lambda client: client.send(client.rank, (client.rank + 3) % 6))
         assert each(clients, lambda client: client.recv()) == [3, 4, 5, 0, 1, 2]
+
+
+def test_a_connection_on_demand_that_ends_while_it_is_probed_breaks_no_new_epoch(monkeypatch):
+    probe = PeerTable.probe
+
+    def end_first(table, asked, reply):
+        peer = table.by_member[asked.member]
+        if peer.is_connected and {peer.node, table._own_rank} == {0, 3}:
+            with suppress(OSError):
+                peer.socket.shutdown(socket.SHUT_RDWR)
+        probe(table, asked, reply)
+
+    with cluster(SIX, transport="tcp") as clients:
+        monkeypatch.setattr(PeerTable, "probe", end_first)
+        for _ in range(2):
+            clients[0].send("over", 3)
+            assert clients[3].recv(0).wait(30) == "over"
+            clients = each(clients, lambda client: client.reform())
 
 
 def test_all_reduces_need_only_the_overlay_at_one_descriptor_for_each_end_and_so_after_a_loss():
