@@ -145,8 +145,8 @@ static void refund(Engine *engine, Matcher *matcher, const Header *header) {
     account->owed = 0;
 }
 
-/* Gives the transfer the program that planning/lowering.py makes for it, and starts its call. */
-static void start(Engine *engine, Transfer *transfer, int kind, int peer, size_t bytes) {
+/* Gives the transfer the program that planning/lowering.py makes for it. Returns its call. */
+static Call *lower(Transfer *transfer, int kind, int peer, size_t bytes) {
     const Matcher *matcher = transfer->matcher;
     int slot = matcher->accounts[peer].slot, sends = kind == INSTR_SEND;
     size_t segment = transfer->eager ? bytes : matcher->segment;
@@ -175,7 +175,7 @@ static void start(Engine *engine, Transfer *transfer, int kind, int peer, size_t
     plan->partners = &transfer->partner;
     plan->uses = &transfer->use;
     transfer->call->buffers = &transfer->buffer;
-    call_start(engine, transfer->call);
+    return transfer->call;
 }
 
 void transfer_send(Engine *engine, Transfer *send) {
@@ -188,14 +188,14 @@ void transfer_send(Engine *engine, Transfer *send) {
         header.length = data.end;
         send->header = header;
         send->call->envelope = &send->header;
-        return start(engine, send, INSTR_SEND, send->peer, data.end);
+        return call_start(engine, lower(send, INSTR_SEND, send->peer, data.end));
     }
     Frame *frame = frame_new(header);
     if (!frame) return call_publish(engine, send->call, NO_MEMORY);
     memcpy(frame->bytes, head.data, head.end);
     send_frame(engine, matcher->accounts[send->peer].slot, frame);
     send->pieces[0] = (Piece){data.data, 0, data.end - data.start};
-    start(engine, send, INSTR_SEND, send->peer, send->pieces[0].end);
+    call_start(engine, lower(send, INSTR_SEND, send->peer, send->pieces[0].end));
 }
 
 static int wants(const Transfer *receive, const Header *header, const char *payload) {
@@ -231,17 +231,25 @@ static int prepare(Transfer *receive, const Header *header, Span form, Span data
     return receive->owns != NULL;
 }
 
-static void accept(Engine *engine, Transfer *receive, Frame *frame, Span data) {
-    Call *call = receive->call;
-    const Header *header = &frame->header;
-    /* Whoever sees the envelope may ask for the transfer's id. */
-    call->id = header->call;
+/* Whoever sees the envelope may read the call's id and its plan, so it is shown last. */
+static void show_envelope(Transfer *receive, Frame *frame) {
+    receive->call->id = frame->header.call;
     atomic_store_explicit(&receive->envelope, frame, memory_order_release);
-    if (!(header->flags & FLAG_EAGER))
-        return start(engine, receive, INSTR_RECV, header->tag, data.length);
+}
+
+static void start_receive(Engine *engine, Transfer *receive, Frame *frame, size_t bytes) {
+    Call *call = lower(receive, INSTR_RECV, frame->header.tag, bytes);
+    show_envelope(receive, frame);
+    call_start(engine, call);
+}
+
+static void accept(Engine *engine, Transfer *receive, Frame *frame, Span data) {
+    const Header *header = &frame->header;
+    if (!(header->flags & FLAG_EAGER)) return start_receive(engine, receive, frame, data.length);
+    show_envelope(receive, frame);
     if (receive->form.length) copy_bytes(receive->pieces[0].data, data.data, data.length);
     refund(engine, receive->matcher, header);
-    call_publish(engine, call, DONE);
+    call_publish(engine, receive->call, DONE);
 }
 
 /* Copies the first `bytes` of a frame's payload, unless the frame is at hand. */
@@ -312,9 +320,7 @@ size_t envelope_begin(Engine *engine, int slot, const Header *header, const char
     queue_remove(&matcher->posted, before);
     refund(engine, matcher, header);
     receive->eager = 1;
-    receive->call->id = header->call;
-    atomic_store_explicit(&receive->envelope, frame, memory_order_release);
-    start(engine, receive, INSTR_RECV, header->tag, data.length);
+    start_receive(engine, receive, frame, data.length);
     return head;
 }
 
