@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
-.PHONY: chaos chaos-short lint bench bench-peers clean
+.PHONY: test-sanitizers test-lowest test-newest fuzz chaos chaos-short lint bench bench-peers clean
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -33,9 +33,9 @@ test-packaging: $(call needs,dev)
 test-torch: $(call needs,dev torch)
 	$(PYTEST) -q -n $(WORKERS) tests/torch_backend/pytorch_suite.py $(ARGS)
 
-# The real torchrun, mpirun, Slurm and Ray, in namespaces that reach nothing. It takes root.
+# The real torchrun, three MPIs, Slurm and Ray, in namespaces that reach nothing. It takes root.
 # Ray is installed only here, so its part of the released interface is checked here.
-test-launchers: $(call needs,dev bench ray torch)
+test-launchers: $(call needs,dev bench ray torch) $(if $(NO_SETUP),,bench-peers)
 	tests/launchers/install-slurm
 	$(PYTEST) -q -n $(WORKERS) --dist loadfile tests/launchers/check_*.py $(ARGS)
 	$(PYTEST) -q tests/test_released_interface.py
@@ -45,6 +45,25 @@ test-cuda: $(call needs,dev examples cuda cuda-tools torch)
 	$(PYTEST) -q -n $(WORKERS) tests/cuda/toolchain $(ARGS)
 	PYTHONPATH=$(CURDIR):$(CURDIR)/tests/cuda/simulation/site $(PYTEST) -q -n $(WORKERS) \
 		--dist loadfile tests/cuda/on_device tests/cuda/on_simulation $(ARGS)
+
+# The C core: a short run of each fuzzer, the threaded tests, and the planted bugs. It takes clang.
+test-sanitizers: $(call needs,dev)
+	$(PYTEST) -q -n $(WORKERS) --dist worksteal $(if $(ALL),,-m "not slow") \
+		tests/core/check_*.py $(ARGS)
+
+fuzz: $(call needs,dev)
+	$(BIN)/python -m tests.core.fuzzing $(ARGS)
+
+# Each of these makes its environment anew, and runs there the tests that its versions bear on most.
+# ALL=1 runs all of `make test`. NEWEST_PYTHON names a Python to use instead of conda-forge's.
+lowest_TESTS := $(addprefix tests/,cli devices ops protocol train values test_config.py \
+	test_docs.py test_released_interface.py cluster/test_rendezvous.py)
+newest_TESTS := $(addprefix tests/,actors calls cli values test_docs.py test_released_interface.py)
+
+test-lowest test-newest: test-%: $(call needs,dev)
+	$(BIN)/python tests/environments.py $* .venv-$* $(if $(filter newest,$*),$(NEWEST_PYTHON))
+	PYTHONPATH=$(CURDIR) .venv-$*/bin/python -m pytest -q -n $(WORKERS) --dist worksteal \
+		-m "not slow" $(if $(ALL),,$($*_TESTS)) $(ARGS)
 
 # On GPUs. If $(PYTHON) has the packages it is used as it stands, so no network is needed.
 GPU_MODULES := cupy, torch, pytest, pytest_timeout, hypothesis, ml_dtypes, msgpack, msgspec, uvloop, setuptools
@@ -78,15 +97,15 @@ lint: $(call needs,dev metrics plots torch)
 bench: $(call needs,bench examples torch)
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
-# Optional peers. Each MPI has its own mpiexec and libmpi, so each gets an environment.
-bench-peers: .venv-mpich/bin/mpiexec .venv-impi/bin/mpiexec
+# Each MPI has its own mpiexec and libmpi, so each gets an environment. Intel's is for x86-64 only.
+bench-peers: .venv-mpich/bin/mpiexec $(if $(filter x86_64,$(shell uname -m)),.venv-impi/bin/mpiexec)
 
 .venv-%/bin/mpiexec:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install -qq --disable-pip-version-check $(patsubst impi,impi-rt,$*)
 
 clean:
-	rm -rf .venv .venv-mpich .venv-impi build dist *.egg-info $(CORE) .hypothesis
+	rm -rf .venv $(addprefix .venv-,mpich impi lowest newest) build dist *.egg-info $(CORE) .hypothesis
 	rm -rf .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
 

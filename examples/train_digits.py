@@ -35,7 +35,8 @@ def backward(weights: Weights, x: Array, y: Labels, add: Callable[[str, Array], 
     """Gives `add` each gradient of the mean cross-entropy, as soon as it is known."""
     hidden, logits = forward(weights, x)
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    error = (odds / odds.sum(axis=1, keepdims=True) - np.eye(10, dtype=np.float32)[y]) / len(y)
+    error: Array = odds / odds.sum(axis=1, keepdims=True) - np.eye(10, dtype=np.float32)[y]
+    error /= len(y)
     back = (error @ weights["w2"].T) * (hidden > 0)
     for layer, inputs, errors in ("2", hidden, error), ("1", x, back):
         add("b" + layer, errors.sum(0))
