@@ -18,7 +18,7 @@ from collective.devices.base import Device
 from collective.errors import CollectiveError, CollectiveTimeoutError, name_all
 from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Drain
-from collective.protocol.faults import Blame, Suspect
+from collective.protocol.faults import Blame, CutOff, Suspect
 from collective.protocol.messages import Leaving
 from collective.requests.control import Reform
 from collective.work import Work
@@ -103,6 +103,8 @@ class Lifecycle:
                 self._rendezvous.suspect(node, unreachable=unreachable)
             case m.Doubt(epoch, node) if epoch == self._epoch:
                 self._rendezvous.doubt(node)
+            case CutOff(epoch) if epoch == self._epoch:
+                self._rendezvous.cut_off()
             case Blame(epoch, ranks) if epoch == self._epoch:
                 self._blamed.update(ranks)
             case m.Crashed(error):

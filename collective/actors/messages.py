@@ -15,7 +15,7 @@ from collective.cluster.formation import Formation
 from collective.devices.base import Device
 from collective.protocol.departures import Drain
 from collective.protocol.fault import Fault
-from collective.protocol.faults import Blame, Suspect
+from collective.protocol.faults import Blame, CutOff, Suspect
 from collective.protocol.group import Group
 from collective.protocol.messages import Announcement, DirectMessage, PeerMessage
 from collective.protocol.silence import Reply
@@ -303,8 +303,9 @@ class Crashed(NamedTuple):
 
 
 ToLifecycle = (
-    Control | Close | CloseClient | Returned | Drained | Crashed | Blame | Suspect | Doubt | Tick
-)
+    Control | Close | CloseClient | Returned | Drained | Crashed | Tick
+    | Blame | Suspect | Doubt | CutOff
+)  # fmt: skip
 
 
 class Mailboxes(NamedTuple):

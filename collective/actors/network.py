@@ -13,7 +13,7 @@ from collective.actors.peers import Peer, PeerTable
 from collective.cluster.formation import Formation
 from collective.limits import limit_met
 from collective.protocol.fault import Cause, Fault
-from collective.protocol.faults import Suspect
+from collective.protocol.faults import CutOff, Suspect
 from collective.protocol.gossip import Send
 from collective.protocol.group import Group
 from collective.protocol.messages import (
@@ -373,14 +373,17 @@ class Network:
             # The others turn this node's dials away, which is no fault of theirs.
             nodes = [node for node in nodes if node in self._relay.neighbours]
         now, members = time.monotonic(), self._formation.members
+        own = members[self._formation.node_rank].host
+        far = dict.fromkeys(members[n].hostname for n in nodes if members[n].host != own)
+        if is_cut_off := bool(far) and self._silence.is_cut_off(now):
+            # The fault says this too, but it would come after the suspicions.
+            self._mail.lifecycle.put(CutOff(self.peers.epoch))
         if cause is Cause.DISCONNECTED:
             for node in nodes:
                 self._judge(self._silence.ended(now, node))
         else:
             self._suspect(nodes)
-        own = members[self._formation.node_rank].host
-        far = dict.fromkeys(members[n].hostname for n in nodes if members[n].host != own)
-        if far and self._silence.is_cut_off(now):
+        if is_cut_off:
             near = [node for node, member in enumerate(members) if member.host == own]
             self._declare(near, Cause.CUT_OFF, f"it lost {', '.join(list(far)[:_NAMED])}")
             nodes = [node for node in nodes if node in near]

@@ -145,13 +145,22 @@ class Rendezvous:
         reported. `refused` says instead that it looks dead, which the orchestrator then checks.
         """
         if (client := self._client) and client.roster:
-            accused = client.roster.members[node_rank].id
-            epoch = client.roster.epoch
-            self._accusations.append(messages.Suspect(epoch, accused, unreachable, refused))
+            accused, epoch = client.roster.members[node_rank], client.roster.epoch
             if unreachable and not refused:
-                client.doubt([accused])
+                client.doubt([accused.id])
+            if client.is_cut_off and accused.host != self._host and not refused:
+                return
+            self._accusations.append(messages.Suspect(epoch, accused.id, unreachable, refused))
             if unreachable or refused or self._mesh is not None:
                 self._accuse(client)
+
+    def cut_off(self) -> None:
+        """This node's host has lost the network. If the orchestrator is beyond it, accuse nobody.
+
+        Once the network was back, a node that had done no wrong could be evicted for this one.
+        """
+        if self._client is not None and self._seeker.is_remote:
+            self._client.is_cut_off = True
 
     def doubt(self, node_rank: int) -> None:
         """Some node has lost that one. If it hosts the orchestrator, stop waiting long for that."""

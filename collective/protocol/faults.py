@@ -36,7 +36,13 @@ class Suspect(NamedTuple):
     unreachable: bool
 
 
-Effect = Tell | Break | Blame | Suspect
+class CutOff(NamedTuple):
+    """This node's own host has lost the network, which says nothing against the other hosts."""
+
+    epoch: int
+
+
+Effect = Tell | Break | Blame | Suspect | CutOff
 
 
 class Faults:
@@ -72,6 +78,8 @@ class Faults:
         """A node has told of a fault."""
         effects: list[Effect] = []
         ranks = fault.missing(self._world.node, self._world.node_of) if fault.group is None else ()
+        if fault.cause is Cause.CUT_OFF and self._world.local[0] in fault.ranks:
+            effects.append(CutOff(self._world.epoch))
         if not self._missing.issuperset(ranks):
             self.history.append(fault)
             self._missing.update(ranks)

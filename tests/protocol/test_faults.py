@@ -3,7 +3,7 @@
 import pytest
 
 from collective.protocol.fault import Cause, Fault
-from collective.protocol.faults import Blame, Break, Faults, Suspect, Tell
+from collective.protocol.faults import Blame, Break, CutOff, Faults, Suspect, Tell
 from tests.protocol.kit import EPOCH, WORLD, subgroup, world
 
 
@@ -32,6 +32,13 @@ def test_a_fault_is_told_to_every_peer_before_anything_is_done_about_it():
         Suspect(EPOCH, 2, unreachable=False),
         Break(WORLD, fault),
     ]
+
+
+def test_a_node_hears_that_its_host_is_cut_off_before_it_suspects_the_others():
+    fault = Fault(Cause.CUT_OFF, (0, 1))
+    effects = machine([1, 1, 1], node=1)[0].hear(fault)
+    assert effects[0] == CutOff(EPOCH) and only(Suspect, effects) == [Suspect(EPOCH, 2, False)]
+    assert not only(CutOff, machine([1, 1, 1], node=2)[0].hear(fault))
 
 
 def test_a_fault_breaks_just_the_groups_that_hold_one_of_its_ranks():

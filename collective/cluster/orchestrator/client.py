@@ -30,6 +30,8 @@ log = logging.getLogger("collective.orchestrator")
 
 # An orchestrator whose host node is already lost may be silent for only this long.
 _DOUBTED_SECONDS = 1.5
+# The nodes take this much longer than `peer_timeout` to find out which host has been cut off.
+_VERDICT_SECONDS = 0.5
 
 _Outcome = tuple[Any, bytes] | CollectiveError
 
@@ -54,6 +56,7 @@ class OrchestratorClient:
         proposed: The roster of the latest proposal.
         roster: The roster of this node's epoch, once it is in one.
         host_ranks: The ranks to blame if the orchestrator is lost.
+        is_cut_off: This node's host has lost the network in this epoch, so a silence is its fault.
         absent: The last words of an orchestrator that closed while this node waited to start.
         may_retry: The connection closed before this node had a stake in the job, so the
             orchestrator may have been an earlier run's.
@@ -74,7 +77,7 @@ class OrchestratorClient:
         self.roster: Roster | None = None
         self.host_ranks: Sequence[int] = ()
         self.absent: messages.Absent | None = None
-        self.may_retry = False
+        self.may_retry = self.is_cut_off = False
         self.store_loss = ""
         self._where = where
         self._peer_timeout = peer_timeout
@@ -116,7 +119,7 @@ class OrchestratorClient:
     def adopt(self, roster: Roster, node_rank: int) -> None:
         """Note that this node has entered the roster's epoch."""
         self.roster, self._own_ranks = roster, roster.ranks([roster.members[node_rank].id])
-        self._ticket = None
+        self._ticket, self.is_cut_off = None, False
         self._testimony.clear()
         self._answers.clear()
         if roster.restored:
@@ -259,10 +262,10 @@ class OrchestratorClient:
             return timeout, timeout
         if self.roster is None and self._awaited_run is None:
             return math.inf, math.inf
-        return math.inf if self._host_name else timeout, timeout
+        return (math.inf, timeout + _VERDICT_SECONDS) if self._host_name else (timeout, timeout)
 
     def silent(self, reason: str) -> None:
-        self._last_silence = self._loss(reason)
+        self._last_silence = self._cut_off(reason) or self._loss(reason)
         for number, pending in list(self._calls.items()):
             self._withdraw(number)
             if not pending.answer.done():
@@ -315,6 +318,14 @@ class OrchestratorClient:
             log.exception("cannot report this node's status")
             return encode(None)
         return encoded if len(encoded) <= messages.MAX_REPORT else encode(None)
+
+    def _cut_off(self, reason: str) -> PeerLostError | None:
+        if not (self.is_cut_off and self.roster and (own := self._profile)):
+            return None
+        near = [member.id for member in self.roster.members if member.host == own.host]
+        text = f"lost the orchestrator {self._where}: {reason}."
+        text += f" This node's host, {own.hostname}, was cut off from the others."
+        return PeerLostError(text, self.roster.ranks(near))
 
     def _loss(self, reason: str) -> PeerLostError:
         text = f"lost the orchestrator {self._where}: {reason}."

@@ -1,12 +1,13 @@
 """How a node comes by an orchestrator: it hosts one, or dials until one answers."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
 from collections.abc import Callable
 
-from collective.address import Address
+from collective.address import Address, is_loopback
 from collective.cluster.orchestrator import locate
 from collective.cluster.orchestrator.client import OrchestratorClient
 from collective.cluster.orchestrator.locate import (
@@ -30,6 +31,7 @@ class Seeker:
 
     `connection_hosts` says where this node listens for the other nodes, and `obstacle` why the
     latest try failed. A hosted orchestrator is `embedded` if it shares its process with a node.
+    The orchestrator `is_remote` if it is on another host.
     """
 
     def __init__(self, config: Config, *, embedded: bool = True) -> None:
@@ -37,6 +39,7 @@ class Seeker:
         self.address = config.address
         self.connection_hosts: list[str] = []
         self.obstacle = "no answer"
+        self.is_remote = False
         self._config = config
         self._embedded = embedded
         self._site: Site | None = None
@@ -115,7 +118,10 @@ class Seeker:
             raise
         except UnreachableError as error:
             raise (error if error.verdict else occupied or error) from None
-        self.connection_hosts = site.connection_hosts([sockets.local_address(sock).host])
+        own = sockets.local_address(sock).host
+        self.connection_hosts = site.connection_hosts([own])
+        with contextlib.suppress(OSError):
+            self.is_remote = not is_loopback(own) and sock.getsockname()[0] != sock.getpeername()[0]
         return SocketChannel(sock)
 
     def _accepted(self) -> None:
