@@ -109,6 +109,8 @@ def blame(job):
         if not error.ranks and not part.is_request and not any(e.times_out for e in excuses):
             yield f"{part} named nobody: {error}"
         struck = set().union(*(excuse.named for excuse in excuses))
+        if "this node was evicted" in str(error):
+            struck = struck.union(*(excuse.lost for excuse in excuses))
         for who in filter(None, (roster.get(part.members[rank]) for rank in error.ranks)):
             if who not in struck and not _is_named_for_leaving(history, part, who):
                 yield f"{part} blamed the healthy {who}: {error}"

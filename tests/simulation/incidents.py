@@ -163,11 +163,14 @@ async def short_outage(job):
 
 
 def _cut_off(job, nodes):
-    """Without a third host, be it the orchestrator's, nobody can tell which has been cut off."""
+    """Without a third host, be it the orchestrator's, nobody can tell which has been cut off.
+
+    If the host is back in time for the reform, the side with more nodes goes on.
+    """
     is_clear = len({job.server_host, *(node.host for node in job.healthy)}) > 2
     _give_up(job, nodes)
-    if not is_clear:
-        job.excuse(job.ranks(job.nodes))
+    others = job.ranks(job.healthy)
+    job.excuse(() if is_clear else others, others if len(nodes) > len(job.healthy) else ())
 
 
 @_incident(4)

@@ -1,0 +1,124 @@
+"""The quick share of the simulation, its replay, and planted bugs that each check must find."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from collective.actors import network
+from collective.cluster.orchestrator.membership import Membership
+from collective.cluster.rendezvous import Rendezvous
+from collective.protocol import agreement
+from collective.protocol.deadlines import Deadlines
+from collective.protocol.departures import Departures
+from collective.protocol.silence import Silence
+from tests.simulation.__main__ import replay_command
+from tests.simulation.checks import INVARIANTS, violations
+from tests.simulation.incidents import INCIDENTS
+from tests.simulation.job import Job
+
+
+def check(seed, only=None):
+    job = Job(seed, only=only).run()
+    assert not violations(job), f"to replay it: {replay_command(seed, only)}"
+    return job
+
+
+@pytest.mark.parametrize("incident", INCIDENTS)
+def test_a_simulated_job_keeps_its_promises_through(incident):
+    """A job may have no victim for an incident, so seeds are run until two have met it."""
+    met = (s for s in range(30) if check(s, [incident]).history.counts[f"incident: {incident}"])
+    assert next(met) < next(met)
+
+
+def test_simulated_jobs_keep_their_promises_through_seeded_incidents():
+    for seed in range(30):
+        check(seed)
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    """This process has run other seeds before, and hashes its strings differently."""
+    only = ["short outage", "kill", "restart", "join"]
+    check(1)
+    trace = Job(2, tracing=True, only=only).run().trace
+    command = replay_command(2, only).replace("python", sys.executable, 1)
+    environ, root = os.environ | {"PYTHONHASHSEED": "1"}, Path(__file__).parents[2]
+    replay = subprocess.check_output(command, shell=True, text=True, env=environ, cwd=root)
+    assert len(trace) > 100 and replay == "\n".join(trace) + "\n"
+
+
+def test_tracing_changes_nothing_that_happens():
+    def times(job):
+        return [(part.who, part.label, part.made, part.ended) for part in job.history.parts()]
+
+    assert times(Job(3).run()) == times(Job(3, tracing=True).run())
+
+
+# Each bug gets a function of the product as its first argument, and takes its place.
+
+
+def the_lowest_rank_speaks_for_all(resolve, kind, descriptions):
+    if kind.call == "split":
+        descriptions = descriptions[:1] * len(descriptions)
+    return resolve(kind, descriptions)
+
+
+def nothing_is_found(function, *arguments):
+    return None
+
+
+def a_pause_is_not_counted(review, silence, now, paused, signs):
+    return review(silence, now, 0, signs)
+
+
+def no_back_off_is_allowed_for(allowance, silence, watch):
+    return silence.timeout
+
+
+def a_reset_is_a_death(lose, self, peers, cause, how=""):
+    return lose(self, peers, network.Cause.LOST, how)
+
+
+def the_highest_node_goes_first(propose, membership, nodes, left_out, now):
+    nodes = list(nodes)
+    return propose(membership, nodes[::-1] if membership.members else nodes, left_out, now)
+
+
+def a_machine_raises(function, *arguments):
+    raise KeyError
+
+
+PLANTED = [
+    ("agreement", "short pause", agreement, "resolve", the_lowest_rank_speaks_for_all),
+    ("progress", "close", Departures, "check", nothing_is_found),
+    ("progress", "absence", Deadlines, "_verdict", nothing_is_found),
+    ("calm", "shared pause", Silence, "review", a_pause_is_not_counted),
+    ("calm", "short outage", Silence, "_allowance", no_back_off_is_allowed_for),
+    ("blame", "long outage", Silence, "is_cut_off", nothing_is_found),
+    ("blame", "long outage", Rendezvous, "cut_off", nothing_is_found),
+    ("membership", "long outage", Rendezvous, "cut_off", nothing_is_found),
+    ("membership", "reset", network.Network, "_lose", a_reset_is_a_death),
+    ("one roster", "reform", Membership, "_propose", the_highest_node_goes_first),
+    ("no crash", "kill", Silence, "ended", a_machine_raises),
+]
+
+
+@pytest.mark.parametrize(
+    ("invariant", "incident", "owner", "name", "bug"),
+    PLANTED,
+    ids=[f"{invariant}-{name}-{bug.__name__}" for invariant, _, _, name, bug in PLANTED],
+)
+def test_a_planted_bug_is_found(invariant, incident, owner, name, bug, monkeypatch):
+    function = getattr(owner, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *arguments: bug(function, *arguments))
+        jobs = ((seed, Job(seed, only=[incident]).run()) for seed in range(100))
+        seed = next((seed for seed, job in jobs if invariant in violations(job)), None)
+    assert seed is not None
+    check(seed, [incident])
+
+
+def test_each_check_has_a_planted_bug():
+    assert {invariant for invariant, *_ in PLANTED} == {*INVARIANTS, "no crash"}
