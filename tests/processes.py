@@ -29,7 +29,12 @@ import json, os, pickle, sys, time
 import numpy as np
 import collective
 
-with collective.connect(**json.loads(sys.argv[1])) as coordinator:
+try:
+    coordinator = collective.connect(**json.loads(sys.argv[1])).__enter__()
+except collective.CollectiveError as error:
+    print(pickle.dumps(error).hex(), flush=True)
+    raise
+with coordinator:
     client, clients = coordinator.clients[0], coordinator.clients
     for line in sys.stdin:
         answer = None
@@ -116,7 +121,10 @@ def orchestrator(address="127.0.0.1:0", prefix=(), **options):
 
 
 class Puppet:
-    """Runs the code that it is told, with `coordinator`, `client` and `clients` at hand."""
+    """Runs the code that it is told, with `coordinator`, `client` and `clients` at hand.
+
+    If it cannot connect, that error is its only answer.
+    """
 
     def __init__(self, child):
         self.child = child
@@ -156,14 +164,18 @@ class Job(contextlib.ExitStack):
         self.callback(lambda: coordinator._system.close(error=RuntimeError("over")).wait(30))
         return coordinator
 
-    def away(self, prefix=(), **options):
+    def away(self, prefix=(), prelude="", **options):
         """With a `prefix`, it is a new interpreter that this command starts."""
         options, variables = self.options | options, self._variables
         if prefix:
-            child = script(_PUPPET, options, prefix=prefix, env=os.environ | variables)
+            child = script(prelude + _PUPPET, options, prefix=prefix, env=os.environ | variables)
         else:
-            child = Forked(_PUPPET, options, env=variables)
+            child = Forked(prelude + _PUPPET, options, env=variables)
         return Puppet(self.enter_context(child))
+
+    def on(self, host, prelude="", **options):
+        """A node that is forked onto one of `network`'s hosts, and first runs `prelude` there."""
+        return self.away(prelude=host.entry + prelude, **options)
 
     def start(self, layout, away, prefix=()):
         """The clients of the nodes here, by rank, and the puppet of node `away`."""
@@ -185,6 +197,13 @@ def outcome(work, seconds=PROMPT):
 
 def outcomes(clients, call):
     return [outcome(work) for work in [call(client) for client in clients]]
+
+
+def everywhere(puppets, code):
+    """Have all run the code at once, and return their answers."""
+    for puppet in puppets:
+        puppet.tell(code)
+    return [puppet.answer() for puppet in puppets]
 
 
 def blamed(errors, kind=collective.PeerLostError, text=""):

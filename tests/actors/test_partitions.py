@@ -1,35 +1,10 @@
 """Cut links between hosts, which are network namespaces made here."""
 
-import contextlib
-
 import pytest
 
 from collective import PeerLostError
-from tests.network import network
-from tests.processes import Job, blamed, orchestrator
-
-ADDRESS = "10.9.0.1:29400"
-RANKS = "answer = client.all_gather(client.rank, ragged=True).wait()"
-BARRIER = "client.barrier().wait(); answer = client.rank"
-GO_ON = f"client = client.reform().wait(); {RANKS}"
-
-
-@contextlib.contextmanager
-def job_on_hosts(count, *, served):
-    """The hosts and their nodes. The orchestrator is on the first host, alone if it is `served`."""
-    with network(count + served) as hosts, Job(address=ADDRESS, token="t", peer_timeout=1) as job:
-        if served:
-            job.enter_context(orchestrator(ADDRESS, hosts.pop(0).prefix, token="t"))
-        job.options |= {"num_nodes": count, "transport": "auto"}
-        nodes = [job.away(host.prefix, node_rank=rank) for rank, host in enumerate(hosts)]
-        assert everywhere(nodes, BARRIER) == list(range(count))
-        yield hosts, nodes
-
-
-def everywhere(nodes, code):
-    for node in nodes:
-        node.tell(code)
-    return [node.answer() for node in nodes]
+from tests.hosts import BARRIER, GO_ON, RANKS, job_on_hosts
+from tests.processes import blamed, everywhere
 
 
 def test_only_the_side_with_the_orchestrator_goes_on():

@@ -1,0 +1,65 @@
+"""Nodes at their limit of open files."""
+
+import pytest
+
+from collective import CollectiveError
+from tests.processes import Job, blamed, everywhere
+
+EXCHANGE = "answer = client.all_to_all(np.arange(client.world_size)).wait().tolist()"
+# The limit is on a descriptor's number, so this leaves the process none.
+EXHAUST = """
+import contextlib, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+spare = []
+with contextlib.suppress(OSError):
+    while True:
+        spare.append(os.dup(0))
+"""
+
+
+def limited(files):
+    return f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({files}, {files}))\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "transport"),
+    [
+        (40, "shm"),
+        *(
+            pytest.param(files, transport, marks=pytest.mark.slow)
+            for files in (26, 30, 34, 38, 44, 50, 56)
+            for transport in ("auto", "tcp", "shm")
+        ),
+    ],
+)
+def test_sixteen_nodes_with_few_descriptors_work_or_name_a_node_and_the_limit(files, transport):
+    with Job(transport, num_nodes=16, connect_timeout=10) as job:
+        nodes = [job.away(prelude=limited(files), node_rank=rank) for rank in range(16)]
+        for rank, answer in enumerate(everywhere(nodes, EXCHANGE)):
+            if answer != [rank] * 16:
+                assert isinstance(answer, CollectiveError), answer
+                assert f"limit of {files} open files" in str(answer) and "pid" in str(answer)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "auto", "shm"])
+@pytest.mark.parametrize("sender", [3, 0], ids=["dialler", "listener"])
+def test_a_dial_on_demand_names_the_node_that_has_no_descriptor_left(transport, sender):
+    with Job(transport, num_nodes=6) as job:
+        nodes = [job.away(node_rank=rank) for rank in range(6)]
+        nodes[3].do(EXHAUST)
+        nodes[sender].do(f"client.send(1, {3 - sender})")
+        errors = everywhere(nodes, "client.recv().wait()")
+        assert blamed(errors, text="limit of 200 open files") == [(3,)] * 6
+        nodes[3].do("for fd in spare: os.close(fd)")
+        assert everywhere(nodes, f"client = client.reform().wait(); {EXCHANGE}")[3] == [3] * 6
+
+
+def test_a_reform_leaves_out_the_node_that_has_no_descriptor_left_and_no_other():
+    with Job(num_nodes=6, peer_timeout=10) as job:
+        nodes = [job.away(node_rank=rank) for rank in range(6)]
+        nodes[4].do(EXHAUST)
+        joiner = job.away(join=True, num_nodes=1)
+        everywhere(nodes, "while not client.joiners().wait(): pass")
+        answers = everywhere(nodes, "answer = client.reform().wait().world_size")
+        assert "limit of 200 open files" in str(answers.pop(4))
+        assert [*answers, joiner.do("answer = client.world_size")] == [6] * 6
