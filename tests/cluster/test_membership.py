@@ -13,6 +13,7 @@ from collective.cluster.orchestrator.messages import (
     Cause,
     Commit,
     Dismiss,
+    Ping,
     Profile,
     Propose,
     Recall,
@@ -133,7 +134,7 @@ def test_a_split_overlay_is_seen_though_a_node_left_before_it_was_reported():
     for node in 2, 3:
         state.ask(node, ask(), 2)
     state.advance(2)
-    assert all(state._accusers()[node] == 5 for node in (1, 2, 3))
+    assert all(state._suspicions.accusers(state.members)[node] == 5 for node in (1, 2, 3))
 
 
 def test_a_cut_link_parts_only_its_ends_while_the_overlay_holds():
@@ -162,6 +163,76 @@ def test_a_suspicion_from_an_earlier_epoch_is_ignored():
     state.suspect(0, -1, 1, True, 0)
     state.ask(0, ask(), 0)
     assert state.advance(60) == []
+
+
+@pytest.mark.parametrize(
+    ("closed", "accusation", "seconds"),
+    [
+        (False, None, 30),
+        (True, None, 2),
+        (False, "silent", 0),
+        (True, "refused", 0),
+        (False, "refused", 2),
+        (None, "refused", 30),
+    ],
+)
+def test_a_member_without_a_connection_is_waited_for_by_the_signs_of_death(
+    closed, accusation, seconds
+):
+    state = running(3)
+    if closed is not None:
+        state.detach(2, 0, closed)
+    if accusation == "silent":
+        state.suspect(0, 0, 2, True, 0)
+    elif accusation == "refused":
+        state.doubt(0, 0, 2, 0)
+    for node in (0, 1):
+        state.ask(node, ask(), 0)
+    if seconds:
+        state.advance(seconds - 0.1)
+        assert state.proposal is None
+    state.advance(seconds)
+    members, evicted = commit(state, seconds)
+    assert (members, list(evicted)) == ([0, 1], [2])
+
+
+def test_a_member_that_looked_dead_is_asked_and_cleared_by_its_answer():
+    state = running(2)
+    state.doubt(0, 0, 1, 0)
+    state.ask(0, ask(), 0)
+    assert state.advance(0) == [(1, Ping())]
+    state.heard(1)
+    assert state.advance(1e6) == []
+    state.ask(1, ask(), 1e6)
+    state.advance(1e6)
+    assert commit(state, 1e6) == ([0, 1], {})
+
+
+def test_a_node_that_meets_a_limit_at_start_up_is_named_to_all():
+    state = Membership()
+    for node in range(3):
+        state.arrive(node, profile(3, node))
+        state.ask(node, ask(), 0)
+    state.advance(0)
+    state.failed(1, 0, {1: "it is at its limit"}, True, 0)
+    text = "start-up failed: node 1 (pid 1 on name) cannot connect to the other nodes: it is at its"
+    told = Dismiss(Cause.CONFIG, f"{text} limit.", (1,))
+    assert state.advance(0) == [(node, told) for node in range(3)]
+
+
+def test_a_node_that_meets_a_limit_in_a_reform_is_dismissed_and_the_others_go_on():
+    state = running(3)
+    for node in range(3):
+        state.ask(node, ask(), 0)
+    state.advance(0)
+    state.failed(1, 0, {1: "it is at its limit"}, True, 0)
+    told = dict(state.advance(0))
+    assert told.pop(1).reason.endswith("it is at its limit.")
+    assert told == {0: Recall(0), 2: Recall(0)}
+    for node in told:
+        state.ask(node, ask(1), 0)
+    state.advance(0)
+    assert commit(state, 0) == ([0, 2], {})
 
 
 def test_a_joiner_that_has_stopped_is_left_waiting_and_no_longer_counted():

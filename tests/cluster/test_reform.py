@@ -7,7 +7,7 @@ import time
 import msgpack
 import pytest
 
-from collective.cluster.orchestrator import client, membership, reports, server
+from collective.cluster.orchestrator import client, reports, server, suspicions
 from collective.cluster.orchestrator.service import query_status
 from collective.config import Config
 from collective.errors import ClosedError, CollectiveTimeoutError, PeerLostError, UsageError
@@ -55,7 +55,7 @@ async def test_survivors_keep_their_order_and_ids_and_joiners_follow():
 
 @on_uvloop
 async def test_an_evicted_node_is_told_so_and_why(monkeypatch):
-    monkeypatch.setattr(membership, "GRACE", 0.2)
+    monkeypatch.setattr(suspicions, "GRACE", 0.2)
     a, b, c = await start(3, devices=["cpu"] * 2)
     async with background(reform(a, c)) as reformed:
         await job_status(a.address, lambda job: job["phase"] == "reforming")

@@ -10,7 +10,8 @@ from functools import partial
 
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.fates import Fates
-from collective.cluster.orchestrator.membership import JOB_ENDED, Membership, NodeRecord
+from collective.cluster.orchestrator.membership import JOB_ENDED
+from collective.cluster.orchestrator.restoration import RestorableMembership
 from collective.cluster.orchestrator.store import Answers, Store, Waiter
 from collective.cluster.orchestrator.stream import Stream
 from collective.errors import UsageError, printable
@@ -70,7 +71,7 @@ class Job:
     ) -> None:
         self.name = name
         self.sessions: dict[int, Session] = {}
-        self.state = Membership()
+        self.state = RestorableMembership()
         self.store_used = False
         self._fates, self._dropped, self._on_change = fates, dropped, on_change
         self._store = Store()
@@ -185,27 +186,6 @@ class Job:
             case _:
                 raise ProtocolError(f"an unexpected {type(message).__name__}")
         self._advance()
-
-    def describe(self) -> messages.JobStatus:
-        state = self.state
-        starting = [_describe(node, rank) for rank, node in state.starters_by_rank().items()]
-        running, first_rank = [], 0
-        for node_rank, (node, ask) in enumerate(state.committed.items()):
-            if (member := state.members.get(node)) and node not in state.away:
-                running.append(_describe(member, node_rank, ask, first_rank))
-            first_rank += len(ask.devices)
-        first = next(iter(state.starters.values()), None)
-        expected = len(state.committed) if running else first.profile.num_nodes if first else 0
-        here = {member.node_rank for member in running or starting}
-        return messages.JobStatus(
-            phase="starting" if not running else "reforming" if state.reforming else "running",
-            epoch=state.epoch if running else None,
-            num_nodes=expected,
-            members=running or starting,
-            missing=[rank for rank in range(expected) if rank not in here],
-            joiners=[_describe(joiner, None) for joiner in state.joiners.values()],
-            next_run=starting if running else [],
-        )
 
     def _call(self, session: Session, number: int, request: messages.Request, value: bytes) -> None:
         if number in session.waiters:
@@ -354,16 +334,3 @@ def _keys_read(request: messages.Request) -> Sequence[str]:
         case messages.Wait(keys) | messages.Check(keys):
             return keys
     return ()
-
-
-def _describe(
-    node: NodeRecord, node_rank: int | None, committed: messages.Ask | None = None, first: int = 0
-) -> messages.NodeStatus:
-    """A member has the ask that its epoch `committed`, and its ranks begin at `first`."""
-    ask, profile = committed or node.ask, node.profile
-    devices = ask.devices if ask else ()
-    ranks = list(range(first, first + len(devices))) if committed else None
-    waiting = node.since is not None
-    return messages.NodeStatus(
-        node.id, node_rank, ranks, profile.hostname, profile.pid, devices, profile.compiled, waiting
-    )

@@ -6,88 +6,23 @@ wrong in between, its nodes are *recalled*: their asks are void, and those that 
 one proposal exists at a time, so each epoch has one successor.
 
 A member whose connection has ended is *away*. It may come back until an epoch has gone on without
-it. After a restart the job is *restored* from the newest roster that a member brings, and all the
-others are away.
+it.
 
 Each event is a method. `advance` then returns what the nodes must be told.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-
-from msgspec import structs
 
 from collective.cluster.orchestrator import admission, messages
-from collective.cluster.orchestrator.conflicts import largest_peaceful_set
 from collective.cluster.orchestrator.messages import Absent, Ask, Cause, Delay, Profile
-from collective.cluster.orchestrator.partitions import parted
-from collective.cluster.orchestrator.recovery import RETURN_SECONDS, Held, Recovery
+from collective.cluster.orchestrator.records import Absence, NodeRecord, Proposal
+from collective.cluster.orchestrator.suspicions import CLOSED_GRACE, GRACE, Suspicion, Suspicions
 from collective.errors import name_all
 from collective.transport import overlay
 
-# A suspected member, or a recalled joiner, has this many seconds to ask.
-GRACE = 1.0
-# After one suspicion, the rest of a partition's have this many seconds to come in.
-SUSPICION_WINDOW = 0.25
-# A connection that was closed, and not broken, is most likely a dead process's. Its node has this
-# many seconds to come back, in place of its `peer_timeout`.
-CLOSED_GRACE = 2.0
-_REPLACED = "a new run took this job's name while this node had no connection to the orchestrator."
+REPLACED = "a new run took this job's name while this node had no connection to the orchestrator."
 JOB_ENDED = "the job ended before this node could join."
-
-
-@dataclass
-class NodeRecord:
-    """What is known of a starter, a member or a joiner.
-
-    Attributes:
-        hosts: The orchestrator lives in its process.
-        since: When it began to want the next epoch. A recall keeps this.
-        recalled: When it was recalled, until it asks again.
-        waitlisted: It is a joiner that has seen the job running.
-    """
-
-    id: int
-    profile: Profile
-    hosts: bool
-    ask: Ask | None = None
-    since: float | None = None
-    recalled: float | None = None
-    patience: float = 0.0
-    waitlisted: bool = False
-
-
-@dataclass(frozen=True)
-class Absence:
-    """A node has had no connection `since` then, and is waited for so many `seconds`."""
-
-    since: float
-    seconds: float
-    closed: bool = False
-
-    def is_over(self, now: float) -> bool:
-        return now >= self.since + self.seconds
-
-
-@dataclass
-class Proposal:
-    """The next epoch. `asks` is in the order of node ranks, and its commit evicts `left_out`."""
-
-    asks: dict[int, Ask]
-    patience: float
-    made: float
-    left_out: dict[int, str]
-    ready: set[int] = field(default_factory=set)
-    key: str = ""
-
-
-@dataclass(frozen=True)
-class Suspicion:
-    when: float
-    unreachable: bool
-    reason: str
 
 
 class Membership:
@@ -96,8 +31,8 @@ class Membership:
     Everything is keyed by the nodes' ids. `members` is in the order of node ranks, and `starters`
     and `joiners` are in the order of arrival. `committed` holds the asks that made this epoch, in
     the order of node ranks, and keeps those of members that have gone since. `away` holds
-    members, and starters that were proposed; any other node without a connection is forgotten, and
-    comes back through `rejoin`. `run` and `key` are those of the epoch's roster.
+    members, and starters that were proposed; any other node without a connection is forgotten.
+    `run` and `key` are those of the epoch's roster.
     """
 
     def __init__(self) -> None:
@@ -109,18 +44,9 @@ class Membership:
         self.proposal: Proposal | None = None
         self.away: dict[int, Absence] = {}
         self.run = self.key = ""
-        self.recovery: Recovery | None = None
-        self._restored = False
-        self._held: dict[int, Held] = {}
         self._forgotten: list[int] = []
         self._founders: list[int] = []
-        # The key of a suspicion is its accuser and its accused. The newest comes last.
-        self._suspicions: dict[tuple[int, int], Suspicion] = {}
-        self._accused: set[int] = set()
-        # These members look dead and have not answered since. Each maps to who said so, and when.
-        self._doubts: dict[int, tuple[int, float]] = {}
-        # The losses have changed since a partition was last looked for.
-        self._may_be_split = False
+        self._suspicions = Suspicions(self._name)
         # Those who asked in this round are not blamed for having given up. At start-up they are
         # known by node rank.
         self._came: set[int] = set()
@@ -142,7 +68,7 @@ class Membership:
     @property
     def needs_time(self) -> bool:
         """Whether the passing of time alone may bring a decision."""
-        return bool(self.proposal or self.away or self._held or self.reforming)
+        return bool(self.proposal or self.away or self.reforming)
 
     @property
     def waiting_joiners(self) -> int:
@@ -169,7 +95,7 @@ class Membership:
             return self.leave(node, now)
         seconds = record.profile.peer_timeout
         self.away[node] = Absence(now, min(seconds, CLOSED_GRACE) if closed else seconds, closed)
-        self._may_be_split |= bool(self._suspicions)
+        self._suspicions.reconsider()
         if node in self.members and self._proposed(node):
             self._abort(now)
         elif node in self.members:
@@ -184,45 +110,11 @@ class Membership:
             return
         if (member := self.members[node]).recalled is not None:
             member.recalled = now
-        self._may_be_split |= bool(self._suspicions)
+        self._suspicions.reconsider()
         if self.proposal and node in self.proposal.left_out:
             self._abort(now)
         if not was_running:
             self._admit_waiting_joiners()
-
-    def needs_roster(self, claim: messages.Rejoin) -> bool:
-        """Return whether `rejoin` would restore the job from this node's roster."""
-        if claim.run is None or claim.epoch is None:
-            return False
-        if not self.members:
-            return self.proposal is None
-        return self.recovery is not None and (claim.run, claim.epoch) > (self.run, self.epoch)
-
-    def rejoin(
-        self, node: int, claim: messages.Rejoin, roster: messages.Roster | None, now: float
-    ) -> None:
-        """A node has come from a session that is forgotten, or was an earlier orchestrator's."""
-        if roster is not None and self.needs_roster(claim):
-            self._restore(roster, claim.profile, now)
-        if member := self.members.get(node):
-            member.profile = claim.profile
-            self.attach(node, now)
-            if self.recovery is not None:
-                self.recovery.note_return(node)
-                self.recovery.certain.update([node] * claim.certain)
-        elif claim.epoch is None:
-            self.arrive(node, claim.profile)
-        elif claim.run == self.run:
-            self._dismiss(node, Cause.EVICTED, f"epoch {self.epoch} went on without it")
-        else:
-            self._dismiss(node, Cause.LOST, _REPLACED)
-        if (record := self.find(node)) is None or claim.ticket is None:
-            return
-        record.patience = max(claim.profile.peer_timeout, RETURN_SECONDS)
-        if claim.ready_for is None:
-            self._ask_again(record, claim.ticket, now)
-        else:
-            self._held[node] = Held(claim.ticket, claim.ready_for, now)
 
     def refuse_starters(self, dismissal: messages.Dismiss, *, host_too: bool) -> int:
         """End a start-up that is still short of nodes, and return how many were told."""
@@ -234,7 +126,7 @@ class Membership:
         return len(refused)
 
     def abandon(self) -> None:
-        """Forget the nodes that are away, without a word. They may still `rejoin`."""
+        """Forget the nodes that are away, without a word."""
         for node in list(self.away):
             self._forget(node)
         self._reset_round()
@@ -247,7 +139,7 @@ class Membership:
     def ask(self, node: int, ask: Ask, now: float) -> None:
         if (asker := self.find(node)) is None:
             return
-        if asker.ask is not None or node in self._held:
+        if asker.ask is not None:
             self.withdraw(node, now)
         asker.ask, asker.recalled, asker.patience = ask, None, ask.patience
         asker.since = now if asker.since is None else asker.since
@@ -257,7 +149,6 @@ class Membership:
     def withdraw(self, node: int, now: float) -> None:
         if (asker := self.find(node)) is None:
             return
-        self._held.pop(node, None)
         if node in self.starters and not self.running:
             self._came |= {rank for rank, s in self.starters_by_rank().items() if s is asker}
         asker.ask = asker.since = asker.recalled = None
@@ -266,8 +157,6 @@ class Membership:
 
     def leave(self, node: int, now: float) -> None:
         """The node has closed."""
-        if self.recovery is not None and node in self.members:
-            self.recovery.note_close(node)
         if self._proposed(node) and not self.members:
             self._fail_start([node], "left before the nodes had connected to each other")
         elif self._proposed(node):
@@ -282,13 +171,11 @@ class Membership:
     def doubt(self, node: int, epoch: int, accused: int, now: float) -> None:
         """`accused` refuses the node's dials. A packet filter can do that, so it is asked."""
         is_current = epoch == self.epoch and node in self.members and accused in self.members
-        if is_current and accused not in self._doubts:
-            self._doubts[accused] = node, now
-            self._accused.add(accused)
+        if is_current and self._suspicions.doubt(node, accused, now):
             self._outbox.append((accused, messages.Ping()))
 
     def heard(self, node: int) -> None:
-        self._doubts.pop(node, None)
+        self._suspicions.clear_doubt(node)
 
     def ready(self, node: int, ticket: int) -> None:
         if self.proposal and self._proposed(node, ticket):
@@ -319,10 +206,7 @@ class Membership:
 
         Call it after each event, and as time passes.
         """
-        if self.away:
-            self._review_absences(now)
-        if self._held:
-            self._review_held(now)
+        self._review_absences(now)
         if proposal := self.proposal:
             if len(proposal.ready) == len(proposal.asks):
                 self._commit(proposal)
@@ -346,7 +230,7 @@ class Membership:
         host = next((rank for rank, node in enumerate(nodes) if node.hosts), None)
         self.proposal.key = key = f"{nonce}-{epoch}"
         run = self.run or key
-        return messages.Roster(epoch, key, patience, members, endpoints, host, run, self._restored)
+        return messages.Roster(epoch, key, patience, members, endpoints, host, run)
 
     def absent(self, node: int, now: float) -> Absent:
         """Return whom `node` is waiting for, and for what."""
@@ -386,36 +270,6 @@ class Membership:
         starters = [starter.profile for starter in self.starters.values()]
         return admission.objection(profile, starters, founders, intact)
 
-    def _restore(self, roster: messages.Roster, like: Profile, now: float) -> None:
-        """Make the roster's epoch the current one. Its nodes' options are all `like` these."""
-        self._abort(now)
-        self._reset_round()
-        earlier, self.members = self.members, {}
-        recovery = Recovery(now, like.peer_timeout)
-        if self.recovery is not None:
-            recovery.certain, recovery.closed = self.recovery.certain, self.recovery.closed
-        self.committed = {}
-        for member, endpoint in zip(roster.members, roster.endpoints, strict=True):
-            node = member.id
-            self.committed[node] = Ask(-1, member.devices, 1, roster.patience, endpoint)
-            if node in recovery.closed:
-                continue
-            known = (nodes.pop(node, None) for nodes in (earlier, self.starters, self.joiners))
-            if (record := next(filter(None, known), None)) is None:
-                profile = structs.replace(like, hostname=member.hostname, pid=member.pid)
-                record = NodeRecord(node, profile, hosts=False)
-                self.away[node] = Absence(now, like.peer_timeout)
-            self.members[node] = record
-            (recovery.unseen if node in self.away else recovery.returned).add(node)
-        for node in earlier:
-            if roster.run == self.run:
-                self._dismiss(node, Cause.EVICTED, f"epoch {roster.epoch} went on without it")
-            else:
-                self._dismiss(node, Cause.LOST, _REPLACED)
-        self.epoch, self.run, self.key = roster.epoch, roster.run, roster.key
-        self.recovery, self._restored = recovery, True
-        self._founders = list(self.committed) if self.epoch == 0 else []
-
     def _exhausted(self, node: int, limit: str, cause: Cause, now: float) -> None:
         what = f"cannot connect to the other nodes: {limit}"
         if not self.members:
@@ -431,27 +285,6 @@ class Membership:
                 self.leave(node, now)
         if self.members and len(over) == len(self.members) and not self.running:
             self._dismiss_joiners()
-        if self.recovery is not None and self.recovery.is_hopeless(now):
-            back, unseen = len(self.recovery.returned), len(self.recovery.unseen)
-            reason = (
-                f"the orchestrator was restarted, and only {back} of the job's {back + unseen} "
-                "nodes found it again, so the others may have gone on without this one."
-            )
-            for node in [node for node, member in self.members.items() if member.ask]:
-                self._dismiss(node, Cause.LOST, reason)
-
-    def _review_held(self, now: float) -> None:
-        """Any node that is yet to return may show that the proposal was committed."""
-        unseen = self.recovery.unseen if self.recovery else set()
-        is_settled = not unseen or (self.recovery is not None and self.recovery.is_hopeless(now))
-        is_settled = is_settled or unseen <= self._overdue(now).keys()
-        for node, held in list(self._held.items()):
-            if node in self.members and held.key == self.key:
-                del self._held[node]
-                self._outbox.append((node, messages.Commit(held.ticket)))
-            elif is_settled and now >= held.since + RETURN_SECONDS and (record := self.find(node)):
-                del self._held[node]
-                self._ask_again(record, held.ticket, now)
 
     def _ask_again(self, node: NodeRecord, ticket: int, now: float) -> None:
         self._outbox.append((node.id, messages.Recall(ticket)))
@@ -461,18 +294,21 @@ class Membership:
         wanted = next(iter(self.starters.values())).profile.num_nodes
         if len(self.starters) == wanted and all(s.ask for s in self.starters.values()):
             for member in list(self.members):
-                self._dismiss(member, Cause.LOST, _REPLACED)
+                self._dismiss(member, Cause.LOST, REPLACED)
             self._propose(self.starters_by_rank().values(), {}, now)
 
     def _consider_reform(self, now: float) -> None:
-        if self._may_be_split and self.reforming and not self._settle_losses(now):
+        if self._suspicions.may_be_split and self.reforming and not self._add_implied_losses(now):
             return
         askers = [member for member in self.members.values() if member.ask]
         if not askers:
             self._joiners_recalled &= self.reforming
             return
         absent = (m for n, m in self.members.items() if m.ask is None and n not in self.away)
-        if any(member.recalled is None and member.id not in self._accused for member in absent):
+        if any(
+            member.recalled is None and member.id not in self._suspicions.accused
+            for member in absent
+        ):
             # This spares most asks a walk through all the suspicions.
             return
         left_out = self._overdue(now)
@@ -485,52 +321,22 @@ class Membership:
         if any(j.recalled is not None and now < j.recalled + GRACE for j in self.joiners.values()):
             return
         joiners = [joiner for joiner in self.joiners.values() if joiner.ask]
-        present = {node.id for node in askers + joiners}
-        conflicts = {
-            pair: suspicion
-            for pair, suspicion in self._suspicions.items()
-            if suspicion.unreachable and present.issuperset(pair)
-        }
-        accusers = self._accusers()
-        preferred = sorted(askers, key=lambda member: (not member.hosts, accusers[member.id]))
-        kept = largest_peaceful_set([member.id for member in preferred], conflicts)
-        # No number of joiners displaces a member: the members hold the job's state.
-        barred = {n for pair in conflicts if kept.intersection(pair) for n in pair}
-        kept |= largest_peaceful_set([j.id for j in joiners if j.id not in barred], conflicts)
-        for (accuser, accused), suspicion in conflicts.items():
-            if accuser in kept:
-                left_out[accused] = f"{self._name(accuser)} {suspicion.reason}"
-            elif accused in kept:
-                left_out.setdefault(accuser, f"it had no connection to {self._name(accused)}")
-        chosen = [node for node in askers + joiners if node.id in kept]
+        chosen, parted = self._suspicions.choose(askers, joiners, self._present())
         if len(chosen) >= max(node.ask.min_nodes for node in chosen if node.ask):
-            self._propose(chosen, left_out, now)
+            self._propose(chosen, left_out | parted, now)
 
-    def _settle_losses(self, now: float) -> bool:
-        """Add the losses that those reported imply. Return False while more may be coming."""
-        present = self.members.keys() - self.away.keys()
-        losses = [
-            pair
-            for pair, each in self._suspicions.items()
-            if each.unreachable and self.away.keys().isdisjoint(pair)
-        ]
-        if losses:
-            latest = self._suspicions[losses[-1]].when
-            if now < latest + SUSPICION_WINDOW:
-                return False
-            implied = Suspicion(latest, True, "was cut off from it")
-            for accuser, accused in list(parted(list(self.committed), present, losses)):
-                self._accuse(accuser, accused, implied)
-        self._may_be_split = False
+    def _add_implied_losses(self, now: float) -> bool:
+        """Return False while more losses may be coming."""
+        implied = self._suspicions.implied(list(self.committed), self._present(), self.away, now)
+        if implied is None:
+            return False
+        for loss in implied:
+            self._accuse(*loss)
+        self._suspicions.may_be_split = False
         return True
 
-    def _accusers(self) -> Counter[int]:
-        """Count, for each member, the others that cannot reach it."""
-        return Counter(
-            accused
-            for (accuser, accused), suspicion in self._suspicions.items()
-            if suspicion.unreachable and accuser in self.members and accuser not in self.away
-        )
+    def _present(self) -> set[int]:
+        return self.members.keys() - self.away.keys()
 
     def _overdue(self, now: float) -> dict[int, str]:
         """Return the members that have not asked and are waited for no longer, with the reason."""
@@ -542,46 +348,11 @@ class Membership:
         for n, absence in self.away.items():
             if n in self.members and absence.is_over(now):
                 overdue[n] = f"it had no connection to the orchestrator for {absence.seconds:g} s"
-        for n, (witness, when) in self._doubts.items():
-            member, gone = self.members[n], self.away.get(n)
-            seconds = member.profile.peer_timeout
-            if gone is not None:
-                # Whatever refused the dial may have broken this connection too, and may pass.
-                seconds = 0 if gone.closed else min(seconds, CLOSED_GRACE)
-            if member.ask is None and now >= when + seconds:
-                overdue[n] = (
-                    f"it refused {self._name(witness)}, and did not answer the orchestrator"
-                )
-        accusers = self._accusers()
-        for (a, b), suspicion in self._suspicions.items():
-            accuser, accused = self.members.get(a), self.members.get(b)
-            # Two signs of death are enough. A reset alone is none, as the node redials at once.
-            is_dead = b in self.away and (suspicion.unreachable or self.away[b].closed)
-            if is_dead and accuser and accused and a not in self.away:
-                overdue[b] = f"{self._name(a)} {suspicion.reason}, and it had left the orchestrator"
-                continue
-            if not accuser or not accused or accused.ask or not accuser.ask:
-                continue
-            # A node that is cut off suspects everybody. Asking first must not let it evict them.
-            credible = accusers[a] <= accusers[b]
-            start = max(suspicion.when, accuser.since or 0.0, accused.recalled or 0.0)
-            if credible and now >= start + GRACE:
-                overdue[b] = f"{self._name(a)} {suspicion.reason}, and it did not call reform()"
-        awaited = set(self._held)
-        if self.recovery is not None and not self.recovery.may_go_on(now):
-            awaited |= self.recovery.unseen
-        return {n: why for n, why in overdue.items() if n not in awaited}
+        return overdue | self._suspicions.overdue(self.members, self.away, now)
 
     def _accuse(self, accuser: int, accused: int, suspicion: Suspicion) -> None:
-        earlier = self._suspicions.get((accuser, accused))
-        if accuser == accused or (earlier and earlier.unreachable >= suspicion.unreachable):
+        if not self._suspicions.add(accuser, accused, suspicion) or not suspicion.unreachable:
             return
-        self._suspicions.pop((accuser, accused), None)
-        self._suspicions[accuser, accused] = suspicion
-        self._accused.add(accused)
-        if not suspicion.unreachable:
-            return
-        self._may_be_split = True
         if self._proposed(accuser) and self._proposed(accused):
             self._abort(suspicion.when)
         elif not self._proposed(accused):
@@ -608,7 +379,7 @@ class Membership:
         evicted = {n: why for n, why in proposal.left_out.items() if self.find(n)}
         self.members = {node.id: node for node in nodes}
         self.epoch, self.committed = self.epoch + 1, proposal.asks
-        self.run, self.key, self.recovery = self.run or proposal.key, proposal.key, None
+        self.run, self.key = self.run or proposal.key, proposal.key
         self._reset_round()
         for n, why in evicted.items():
             self._dismiss(n, Cause.EVICTED, f"epoch {self.epoch} went on without it: {why}")
@@ -667,19 +438,18 @@ class Membership:
 
     def _forget(self, node: int) -> None:
         self._forgotten.append(node)
-        for nodes in self.starters, self.joiners, self.away, self._held, self._doubts:
+        for nodes in self.starters, self.joiners, self.away:
             nodes.pop(node, None)
-        self._suspicions = {pair: s for pair, s in self._suspicions.items() if node not in pair}
-        self._may_be_split |= bool(self._suspicions)
+        self._suspicions.forget(node)
         if self.members.pop(node, None) and not self.members:
             self.epoch, self.committed, self._founders = -1, {}, []
-            self.run, self.key, self.recovery, self._restored = "", "", None, False
+            self.run = self.key = ""
             self._reset_round()
             self._dismiss_joiners()
 
     def _reset_round(self) -> None:
         self.proposal, self._joiners_recalled = None, False
-        self._suspicions, self._doubts, self._accused, self._came = {}, {}, set(), set()
+        self._suspicions, self._came = Suspicions(self._name), set()
 
     def _rank_order(self) -> list[int]:
         return list(self.committed) or [node.id for node in self.starters_by_rank().values()]

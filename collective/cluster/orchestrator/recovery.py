@@ -5,18 +5,9 @@ be the first to return, or the only one, and it must not go on as if the others 
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 # Any node that is running and has a path finds a restarted orchestrator within this long.
 RETURN_SECONDS = 2.0
-
-
-class Held(NamedTuple):
-    """A node was ready for the proposal with this key, which may have been committed."""
-
-    ticket: int
-    key: str
-    since: float
 
 
 @dataclass

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.job import Job
+from collective.cluster.orchestrator.membership import Membership
+from collective.cluster.orchestrator.records import NodeRecord
 from collective.cluster.orchestrator.stream import Stream
 from collective.transport.channel import MAX_ATTACHMENT
 from collective.transport.codec import ProtocolError, encode
@@ -46,7 +48,7 @@ class Reports:
         if dealings.queries >= _MAX_QUERIES:
             asker.send(messages.Refusal(number, "too many status queries are under way."))
             return
-        accounts = {job.name: job.describe() for job in jobs}
+        accounts = {job.name: _account(job.state) for job in jobs}
         members = [
             (job.sessions[member.id].stream, member)
             for job in jobs
@@ -87,3 +89,37 @@ class Reports:
                 member.report = report if len(report := await answer) <= most else None
         if dealings.awaited.pop(number, None):
             dealings.late.add(number)
+
+
+def _account(state: Membership) -> messages.JobStatus:
+    starting = [_describe(node, rank) for rank, node in state.starters_by_rank().items()]
+    running, first_rank = [], 0
+    for node_rank, (node, ask) in enumerate(state.committed.items()):
+        if (member := state.members.get(node)) and node not in state.away:
+            running.append(_describe(member, node_rank, ask, first_rank))
+        first_rank += len(ask.devices)
+    first = next(iter(state.starters.values()), None)
+    expected = len(state.committed) if running else first.profile.num_nodes if first else 0
+    here = {member.node_rank for member in running or starting}
+    return messages.JobStatus(
+        phase="starting" if not running else "reforming" if state.reforming else "running",
+        epoch=state.epoch if running else None,
+        num_nodes=expected,
+        members=running or starting,
+        missing=[rank for rank in range(expected) if rank not in here],
+        joiners=[_describe(joiner, None) for joiner in state.joiners.values()],
+        next_run=starting if running else [],
+    )
+
+
+def _describe(
+    node: NodeRecord, node_rank: int | None, committed: messages.Ask | None = None, first: int = 0
+) -> messages.NodeStatus:
+    """A member has the ask that its epoch `committed`, and its ranks begin at `first`."""
+    ask, profile = committed or node.ask, node.profile
+    devices = ask.devices if ask else ()
+    ranks = list(range(first, first + len(devices))) if committed else None
+    waiting = node.since is not None
+    return messages.NodeStatus(
+        node.id, node_rank, ranks, profile.hostname, profile.pid, devices, profile.compiled, waiting
+    )
