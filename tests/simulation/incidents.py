@@ -14,6 +14,8 @@ _FOLLOWERS = {
     "kill": 4, "stop": 1, "short pause": 1, "shared pause": 1, "short outage": 2, "reset": 2,
     "orchestrator reset": 1, "restart": 1,
 }  # fmt: skip
+# These may strike while it is starting.
+_AT_START = "short pause", "shared pause", "short outage", "orchestrator reset", "restart"
 
 
 class Unsuited(Exception):
@@ -38,6 +40,12 @@ async def inflict(job, name=None):
     if name is None and job.random.random() < 0.25:
         strikes.append(_follow(job))
     await asyncio.gather(*strikes)
+    await job.recovery()
+
+
+async def disturb_start(job):
+    await asyncio.sleep(40 * job.network.latency * job.random.random())
+    await _strike(job, job.random.choice(_AT_START), "at the start")
     await job.recovery()
 
 
@@ -96,8 +104,7 @@ def _share(job, least, most):
 async def kill(job):
     victim = _node(job)
     _give_up(job, [victim])
-    job.note(f"{victim} is killed")
-    victim.kill()
+    job.kill(victim)
 
 
 @_incident(3)
@@ -190,7 +197,7 @@ async def power_failure(job):
     job.network.cut([host], others)
     job.hosts.remove(host)
     for node in nodes:
-        node.kill()
+        job.kill(node)
 
 
 @_incident(2)
@@ -212,7 +219,7 @@ def _reset(job, sock):
 
 
 def _connections(job, processes):
-    found = (sock for process in processes for sock in process.files.values())
+    found = (sock for process in dict.fromkeys(processes) for sock in process.files.values())
     return [sock for sock in found if sock.is_established and sock.peer.process in processes]
 
 
@@ -229,6 +236,21 @@ async def reset(job):
     await job.idle(0.6 + job.peer_timeout / 4)
 
 
+@_incident(2)
+async def firewall_flush(job):
+    """All connections between one host and the others are reset, the orchestrator's too."""
+    host = job.random.choice(job.hosts)
+    ends = _connections(job, [*job.healthy, job.server])
+    sockets = [sock for sock in ends if sock.process.host == host != sock.peer.process.host]
+    if not sockets:
+        raise Unsuited
+    for sock in sockets:
+        if not _is_to_server(job, sock):
+            job.excuse(job.ranks([sock.process, sock.peer.process]))
+        _reset(job, sock)
+    await job.idle(0.6 + job.peer_timeout / 4)
+
+
 @_incident(3)
 async def orchestrator_reset(job):
     sockets = _connections(job, [*job.healthy, job.server])
@@ -240,9 +262,8 @@ async def orchestrator_reset(job):
 async def restart(job):
     if job.is_embedded or job.server.dead or job.server.paused:
         raise Unsuited
-    job.note(f"the orchestrator, {job.server}, is killed")
     job.excuse((), empties_store=True)
-    job.server.kill()
+    job.kill(job.server)
     reforming = asyncio.ensure_future(_reform_soon(job))
     await job.idle(_share(job, 0, 0.5))
     job.start_server()
@@ -291,12 +312,27 @@ async def reform(job):
     await job.next_step(kind="next epoch")
 
 
-@_incident(4)
-async def join(job):
+def _start_joiner(job):
     if job.is_parted:
         raise Unsuited
-    joiner = job.start_node(job.random.choice(job.hosts), join=True)
     job.usual_step = "joiners"
+    return job.start_node(job.random.choice(job.hosts), join=True)
+
+
+@_incident(2)
+async def failed_join(job):
+    """A joiner dies or stops at some point of its way in."""
+    joiner = _start_joiner(job)
+    await asyncio.sleep(60 * job.network.latency * job.random.random())
+    _give_up(job, [joiner])
+    if not joiner.dead:
+        job.random.choice([job.kill, job.pause])(joiner)
+    job.usual_step = None
+
+
+@_incident(4)
+async def join(job):
+    joiner = _start_joiner(job)
     await job.idle(20 * job.network.latency)
     await job.until(lambda: joiner.pid in job.roster or joiner.dead or not job.is_running)
     job.usual_step = None

@@ -10,7 +10,7 @@ from collective.cluster.orchestrator.service import serve
 from collective.protocol.group import Group
 from tests.simulation import incidents
 from tests.simulation.history import Excuse, History, Who
-from tests.simulation.program import STEPS, Step, run_node
+from tests.simulation.program import FINISHED, STEPS, Step, run_node
 from tests.simulation.scheduler import Loop, Scheduler
 from tests.simulation.system import Process, hostname, simulated
 from tests.simulation.tcp import Network
@@ -22,6 +22,7 @@ _PEER_TIMEOUTS = {1.0: 20, 2.0: 25, 5.0: 4, 30.0: 1}
 _LATENCIES = {50e-6: 3, 500e-6: 3, 3e-3: 1}
 _LOSSES = {0.0: 9, 0.003: 1}
 _INCIDENTS = {1: 6, 2: 3, 3: 1}
+_DISTURBED_STARTS = 0.1
 _PORT = 29400
 
 
@@ -77,6 +78,8 @@ class Job:
             self._director.create_task(self._direct()).add_done_callback(asyncio.Task.result)
             self.scheduler.run(8 * self.timeout)
             self.history.counts += self.network.counts
+            self.history.counts["epoch"] = len(self.history.rosters)
+            self.history.counts["job that finished"] = FINISHED in self.history.ends.values()
             self.stuck = [p for p in self.nodes if not p.dead and not p.paused]
             self.crashes, self.trace = self.scheduler.crashes, self.scheduler.trace
         return self
@@ -101,7 +104,11 @@ class Job:
             self.healthy.append(self.start_node(host, num_nodes=self.size, node_rank=rank))
         if self.is_embedded:
             self.server = self.healthy[0]
-        await self.until(lambda: sum(map(len, self.history.rosters.values())) == self.size)
+        if not self._only and self.random.random() < _DISTURBED_STARTS:
+            await incidents.disturb_start(self)
+        await self.until(
+            lambda: len(self.history.rosters.get(0, ())) == self.size or not self.is_running
+        )
         for name in self._only or [None] * self.draw(_INCIDENTS):
             await incidents.inflict(self, name)
         self.usual_step = "finish"
@@ -226,10 +233,17 @@ class Job:
         """Return once the whole job has made a new call. From then on, nothing is excused."""
         begun = len(self._steps)
         await self.until(lambda: self._succeeded > begun or not self.is_running)
+        if not self.is_running:
+            return
         for excuse in self.history.excuses:
             excuse.last_epoch = min(excuse.last_epoch, self.epoch)
         members = (node for node in self.nodes if node.pid in self.roster and not node.dead)
         self.healthy = [n for n in members if not self.ranks([n]) <= self.history.ends.keys()]
+
+    def kill(self, process):
+        self.note(f"{process} is killed")
+        process.kill()
+        self.changed()
 
     def pause(self, process):
         process.paused = True

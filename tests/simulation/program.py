@@ -125,6 +125,7 @@ class Rank:
         def end():
             part.ended = self._scheduler.now
             part.outcome = work._error or _plain(work._value)
+            self._history.counts[f"outcome: {_name(work._error)}"] += 1
             self._note(f"{label} gives {part.outcome!r}")
 
         work._listen(end)
@@ -278,6 +279,10 @@ class Rank:
 
 def _method(kind):
     return "_" + kind.replace("-", "_").replace(" ", "_")
+
+
+def _name(error):
+    return "a value" if error is None else type(error).__name__
 
 
 def _plain(value):
