@@ -85,7 +85,7 @@ chaos: $(call needs,dev)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 chaos-short: $(call needs,dev)
-	$(BIN)/python -m tests.chaos --faults 20 $(ARGS)
+	$(BIN)/python -m tests.chaos --faults 80 $(ARGS)
 
 lint: $(call needs,dev metrics plots torch)
 	$(BIN)/ruff check .
