@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from collective import _core
+from collective.caches import Cache, footprint
 from collective.calls import call as calls
 from collective.calls import sites
 from collective.calls.call import Collective
 from collective.calls.fast_path import FastPath
-from collective.calls.plans import PlanCache
+from collective.calls.plans import PlanCache, plan_bytes
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Receive
 from collective.calls.recipes import Recipe, recipe_of, widened
@@ -19,6 +20,7 @@ from collective.formats import native_format, numpy_dtype
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
 from collective.ops.gather import Gather
+from collective.program import Program
 from collective.requests.gathering import Gathering
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Request, Signature
@@ -30,7 +32,6 @@ from collective.values import inline, tree
 from collective.values.staging import Staging
 from collective.work import SIGNAL_CHECK_SECONDS, Work
 
-_MAX_RECIPES = 1024
 # A ragged value up to this size rides in the votes, if all ranks' together fit in one.
 _NOTE_BYTES = 128 << 10
 _NOTE_HEAD_BYTES = 8
@@ -45,12 +46,12 @@ class CompiledFastPath(FastPath):
         super().__init__(queue.plans)
         group = queue.group
         self._meeting, self._index = meeting, group.local.index(queue.rank)
-        self._recipes: dict[bytes, Recipe] = {}
-        # Each size class that has been seen is here, with whether it has been tried.
-        self._classes: dict[bytes, bool] = {}
+        self._recipes = Cache[bytes, Recipe]()
+        # Each size class that has been seen is here, with whether it may have a recipe.
+        self._classes = Cache[bytes, bool]()
         note_bytes = min(_NOTE_BYTES, MAX_EARLY_BYTES // len(group.ranks) - _NOTE_HEAD_BYTES)
         self.submitter = _core.Submitter(
-            queue, self._recipes, meeting, matcher, self._index, note_bytes
+            queue, self._recipes.entries, meeting, matcher, self._index, note_bytes
         )
 
     def launch(self, call: Collective) -> bool:
@@ -59,12 +60,14 @@ class CompiledFastPath(FastPath):
         # The core takes a call for a ragged one only by `True` itself, and not by what is as good.
         if isinstance(request, Gathering) and call.args[-2] is True:
             key, _ = self.submitter.keys(call.kind, call.args)
-            if key and key not in self._recipes:
+            if key and key not in self._recipes.entries:
                 plan = self._plans.for_notes(request.call, request.note_terms())
-                self._remember(key, Recipe(plan, request.call, receives=request.receives))
+                self._remember(
+                    key, Recipe(plan, request.call, receives=request.receives), Program()
+                )
         elif isinstance(request, AllReduce) and request.terms["weight"]:
             key, _ = self.submitter.keys(call.kind, call.args)
-            if key and key not in self._recipes:
+            if key and key not in self._recipes.entries:
                 self._prepare(call, request, request.signature())
         return super().launch(call)
 
@@ -76,26 +79,27 @@ class CompiledFastPath(FastPath):
         key, size_class = self.submitter.keys(call.kind, call.args)
         if (
             key
-            and key not in self._recipes
+            and key not in self._recipes.entries
             and (recipe := recipe_of(request, call.args, *prepared))
         ):
-            self._remember(key, recipe)
-            if size_class:
-                self._widen(size_class, recipe, request, signature)
+            program, _ = self._plans.for_local_ranks(request, signature)
+            self._remember(key, recipe, program)
+            if size_class and (wider := self._widen(size_class, recipe, request, signature)):
+                self._remember(size_class, wider, program)
         return prepared
 
-    def _widen(self, key: bytes, recipe: Recipe, request: Request, signature: Signature) -> None:
+    def _widen(
+        self, key: bytes, recipe: Recipe, request: Request, signature: Signature
+    ) -> Recipe | None:
         """A second shape in one size class shows that more are likely to come."""
-        tried = self._classes.get(key)
-        self._classes[key] = tried is not None
-        if tried is False and (wider := widened(recipe, request, signature, self._plans)):
-            self._remember(key, wider)
+        hopeful = self._classes.get(key)
+        wider = widened(recipe, request, signature, self._plans) if hopeful else None
+        self._classes.put(key, hopeful is None or wider is not None, footprint(key))
+        return wider
 
-    def _remember(self, key: bytes, recipe: Recipe) -> None:
-        if len(self._recipes) >= _MAX_RECIPES:
-            self._recipes.clear()
-            self._classes.clear()
-        self._recipes[key] = recipe
+    def _remember(self, key: bytes, recipe: Recipe, program: Program) -> None:
+        """The recipe is charged for its plan, which it keeps even if the plans' cache drops it."""
+        self._recipes.put(key, recipe, footprint(key, recipe) + plan_bytes(program))
 
     def _submit(self, call: Collective, plan: Plan, staging: Staging) -> bool:
         return self._meeting.join(call, plan, self._index, [staging.inputs, staging.outputs])

@@ -1,10 +1,10 @@
 """Where in the user's program a call was made."""
 
-import functools
 import os
 import sys
 from types import CodeType
 
+from collective.caches import memoized
 from collective.signals import reraise_from_handler
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -15,7 +15,7 @@ _DECORATORS = tuple(f"{os.sep}{name}.py" for name in ("typing_extensions", "warn
 Site = tuple[CodeType, int]
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized
 def is_library(filename: str) -> bool:
     return filename.startswith(_PACKAGE) or _TORCH in filename or filename.endswith(_DECORATORS)
 
