@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from collective.errors import UsageError
+from collective.errors import UsageError, brief
 from collective.latch import Latch, SleepingLatch
 from collective.signals import reraise_from_handler
 
@@ -234,7 +234,7 @@ def seconds_of(timeout: Any, least: float = 0.0) -> float:
     if isinstance(seconds, int) and abs(seconds) > sys.float_info.max:
         raise ValueError("timeout is too large for a float; math.inf stands for no limit")
     if not isinstance(seconds, int | float | np.integer | np.floating) or not seconds >= least:
-        raise ValueError(f"timeout must be a number of seconds, not {timeout!r:.60}")
+        raise ValueError(f"timeout must be a number of seconds, not {brief(timeout)}")
     return float(seconds)
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from collective.devices.base import Array
+from collective.errors import brief
 from collective.formats import Format, format_of
 from collective.planning.arithmetic import Arithmetic, arithmetic, op_name
 from collective.planning.flow import Chunk
@@ -58,7 +59,7 @@ def checked_weight(weight: Any, earlier: float = 0.0) -> float:
         reraise_from_handler(error)
         number = math.nan
     if not (number >= 0 and math.isfinite(earlier + number)):
-        raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r:.60}")
+        raise ValueError(f"weight must be a finite number, 0 or more, not {brief(weight)}")
     return number
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from collective.devices.base import Array, Device, StreamEvent
+from collective.errors import brief
 from collective.planning.flow import Flow
 from collective.planning.tuning import Setting
 from collective.signals import reraise_from_handler
@@ -176,7 +177,7 @@ def int64(value: Any, complaint: str, least: int = -(1 << 63), stop: int = 1 << 
             return number
     except TypeError as error:
         reraise_from_handler(error)
-    raise ValueError(f"{complaint}, not {value!r:.60}")
+    raise ValueError(f"{complaint}, not {brief(value)}")
 
 
 def only_array(x: Value) -> ArraySpec:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from collective.client import Client
-from collective.errors import UsageError
+from collective.errors import UsageError, brief
 from collective.extension import reraise_from_handler
 
 
@@ -31,7 +31,7 @@ def integer(value: Any, name: str, least: int | None = None) -> int:
         number = operator.index(value)
     except TypeError as error:
         reraise_from_handler(error)
-        raise ValueError(f"{name} must be an integer, not {value!r:.60}") from None
+        raise ValueError(f"{name} must be an integer, not {brief(value)}") from None
     if least is not None and number < least:
         raise ValueError(f"{name} must be {least} or more, not {number}")
     return number

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from collective.annotations import Compression
 from collective.client import Client
+from collective.errors import brief, is_quotable
 from collective.extension import (
     Array,
     Device,
@@ -132,9 +133,12 @@ def _parameters(
 ) -> tuple[list[Parameter], list[Array]]:
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict of name to array, not a {type(params).__name__}")
-    tables = {sparse} if isinstance(sparse, str) else set(sparse)
+    names = [sparse] if isinstance(sparse, str) else list(sparse)
+    if not all(map(is_quotable, names)):
+        raise ValueError("sparse holds a name that is too large")
+    tables = set(names)
     if unknown := tables.difference(params):
-        raise ValueError(f"sparse holds {unknown.pop()!r:.200}, which is not in params")
+        raise ValueError(f"sparse holds {brief(unknown.pop(), 200)}, which is not in params")
     parameters, views = [], []
     for index, (name, value) in enumerate(params.items()):
         try:
@@ -144,7 +148,7 @@ def _parameters(
             if name in tables and not array.ndim:
                 raise ValueError("it has no rows, so it cannot be sparse")
         except (TypeError, ValueError) as error:
-            raise ValueError(f"params[{name!r:.200}]: {error}") from None
+            raise ValueError(f"params[{brief(name, 200)}]: {error}") from None
         tensor = is_tensor(value)
         parameters.append(Parameter(name, index, array.shape, dtype, name in tables, tensor))
         views.append(array)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from collective.client import Client
-from collective.errors import MismatchError, name_all
+from collective.errors import MismatchError, brief, name_all
 from collective.extension import Steps, chain, reraise_from_handler, reserved
 from collective.train.arguments import refusal
 from collective.work import Work
@@ -53,7 +53,7 @@ def _sync(client: Client, state: Any, version: int, timeout: Any) -> Steps[tuple
     offers = yield client.all_gather(offer, name=reserved(_KIND, first=True), timeout=timeout)
     verdicts, versions = zip(*offers.tolist(), strict=True)
     if not valid:
-        raise refusal(_KIND, client, f"version must be an integer of 64 bits, not {version!r:.60}")
+        raise refusal(_KIND, client, f"version must be an integer of 64 bits, not {brief(version)}")
     if refused := [rank for rank, verdict in enumerate(verdicts) if not verdict]:
         raise MismatchError(f"{_KIND}: {name_all(refused)} passed an invalid version.", refused)
     root = versions.index(max(versions))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from collective.client import Client
-from collective.errors import CollectiveError, MismatchError, name_all
+from collective.errors import CollectiveError, MismatchError, brief, is_quotable, name_all
 from collective.extension import (
     Arrays,
     Steps,
@@ -118,7 +118,8 @@ class Step:
             try:
                 if self._finished is not None:
                     raise ValueError("this step has been finished")
-                if (place := model.places.get(name)) is None:
+                is_name = type(name) is not tuple or is_quotable(name)
+                if not is_name or (place := model.places.get(name)) is None:
                     raise ValueError("the reducer has no parameter of that name")
                 parameter, number = place
                 if parameter in self._added:
@@ -126,7 +127,7 @@ class Step:
                 gradient = None if grad is None else model.buckets[number].take(parameter, grad)
             except (TypeError, ValueError) as error:
                 reraise_from_handler(error)
-                raise refusal(f"the gradient of {name!r:.200}", model.client, error) from None
+                raise refusal(f"the gradient of {brief(name, 200)}", model.client, error) from None
             self._added.add(parameter)
             if self._opening is not None:
                 if gradient is not None:
