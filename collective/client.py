@@ -16,6 +16,7 @@ from collective.calls.queue import CallQueue
 from collective.calls.receive import Receive
 from collective.errors import UsageError
 from collective.formats import NAMES, dtype_of
+from collective.limits import limit_note
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
 from collective.ops.all_to_all import AllToAll
@@ -488,6 +489,7 @@ class Client:
 
         Raises:
             UsageError: There is no such shape or dtype.
+            MemoryError: A limit of the host leaves no room for it.
             ClosedError: This client has closed.
         """
         try:
@@ -505,7 +507,12 @@ class Client:
         shared = nbytes and self.device == "cpu" and queue.plans.shares_memory
         if arena and shared and (block := arena.allocate(nbytes)) is not None:
             return block.view(kind).reshape(sizes)
-        return queue.context.device.empty(sizes, kind)
+        try:
+            return queue.context.device.empty(sizes, kind)
+        except MemoryError as error:
+            reraise_from_handler(error)
+            note = limit_note(error, queue.group.node)
+            raise MemoryError(f"empty on rank {self.rank}: {error}{note}.") from None
 
     def close(self, *, timeout: Timeout = None) -> Work[None]:
         """Make no more calls. A client of the whole job also closes its sub-groups.

@@ -1,12 +1,32 @@
 """The host's limits, in words that say which one was met and how to raise it."""
 
+import contextlib
 import errno
+import mmap
+import os
 import resource
+
+_BALLAST_BYTES = 4 << 20
+
+
+class Ballast:
+    """Memory that is never touched. A node that has run out drops it, and so can still say why."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def take(self) -> None:
+        with contextlib.suppress(OSError):
+            self._memory = self._memory or mmap.mmap(-1, _BALLAST_BYTES, mmap.MAP_PRIVATE)
+
+    def drop(self) -> None:
+        self._memory = None
 
 
 def limit_met(error: BaseException) -> str | None:
     """Return a clause that names the limit behind `error`, or None if no limit is."""
-    if isinstance(error, MemoryError):
+    # Other libraries' subclasses, such as CuPy's, are about other memory than the host's.
+    if isinstance(error, MemoryError) and type(error).__module__.startswith(("builtins", "numpy")):
         return _memory_limit()
     if isinstance(error, RuntimeError) and error.args == ("can't start new thread",):
         return thread_limit()
@@ -23,6 +43,17 @@ def limit_met(error: BaseException) -> str | None:
                 f"its process may make no file, or shared memory, over {size} (raise `ulimit -f`)"
             )
     return None
+
+
+def limit_note(error: BaseException, node: int | None) -> str:
+    """Return what to add to the text of an error in this process, if a limit is behind it."""
+    limit = limit_met(error)
+    return f"; {this_node(node)} has met a limit: {limit}" if limit else ""
+
+
+def this_node(node: int | None) -> str:
+    name = "this node" if node is None else f"node {node}"
+    return f"{name} (pid {os.getpid()} on {os.uname().nodename})"
 
 
 def thread_limit() -> str:
@@ -53,4 +84,6 @@ def _memory_limit() -> str:
 
 def _size_of(limit: int) -> str | None:
     most, _ = resource.getrlimit(limit)
-    return None if most == resource.RLIM_INFINITY else f"{most / (1 << 20):,.0f} MiB"
+    if most == resource.RLIM_INFINITY:
+        return None
+    return f"{most >> 20:,} MiB" if most >> 24 else f"{most >> 10:,} KiB"

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from collective.actors.system import ActorSystem
+from collective.actors.system import ActorSystem, cannot_start
 from collective.annotations import Timeout
 from collective.client import Client
 from collective.cluster.launch.bootstrap import BootstrapStore
@@ -12,6 +12,7 @@ from collective.cluster.launch.placement import place_node
 from collective.config import Config, Options
 from collective.devices.choice import open_devices
 from collective.errors import UsageError
+from collective.signals import reraise_from_handler
 from collective.work import Work
 
 
@@ -32,13 +33,17 @@ class Coordinator:
     exception fails the other ranks' calls with that exception's text.
 
     Raises:
-        ConfigError: The options conflict with another node's.
+        ConfigError: The options conflict with another node's, or a limit of the host is too low.
         AuthError: The token is wrong or missing.
         CollectiveTimeoutError: Some nodes had not arrived within `connect_timeout`.
     """
 
     def __init__(self, config: Config, bootstrap: BootstrapStore | None = None, /) -> None:
-        self._system = ActorSystem(config, open_devices(config.devices), Client, bootstrap)
+        try:
+            self._system = ActorSystem(config, open_devices(config.devices), Client, bootstrap)
+        except (OSError, MemoryError) as error:
+            reraise_from_handler(error)
+            raise cannot_start(error, config) or error from None
 
     @property
     def clients(self) -> tuple[Client, ...]:

@@ -18,6 +18,7 @@ from collective.calls.trace import Timeline
 from collective.config import Config
 from collective.devices.base import AbandonedError, Device
 from collective.errors import name_all, printable
+from collective.limits import Ballast
 from collective.protocol.agreement import Agreed
 from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Step
@@ -59,6 +60,7 @@ class Coordinator:
         self._groups: dict[int, Communicator] = {}
         # Another node may finish a split first, and write to a group that is yet to be made here.
         self._held: list[m.Heard | Delivered] = []
+        self._ballast = Ballast()
 
     def handle(self, message: m.ToCoordinator) -> None:
         """A message about a group that is gone is dropped: none of its calls is left."""
@@ -103,11 +105,13 @@ class Coordinator:
             case m.Leave():
                 self._drain(message)
             case m.Connected(begin, plans):
+                self._ballast.take()
                 try:
                     begin.reply.set_result(self._begin(plans, begin.devices))
                 except Exception as error:
                     begin.reply.set_exception(error)
             case m.End(reply):
+                self._ballast.drop()
                 suspects = self._faults.suspects if self._groups else ()
                 self._retire(list(self._groups.values()))
                 self._mail.node.put(m.HangUp(suspects, reply))
@@ -256,7 +260,8 @@ class Coordinator:
     def _blame(self, group: Group, ranks: Sequence[int], error: BaseException) -> None:
         """Abandoned work is an effect of the group's fault, and not a cause."""
         if group.epoch == self._world.group.epoch and not isinstance(error, AbandonedError):
-            fault = Fault.raised(tuple(group.ranks[rank] for rank in ranks), error)
+            self._ballast.drop()
+            fault = Fault.raised(tuple(group.ranks[rank] for rank in ranks), error, group.node)
             self._apply(self._faults.declare(fault))
 
     def _interrupted(self, call: Call, error: BaseException) -> None:

@@ -357,7 +357,10 @@ class Network:
         self._mend_soon(0)
         if peer.socket is None:
             return
-        if peer.errno and peer.errno not in _RESETS:
+        if peer.errno == errno.ENOMEM:
+            # The fault is this node's own.
+            self._mail.lifecycle.put(m.Crashed(MemoryError("no memory for a frame")))
+        elif peer.errno and peer.errno not in _RESETS:
             self._lose([peer], Cause.LOST, os.strerror(peer.errno).lower())
         else:
             how = "its connection ended, as when a process dies or a connection is reset"

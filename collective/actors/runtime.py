@@ -17,7 +17,9 @@ from collective.actors.pool import Pool
 from collective.actors.serial import Serial
 from collective.calls.call import Outlets
 from collective.devices.base import Array
+from collective.limits import limit_met
 from collective.requests.request import Request
+from collective.signals import reraise_from_handler
 from collective.transport.waiting import Tasks
 
 log = logging.getLogger("collective")
@@ -27,14 +29,16 @@ _INLINE_BYTES = 64 << 10
 
 
 class Runtime:
-    """Its loop lives as long as `main`, and its thread then calls `ended`.
+    """Its loop lives as long as `main`, and its thread then calls `ended`, with any error.
 
     Users' callbacks run where they cannot hold up the actors, and chains run where no user's
     callback can hold them up.
     """
 
     def __init__(
-        self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
+        self,
+        main: Callable[[], Coroutine[Any, Any, None]],
+        ended: Callable[[Exception | None], None],
     ) -> None:
         self.loop = uvloop.new_event_loop()
         self.loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
@@ -47,9 +51,17 @@ class Runtime:
             mail.coordinator.put, mail.lifecycle.put, self._callbacks.submit, self._chains.submit
         )
         self.spawn = Tasks(failed=self._crash).spawn
+        self._ended = ended
         self.thread = threading.Thread(
-            target=self._run, args=(main, ended), name="collective", daemon=True
+            target=self._run, args=(main,), name="collective", daemon=True
         )
+
+    def start(self) -> None:
+        try:
+            self.thread.start()
+        except RuntimeError as error:
+            reraise_from_handler(error)
+            self._end(error)
 
     def copy(
         self,
@@ -78,12 +90,13 @@ class Runtime:
 
     def _crash(self, error: BaseException | None) -> None:
         if error is not None:
-            log.error("internal error", exc_info=error)
+            # The calls' errors name a limit of the host, which is no bug.
+            if not limit_met(error):
+                log.error("internal error", exc_info=error)
             self.mail.lifecycle.put(Crashed(error))
 
-    def _run(
-        self, main: Callable[[], Coroutine[Any, Any, None]], ended: Callable[[], None]
-    ) -> None:
+    def _run(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        failure = None
         try:
             for serial in self._logs, self._chains, self._callbacks:
                 serial.thread.start()
@@ -92,9 +105,17 @@ class Runtime:
             with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 runner.run(main())
             self._helpers.close()
+        except Exception as error:
+            failure = error
+            if not limit_met(error):
+                raise
         finally:
-            ended()
-            # These threads are not joined, because a callback may be waiting for this one.
-            self._chains.stop()
-            self._callbacks.stop()
-            self._logs.stop()
+            self._end(failure)
+
+    def _end(self, failure: Exception | None) -> None:
+        self.loop.close()
+        self._ended(failure)
+        # These threads are not joined, because a callback may be waiting for this one.
+        self._chains.stop()
+        self._callbacks.stop()
+        self._logs.stop()

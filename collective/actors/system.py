@@ -19,7 +19,8 @@ from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.rendezvous import Rendezvous
 from collective.config import Config
 from collective.devices.base import Device
-from collective.errors import ClosedError, UsageError
+from collective.errors import ClosedError, ConfigError, UsageError
+from collective.limits import limit_met, this_node
 from collective.protocol.messages import Leaving
 from collective.signals import reraise_from_handler
 from collective.transport.arena import Arena
@@ -37,7 +38,7 @@ class _Closing(Work[None]):
         self._thread = thread
 
     def _outcome(self) -> None:
-        if self._thread.ident != threading.get_ident():
+        if self._thread.ident not in (None, threading.get_ident()):
             self._thread.join()
 
 
@@ -79,7 +80,7 @@ class ActorSystem:
         self._mail.coordinator.handle = Coordinator(runtime, config, client, trace).handle
         self.entered, self.closed = self._lifecycle.entered, _Closing(runtime.thread)
         process.enrol(self)
-        runtime.thread.start()
+        runtime.start()
 
     @property
     def clients(self) -> tuple[Any, ...]:
@@ -139,15 +140,22 @@ class ActorSystem:
         async with self.reporter.listed():
             await self._lifecycle.live()
 
-    def _ended(self) -> None:
+    def _ended(self, failure: Exception | None) -> None:
         if self.arena is not None:
             self.arena.close()
         for queue in self._queues():
             queue.abandon()
         process.release(self)
         too_soon = ClosedError("the coordinator closed before the job began.")
-        self.entered._complete(error=self._lifecycle.entry_error or too_soon)
+        error = self._lifecycle.entry_error or failure or too_soon
+        self.entered._complete(error=cannot_start(error, self.config) or error)
         self.closed._complete()
+
+
+def cannot_start(error: Exception, config: Config) -> ConfigError | None:
+    """Return the error of a node that a limit of its host keeps from starting, if one does."""
+    limit = limit_met(error)
+    return ConfigError(f"{this_node(config.node_rank)} cannot start: {limit}.") if limit else None
 
 
 def _seconds(timeout: object) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple, Protocol
 from collective.calls.sites import Site, file_and_line
 from collective.errors import ClosedError, CollectiveError, UsageError
 from collective.latch import Latch
+from collective.limits import limit_note
 from collective.protocol.fault import Fault
 from collective.protocol.group import Group
 from collective.protocol.messages import Leaving
@@ -170,7 +171,8 @@ class Call(Work[Any]):
         reraise_from_handler(error)
         text = str(error)[:2000].rstrip(".")
         is_plain = text and isinstance(error, ValueError)
-        self.refusal = text if is_plain else f"{type(error).__name__}: {text}"
+        self.refusal = text if is_plain else f"{type(error).__name__}{text and ': '}{text}"
+        self.refusal += limit_note(error, self.queue.group.node)
 
     def describe(self) -> Description:
         self.check()
@@ -209,7 +211,8 @@ class Call(Work[Any]):
         self.end(value, None, nbytes)
 
     def unbuildable(self, error: Exception) -> None:
-        complaint = f"{self.label} on rank {self.rank}: its result cannot be built: {error!r}."
+        why = f"{error!r}{limit_note(error, self.queue.group.node)}"
+        complaint = f"{self.label} on rank {self.rank}: its result cannot be built: {why}."
         self.end(error=CollectiveError(complaint, [self.rank]))
 
     def count_wait(self, seconds: float, rank: int) -> None:

@@ -14,13 +14,14 @@ from collective.calls.relay import Relay
 from collective.calls.sites import call_site
 from collective.calls.trace import Timeline
 from collective.devices.base import Device
-from collective.errors import ClosedError, CollectiveError
+from collective.errors import ClosedError, CollectiveError, brief
 from collective.latch import Latch, SleepingLatch
 from collective.protocol.fault import Fault
 from collective.protocol.group import fingerprint
 from collective.protocol.messages import Leaving
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import RankContext, Request
+from collective.signals import reraise_from_handler
 from collective.stats import Stats
 from collective.values.plain import plain_text
 from collective.work import Work, seconds_of
@@ -157,7 +158,10 @@ class CallQueue:
                     self._enter(call, name, timeout)
         except BaseException as error:
             self.outlets.to_coordinator(Interrupted(call, error))
-            raise
+            # The group breaks, and the call then fails with the words that all ranks get.
+            if not (isinstance(error, MemoryError) and call_type is Collective):
+                raise
+            reraise_from_handler(error)
         finally:
             self.entering.pop(call, None)
             if self.abandoned:
@@ -218,8 +222,12 @@ class CallQueue:
 
     def latch(self) -> Latch:
         """Several local ranks would only take turns at driving the executor, so those sleep."""
-        is_alone = self.fast_path and len(self.group.local) == 1
-        return self.plans.latch() if is_alone else SleepingLatch()
+        if self.fast_path and len(self.group.local) == 1:
+            try:
+                return self.plans.latch()
+            except MemoryError as error:
+                reraise_from_handler(error)
+        return SleepingLatch()
 
     def failure(self, label: str) -> CollectiveError:
         """Return the error of a call that cannot finish.
@@ -291,7 +299,7 @@ class CallQueue:
         try:
             if name is not None and not (isinstance(name, str) and len(name) <= 1024):
                 raise ValueError(
-                    f"name must be a string of up to 1,024 characters, not {name!r:.60}"
+                    f"name must be a string of up to 1,024 characters, not {brief(name)}"
                 )
             call.name = None if name is None else plain_text(name)
             if timeout is not None:

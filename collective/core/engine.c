@@ -14,6 +14,7 @@
 #define MAX_UNPOLLED_SOCKETS 1
 /* With this few connections, looking at all of them is cheaper than letting some go quiet. */
 #define FEW_CONNECTIONS 8
+#define STARVED_SECONDS 0.5
 
 Engine *engine_new(void) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -60,6 +61,7 @@ int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int l
     conn->in_use = 1;
     conn->last_heard = conn->last_sent = monotonic();
     conn->unacked = NULL;
+    conn->starved = 0;
     conn->install = (Command){.kind = DO_CONNECT, .number = slot};
     if (stream_open(&conn->stream, fd, rings, arena, lower) == 0 &&
         (rings < 0 || (conn->unacked = calloc(MAX_DESCRIPTORS, sizeof(Task *)))) &&
@@ -103,10 +105,10 @@ void engine_free(Engine *engine) {
     munmap(engine, sizeof *engine);
 }
 
-void command_free(Command *command) {
+void command_free(Engine *engine, Command *command) {
     if (command->kind == DO_OPEN) matcher_release(command->data);
     else free(command->data);
-    free(command);
+    record_free(engine, &engine->for_commands, command);
 }
 
 /* Calls that need the connection stall. The node decides whose fault that is, and aborts them. */
@@ -130,6 +132,14 @@ void conn_lose(Engine *engine, Connection *conn, int error) {
     conn->receiving = NULL;
     conn->missing = 0;
     queue_push(&engine->closed, &conn->item);
+}
+
+/* A frame has found no memory, so no later one may be read. The connection still writes for a
+ * while, in which the node can tell its peer why. */
+void conn_starve(Engine *engine, Connection *conn) {
+    if (conn->starved) return;
+    conn->starved = engine->now;
+    engine_emit(engine, (Event){.kind = EVENT_STARVED, .number = conn->slot});
 }
 
 /* Runs at the end of a pass, when no function on the stack points into a ring any more. The event
@@ -222,7 +232,7 @@ static void run_command(Engine *engine, Command *command) {
     case DO_RESUME: engine_resume(engine, command); break;
     case DO_HANG_UP: engine_hang_up(engine); break;
     }
-    free(command);
+    record_free(engine, &engine->for_commands, command);
 }
 
 static int run_pending(Engine *engine) {
@@ -246,6 +256,10 @@ static void tick(Engine *engine) {
     engine->next_tick = engine->now + TICK_SECONDS;
     engine_poll(engine, 0);
     FOR_OPEN_CONNECTIONS (conn, engine) {
+        if (conn->starved && engine->now - conn->starved > STARVED_SECONDS) {
+            conn_lose(engine, conn, ENOMEM);
+            continue;
+        }
         stream_probe(&conn->stream);
         stream_show_arena(&conn->stream, engine->arena);
         stream_trim_arena(&conn->stream);

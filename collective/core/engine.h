@@ -74,7 +74,8 @@ enum {
     EVENT_RELAYED,
     EVENT_UNMAPPED,
     EVENT_CAUGHT_UP,
-    EVENT_DIVERTED
+    EVENT_DIVERTED,
+    EVENT_STARVED
 };
 enum {
     DO_BEGIN_EPOCH,
@@ -258,13 +259,22 @@ typedef struct {
     Cursor sink;
     Task *receiving;
     Frame *collecting;
+    /* Since this time, unless it is 0, nothing is read, because a frame found no memory. */
+    double starved;
 } Connection;
 
 #define BUCKETS 4096
 #define SIZE_CLASSES 40
 #define MAX_WORKERS 15
 #define MAX_FORGOTTEN 4096
-#define RESERVED_EVENTS 4096
+#define RESERVED_RECORDS 4096
+
+/* Events or commands come from here while the heap has no room. The engine's lock guards it. */
+typedef struct {
+    Queue spare;
+    size_t used;
+    Command records[RESERVED_RECORDS];
+} Reserve;
 
 enum { NOBODY, THREAD, CALLER };
 enum { AWAKE, DOZING, SLEEPING, PARKED };
@@ -306,9 +316,6 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t changed, has_jobs;
     Queue inbox, events, jobs, jobs_done;
-    /* So many of the reserved events have ever been used, and these of them are free again. */
-    size_t nreserved;
-    Queue spare_events;
     _Atomic int pending, waiters, stopped;
     _Atomic int driver;
     int driver_sleeps, thread_state, urged;
@@ -324,7 +331,7 @@ typedef struct {
     struct {
         uint64_t group, id;
     } forgotten[MAX_FORGOTTEN];
-    Event reserved[RESERVED_EVENTS];
+    Reserve for_events, for_commands;
 } Engine;
 
 /* engine.c */
@@ -337,10 +344,13 @@ int engine_arm(Engine *engine);
 void engine_disarm(Engine *engine);
 void engine_resume(Engine *engine, const Command *command);
 void engine_hang_up(Engine *engine);
-void command_free(Command *command);
+void command_free(Engine *engine, Command *command);
 void conn_lose(Engine *engine, Connection *conn, int error);
+void conn_starve(Engine *engine, Connection *conn);
 
 /* events.c. Any thread may call these, without the lock. */
+Command *record_new(Engine *engine, Reserve *reserve);
+void record_free(Engine *engine, Reserve *reserve, Command *record);
 void engine_emit(Engine *engine, Event event);
 Queue events_take(Engine *engine);
 void events_put_back(Engine *engine, Queue events);

@@ -5,19 +5,29 @@
 
 #include "engine.h"
 
-static Event *take_reserved(Engine *engine) {
+/* Returns room for an event or a command, or NULL if neither the heap nor the reserve has any. */
+Command *record_new(Engine *engine, Reserve *reserve) {
+    Command *record = malloc(sizeof *record);
+    if (record) return record;
     pthread_mutex_lock(&engine->lock);
-    Event *event = queue_pop(&engine->spare_events);
-    if (!event && engine->nreserved < RESERVED_EVENTS)
-        event = &engine->reserved[engine->nreserved++];
+    record = queue_pop(&reserve->spare);
+    if (!record && reserve->used < RESERVED_RECORDS) record = &reserve->records[reserve->used++];
     pthread_mutex_unlock(&engine->lock);
-    return event;
+    return record;
+}
+
+void record_free(Engine *engine, Reserve *reserve, Command *record) {
+    if ((uintptr_t)record - (uintptr_t)reserve->records >= sizeof reserve->records)
+        return free(record);
+    pthread_mutex_lock(&engine->lock);
+    queue_push(&reserve->spare, &record->item);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 /* Where the heap has no room the reserve serves, and once that is used up, Python must catch up. */
 void engine_emit(Engine *engine, Event event) {
     Event *copy;
-    while (!(copy = malloc(sizeof *copy)) && !(copy = take_reserved(engine))) poll(NULL, 0, 1);
+    while (!(copy = record_new(engine, &engine->for_events))) poll(NULL, 0, 1);
     *copy = event;
     pthread_mutex_lock(&engine->lock);
     if (!engine->events.head && engine->event_wakeup >= 0) eventfd_write(engine->event_wakeup, 1);
@@ -46,9 +56,5 @@ void events_put_back(Engine *engine, Queue events) {
 
 void event_free(Engine *engine, Event *event) {
     free(event->data);
-    if ((uintptr_t)event - (uintptr_t)engine->reserved >= sizeof engine->reserved)
-        return free(event);
-    pthread_mutex_lock(&engine->lock);
-    queue_push(&engine->spare_events, &event->item);
-    pthread_mutex_unlock(&engine->lock);
+    record_free(engine, &engine->for_events, event);
 }

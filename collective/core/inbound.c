@@ -191,7 +191,8 @@ static Verdict take_credit(Engine *engine, int slot, const Header *header) {
 static Verdict take_envelope(Engine *engine, Connection *conn, const Header *header,
                              const char *payload, Frame *whole) {
     int error = envelope_arrive(engine, conn->slot, header, payload, whole);
-    if (error) conn_lose(engine, conn, error);
+    if (error == ENOMEM) conn_starve(engine, conn);
+    else if (error) conn_lose(engine, conn, error);
     return TAKE;
 }
 
@@ -235,8 +236,8 @@ static void deliver_frame(Engine *engine, Frame *frame) {
     Entry *entry = verdict == KEEP ? entry_find(engine, header->group, header->call, 1) : NULL;
     if (entry && (entry->call || !entry->forgotten)) return queue_push(&entry->early, &frame->item);
     frame_free(frame);
-    if ((verdict == KEEP && !entry) || verdict == REFUSE)
-        conn_lose(engine, conn, verdict == KEEP ? ENOMEM : EPROTO);
+    if (verdict == KEEP && !entry) conn_starve(engine, conn);
+    else if (verdict == REFUSE) conn_lose(engine, conn, EPROTO);
 }
 
 /* Offers a call the frames that came too early for it. It takes two turns at most: one of the
@@ -300,7 +301,7 @@ static void begin_payload(Engine *engine, Connection *conn, const Header *header
         conn->receiving = task;
         conn->sink = task_cursor(task, task->instr->targets);
     } else if (verdict == KEEP) {
-        if (!(conn->collecting = frame_new(*header))) return conn_lose(engine, conn, ENOMEM);
+        if (!(conn->collecting = frame_new(*header))) return conn_starve(engine, conn);
         conn->collecting->slot = conn->slot;
         conn->sink = conn->collecting->payload;
         if (!conn->missing) collected(engine, conn);
@@ -317,8 +318,10 @@ static size_t read_tray(Engine *engine, Connection *conn, Header header) {
         frame->slot = conn->slot;
         copy_bytes(frame->bytes, data, header.length);
         deliver_frame(engine, frame);
-    } else if (verdict == KEEP || verdict == REFUSE) {
-        conn_lose(engine, conn, verdict == KEEP ? ENOMEM : EPROTO);
+    } else if (verdict == KEEP) {
+        conn_starve(engine, conn);
+    } else if (verdict == REFUSE) {
+        conn_lose(engine, conn, EPROTO);
     }
     stream_keep_tray(&conn->stream, tray);
     stream_consume(&conn->stream, sizeof header);
@@ -367,7 +370,7 @@ static size_t read_frame(Engine *engine, Connection *conn) {
 int conn_receive(Engine *engine, Connection *conn) {
     size_t total = 0, bytes = 1;
     /* What follows the end of a caller's call is mostly for its next, and would have to be kept. */
-    while (conn->open && total < PASS_BYTES && bytes &&
+    while (conn->open && !conn->starved && total < PASS_BYTES && bytes &&
            !(total && engine->awaited && call_state(engine->awaited) != RUNNING)) {
         bytes = conn->missing ? read_payload(engine, conn) : read_frame(engine, conn);
         total += bytes;

@@ -1,6 +1,7 @@
 /* The Engine type. Only the methods that make objects may be called off the runtime's loop. */
 #include "py.h"
 
+#include <errno.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -18,7 +19,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     } else {
         self->arena = Py_NewRef(arena);
         engine->arena = arena == Py_None ? NULL : &((ArenaObject *)arena)->arena;
-        if (engine_start(engine) < 0) PyErr_SetFromErrno(PyExc_OSError);
+        /* These are Python's own words, which limits.py knows. */
+        if (engine_start(engine) < 0) PyErr_SetString(PyExc_RuntimeError, "can't start new thread");
     }
     if (PyErr_Occurred()) Py_CLEAR(self);
     return (PyObject *)self;
@@ -35,7 +37,7 @@ static void destroy(EngineObject *self) {
 }
 
 int enqueue_command(EngineObject *self, Command command) {
-    Command *copy = malloc(sizeof *copy);
+    Command *copy = record_new(self->engine, &self->engine->for_commands);
     if (!copy) {
         if (command.kind == DO_OPEN) matcher_release(command.data);
         else free(command.data);
@@ -44,7 +46,7 @@ int enqueue_command(EngineObject *self, Command command) {
     }
     *copy = command;
     if (engine_command(self->engine, copy)) return 1;
-    command_free(copy);
+    command_free(self->engine, copy);
     return 0;
 }
 
@@ -149,7 +151,9 @@ static PyObject *events(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
 static PyObject *plan(EngineObject *self, PyObject *words) {
     const void *data = PyBytes_AsString(words);
     if (!data) return NULL;
+    errno = 0;
     Plan *decoded = plan_decode(data, PyBytes_Size(words) / sizeof(int64_t));
+    if (!decoded && errno == ENOMEM) return PyErr_NoMemory();
     if (!decoded) return PyErr_Format(PyExc_ValueError, "the program is invalid");
     PlanObject *result = PyObject_New(PlanObject, plan_type);
     if (!result) {

@@ -11,6 +11,7 @@ from collective.errors import (
     name_all,
     printable,
 )
+from collective.limits import limit_note
 from collective.protocol.group import Group
 from collective.transport.codec import Message
 
@@ -78,13 +79,17 @@ class Fault(Message, frozen=True):
     details: tuple[tuple[int, str], ...] = ()
 
     @classmethod
-    def raised(cls, ranks: tuple[int, ...], error: BaseException) -> "Fault":
+    def raised(
+        cls, ranks: tuple[int, ...], error: BaseException, node: int | None = None
+    ) -> "Fault":
+        """The error was raised in this process, which is `node`."""
+        note = limit_note(error, node)
         try:
-            text = str(error)[:2000]
+            text = str(error)[: 1000 if note else 2000]
         except Exception:
             text = ""
         cause = Cause.RAISED_MISMATCH if isinstance(error, MismatchError) else Cause.RAISED
-        return cls(cause, ranks, type(error).__name__ + (text and f": {text}"))
+        return cls(cause, ranks, type(error).__name__ + (text and f": {text}") + note)
 
     @property
     def reason(self) -> str:

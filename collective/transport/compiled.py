@@ -22,7 +22,7 @@ log = logging.getLogger("collective.transport")
 
 # These are the codes of `core/engine.h`.
 _FINISHED, _MESSAGE, _LOST, _REDUCE, _WANTED, _ENVELOPE, _RELAYED, _UNMAPPED = range(8)
-_CAUGHT_UP, _DIVERTED = range(8, 10)
+_CAUGHT_UP, _DIVERTED, _STARVED = range(8, 11)
 _BEGIN_EPOCH, _ABORT, _FORGET, _RESUME, _DISCONNECT, _HANG_UP, _RESERVE, _CATCH_UP = range(8)
 
 
@@ -113,6 +113,9 @@ class CompiledExecutor:
                     listener(executor.CaughtUp(group))
                 elif kind == _DIVERTED:
                     listener(executor.Diverted(group, call))
+                elif kind == _STARVED:
+                    error = MemoryError("no memory for a peer's frame")
+                    self._loop.call_exception_handler({"message": str(error), "exception": error})
                 elif kind == _UNMAPPED:
                     self._warn_of_copies(OSError(detail, os.strerror(detail)))
                 else:

@@ -204,7 +204,7 @@ static void hear_envelope(const Event *event) {
 
 /* Lets the coordinator hear up to `count` events. It reopens the matcher as the real one does. */
 static void coordinate(int count) {
-    for (Event *event; count-- && (event = queue_pop(&run.events)); command_free(event)) {
+    for (Event *event; count-- && (event = queue_pop(&run.events)); event_free(rig.engine, event)) {
         if (event->kind == EVENT_ENVELOPE) hear_envelope(event);
         else if (event->kind == EVENT_RELAYED) cancel(&run.actual, event->id);
         else if (event->kind == EVENT_FINISHED && event->detail == RETURNED)
