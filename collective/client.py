@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from collective.annotations import Compression, Op, Tag, Timeout, V
 from collective.calls.call import Call, Control
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Receive
-from collective.errors import UsageError
+from collective.errors import UsageError, brief
 from collective.formats import NAMES, dtype_of
 from collective.limits import limit_note
 from collective.ops.all_gather import AllGather
@@ -494,7 +495,11 @@ class Client:
         """
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+            if isinstance(dtype, int):
+                raise ValueError(f"{brief(dtype)} is no dtype")
             kind = dtype_of(dtype)
+            if math.prod(max(1, abs(size)) for size in sizes) * kind.itemsize > sys.maxsize:
+                raise ValueError(f"an array of shape {brief(shape)} is too large")
             if kind.name not in NAMES or not kind.isnative or any(size < 0 for size in sizes):
                 raise ValueError(f"there is no array of shape {shape} and dtype {kind} to send")
         except (TypeError, ValueError) as error:

@@ -62,7 +62,8 @@ class Config:
             firewall. Each node takes one. By default any free port does.
         advertise: The host that other nodes dial, behind NAT or a container's port mapping. By
             default, the address that this node listens on.
-        warn_after: The seconds after which a waiting collective logs whom it waits for.
+        warn_after: The seconds after which a collective, `reform` or `connect` logs whom it waits
+            for.
 
     Raises:
         ConfigError: An option is unknown or invalid, or contradicts another.
@@ -202,7 +203,7 @@ def whole_number(low: int, high: int) -> Callable[[object], int]:
 
 
 def _flag(value: object) -> bool:
-    word = str(value).lower()
+    word = "" if _is_huge(value) else str(value).lower()
     if word in ("1", "true", "yes", "on", "y"):
         return True
     if word in ("0", "false", "no", "off", "n"):
@@ -224,8 +225,13 @@ def _seconds(value: object) -> float:
     return seconds
 
 
+def _is_huge(value: object) -> bool:
+    """Python refuses to print an integer with thousands of digits."""
+    return isinstance(value, int) and value.bit_length() > 1024
+
+
 def _text(value: object) -> str:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    if isinstance(value, numbers.Integral) and not (isinstance(value, bool) or _is_huge(value)):
         value = str(value)
     if isinstance(value, str) and 0 < len(value) <= 255 and value.isprintable():
         return value
@@ -247,7 +253,7 @@ def _address(value: object) -> str:
 
 
 def _ports(value: object) -> str:
-    text = str(value) if isinstance(value, str | numbers.Integral) else ""
+    text = str(value) if isinstance(value, str | numbers.Integral) and not _is_huge(value) else ""
     # Packet filters write a range with a colon, and word processors with a dash.
     if span := re.fullmatch(r"([0-9]{1,5})(?:\s*[-:\u2013]\s*([0-9]{1,5}))?", text):
         first, last = int(span[1]), int(span[2] or span[1])

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import chain, groupby
 
+from collective.signals import reraise_from_handler
+
 # An error quotes no argument that holds more items than this.
 _QUOTED_ITEMS = 10_000
 
@@ -77,8 +79,8 @@ def brief(value: object, limit: int = 60) -> str:
     try:
         if is_quotable(value):
             return repr(value)[:limit]
-    except (ValueError, RecursionError):
-        pass
+    except (ValueError, RecursionError) as error:
+        reraise_from_handler(error)
     return f"a huge {type(value).__name__}"
 
 

@@ -18,8 +18,8 @@ Arguments:
     `check_expansion` refuses a value that is too deep or too large to walk.
 
 Signals:
-    `reraise_from_handler` and `cached_property` let a handler interrupt anywhere, as `signals.py`
-    describes.
+    `reraise_from_handler`, `is_handler`, `cached_property`, `start_thread` and a `Pool` of threads
+    let a handler interrupt anywhere, as `signals.py` describes.
 
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
@@ -42,6 +42,7 @@ import numpy as np
 
 from collective.actors.messages import Raised
 from collective.actors.node import has_compiled_core
+from collective.actors.pool import Pool
 from collective.actors.reporter import Question
 from collective.address import Address, parse_address
 from collective.calls.chain import Chain, Steps, reserved
@@ -65,7 +66,7 @@ from collective.planning.flow import split
 from collective.requests.mismatch import Mismatch, agree_on
 from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request
-from collective.signals import cached_property, reraise_from_handler
+from collective.signals import cached_property, is_handler, reraise_from_handler, start_thread
 from collective.startup import Coordinator
 from collective.transport.arena import Arena
 from collective.values.expansion import check_expansion

@@ -280,6 +280,9 @@ class Coordinator:
         # Even past the deadline, a `recv` without a message is withdrawn and breaks nothing.
         if any(not queue.announced and queue.is_relaying for queue in family):
             return self._mail.coordinator.put_later(_DRAIN_SECONDS, leave)
+        # A signal handler that waits for this may have interrupted the thread that would go on.
+        for chain in [chain for queue in family for chain in queue.chains.copy()]:
+            chain._nudge()
         making = any(queue.is_making for queue in family)
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
         busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}

@@ -1,9 +1,10 @@
 """The lifecycle: the actor that joins the job, takes the node from epoch to epoch, and closes."""
 
 import asyncio
+import contextlib
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from typing import Any
 
 from collective.actors import messages as m
@@ -14,19 +15,24 @@ from collective.calls.call import WAITING, Call, Control
 from collective.calls.queue import CallQueue
 from collective.cluster.formation import Formation
 from collective.cluster.rendezvous import Rendezvous
+from collective.config import Config, entry_timeout
 from collective.devices.base import Device
-from collective.errors import CollectiveError, CollectiveTimeoutError, name_all
+from collective.errors import CollectiveError, name_all
 from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Drain
 from collective.protocol.faults import Blame, CutOff, Suspect
 from collective.protocol.messages import Leaving
 from collective.requests.control import Reform
+from collective.transport.waiting import Deadline
 from collective.work import Work
 
 log = logging.getLogger("collective")
 
 # A node that leaves with an error spends at most this long on its goodbyes.
 _HASTY_SECONDS = 0.25
+# One that was given a time-out for closing becomes as hasty this long after that.
+_GOODBYE_SECONDS = 0.75
+_LONGEST_TIMER_SECONDS = 1e9
 
 
 class Lifecycle:
@@ -42,10 +48,10 @@ class Lifecycle:
         rendezvous: Rendezvous,
         devices: Sequence[Device],
         client_of: Callable[[CallQueue], Any],
-        grace: float,
+        config: Config,
     ) -> None:
         self._runtime, self._mail, self._rendezvous = runtime, runtime.mail, rendezvous
-        self._devices, self._client_of, self._grace = devices, client_of, grace
+        self._devices, self._client_of, self._config = devices, client_of, config
         self.world: dict[int, CallQueue] = {}
         self.clients: dict[int, Any] = {}
         self.entered: Work[None] = Work()
@@ -59,6 +65,7 @@ class Lifecycle:
         self._forming: asyncio.Task[None] | None = None
         self._committed = False
         self._asking: Sequence[Call] = ()
+        self._warned: Collection[Call] = ()
         self._closing: m.Close | None = None
         self._drained, self._hasty = asyncio.Event(), asyncio.Event()
 
@@ -86,6 +93,7 @@ class Lifecycle:
                 self._request(message)
             case m.Tick() if self._gathering.calls:
                 self._mail.lifecycle.put_later(TICK_SECONDS, message)
+                self._watch_reform()
             case m.Drained(leave):
                 self._leaving.remove(leave)
                 family = leave.queue.family()
@@ -123,10 +131,12 @@ class Lifecycle:
             if not self._leaving:
                 self._drained.set()
             return
-        world, busy = list(self.world.values()), [leave.queue.world_rank for leave in self._leaving]
-        if self._gathering.is_complete(world, self._blamed, busy):
+        if self._gathering.is_complete(list(self.world.values()), self._blamed, self._busy()):
             self._asking = list(self._gathering.calls.values())
             self._form(self._reform())
+
+    def _busy(self) -> list[int]:
+        return [leave.queue.world_rank for leave in self._leaving]
 
     def _request(self, call: Control) -> None:
         call.state = WAITING
@@ -144,6 +154,7 @@ class Lifecycle:
         self._forming.add_done_callback(lambda _: self._mail.lifecycle.put(m.Tick()))
 
     async def _enter(self) -> None:
+        watching = self._runtime.spawn(self._watch_entry())
         try:
             meeting = self._rendezvous.enter([device.name for device in self._devices])
             await self._adopt(meeting, range(len(self._devices)))
@@ -152,6 +163,8 @@ class Lifecycle:
             self._close(m.Close())
         else:
             self.entered._complete()
+        finally:
+            watching.cancel()
 
     async def _reform(self) -> None:
         asking = self._gathering.calls
@@ -165,11 +178,7 @@ class Lifecycle:
         try:
             await self._adopt(meeting, list(calls))
         except CollectiveError as error:
-            # The rendezvous counts a pause of the process, and the next review then asks again.
-            is_early = self._gathering.seconds_left() > TICK_SECONDS
-            if not (is_early and isinstance(error, CollectiveTimeoutError)):
-                self._gathering.fail(error)
-            return
+            return self._gathering.fail(error)
         except Exception:
             # Its connections are lost, so for the others this node is.
             self._close(m.Close(0))
@@ -199,6 +208,39 @@ class Lifecycle:
         place = f"node {world.node} of {len(world.nodes)}, with {name_all(world.local)}"
         log.info("epoch %d: %s of %d", world.epoch, place, len(world.ranks))
 
+    # Long waits are warned of, once each.
+
+    async def _watch_entry(self) -> None:
+        config, clock = self._config, self._runtime.clock
+        if (timeout := entry_timeout(config)) > config.warn_after:
+            began = clock.now()
+            with contextlib.suppress(TimeoutError):
+                async with Deadline(config.warn_after, clock.now).enforced():
+                    await asyncio.Event().wait()
+            why = await self._rendezvous.awaited()
+            if not self._committed:
+                _warn(f"connect to job {config.job!r}", clock.now() - began, why, timeout)
+
+    def _watch_reform(self) -> None:
+        calls, seconds = list(self._gathering.calls.values()), self._config.warn_after
+        if not any(call in self._warned for call in calls):
+            oldest = min(calls, key=lambda call: call.started)
+            if oldest.timeout > seconds and self._gathering.waited() >= seconds:
+                self._warned = calls
+                self._runtime.spawn(self._warn_of_reform(oldest))
+
+    async def _warn_of_reform(self, call: Call) -> None:
+        if call.done():
+            return
+        if self._forming is not None and not self._forming.done():
+            why = await self._rendezvous.awaited()
+            why = "" if self._committed else why
+        else:
+            why, _ = self._gathering.awaited(list(self.world.values()), self._blamed, self._busy())
+        if why and not call.done():
+            subject = f"reform at {call.place}, on {name_all(self._gathering.calls)},"
+            _warn(subject, self._runtime.clock.since(call.started), why, call.timeout)
+
     # Clients and the node close.
 
     def _close(self, close: m.Close) -> None:
@@ -209,6 +251,7 @@ class Lifecycle:
         if close.error is not None:
             self._hasty.set()
             self._requests.cancel(lambda _: True)
+        self._limit_goodbyes(close.grace)
         self._blame(list(self.world.values()), close.error)
         for queue in self.world.values():
             self._leave(queue, Leaving.CLOSED, close.grace, None)
@@ -220,13 +263,19 @@ class Lifecycle:
         self._leave(queue, Leaving.CLOSED, grace, None if is_last else work)
         if is_last:
             self._close(m.Close())
+            self._limit_goodbyes(grace)
+
+    def _limit_goodbyes(self, grace: float | None) -> None:
+        if grace is not None and grace < _LONGEST_TIMER_SECONDS:
+            self._runtime.loop.call_later(grace + _GOODBYE_SECONDS, self._hasty.set)
 
     def _leave(
         self, queue: CallQueue, why: Leaving, grace: float | None, work: Work[None] | None
     ) -> None:
         """The default grace does not override a deadline that is already running."""
         if grace is None:
-            grace = math.inf if any(each.queue is queue for each in self._leaving) else self._grace
+            is_leaving = any(each.queue is queue for each in self._leaving)
+            grace = math.inf if is_leaving else self._config.peer_timeout
         queue.leave(why)
         self._leaving.append(m.Leave(queue, Drain(self._runtime.clock.now() + grace), work))
         self._mail.coordinator.put(self._leaving[-1])
@@ -237,3 +286,8 @@ class Lifecycle:
         if queues and error is not None:
             ranks = [queue.rank for queue in queues]
             self._mail.coordinator.put(m.Raised(queues[0].group, ranks, error))
+
+
+def _warn(subject: str, seconds: float, why: str, timeout: float) -> None:
+    limit = f"until its timeout of {timeout:g} s" if timeout < math.inf else "waiting"
+    log.warning("%s has waited %.1f s: %s. It goes on %s.", subject, seconds, why, limit)

@@ -1,52 +1,95 @@
 """Threads that run jobs side by side."""
 
-import _thread
+import itertools
+import logging
 import queue
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
+from collective.actors import process
+from collective.signals import reraise_from_handler, start_thread
+
+log = logging.getLogger("collective")
+
+Job = Callable[[], object]
+
+_JOIN_SECONDS = 0.001
+
 
 class Pool:
-    """One thread gives it jobs, which must not raise. It starts up to `size` threads as needed.
+    """Starts up to `size` threads as they are needed. The interpreter's exit waits for its jobs.
 
-    A `ThreadPoolExecutor` and a `Thread` take locks that all of their kind share. A signal handler
-    may have interrupted the main thread in one of those, and wait for the job.
+    Any thread may submit. Unlike a `ThreadPoolExecutor` it takes no lock, since a signal handler
+    may interrupt the main thread in here, and then wait for a job.
     """
 
-    def __init__(self, size: int) -> None:
-        self._size, self._started = size, 0
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+    def __init__(self, size: int, name: str) -> None:
+        self._size, self._name = size, name
+        # None tells a thread to end once no job is left.
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._starts, self._stopped = itertools.count(), False
+        self._living: set[int] = set()
         # A thread leaves an item here each time that it is free again.
         self._idle: deque[None] = deque(maxlen=size)
+        process.join_at_exit(self)
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Job) -> None:
         """If there is no thread and none can be started, the job runs here."""
-        if self._idle:
-            self._idle.pop()
-        elif self._started < self._size:
-            try:
-                _thread.start_new_thread(self._run, ())
-                self._started += 1
-            except RuntimeError:
-                if not self._started:
-                    return job()
         self._jobs.put(job)
+        if self._stopped or (not self._take_idle() and next(self._starts) < self._size):
+            try:
+                start_thread(self._run, self._name)
+            except RuntimeError as error:
+                reraise_from_handler(error)
+                self._starts = itertools.count(len(self._living))
+                if self._stopped or not self._living:
+                    self._drain()
 
-    def close(self) -> None:
-        """Wait for the jobs, and end the threads."""
-        started, self._started = self._started, 0
-        for _ in range(started):
-            self._jobs.put(None)
-        for _ in range(started):
-            self._ended.get()
+    def stop(self) -> None:
+        """Have the threads end after the jobs that are waiting. A later job gets a new one."""
+        self._stopped = True
+        self._jobs.put(None)
+
+    def join(self) -> None:
+        self.stop()
+        self._drain()
+        while self._living:
+            time.sleep(_JOIN_SECONDS)
+
+    def _take_idle(self) -> bool:
+        try:
+            self._idle.pop()
+        except IndexError as error:
+            reraise_from_handler(error)
+            return False
+        return True
 
     def _run(self) -> None:
+        self._living.add(threading.get_ident())
         try:
-            while job := self._jobs.get():
-                job()
-                # The job holds its arrays.
-                del job
+            while self._do(self._jobs.get()):
                 self._idle.append(None)
+            self._drain()
         finally:
-            self._ended.put(None)
+            self._living.discard(threading.get_ident())
+
+    def _drain(self) -> None:
+        try:
+            while True:
+                self._do(self._jobs.get_nowait())
+        except queue.Empty:
+            pass
+        finally:
+            if self._stopped:
+                self._jobs.put(None)
+
+    def _do(self, job: Job | None) -> bool:
+        try:
+            if job is not None:
+                job()
+        except Exception as error:
+            reraise_from_handler(error)
+            log.exception("a job on %s raised", self._name)
+        return job is not None

@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-import threading
 import weakref
 from typing import Protocol
 
@@ -18,11 +17,15 @@ class Open(Protocol):
     def disown(self) -> None: ...
 
 
+class Finishing(Protocol):
+    def join(self) -> None: ...
+
+
 _open: set[Open] = set()
 # A child keeps its parent's nodes for good: collecting a loop would disturb the parent's poller.
 _inherited: list[Open] = []
-# These threads end by themselves once their node has closed.
-_finishing: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+# These threads and pools can be joined once the nodes have closed.
+_finishing: weakref.WeakSet[Finishing] = weakref.WeakSet()
 
 join_at_exit = _finishing.add
 enrol = _open.add
@@ -40,8 +43,8 @@ def _at_exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for closing in [node.close(error=uncaught) for node in list(_open)]:
         closing.wait()
-    for thread in list(_finishing):
-        thread.join()
+    for threads in list(_finishing):
+        threads.join()
 
 
 os.register_at_fork(after_in_child=_after_fork)

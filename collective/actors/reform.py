@@ -60,11 +60,18 @@ class Gathering:
         """
         if not self.calls:
             return False
+        why, late = self.awaited(world, blamed, busy)
+        if late and not self.seconds_left():
+            self.fail(CollectiveTimeoutError(f"reform: {why} by the deadline.", late))
+        return not late
+
+    def awaited(
+        self, world: Sequence[CallQueue], blamed: Collection[int], busy: Sequence[int]
+    ) -> tuple[str, Sequence[int]]:
+        """Return why the node cannot ask for an epoch yet, and the local ranks that are why."""
         absent = [q.rank for q in world if q.rank not in self.calls and not q.closed]
         if self.waited() > _GRACE_SECONDS:
             absent = [rank for rank in absent if rank not in blamed]
-        if (late := absent or busy) and not self.seconds_left():
-            why = "had not called it" if absent else "still had calls in flight"
-            text = f"reform: {name_all(late)} {why} by the deadline."
-            self.fail(CollectiveTimeoutError(text, late))
-        return not late
+        if absent:
+            return f"{name_all(absent)} had not called it", absent
+        return f"{name_all(busy)} still had calls in flight" if busy else "", busy

@@ -45,7 +45,7 @@ class Runtime:
         self.clock = Clock()
         dispatcher = Dispatcher(self.loop, self._crash)
         self.mail = mail = Mailboxes(Mailbox(dispatcher), Mailbox(dispatcher), Mailbox(dispatcher))
-        self._helpers, self._logs = Pool(4), LogWriter()
+        self._helpers, self._logs = Pool(4, "collective-copy"), LogWriter()
         self._callbacks, self._chains = Serial("collective-callback"), Serial("collective-chain")
         self.outlets = Outlets(
             mail.coordinator.put, mail.lifecycle.put, self._callbacks.submit, self._chains.submit
@@ -104,7 +104,7 @@ class Runtime:
             self._logs.serve_this_thread()
             with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 runner.run(main())
-            self._helpers.close()
+            self._helpers.join()
         except Exception as error:
             failure = error
             if not limit_met(error):

@@ -29,6 +29,9 @@ from collective.work import Work, seconds_of
 
 log = logging.getLogger("collective")
 
+# The thread has only to return. But that takes locks under which a signal handler may be waiting.
+_JOIN_SECONDS = 1.0
+
 
 class _Closing(Work[None]):
     """Is done when the runtime's thread is."""
@@ -39,7 +42,7 @@ class _Closing(Work[None]):
 
     def _outcome(self) -> None:
         if self._thread.ident not in (None, threading.get_ident()):
-            self._thread.join()
+            self._thread.join(_JOIN_SECONDS)
 
 
 class ActorSystem:
@@ -65,6 +68,7 @@ class ActorSystem:
             report=lambda question: self.reporter.answer(question),
             probe=self._probe,
             bootstrap=bootstrap,
+            now=runtime.clock.now,
         )
         names = [device.name for device in devices]
         self.reporter: Reporter = Reporter(
@@ -75,7 +79,7 @@ class ActorSystem:
             self.reporter.follow(made := client_of(self, queue), queue)
             return made
 
-        self._lifecycle = Lifecycle(runtime, rendezvous, devices, client, config.peer_timeout)
+        self._lifecycle = Lifecycle(runtime, rendezvous, devices, client, config)
         self._mail.lifecycle.handle = self._lifecycle.handle
         self._mail.coordinator.handle = Coordinator(runtime, config, client, trace).handle
         self.entered, self.closed = self._lifecycle.entered, _Closing(runtime.thread)

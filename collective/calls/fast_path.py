@@ -8,6 +8,7 @@ from collective.calls.call import LAUNCHED, Collective
 from collective.calls.plans import PlanCache
 from collective.devices.cpu import CPU
 from collective.requests.request import Request, Signature
+from collective.signals import reraise_from_handler
 from collective.transport.executor import Plan
 from collective.values.staging import Staging
 
@@ -34,7 +35,8 @@ class FastPath:
     ) -> tuple[Plan, Staging] | None:
         try:
             staging = request.stage(signature)
-        except MemoryError:
+        except MemoryError as error:
+            reraise_from_handler(error)
             # The node will meet it too, and the others will then be told.
             return None
         if staging.after or sum(copy.nbytes for copy, _ in staging.before) > _INLINE_BYTES:

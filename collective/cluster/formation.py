@@ -9,7 +9,7 @@ from collective.cluster.orchestrator.client import OrchestratorClient
 from collective.transport.connection import Connection
 from collective.transport.connector import MeshSpec
 from collective.transport.mesh import Mesh
-from collective.transport.waiting import patience, until
+from collective.transport.waiting import Deadline, patience
 
 # The orchestrator has this long to confirm that a node has given up waiting.
 _WITHDRAW_SECONDS = 1.0
@@ -45,7 +45,7 @@ async def form_epoch(
     ask: messages.Ask,
     mesh: Mesh,
     used: Collection[int],
-    deadline: float,
+    deadline: Deadline,
 ) -> Formation | None:
     """See one ask through to its epoch. Return None if it is recalled, or raise LateError.
 
@@ -56,7 +56,7 @@ async def form_epoch(
     proposal, withdrawn = None, False
     while True:
         try:
-            async with patience(_WITHDRAW_SECONDS) if withdrawn else until(deadline):
+            async with patience(_WITHDRAW_SECONDS) if withdrawn else deadline.enforced():
                 decision = await client.decision(ask.ticket)
         except TimeoutError:
             if withdrawn:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, get_args
 
@@ -28,13 +29,15 @@ from collective.errors import (
     name_all,
 )
 from collective.transport import hosts
-from collective.transport.codec import ProtocolError
+from collective.transport.codec import ProtocolError, decode
 from collective.transport.listener import Listener
 from collective.transport.mesh import Mesh, Probe
-from collective.transport.waiting import Tasks, patience, until
+from collective.transport.waiting import Deadline, Tasks, patience
 
 # The orchestrator has this long to confirm that this node has left.
 _LEAVE_SECONDS = 0.5
+# It has this long to say whom this node waits for.
+_ANSWER_SECONDS = 1.0
 # Making the connections is allowed at least this long, however short `peer_timeout` is.
 _FIRST_MESH_SECONDS = 10.0
 _LATER_MESH_SECONDS = 2.0
@@ -47,7 +50,7 @@ class Rendezvous:
 
     `arena` is shared with shared-memory peers and never closed here. `report` is called on the loop
     with the question of whoever asks for the job's status, and returns plain data. With a
-    `bootstrap`, the address and the token come from there.
+    `bootstrap`, the address and the token come from there. `now` is the clock of the deadlines.
 
     `probe` says whether this node's connection to a member can be kept. No id of a member is reused
     within a job.
@@ -62,8 +65,9 @@ class Rendezvous:
         report: Callable[[bytes], Any],
         probe: Callable[[Probe], Awaitable[bool]],
         bootstrap: BootstrapStore | None = None,
+        now: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._config = config
+        self._config, self._now = config, now
         self._bootstrap = bootstrap
         self._compiled = compiled
         self._report = report
@@ -128,7 +132,7 @@ class Rendezvous:
                 'transport="shm" needs the compiled core, which this installation lacks. '
                 'Install with a C compiler present, or use transport="auto".'
             )
-        deadline = asyncio.get_running_loop().time() + entry_timeout(self._config)
+        deadline = Deadline(entry_timeout(self._config), self._now)
         try:
             if self._bootstrap is not None and self._config.num_nodes > 1:
                 return await self._enter_through(self._bootstrap, devices, deadline)
@@ -169,21 +173,30 @@ class Rendezvous:
 
     async def reform(self, devices: Sequence[str], min_nodes: int, timeout: float) -> Formation:
         """Return the next epoch. After a time-out or a cancellation this node may ask again."""
-        client, roster = self._entered()
+        client, _ = self._entered()
         if self._mesh is not None:
             raise UsageError("reform: this node is already waiting in reform().")
-        deadline = asyncio.get_running_loop().time() + timeout
+        deadline = Deadline(timeout, self._now)
         try:
             return await self._form(client, devices, min_nodes, deadline)
         except LateError as late:
-            absent = late.absent
-        ranks = roster.ranks(absent.nodes) if absent else client.host_ranks
-        why = str(absent or f"the orchestrator at {self.address} did not answer")
-        if absent and absent.delay in (Delay.NOT_CONNECTED, Delay.NOT_REFORMING):
-            why = f"{name_all(ranks) if ranks else 'a joiner'} {why}"
-        elif ranks:
-            why += f" (missing: {name_all(ranks)})"
+            why, ranks = self._late_to_reform(late.absent)
         raise CollectiveTimeoutError(f"reform: after {timeout:g} s, {why}.", ranks)
+
+    async def awaited(self) -> str:
+        """Return whom `enter` or `reform` is waiting for, in the words of its time-out."""
+        client, absent = self._client, None
+        if client is not None and self._mesh is not None:
+            with contextlib.suppress(CollectiveError, TimeoutError, ProtocolError):
+                async with patience(_ANSWER_SECONDS):
+                    _, answer = await client.call(messages.Awaited(), watched=False)
+                absent = decode(answer, messages.Absent)
+        if self.roster is not None:
+            return self._late_to_reform(absent)[0]
+        if self._bootstrap is not None and self.address is None:
+            return f"node 0 had not arrived at {self._bootstrap.name}"
+        obstacle = "it went silent" if self._mesh else self._seeker.obstacle
+        return f"at {self.address}, {self._late_to_enter(absent, obstacle)[0]}"
 
     async def request(self, op: str, *args: Any) -> Any:
         """Make the `MemberRequest` that `op` names. The store's values go in and come out encoded.
@@ -248,11 +261,11 @@ class Rendezvous:
         return self._client, self._client.roster
 
     async def _enter_through(
-        self, bootstrap: BootstrapStore, devices: Sequence[str], deadline: float
+        self, bootstrap: BootstrapStore, devices: Sequence[str], deadline: Deadline
     ) -> Formation:
         given = self._config
         try:
-            async with until(deadline):
+            async with deadline.enforced():
                 self._config = await (as_guest if given.node_rank else as_host)(given, bootstrap)
         except TimeoutError:
             raise CollectiveTimeoutError(
@@ -276,7 +289,7 @@ class Rendezvous:
             showing.cancel()
             await asyncio.gather(entering, showing, return_exceptions=True)
 
-    async def _enter(self, devices: Sequence[str], deadline: float) -> Formation:
+    async def _enter(self, devices: Sequence[str], deadline: Deadline) -> Formation:
         config = self._config
         options = {name: getattr(config, name) for name in messages.AGREED_OPTIONS}
         place = config.job, config.num_nodes, config.node_rank, config.join
@@ -284,7 +297,7 @@ class Rendezvous:
         absent = None
         while True:
             try:
-                async with until(deadline):
+                async with deadline.enforced():
                     client = await self._connect()
             except TimeoutError:
                 raise self._entry_timed_out(absent, self._seeker.obstacle) from None
@@ -317,13 +330,30 @@ class Rendezvous:
             raise outcome
         return outcome
 
-    def _entry_timed_out(self, absent: messages.Absent | None, obstacle: str) -> CollectiveError:
+    def _late_to_reform(self, absent: messages.Absent | None) -> tuple[str, Sequence[int]]:
+        client = self._client
+        assert client is not None and client.roster is not None
+        ranks = client.roster.ranks(absent.nodes) if absent else client.host_ranks
+        why = str(absent or f"the orchestrator at {self.address} did not answer")
+        if absent and absent.delay in (Delay.NOT_CONNECTED, Delay.NOT_REFORMING):
+            why = f"{name_all(ranks) if ranks else 'a joiner'} {why}"
+        elif ranks:
+            why += f" (missing: {name_all(ranks)})"
+        return why, ranks
+
+    def _late_to_enter(
+        self, absent: messages.Absent | None, obstacle: str
+    ) -> tuple[str, Sequence[int]]:
         config, nodes = self._config, absent.nodes if absent else ()
         why = str(absent or f"no orchestrator answered ({obstacle})")
         if nodes:
             why = f"{name_all(nodes, 'node')} of {config.num_nodes} {why}"
         elif not absent and not config.join and config.node_rank != 0:
             nodes, why = (0,), f"{why}, so node 0 had not arrived to host it"
+        return why, nodes
+
+    def _entry_timed_out(self, absent: messages.Absent | None, obstacle: str) -> CollectiveError:
+        config, (why, nodes) = self._config, self._late_to_enter(absent, obstacle)
         return CollectiveTimeoutError(
             f"job {config.job!r} at {self.address}: after {entry_timeout(config):g} s, {why}. "
             "Check that every node runs with this address and job, or raise connect_timeout.",
@@ -338,7 +368,7 @@ class Rendezvous:
         return self._listener
 
     async def _form(
-        self, client: OrchestratorClient, devices: Sequence[str], min_nodes: int, deadline: float
+        self, client: OrchestratorClient, devices: Sequence[str], min_nodes: int, deadline: Deadline
     ) -> Formation:
         """Ask until an epoch is committed."""
         config = self._config

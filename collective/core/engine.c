@@ -22,7 +22,9 @@ Engine *engine_new(void) {
     if (engine == MAP_FAILED) return NULL;
     madvise(engine, sizeof *engine, MADV_NOHUGEPAGE); /* Only the slots in use take memory. */
     engine->conns_end = engine->conns;
-    engine->heartbeat_interval = engine->next_review = INFINITY;
+    /* Until an epoch sets it, it only serves to notice a pause. */
+    engine->heartbeat_interval = 0.25;
+    engine->next_review = INFINITY;
     pthread_condattr_t clock;
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);

@@ -11,6 +11,7 @@ import numpy as np
 from collective.devices.base import Array, StreamEvent, is_tensor
 from collective.devices.dlpack import from_dlpack
 from collective.formats import NAMES, is_bfloat16, numpy_dtype
+from collective.signals import reraise_from_handler
 
 try:
     from collective._core import address as _address
@@ -47,7 +48,8 @@ class Cpu:
                 raise TypeError(f"this {what} cannot be seen as an array: {error}") from None
         try:
             return np.asarray(memoryview(value))
-        except TypeError:
+        except TypeError as error:
+            reraise_from_handler(error)
             raise TypeError(f"a {what} is not an array, and nothing is ever pickled") from None
 
     def see_tensor(self, tensor: Any) -> tuple[object, int, int, tuple[int, ...]] | None:
@@ -65,7 +67,8 @@ class Cpu:
             if address <= tensor.storage_offset() * width or (is_complex and tensor.is_conj()):
                 return None
             return tensor.untyped_storage(), address, format, shape
-        except (RuntimeError, KeyError):
+        except (RuntimeError, KeyError) as error:
+            reraise_from_handler(error)
             return None
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -139,7 +142,8 @@ def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:
     width = dtype.itemsize
     try:
         address = tensor.data_ptr()
-    except RuntimeError:
+    except RuntimeError as error:
+        reraise_from_handler(error)
         address = 0
     if address <= tensor.storage_offset() * width:
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own")

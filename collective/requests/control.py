@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from collective.config import MAX_NODES
 from collective.requests.request import RankContext, Request, int64
 
 
@@ -22,4 +23,5 @@ class Reform(Request):
         super().__init__(context)
         if not is_world:
             raise ValueError("only a client of the whole job can reform, not a sub-group's")
-        self.min_nodes = int64(min_nodes, "min_nodes must be an integer of 1 or more", least=1)
+        complaint = f"min_nodes must be an integer from 1 to {MAX_NODES:,}"
+        self.min_nodes = int64(min_nodes, complaint, 1, MAX_NODES + 1)

@@ -11,7 +11,7 @@ from collective.config import Config, choose
 from collective.errors import CollectiveError
 from collective.extension import TorchBootstrap, host_of_store, set_default_timeout, set_role
 from collective.startup import Coordinator
-from collective.torch.errors import for_torch
+from collective.torch.errors import UsageError, for_torch
 
 
 class Clients:
@@ -29,7 +29,7 @@ class Clients:
             else "torch's default group"
         )
         self._coordinators: list[Coordinator] = []
-        self._opening = threading.Lock()
+        self._opening, self._is_opening = threading.RLock(), False
         self._gpu: Client | None = None
         try:
             self.cpu = self._open("cpu")
@@ -41,8 +41,12 @@ class Clients:
         if not getattr(tensor, "is_cuda", False):
             return self.cpu
         with self._opening:
+            if self._gpu is None and self._is_opening:
+                complaint = "a signal handler has interrupted this group's first call on a GPU."
+                raise UsageError(f"rank {self._rank}: {complaint}", [self._rank])
             if self._gpu is None:
                 try:
+                    self._is_opening = True
                     # This has a place among the CPU's calls, so a rank that passed a CPU tensor
                     # instead, or has died, is named at once.
                     device = str(tensor.device)
@@ -50,6 +54,8 @@ class Clients:
                     self._gpu = self._open(device)
                 except CollectiveError as error:
                     raise for_torch(error) from None
+                finally:
+                    self._is_opening = False
             return self._gpu
 
     def set_timeout(self, seconds: float) -> None:

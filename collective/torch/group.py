@@ -5,14 +5,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
-from collective.extension import refuse, restart_clock
+from collective.extension import Pool, refuse, reraise_from_handler, restart_clock
 from collective.torch import moves, reductions, turns
 from collective.torch.clients import Clients
 from collective.torch.errors import UsageError
@@ -81,7 +80,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._name = self._description = ""
         self._clients = Clients(store, rank, size, timeout.total_seconds())
-        self._threads = ThreadPoolExecutor(_MAX_CALLBACK_THREADS, "collective-future")
+        self._threads = Pool(_MAX_CALLBACK_THREADS, "collective-future")
         self._count = 0
         self._in_flight: dict[int, TorchWork] = {}
         self._coalescing: list[TorchWork] | None = None
@@ -197,6 +196,7 @@ class ProcessGroup(dist.ProcessGroup):
         try:
             call, finish = start(client, options, *args)
         except Exception as error:
+            reraise_from_handler(error)
             # Whatever went wrong, the call must keep its place in the order.
             call, finish = refuse(client, start.__name__, error), None
         work = TorchWork(call, finish, results, self._threads, earlier)
@@ -211,6 +211,7 @@ class ProcessGroup(dist.ProcessGroup):
         try:
             call, finish = start(client, tensors, peer, tag)
         except (TypeError, ValueError) as error:
+            reraise_from_handler(error)
             complaint = f"{start.__name__} on rank {client.rank}: {error}."
             raise UsageError(complaint, [client.rank]) from None
         # As on Gloo, a message's time-out counts from its `wait`.
@@ -225,7 +226,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _release(self) -> None:
         for work in list(self._in_flight.values()):
             work.complete()
-        self._threads.shutdown(wait=False)
+        self._threads.stop()
 
 
 def admitting_ours(torchs: Callable[..., None]) -> Callable[..., None]:

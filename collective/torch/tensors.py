@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from collective.extension import NAMES
+from collective.extension import NAMES, reraise_from_handler
 from collective.torch.work import Finish
 
 _KNOWN = {getattr(torch, name) for name in NAMES}
@@ -70,7 +70,8 @@ class Outputs:
         _check_size(tensor, shape, name)
         try:
             return tensor.detach().view(shape)
-        except RuntimeError:
+        except RuntimeError as error:
+            reraise_from_handler(error)
             self._copies.append((tensor, stand_in := tensor.new_empty(shape)))
             return stand_in
 

@@ -14,6 +14,8 @@ from types import CodeType, FrameType
 
 import torch
 
+from collective.extension import is_handler
+
 
 class _Here(threading.local):
     def __init__(self) -> None:
@@ -75,9 +77,22 @@ def callers(frame: FrameType | None) -> Iterator[CodeType]:
 
 def finish_earlier() -> None:
     if _here.turns and (_here.in_turn or in_backward() or in_join()):
+        # A signal handler's call is none of the hook's, and may have interrupted a turn.
+        if _in_handler():
+            return
         _finish_all(_here.turns)
     # Once backward is over, DDP has waited for them, or was interrupted.
     _here.turns.clear()
+
+
+def _in_handler() -> bool:
+    """Looking at a frame keeps its variables alive, so those outside backward are left alone."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if is_handler(frame):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _finish_all(turns: list[Turn]) -> None:

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collective.extension import error_of, when_done
+from collective.extension import Pool, error_of, reraise_from_handler, when_done
 from collective.torch import turns
 from collective.torch.errors import WaitTimeoutError, for_torch
 from collective.work import Work
@@ -31,12 +30,16 @@ class TorchWork(dist.Work):
     No thread is woken unless a future is asked for: whoever first finds the call done runs
     `finish`, which writes what the call could not write in place. It is complete only after
     `earlier`, whose errors are not its own. `on_wait` is called when the first wait begins.
+
+    A signal handler that interrupts `finish` and waits for this work runs it again, so it must be
+    harmless to repeat.
     """
 
     _error: Exception | None = None
     _is_complete = False
     _promise: "_Promise | None" = None
     _unkept: "_Promise | None" = None
+    _keeper: int | None = None
     _in_flight: dict[int, "TorchWork"] | None = None
 
     def __init__(
@@ -44,7 +47,7 @@ class TorchWork(dist.Work):
         call: Work[Any] | None,
         finish: Finish | None,
         results: list[Any],
-        threads: Executor,
+        threads: Pool,
         earlier: Sequence["TorchWork"] = (),
         on_wait: Callable[[], None] | None = None,
     ) -> None:
@@ -52,7 +55,7 @@ class TorchWork(dist.Work):
         self._on_wait = on_wait
         self._call, self._finish, self._earlier = call, finish, earlier
         self._results, self._threads = results, threads
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Block until the call is complete. An interrupted wait leaves it running.
@@ -158,7 +161,7 @@ class TorchWork(dist.Work):
                 try:
                     call.wait(None if deadline is None else max(0, deadline - time.monotonic()))
                 except Exception as raised:
-                    # Any other exception comes from a signal handler.
+                    reraise_from_handler(raised)
                     if not isinstance(raised, TimeoutError) and raised is not error_of(call):
                         raise
                     if not call.done():
@@ -171,25 +174,27 @@ class TorchWork(dist.Work):
             self._keep_promise()
 
     def _conclude(self, error: Any) -> None:
-        if error is None and self._finish is not None:
+        if error is None and (finish := self._finish) is not None:
             try:
                 inference = any(tensor.is_inference() for tensor in self._results)
                 with torch.inference_mode(inference), torch.no_grad():
-                    self._finish()
+                    finish()
                 if gpu := _gpu_of(self._results):
                     torch.cuda.current_stream(gpu).synchronize()
             except Exception as raised:
+                reraise_from_handler(raised)
                 error = raised
         self._error = error and for_torch(error)
         if self._in_flight is not None:
-            del self._in_flight[id(self)]
+            self._in_flight.pop(id(self), None)
         self._finish, self._earlier, self._is_complete = None, (), True
 
     def _keep_promise(self) -> None:
-        promise = None
+        promise, thread = None, threading.get_ident()
         try:
             with self._lock:
-                promise, self._unkept = self._unkept, None
+                if self._unkept is not None:
+                    promise, self._unkept, self._keeper = self._unkept, None, thread
             if promise is not None:
                 promise.keep(self._results, self._error)
         except BaseException:
@@ -199,12 +204,7 @@ class TorchWork(dist.Work):
             raise
 
     def _submit(self) -> None:
-        """Have a thread of the pool complete this. Ctrl-C in here would leave the pool locked."""
-        try:
-            self._threads.submit(self.complete)
-        except RuntimeError:
-            # The group, or the interpreter, is shutting down.
-            threading.Thread(target=self.complete, daemon=True).start()
+        self._threads.submit(self.complete)
 
 
 class _Promise(torch.futures.Future[Any]):
@@ -219,16 +219,19 @@ class _Promise(torch.futures.Future[Any]):
     def wait(self) -> Any:
         if (work := self._work) is not None:
             work.complete()
+            if not self.done() and work._keeper == threading.get_ident():
+                # This is a signal handler, which has interrupted `keep`.
+                return work.result()
         return super().wait()
 
     def keep(self, results: list[Any], error: Exception | None) -> None:
-        # A cycle would keep the tensors until the next collection.
-        self._work = None
         with self._turn.running() if self._turn else contextlib.nullcontext():
             if error is None:
                 self.set_result(results)
             else:
                 self.set_exception(error)
+        # A cycle would keep the tensors until the next collection.
+        self._work = None
 
 
 def _within_backward(code: CodeType) -> bool:
@@ -250,7 +253,8 @@ def _in_checkpoint(frame: FrameType | None) -> bool:
 def _oldest(in_flight: dict[int, TorchWork]) -> TorchWork | None:
     try:
         return next(iter(in_flight.values()), None)
-    except RuntimeError:
+    except RuntimeError as error:
+        reraise_from_handler(error)
         # Another thread has changed the dict meanwhile.
         return None
 

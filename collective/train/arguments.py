@@ -26,12 +26,14 @@ def checking(what: str, client: Client | None = None) -> Iterator[None]:
         raise refusal(what, client, error) from None
 
 
-def integer(value: Any, name: str, least: int | None = None) -> int:
+def integer(value: Any, name: str, least: int | None = None, *, any_size: bool = False) -> int:
     try:
         number = operator.index(value)
     except TypeError as error:
         reraise_from_handler(error)
         raise ValueError(f"{name} must be an integer, not {brief(value)}") from None
+    if number.bit_length() > 63 and not any_size:
+        raise ValueError(f"{name} must be an integer of 64 bits, not {brief(number)}")
     if least is not None and number < least:
         raise ValueError(f"{name} must be {least} or more, not {number}")
     return number

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 from collective.client import Client
 from collective.errors import CollectiveError, brief, printable
-from collective.extension import Steps, chain, complete, device_named, reserved
+from collective.extension import Steps, chain, complete, device_named, reserved, start_thread
 from collective.train.arguments import refusal
 from collective.work import Work
 
@@ -60,7 +60,8 @@ def on_main(client: Client, fn: Callable[[], Any], *, timeout: float | None = No
         client: Every rank of its group makes this call.
         fn: It runs on a thread of its own. An async one runs on the caller's loop, if there is one,
             so await the Work there.
-        timeout: The seconds to wait for the other ranks, and then again for `fn`.
+        timeout: The seconds to wait for the other ranks, and then again for `fn`. Rank 0 itself
+            waits for `fn` to end.
 
     Raises:
         CollectiveError: On the other ranks, `fn` has raised this text. The group goes on.
@@ -118,8 +119,7 @@ def _prepare(client: Client, fn: Callable[[], Any]) -> Callable[[], Work[Any]]:
 
     def start() -> Work[Any]:
         # It is no daemon, so that the program's end does not cut a checkpoint short.
-        target = partial(context.run, run)
-        threading.Thread(target=target, name="collective-on-main", daemon=False).start()
+        start_thread(partial(context.run, run), "collective-on-main", daemon=False)
         return work
 
     return start

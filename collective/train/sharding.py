@@ -36,8 +36,12 @@ def shard_indices(
         UsageError: An argument is not an integer, or `total` is negative.
     """
     with checking("shard_indices", client):
-        total, epoch = integer(total, "total", 0), integer(epoch, "epoch")
-        key = None if seed is None else _digest("shuffle", integer(seed, "seed"), epoch)
+        total, epoch = integer(total, "total", 0), integer(epoch, "epoch", any_size=True)
+        key = (
+            None
+            if seed is None
+            else _digest("shuffle", integer(seed, "seed", any_size=True), epoch)
+        )
     share = _share(client, total)
     if key is None:
         return np.arange(share.start, share.stop, dtype=np.int64)
@@ -119,7 +123,10 @@ def rank_seed(client: Client, base: int) -> int:
         UsageError: `base` is not an integer.
     """
     with checking("rank_seed", client):
-        return int.from_bytes(_digest("rank", client.rank, integer(base, "base"))[:8]) >> 1
+        return (
+            int.from_bytes(_digest("rank", client.rank, integer(base, "base", any_size=True))[:8])
+            >> 1
+        )
 
 
 def lockstep(client: Client, batches: Iterable[T] | AsyncIterable[T]) -> "Lockstep[T]":

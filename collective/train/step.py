@@ -4,7 +4,6 @@ import hashlib
 import math
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,6 +113,7 @@ class Step:
                 the step has been finished. The step goes on without this gradient.
         """
         model = self._model
+        self._refuse_reentry("add")
         with self._lock:
             try:
                 if self._finished is not None:
@@ -157,6 +157,7 @@ class Step:
             PeerLostError: A rank has gone. The group is broken.
         """
         model = self._model
+        self._refuse_reentry("finish")
         with self._lock:
             if self._finished is None:
                 self._missing = [0] * len(self._missing)
@@ -180,8 +181,10 @@ class Step:
                 self._watching = True
                 chain(self._model.client, self._model.kind, self._advance_later(opening))
             return
-        with suppress(CollectiveError):
+        try:
             self._start_if_open(opening.wait())
+        except CollectiveError as error:
+            reraise_from_handler(error)
 
     def _advance_later(self, opening: Work[Any]) -> Steps[None]:
         yield opening
@@ -192,12 +195,23 @@ class Step:
 
         A signal handler may have interrupted `add`, and wait for one of those.
         """
+        if self._is_held_here():
+            job()
+            return
         while not self._lock.acquire(timeout=_LOCK_SECONDS):
             yield opening
         try:
             job()
         finally:
             self._lock.release()
+
+    def _is_held_here(self) -> bool:
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
+    def _refuse_reentry(self, method: str) -> None:
+        if self._is_held_here():
+            complaint = "a signal handler cannot use a step that it has interrupted"
+            raise refusal(f"Step.{method}", self._model.client, complaint)
 
     def _start_if_open(self, offers: Any) -> None:
         if self._weights is not None or self._open(offers):
@@ -246,8 +260,10 @@ class Step:
             reraise_from_handler(error)
             # Until every call has ended, the gradients are not the user's again.
             for call in filter(None, [self._correction, *self._calls]):
-                with suppress(Exception):
+                try:
                     yield from _outcome(call)
+                except Exception as later:
+                    reraise_from_handler(later)
             raise
         finally:
             self._given, self._calls = {}, []

@@ -37,6 +37,7 @@ _UNANSWERED = struct.Struct("2xBB")
 _tracked: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 # This keeps a fork from falling between making a socket and tracking it.
 _tracking = threading.RLock()
+_FORK_SECONDS = 0.05
 
 
 def _disarm_in_child() -> None:
@@ -79,9 +80,14 @@ def aborted_on_failure(sock: socket.socket) -> Iterator[None]:
 
 
 def _track(make: Callable[[], socket.socket]) -> socket.socket:
-    with _tracking:
+    # A signal handler may have interrupted a fork's hooks, and wait for this socket.
+    is_held = _tracking.acquire(timeout=_FORK_SECONDS)
+    try:
         sock = make()
         _tracked.add(sock)
+    finally:
+        if is_held:
+            _tracking.release()
     with closed_on_failure(sock):
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:

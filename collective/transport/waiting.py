@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import logging
 import math
-import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from collective.signals import start_thread
 
 T = TypeVar("T")
 
 log = logging.getLogger("collective.transport")
 
-_SLICE = 0.25
+_LEAST_SLICE, _SLICE = 0.001, 0.25
 
 
 def _log_failure(error: BaseException) -> None:
@@ -65,7 +66,7 @@ def on_own_thread(job: Callable[[], T], name: str) -> Future[T]:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+    start_thread(run, name)
     return outcome
 
 
@@ -95,6 +96,29 @@ async def patience(seconds: float) -> AsyncIterator[None]:
                 timer.cancel()
 
 
-def until(deadline: float) -> asyncio.Timeout:
-    """Like `asyncio.timeout_at`, but the deadline may be infinite."""
-    return asyncio.timeout_at(deadline if deadline < 1e9 else None)
+class Deadline:
+    """It passes `seconds` from now, which may be infinite, on a clock that may stand still."""
+
+    def __init__(self, seconds: float, now: Callable[[], float]) -> None:
+        self._now, self._at = now, now() + seconds
+
+    @contextlib.asynccontextmanager
+    async def enforced(self) -> AsyncIterator[None]:
+        """Like `asyncio.timeout_at`."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle | None = None
+
+        def look() -> None:
+            nonlocal timer
+            if (left := self._at - self._now()) <= 0:
+                limit.reschedule(loop.time())
+            elif left < math.inf:
+                timer = loop.call_later(max(_LEAST_SLICE, min(left, _SLICE)), look)
+
+        async with asyncio.timeout(None) as limit:
+            look()
+            try:
+                yield
+            finally:
+                if timer is not None:
+                    timer.cancel()

@@ -14,6 +14,7 @@ from msgspec.msgpack import Ext
 from collective.caches import memoized
 from collective.devices.cpu import CPU
 from collective.formats import Format, native_format, numpy_dtype
+from collective.signals import reraise_from_handler
 from collective.values.expansion import MAX_DEPTH
 from collective.values.tree import NATIVE, NUMPY_SCALAR, PYTHON_SCALAR, TENSOR, ArraySpec, as_kind
 
@@ -95,7 +96,8 @@ def pack(value: Any, limit: int) -> bytes | None:
     packer = _Packer(limit)
     try:
         packed = _encode(packer.simplify(value, 0))
-    except (_DeclinedError, UnicodeError, OverflowError):
+    except (_DeclinedError, UnicodeError, OverflowError) as error:
+        reraise_from_handler(error)
         return None
     counted = packer.counted + (len(_encode(packer.plain)) if packer.plain else 0)
     return _FORM.pack(PACKED_KIND, 0, 0, counted) + packed if len(packed) <= limit else None

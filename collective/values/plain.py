@@ -8,6 +8,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from collective.signals import reraise_from_handler
 from collective.values.expansion import MAX_DEPTH, TOO_DEEP, check_expansion
 
 MAX_BYTES = 64 << 20
@@ -32,7 +33,8 @@ def pack_leaves(leaves: list[Any]) -> bytes:
     """Do as `pack`, for a list of `None`, text, bytes and integers whose size has been checked."""
     try:
         packed = _pack(leaves)
-    except OverflowError:
+    except OverflowError as error:
+        reraise_from_handler(error)
         return pack(leaves)
     check_size(len(packed))
     return packed

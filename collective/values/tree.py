@@ -15,6 +15,7 @@ from collective.devices.base import Array, Device, is_tensor
 from collective.devices.cpu import CPU
 from collective.errors import brief
 from collective.formats import NAMES, format_of, numpy_dtype
+from collective.signals import reraise_from_handler
 from collective.values import plain
 from collective.values.expansion import MAX_DEPTH, TOO_DEEP, check_expansion, only_numbers
 from collective.values.keys import restore_keys, sort_keys
@@ -183,7 +184,8 @@ class _Flattener:
         dtype, (format, _) = _PYTHON_SCALARS[type(items[0])]
         try:
             array = np.fromiter(items, dtype, len(items))
-        except OverflowError:
+        except OverflowError as error:
+            reraise_from_handler(error)
             return False
         self.arrays.append(array)
         self.specs.append((format, array.shape))
@@ -414,7 +416,8 @@ def as_kind(array: Array, kind: int, device: Device) -> Any:
     if kind == TENSOR:
         try:
             return device.to_torch(array)
-        except ImportError:
+        except ImportError as error:
+            reraise_from_handler(error)
             # The sender has torch, and this process has not.
             return array
     return array if kind == NATIVE else array[()]

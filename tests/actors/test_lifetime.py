@@ -19,6 +19,7 @@ import pytest
 import collective
 from collective import AuthError, ClosedError, CollectiveTimeoutError, ConfigError, PeerLostError
 from tests.inside import departed
+from tests.interrupts import interrupted
 from tests.jobs import cluster, each, nodes
 from tests.processes import PROMPT, TRANSPORTS, Job, blamed, eventually, outcome, script
 
@@ -93,25 +94,6 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging(make, fewest
             result = outcome(theirs)
             assert isinstance(result, collective.PeerLostError) or (result == 2 * x).all()
         assert fewest < point < 99
-
-
-def interrupted(point, handler, make):
-    """Make a call, with `handler` running at its `point`-th step as a signal's would.
-
-    Returns the call and what the handler returned, in a list that is empty if it was not reached.
-    """
-    steps, results = itertools.count(), []
-
-    def profile(frame, event, _):
-        ours = frame.f_globals["__name__"].startswith("collective.")
-        if ours and event in ("call", "c_return") and next(steps) == point:
-            results.append(handler())
-
-    sys.setprofile(profile)
-    try:
-        return make(), results
-    finally:
-        sys.setprofile(None)
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["the client", "the coordinator"])

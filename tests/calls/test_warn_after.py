@@ -1,4 +1,4 @@
-"""A collective that has waited for `warn_after` seconds says whom it waits for."""
+"""A collective, `reform` or `connect` that has waited for `warn_after` says whom it waits for."""
 
 import logging
 import subprocess
@@ -91,3 +91,39 @@ def test_the_warning_shows_without_any_logging_set_up_and_follows_the_variable()
     )
     with script(code, stderr=subprocess.PIPE) as child:
         assert "barrier #1 at <string>:3, on rank 0, has waited" in child.stderr.readline()
+
+
+@pytest.mark.parametrize(
+    ("layout", "why"),
+    [([1, 1], "rank 1 had not called reform()"), ([2], "rank 1 had not called it")],
+)
+def test_a_waiting_reform_warns_once_of_the_absent_rank_and_goes_on(caplog, layout, why):
+    with cluster(layout, warn_after=SOON) as (early, late):
+        caplog.clear()
+        work = early.reform()
+        text = first_warning(caplog)
+        assert text.startswith("reform at test_warn_after.py:") and "on rank 0, has waited" in text
+        assert text.endswith(f" s: {why}. It goes on until its timeout of 30 s.")
+        time.sleep(2 * SOON)
+        assert warnings(caplog) == [text]
+        assert late.reform().wait(30).epoch == work.wait(30).epoch == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "why"), [(0, "node 1 of 2 had not arrived"), (1, "node 0 had not arrived to host it")]
+)
+def test_a_node_that_waits_to_start_warns_of_the_absent_one_and_goes_on(caplog, first, why):
+    with Job(num_nodes=2) as job:
+        early = job.here(node_rank=first, warn_after=5 * SOON)
+        text = first_warning(caplog)
+        assert text.startswith("connect to job 'default' has waited")
+        assert job.options["address"] in text and why in text
+        assert job.here(node_rank=1 - first).client.world_size == early.client.world_size == 2
+
+
+def test_a_joiner_warns_that_the_job_has_not_reformed(caplog):
+    with Job() as job:
+        client = job.here().client
+        joiner = job.here(join=True, warn_after=5 * SOON)
+        assert "the job did not call reform()" in first_warning(caplog)
+        assert client.reform().wait(30).world_size == joiner.client.world_size == 2

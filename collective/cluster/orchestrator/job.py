@@ -159,6 +159,9 @@ class Job:
             # A node that was dismissed may go on sending until it has read that.
             case _ if node not in self.sessions:
                 return
+            case messages.Call(number, messages.Awaited()):
+                session.stream.send(messages.Reply(number), encode(self.state.absent(node, now)))
+                return
             case messages.Call(number, request) if node in self.state.members:
                 self._call(session, number, request, attachment)
                 return

@@ -195,8 +195,12 @@ class Status(Message, frozen=True):
     """
 
 
+class Awaited(Message, frozen=True):
+    """Reply with an `Absent` attached, which says whom this node's ask waits for."""
+
+
 MemberRequest = Set | Get | Delete | Add | Check | Wait | Joiners
-Request = MemberRequest | Leave | Status
+Request = MemberRequest | Leave | Status | Awaited
 
 
 class _Numbered(Message, frozen=True):

@@ -6,6 +6,7 @@ from functools import cache
 from cupy_backends.cuda.libs import nvrtc
 
 from collective.devices.cuda.kernels import Kernel, source
+from collective.signals import unless_main
 
 OPTIONS = ("--std=c++17", "-default-device", "--fmad=false", "--ftz=false", "--prec-div=true")
 
@@ -41,7 +42,7 @@ def target_for(capability: int) -> str:
 
 def image(kernel: Kernel, target: str) -> bytes:
     """Compile once in a process, however many threads and GPUs ask. This blocks."""
-    with _lock:
+    with unless_main(_lock):
         return _image(kernel, target)
 
 

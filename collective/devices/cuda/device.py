@@ -17,6 +17,7 @@ from collective.devices.cuda.delegate import CudaDelegate
 from collective.devices.cuda.events import Events, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.results import Results
+from collective.signals import unless_main
 
 
 class CudaDevice:
@@ -116,7 +117,7 @@ _lock = threading.Lock()
 
 
 def shared_device(index: int) -> CudaDevice:
-    with _lock:
+    with unless_main(_lock):
         if index not in _devices:
-            _devices[index] = CudaDevice(index)
+            _devices.setdefault(index, CudaDevice(index))
         return _devices[index]

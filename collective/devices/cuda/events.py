@@ -12,6 +12,7 @@ from cupy.cuda import runtime
 
 from collective.devices.base import AbandonedError, DeviceError
 from collective.devices.cuda.gpu import Gpu
+from collective.signals import reraise_from_handler, start_thread
 
 NOT_READY = 600
 
@@ -42,10 +43,10 @@ class Events:
     def wait(self) -> None:
         if not self._outcome.done() and self._watched.acquire(blocking=False):
             # CUDA's wait cannot be interrupted either, so it gets a thread that may be left behind.
-            watcher = threading.Thread(target=self._watch, name="collective-cuda", daemon=True)
             try:
-                self._watch() if self.reached() else watcher.start()
+                self._watch() if self.reached() else start_thread(self._watch, "collective-cuda")
             except RuntimeError as error:
+                reraise_from_handler(error)
                 self._complete(self._gpu.failure(error))
         if failure := self._outcome.result():
             raise failure

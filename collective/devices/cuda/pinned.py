@@ -2,12 +2,15 @@
 
 import mmap
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, deque
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from cupy.cuda import runtime
+
+from collective.signals import reraise_from_handler, unless_main
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -16,6 +19,7 @@ REGION_BYTES = 2 << 20
 # An idle process holds on to this much.
 KEEP_BYTES = 512 << 20
 PORTABLE_AND_MAPPED = 3
+ALREADY_REGISTERED = 712
 
 
 class Region:
@@ -31,10 +35,14 @@ class Region:
         self._device = 0
 
     def pin(self) -> int:
-        with self._lock:
+        with unless_main(self._lock):
             if not self._address:
                 host = self.bytes.ctypes.data
-                runtime.hostRegister(host, self.bytes.size, PORTABLE_AND_MAPPED)
+                try:
+                    runtime.hostRegister(host, self.bytes.size, PORTABLE_AND_MAPPED)
+                except runtime.CUDARuntimeError as error:
+                    if error.status != ALREADY_REGISTERED:
+                        raise
                 self._device = runtime.getDevice()
                 self._address = runtime.pointerGetAttributes(host).devicePointer
             return self._address
@@ -58,44 +66,50 @@ class Block(NamedTuple):
 
 
 class PinnedPool:
+    """It takes no lock, since a signal handler may interrupt a caller in here."""
+
     def __init__(self) -> None:
-        self._free: defaultdict[int, list[Block]] = defaultdict(list)
-        self._lock = threading.Lock()
+        self._free: dict[int, deque[Block]] = {}
 
     def take(self, nbytes: int) -> Block:
         """Take at least `nbytes`, aligned to 256, until `give`. This calls nothing of CUDA's."""
         size = _size_class(nbytes)
-        with self._lock:
-            free = self._free[size]
-            if not free:
-                region = Region(max(size, REGION_BYTES))
-                starts = range(0, region.bytes.size - size + 1, size)
-                free.extend(Block(region, at, region.bytes[at : at + size]) for at in starts)
-            return free.pop()
+        free = self._free.setdefault(size, deque())
+        if (block := _pop(free)) is None:
+            region = Region(max(size, REGION_BYTES))
+            starts = range(0, region.bytes.size - size + 1, size)
+            *others, block = [Block(region, at, region.bytes[at : at + size]) for at in starts]
+            free.extend(others)
+        return block
 
     def give(self, block: Block) -> None:
         """Nothing may touch the block any more, on a GPU or on the host."""
-        with self._lock:
-            self._free[block.bytes.size].append(block)
+        self._free[block.bytes.size].append(block)
 
     def trim(self) -> None:
         """Free what exceeds `KEEP_BYTES`, largest first. This may block."""
-        surplus: list[Region] = []
-        with self._lock:
-            excess = sum(size * len(free) for size, free in self._free.items()) - KEEP_BYTES
-            for size in sorted(self._free, reverse=True):
-                if excess <= 0:
-                    break
-                free, going = self._free[size], set()
-                # A region goes only with all of its blocks.
-                for region, count in Counter(block.region for block in free).items():
-                    if excess > 0 and count == region.bytes.size // size:
-                        going.add(region)
-                        excess -= count * size
-                free[:] = [block for block in free if block.region not in going]
-                surplus += going
-        for region in surplus:
-            region.unpin()
+        classes = self._free.copy()
+        excess = sum(size * len(free) for size, free in classes.items()) - KEEP_BYTES
+        for size in sorted(classes, reverse=True):
+            if excess <= 0:
+                break
+            blocks, going = list(iter(partial(_pop, classes[size]), None)), set()
+            # A region goes only with all of its blocks.
+            for region, count in Counter(block.region for block in blocks).items():
+                if excess > 0 and count == region.bytes.size // size:
+                    going.add(region)
+                    excess -= count * size
+            classes[size].extend([block for block in blocks if block.region not in going])
+            for region in going:
+                region.unpin()
+
+
+def _pop(free: deque[Block]) -> Block | None:
+    try:
+        return free.pop()
+    except IndexError as error:
+        reraise_from_handler(error)
+        return None
 
 
 def _size_class(nbytes: int) -> int:

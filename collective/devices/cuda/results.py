@@ -6,8 +6,9 @@ be in order. It therefore comes from memory that is wholly idle (`Gpu.allocate`)
 only once the user's streams have passed the point at which it was dropped.
 """
 
+import itertools
 import sys
-import threading
+import time
 from collections import deque
 from typing import Any
 
@@ -16,36 +17,41 @@ from cupy.cuda import runtime
 
 from collective.devices.cuda.events import Streams, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
+from collective.signals import reraise_from_handler
 
 REMEMBERED_STREAMS = 32
+# With memory short, a thread waits this long for another that is reclaiming.
+TURN_SECONDS = 1.0
 
 
 class Results:
-    """Any thread may call its methods, with the GPU current."""
+    """Any thread may call its methods, with the GPU current. None waits long for another."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.dropped: deque[tuple[Any, Streams]] = deque()
         # Each entry is some memory and the events that it awaits, and the oldest comes first.
         self._cooling: deque[tuple[list[Any], list[Any]]] = deque()
-        self._callers: Streams = {}
-        self._lock = threading.Lock()
+        # Each stream has the number of its latest call, and its owner.
+        self._callers: dict[int, tuple[int, Any]] = {}
+        self._calls = itertools.count()
+        # Only the thread that has set the one key may touch `_cooling`.
+        self._reclaiming: dict[None, object] = {}
 
     def remember(self, streams: Streams) -> None:
         """Calls were made on these streams, so results may be read there."""
-        with self._lock:
-            for handle, owner in streams.items():
-                self._callers.pop(handle, None)
-                self._callers[handle] = owner
-            while len(self._callers) > REMEMBERED_STREAMS:
-                del self._callers[next(iter(self._callers))]
+        for handle, owner in streams.items():
+            self._callers[handle] = next(self._calls), owner
+        while len(callers := self._callers.copy()) > REMEMBERED_STREAMS:
+            self._callers.pop(min(callers, key=lambda handle: callers[handle][0]), None)
 
     def allocate(self, nbytes: int) -> Any:
         """Return a `MemoryPointer`, blocking only if memory would otherwise run out."""
         self.reclaim()
         try:
             pointer = self.gpu.allocate(nbytes)
-        except MemoryError:
+        except MemoryError as error:
+            reraise_from_handler(error)
             self.reclaim(wait=True)
             pointer = self.gpu.allocate(nbytes)
         memory = cupy.cuda.UnownedMemory(pointer.ptr, nbytes, _Lease(self, pointer), self.gpu.index)
@@ -55,14 +61,20 @@ class Results:
         """Return to CuPy's pool the dropped results that no stream can still be using."""
         if not (self.dropped or self._cooling):
             return
-        with self._lock:
+        turn, deadline = object(), time.monotonic() + wait * TURN_SECONDS
+        try:
+            while self._reclaiming.setdefault(None, turn) is not turn:
+                if time.monotonic() >= deadline:
+                    return
+                time.sleep(TURN_SECONDS / 1000)
             self._fence()
-            awaited = [event for _, events in self._cooling for event in events] if wait else []
-        for event in awaited:
-            event.synchronize()
-        with self._lock:
+            for event in [e for _, events in self._cooling for e in events] if wait else []:
+                event.synchronize()
             while self._cooling and all(event.done for event in self._cooling[0][1]):
                 self._cooling.popleft()
+        finally:
+            if self._reclaiming.get(None) is turn:
+                del self._reclaiming[None]
 
     def _fence(self) -> None:
         dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
@@ -70,7 +82,8 @@ class Results:
             return
         # The legacy default stream waits for every blocking stream, the per-thread ones included.
         handles = {runtime.streamLegacy}
-        for streams in (self._callers, *(streams for _, streams in dropped)):
+        callers = {handle: owner for handle, (_, owner) in self._callers.copy().items()}
+        for streams in (callers, *(streams for _, streams in dropped)):
             handles.update(handle for handle, owner in streams.items() if owner is not None)
         handles -= {0, runtime.streamPerThread}
         if any(map(capturing, handles)):

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from threading import Condition, Thread
+from threading import Condition
+
+from collective.signals import start_thread
 
 MAX_THREADS = 32
 LINGER_SECONDS = 0.2
@@ -23,7 +25,7 @@ class Helpers:
         with self._changed:
             if len(self._jobs) >= self._waiting and self._threads < MAX_THREADS:
                 try:
-                    Thread(target=self._serve, name="collective-cuda", daemon=True).start()
+                    start_thread(self._serve, "collective-cuda")
                     self._threads += 1
                 except RuntimeError:
                     if not self._threads:

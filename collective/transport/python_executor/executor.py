@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -47,8 +46,9 @@ class PythonExecutor:
         # A slot is in this table from `reserve` or `connect` until it is heard `Disconnected`.
         self._streams: dict[int, FrameStream] = {}
         self._calls = Calls(self._streams, self._tell)
-        self._paused, self._beat_due = 0.0, math.inf
-        self._timer = self._loop.call_later(_MAX_SLEEP_SECONDS, self._beat, _MAX_SLEEP_SECONDS)
+        self._paused, self._beat_due = 0.0, time.monotonic() + _PAUSE_SECONDS
+        # Until an epoch begins, the beat only serves to notice a pause.
+        self._timer = self._loop.call_later(_PAUSE_SECONDS, self._beat, _PAUSE_SECONDS)
 
     def begin_epoch(self, epoch: int, heartbeat: float, workers: int, crowded: bool) -> None:
         if self._run_inbox():

@@ -185,7 +185,7 @@ def test_after_a_refused_call_nothing_runs_and_the_next_reduction_works(machine,
 
 
 def test_memory_that_cannot_be_pinned_fails_the_reduction(machine, monkeypatch):
-    monkeypatch.setattr(pinned.POOL, "_free", type(pinned.POOL._free)(list))
+    monkeypatch.setattr(pinned.POOL, "_free", {})
     machine.refuse("cudaHostRegister", 1, OUT_OF_MEMORY)
     with pytest.raises(DeviceError, match=r"cuda:1 failed: .*out of memory"):
         sum_in_place(["cuda:1", "cpu"])
