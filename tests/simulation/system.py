@@ -49,9 +49,9 @@ class _Runtime(Runtime):
         super().__init__(main, ended)
 
         def start():
-            self.spawn(main()).add_done_callback(lambda _: ended())
+            self.spawn(main()).add_done_callback(lambda _: ended(None))
 
-        self.thread = SimpleNamespace(start=start, join=lambda: None)
+        self.thread = SimpleNamespace(start=start, join=lambda _: None, ident=None)
 
 
 class _NewSocket(Socket):
