@@ -107,8 +107,8 @@ class Lifecycle:
                 self._close_client(self.world[device], None, None)
             case m.Close():
                 self._close(message)
-            case Suspect(epoch, node, unreachable) if epoch == self._epoch:
-                self._rendezvous.suspect(node, unreachable=unreachable)
+            case Suspect(epoch, node, unreachable, refused) if epoch == self._epoch:
+                self._rendezvous.suspect(node, unreachable=unreachable, refused=refused)
             case m.Doubt(epoch, node) if epoch == self._epoch:
                 self._rendezvous.doubt(node)
             case CutOff(epoch) if epoch == self._epoch:

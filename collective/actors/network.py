@@ -1,19 +1,16 @@
-"""The node's dealings with its peers: messages and news, dials, losses, and hanging up."""
+"""The node's dealings with its peers: messages and news, dials, and hanging up."""
 
-import errno
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 
 from collective.actors import messages as m
 from collective.actors.dials import Dials
-from collective.actors.knocks import Knocks
+from collective.actors.losses import Losses
 from collective.actors.peers import Peer, PeerTable
 from collective.cluster.formation import Formation
 from collective.limits import limit_met
-from collective.protocol.fault import Cause, Fault
-from collective.protocol.faults import CutOff, Suspect
+from collective.protocol.fault import Cause
 from collective.protocol.gossip import Send
 from collective.protocol.group import Group
 from collective.protocol.messages import (
@@ -28,14 +25,12 @@ from collective.protocol.messages import (
     Pong,
 )
 from collective.protocol.relay import Deliver, Effect, Gone, Relay
-from collective.protocol.silence import AskWitness, Dead, Knock, Sign, Silence, Verdict
-from collective.protocol.silence import Effect as SilenceEffect
 from collective.transport.codec import ProtocolError, decode
 from collective.transport.connection import Connection
 from collective.transport.connector import Outcome
 from collective.transport.executor import Arrived, Disconnected, Executor, Wanted
 from collective.transport.mesh import Mesh, discard
-from collective.transport.sockets import explain, is_unanswered
+from collective.transport.sockets import explain
 
 # The peers get this long to take over this node's news, and again to read its last bytes.
 _LINGER_SECONDS = 5.0
@@ -47,10 +42,6 @@ _BATCH_SECONDS = 0.005
 _MEND_SECONDS = 0.05
 # When the connection to a node that is no neighbour ends, news of why has this long to come.
 _NEWS_SECONDS = 0.5
-# An error says where this many of the nodes at fault run.
-_NAMED = 4
-# A connection ends in these ways when its peer dies, and also when only the network has failed it.
-_RESETS = 0, errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ETIMEDOUT, errno.EHOSTUNREACH
 
 
 class Network:
@@ -62,15 +53,14 @@ class Network:
     # These are the current epoch's.
     _mesh: Mesh
     _dials: Dials
-    _knocks: Knocks
     _relay: Relay
 
     def __init__(
         self, mail: m.Mailboxes, executor: Executor, peer_timeout: float, now: Callable[[], float]
     ) -> None:
-        self._mail, self._executor, self._now = mail, executor, now
+        self._mail, self._executor, self._now, self._timeout = mail, executor, now, peer_timeout
         self.peers = PeerTable(executor, self._want)
-        self._silence = Silence(peer_timeout, 0, [""])
+        self._losses = Losses(mail, executor, self.peers, peer_timeout)
         self._formation: Formation | None = None
         self._flushed = self._last_gone = -math.inf
         self._flush_due = self._mend_due = False
@@ -89,13 +79,9 @@ class Network:
         if self._formation is not None:
             self._mesh.close()
         self._formation, self._mesh = formation, formation.mesh
-        count, timeout = len(formation.members), self._silence.timeout
-        self._dials = Dials(self._mesh, formation.epoch, timeout, self._mail.node, self._now)
-        self._knocks = Knocks(self._mesh, formation.epoch, timeout, self._mail.node)
-        self._relay = Relay(formation.node_rank, world.node_of, count)
-        hosts = [member.host for member in formation.members]
-        self._silence = Silence(timeout, formation.node_rank, hosts, self._executor.paused())
-        return self._silence.heartbeat
+        self._dials = Dials(self._mesh, formation.epoch, self._timeout, self._mail.node, self._now)
+        self._relay = Relay(formation.node_rank, world.node_of, len(formation.members))
+        return self._losses.prepare(formation, self._relay)
 
     def begin(self) -> None:
         """The table has adopted the epoch, and the coordinator is about to."""
@@ -125,12 +111,8 @@ class Network:
                 self._disconnected(peers.release(slot, number))
             case m.Ended(epoch, node) if epoch == peers.epoch:
                 self._ended(peers.by_node[node], node)
-            case m.Knocked(epoch, node, reply) if epoch == peers.epoch:
-                self._judge(self._silence.replied(time.monotonic(), node, reply))
-            case m.Witnessed(epoch, reachable) if epoch == peers.epoch:
-                self._silence.witnessed(reachable)
-            case m.Tick():
-                self._check_silence()
+            case m.Tick() | m.Knocked() | m.Witnessed():
+                self._losses.handle(message)
             case m.Flush():
                 self._flush_due = False
                 self.flush()
@@ -159,7 +141,7 @@ class Network:
         try:
             packet = decode(data, Packet)
         except ProtocolError:
-            return self._lose([peer], Cause.MALFORMED)
+            return self._losses.lose([peer], Cause.MALFORMED)
         return self._receive(peer, packet)
 
     def _receive(self, peer: Peer, packet: Packet) -> None:
@@ -182,7 +164,7 @@ class Network:
             try:
                 self._apply(self._relay.hear(peer.node, content))
             except ProtocolError:
-                self._lose([peer], Cause.MALFORMED)
+                self._losses.lose([peer], Cause.MALFORMED)
         else:
             self._mail.coordinator.put(m.Heard(peer.node, content))
 
@@ -211,7 +193,7 @@ class Network:
         if not isinstance(content, Exhausted):
             self._mail.coordinator.put(m.Heard(origin, content))
         elif origin in self._dials.pending:
-            self._declare([origin], Cause.EXHAUSTED, content.reason)
+            self._losses.declare([origin], Cause.EXHAUSTED, content.reason)
             self._abandon(origin)
 
     # Nodes are dialled.
@@ -258,11 +240,11 @@ class Network:
             self._give_up(node, Cause.UNREACHABLE, str(error))
 
     def _give_up(self, node: int, cause: Cause, how: str = "") -> None:
-        self._lose([self.peers.by_node[node]], cause, how)
+        self._losses.lose([self.peers.by_node[node]], cause, how)
         self._abandon(node)
 
     def _cannot_connect(self, node: int, limit: str) -> None:
-        self._declare([self._mesh.spec.node_rank], Cause.EXHAUSTED, limit)
+        self._losses.declare([self._mesh.spec.node_rank], Cause.EXHAUSTED, limit)
         self._abandon(node)
 
     def _cannot_accept(self, limit: str) -> None:
@@ -301,48 +283,6 @@ class Network:
         self._last_gone = time.monotonic()
         self._mend_soon(_MEND_SECONDS)
 
-    def _check_silence(self) -> None:
-        now, silence = time.monotonic(), self._silence
-        peers = self.peers.awaited().items()
-        signs = {node: self._sign(peer, now) for node, peer in peers if self._is_due(node, peer)}
-        effects = silence.review(now, self._executor.paused(), signs)
-        self._mail.node.put_later(silence.next_review(now), m.Tick())
-        self._judge(effects)
-
-    def _is_due(self, node: int, peer: Peer) -> bool:
-        """The other end needs its GIL to put a new connection to use, so others watch it first."""
-        is_in_use = self._executor.last_heard(peer.slot) > peer.dialled_at
-        return is_in_use or not self._relay.is_watched(node)
-
-    def _sign(self, peer: Peer, now: float) -> Sign:
-        last_heard = self._executor.last_heard(peer.slot)
-        if now - last_heard <= self._silence.heartbeat or peer.socket is None:
-            return Sign(last_heard)
-        return Sign(last_heard, is_unanswered(peer.socket))
-
-    def _judge(self, effects: Sequence[SilenceEffect]) -> None:
-        for effect in effects:
-            match effect:
-                case Knock(node):
-                    self._knocks.start(node)
-                case AskWitness():
-                    self._knocks.ask_witness()
-                case Dead(node):
-                    self._suspect([node])
-                case Verdict(nodes, cause):
-                    self._lose_silent(nodes, cause)
-
-    def _lose_silent(self, nodes: Sequence[int], cause: Cause) -> None:
-        peers = [self.peers.by_node[node] for node in nodes]
-        for node, peer in zip(nodes, peers, strict=True):
-            self._knocks.end(node)
-            # If its connection has ended, it was lost before, but may have been healthy then.
-            peer.excused &= peer.is_connected
-        seconds = self._silence.timeout
-        self._lose(peers, cause, f"it answers, but its connection was silent for {seconds:g} s")
-        for peer in peers if cause is Cause.DISCONNECTED else ():
-            self.peers.drop(peer)
-
     def _disconnected(self, peer: Peer) -> None:
         """A neighbour passes on what it knows before it goes. Any other's news takes longer."""
         if peer.node is None:
@@ -355,58 +295,13 @@ class Network:
     def _ended(self, peer: Peer, node: int) -> None:
         self._apply(self._relay.ended(node, said_bye=peer.said_bye))
         self._mend_soon(0)
-        if peer.socket is None:
-            return
-        if peer.errno == errno.ENOMEM:
-            # The fault is this node's own.
-            self._mail.lifecycle.put(m.Crashed(MemoryError("no memory for a frame")))
-        elif peer.errno and peer.errno not in _RESETS:
-            self._lose([peer], Cause.LOST, os.strerror(peer.errno).lower())
-        else:
-            how = "its connection ended, as when a process dies or a connection is reset"
-            self._lose([peer], Cause.DISCONNECTED, how)
-
-    def _lose(self, peers: Sequence[Peer], cause: Cause, how: str = "") -> None:
-        nodes = [peer.node for peer in peers if peer.node is not None and not peer.excused]
-        for peer in peers:
-            peer.excused = True
-        if not nodes or self._hang_up is not None or self._formation is None:
-            return
-        if self._relay.is_given_up:
-            # The others turn this node's dials away, which is no fault of theirs.
-            nodes = [node for node in nodes if node in self._relay.neighbours]
-        now, members = time.monotonic(), self._formation.members
-        own = members[self._formation.node_rank].host
-        far = dict.fromkeys(members[n].hostname for n in nodes if members[n].host != own)
-        if is_cut_off := bool(far) and self._silence.is_cut_off(now):
-            # The fault says this too, but it would come after the suspicions.
-            self._mail.lifecycle.put(CutOff(self.peers.epoch))
-        if cause is Cause.DISCONNECTED:
-            for node in nodes:
-                self._judge(self._silence.ended(now, node))
-        else:
-            self._suspect(nodes)
-        if is_cut_off:
-            near = [node for node, member in enumerate(members) if member.host == own]
-            self._declare(near, Cause.CUT_OFF, f"it lost {', '.join(list(far)[:_NAMED])}")
-            nodes = [node for node in nodes if node in near]
-        self._declare(nodes, cause, how)
-
-    def _suspect(self, nodes: Sequence[int]) -> None:
-        for node in nodes if self._hang_up is None else ():
-            self._mail.lifecycle.put(Suspect(self.peers.epoch, node, unreachable=True))
-
-    def _declare(self, nodes: Sequence[int], cause: Cause, how: str) -> None:
-        if nodes and self._hang_up is None and self._formation is not None:
-            members = {node: self._formation.members[node] for node in nodes[:_NAMED]}
-            names = (f"node {n}, pid {each.pid} on {each.hostname}" for n, each in members.items())
-            fault = Fault(cause, (), "; ".join(names), how, self._silence.timeout)
-            self._mail.coordinator.put(m.Lost(nodes, fault))
+        if peer.socket is not None:
+            self._losses.ended(peer)
 
     # This node goes.
 
     def _start_hanging_up(self, hang_up: m.HangUp) -> None:
-        self._hang_up = hang_up
+        self._hang_up, self._losses.is_leaving = hang_up, True
         if self._formation is None:
             return self._end_connections()
         doubtful = not self._relay.gone.issuperset(hang_up.suspects)

@@ -29,11 +29,15 @@ class Blame(NamedTuple):
 
 
 class Suspect(NamedTuple):
-    """Tell the orchestrator that the next epoch need not wait for this node."""
+    """Tell the orchestrator that the next epoch need not wait for this node.
+
+    If it has `refused` a knock it only looks dead, so the orchestrator checks that itself.
+    """
 
     epoch: int
     node: int
     unreachable: bool
+    refused: bool = False
 
 
 class CutOff(NamedTuple):

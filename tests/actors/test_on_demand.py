@@ -358,7 +358,7 @@ def test_a_node_that_was_given_up_blames_none_that_turns_its_dial_away(monkeypat
         go, watcher = hold_dials(monkeypatch), network(clients[4])
         sends = [clients[0].send(1, 3), clients[3].send(1, 0)]
         eventually(lambda: all(network(clients[node])._dials.pending for node in (0, 3)))
-        on_loop(clients[4], lambda: watcher._lose([watcher.peers.by_node[3]], Cause.SILENT))
+        on_loop(clients[4], lambda: watcher._losses.lose([watcher.peers.by_node[3]], Cause.SILENT))
         assert blamed([outcome(send) for send in sends], text="went silent") == [(3,)] * 2
         go.set()
         eventually(lambda: network(clients[3]).peers.by_node[0].excused)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from collective.actors import network
+from collective.actors import losses
 from collective.cluster.orchestrator.membership import Membership
 from collective.cluster.rendezvous import Rendezvous
 from collective.protocol import agreement
@@ -78,7 +78,7 @@ def no_back_off_is_allowed_for(allowance, silence, watch):
 
 
 def a_reset_is_a_death(lose, self, peers, cause, how=""):
-    return lose(self, peers, network.Cause.LOST, how)
+    return lose(self, peers, losses.Cause.LOST, how)
 
 
 def the_highest_node_goes_first(propose, membership, nodes, left_out, now):
@@ -99,7 +99,7 @@ PLANTED = [
     ("blame", "long outage", Silence, "is_cut_off", nothing_is_found),
     ("blame", "long outage", Rendezvous, "cut_off", nothing_is_found),
     ("membership", "long outage", Rendezvous, "cut_off", nothing_is_found),
-    ("membership", "reset", network.Network, "_lose", a_reset_is_a_death),
+    ("membership", "reset", losses.Losses, "lose", a_reset_is_a_death),
     ("one roster", "reform", Membership, "_propose", the_highest_node_goes_first),
     ("no crash", "kill", Silence, "ended", a_machine_raises),
 ]
