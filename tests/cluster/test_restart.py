@@ -7,9 +7,9 @@ import pytest
 
 from collective import CollectiveTimeoutError, PeerLostError
 from collective.cluster.orchestrator import recovery, restoration, suspicions
-from tests.cluster.test_sessions import CHECK, Relay, everywhere, reform
+from tests.cluster.test_sessions import CHECK, Relay, reform
 from tests.meeting import Node, background, check_mesh, job_status, on_uvloop, standalone, start
-from tests.processes import Job, blamed, orchestrator
+from tests.processes import Job, blamed, everywhere, orchestrator
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from collective.address import parse_address
 from collective.cluster.orchestrator import suspicions
 from collective.transport import sockets
 from collective.transport.waiting import Tasks
+from tests.hosts import job_on_hosts
 from tests.meeting import Node, background, check_mesh, job_status, on_uvloop, standalone, start
-from tests.network import network
-from tests.processes import Job, orchestrator
+from tests.processes import Job, everywhere, orchestrator
 
 
 class Relay:
@@ -177,32 +177,14 @@ CHECK = "answer = client.store.add('n', 1).wait() and client.all_reduce(1).wait(
 REFORM = f"client = client.reform().wait(); {CHECK}"
 
 
-def everywhere(nodes, code):
-    for node in nodes:
-        node.tell(code)
-    return [node.answer() for node in nodes]
-
-
-@contextlib.contextmanager
-def three_hosts(served, **options):
-    """A node on each of three hosts. The first host has the orchestrator, `served` or embedded."""
-    shared = {"address": "10.9.0.1:29400", "token": "t"}
-    with network(3) as hosts, Job(num_nodes=3, **shared, **options) as job:
-        if served:
-            job.enter_context(orchestrator(prefix=hosts[0].prefix, **shared))
-        nodes = [job.away(host.prefix, node_rank=rank) for rank, host in enumerate(hosts)]
-        assert everywhere(nodes, CHECK) == [3] * 3
-        yield hosts, nodes
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("served", [False, True], ids=["embedded", "served"])
 def test_a_reset_of_the_connection_to_the_orchestrator_goes_unnoticed(served):
-    with three_hosts(served) as (hosts, nodes):
+    with job_on_hosts(3, served=served, peer_timeout=30) as (hosts, nodes):
         nodes[2].do("waiting = client.store.get('key')")
-        for host, end in (hosts[2], "dport"), (hosts[0], "sport"):
-            host.run(f"ss -HK state established {end} = 29400 | grep -q .")
+        for host in hosts[1:] * 2:
             assert everywhere(nodes, CHECK) == [3] * 3
+            assert host.reset("dport = 29400") == 1
         nodes[1].do("client.store.set('key', 7).wait()")
         assert nodes[2].do("answer = waiting.wait()") == 7
         assert everywhere(nodes, REFORM) == [3] * 3
@@ -213,10 +195,10 @@ def test_a_reset_of_the_connection_to_the_orchestrator_goes_unnoticed(served):
 @pytest.mark.parametrize(
     ("cut", "peer_timeout", "code"),
     [(2, 5, CHECK), (0, 5, CHECK), (2, 5, REFORM), (0, 5, REFORM), (2, 30, "answer = 3")],
-    ids=["store", "store, its own host", "reform", "reform, its own host", "idle"],
+    ids=["store", "store, node 0", "reform", "reform, node 0", "idle"],
 )
 def test_a_short_outage_parts_no_node_from_the_orchestrator(served, cut, peer_timeout, code):
-    with three_hosts(served, peer_timeout=peer_timeout) as (hosts, nodes):
+    with job_on_hosts(3, served=served, peer_timeout=peer_timeout) as (hosts, nodes):
         hosts[cut].move("island")
         back = time.monotonic() + 0.8 * peer_timeout
         for node in nodes:
