@@ -70,14 +70,20 @@ class Communicator:
         self._descriptions_until = -math.inf
         self.messaging.open_matcher()
 
+    @property
+    def has_chores(self) -> bool:
+        """Whether it has descriptions to pass on, or has yet to hear of all unreceived messages."""
+        return bool(self.agreement.owes or self.messaging.catching_up)
+
     def calls(self) -> list[Call]:
         """Return the pending calls that are the group's business."""
         queues = self.queues.values()
         return [call for queue in queues for call in queue.calls() if type(call) is not Control]
 
     def register(self, call: Call) -> None:
+        """Even in a broken group, a `recv` may find a message that has come."""
         call.state = WAITING
-        if self.fault is not None or call in self._withdrawn:
+        if (self.fault is not None and call.kind is not Recv) or call in self._withdrawn:
             call.fail()
         elif isinstance(call, Collective):
             if self._has_all_ranks([call]):
@@ -93,8 +99,7 @@ class Communicator:
         """The executor has ended a call that the fast path launched, or has returned it."""
         found = (queue.pending.get(finished.call) for queue in self.queues.values())
         calls = [call for call in found if call is not None]
-        for call in calls:
-            self.deliveries.landed(call)
+        self.deliveries.landed(finished.call)
         calls = [call for call in calls if call.state is LAUNCHED and not call.done()]
         if finished.state != DONE:
             for call in calls:
@@ -114,14 +119,14 @@ class Communicator:
         return queue.relay.take(key)
 
     def delivered(self, delivered: Delivered) -> None:
-        if self.fault is None:
+        if not self.retired:
             self.messaging.delivered(delivered)
         self.messaging.count_returned()
 
     def ran(self, ran: m.Ran) -> None:
         run = ran.run
         if run.envelope is not None:
-            self.deliveries.ran(ran, run.envelope)
+            self.messaging.ran(ran, run.envelope)
         if ran.state != DONE:
             describe = ran.state == MISMATCHED and bool(run.calls) and not run.descriptions
             return self._stopped(run.calls, describe=describe)
@@ -153,7 +158,7 @@ class Communicator:
         calls = [call for call in self.calls() if call.state is not NEW]
         overdue = [call for call in calls if now - at(call.started) >= call.timeout]
         for call in overdue:
-            self.messaging.expire(call)
+            self.messaging.expire(call, now - at(call.started) - call.timeout)
         match self._deadlines.review(now, [c for c in overdue if isinstance(c, Collective)]):
             case Question() as question:
                 self._ask(question)
@@ -190,7 +195,7 @@ class Communicator:
         for queue in self.queues.values():
             queue.fault = fault
         self._end_fast_path()
-        self.messaging.clear()
+        self.messaging.break_()
         if fault.cause is Cause.RAISED_MISMATCH:
             self._descriptions_until = now + _DESCRIPTION_SECONDS * rounds(self.group)
         self._fail_waiting(now)
@@ -223,7 +228,7 @@ class Communicator:
             call.check()
             self.register(call)
             if is_receive and not call.done() and self._clock.since(call.started) >= call.timeout:
-                self.messaging.expire(call)
+                self.messaging.expire(call, 0)
         if is_receive:
             self.messaging.count_returned()
 
@@ -231,7 +236,8 @@ class Communicator:
         if now >= self._descriptions_until:
             self.agreement.described.clear()
         for call in self.calls():
-            if call.state is WAITING and call.id not in self.agreement.described:
+            may_yet_end = call.id in self.agreement.described or self.messaging.is_posted(call)
+            if call.state is WAITING and not may_yet_end:
                 call.fail()
             elif (request := call.request) and request.event:
                 # Its stream may never get that far.

@@ -13,7 +13,7 @@ from collective.calls.call import ENDED, LAUNCHED, NEW, Call, Collective, Contro
 from collective.calls.fast_path import FastPath
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
-from collective.calls.receive import Cancelled, Reclaimed
+from collective.calls.receive import Cancelled, Overdue, Reclaimed
 from collective.calls.trace import Timeline
 from collective.config import Config
 from collective.devices.base import AbandonedError, Device
@@ -26,7 +26,15 @@ from collective.protocol.fault import Cause, Fault
 from collective.protocol.faults import Break, Effect, Faults, Tell
 from collective.protocol.group import Group
 from collective.protocol.messages import Bye, Leaving, Left
-from collective.transport.executor import MATCHER_ID, Delivered, Finished, Relayed, epochs_ahead
+from collective.transport.executor import (
+    MATCHER_ID,
+    CaughtUp,
+    Delivered,
+    Diverted,
+    Finished,
+    Relayed,
+    epochs_ahead,
+)
 
 log = logging.getLogger("collective")
 
@@ -91,8 +99,14 @@ class Coordinator:
                 communicator.messaging.hold(envelope)
             case Cancelled(call) if communicator := find(call.queue.group.id):
                 communicator.messaging.cancelled(call)
-            case Reclaimed(call) if communicator := self._healthy(call.queue.group.id):
+            case Reclaimed(call) if communicator := find(call.queue.group.id):
                 communicator.messaging.reclaimed(call)
+            case Overdue(call, seconds) if communicator := self._healthy(call.queue.group.id):
+                communicator.messaging.overdue(call, seconds)
+            case Diverted(group, transfer) if communicator := find(group):
+                communicator.messaging.diverted(transfer)
+            case CaughtUp(group) if communicator := find(group):
+                communicator.messaging.caught_up()
             case m.Found(group, fault) if self._healthy(group):
                 self._apply(self._faults.declare(fault))
             case m.Raised(group, ranks, error):
@@ -198,6 +212,7 @@ class Coordinator:
             group, queues = communicator.group, communicator.queues.values()
             if not communicator.retired:
                 communicator.retired = True
+                communicator.messaging.end()
                 self._faults.remove(group)
                 communicator.break_(communicator.fault or Fault(Cause.ENDED, group=group.id))
                 for call in communicator.agreement.undecided:
@@ -252,8 +267,9 @@ class Coordinator:
                 case Break(group, fault):
                     who = f"world {name_all(fault.ranks)} " if fault.ranks else ""
                     log.info("a group is broken: %s%s", who, printable(fault.reason))
-                    self._mail.node.put(m.Abort(group))
+                    # Its messaging first has the executor read what has come.
                     self._groups[group].break_(fault)
+                    self._mail.node.put(m.Abort(group))
                 case _:
                     self._mail.lifecycle.put(effect)
 
@@ -291,7 +307,7 @@ class Coordinator:
             self._runtime.clock.now(),
             making=making,
             in_flight=bool(busy),
-            requests=requests or any(self._groups[q.group.id].agreement.owes for q in family),
+            requests=requests or any(self._groups[queue.group.id].has_chores for queue in family),
         )
         if step is Step.WAIT:
             seconds = max(_DRAIN_SECONDS, len(calls) * _PAUSE_PER_CALL)

@@ -1,21 +1,36 @@
 """Moves the bytes of one group's messages, once `messaging.py` has found them a place."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from collective.actors.messages import Copied, Raised, Ran, Run
+import numpy as np
+
+from collective.actors.messages import Copied, Divert, Raised, Ran, Run
 from collective.actors.runtime import Runtime
+from collective.buffers import Bytes
 from collective.calls.call import STARTED, WAITING, Call
+from collective.calls.envelope import Envelope
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
-from collective.calls.receive import Envelope, Receive
+from collective.calls.receive import Receive
 from collective.devices.base import Array, Device
 from collective.protocol.messages import Offer
 from collective.requests.point_to_point import Recv
 from collective.requests.request import Request
 from collective.transport.codec import ProtocolError
 from collective.transport.executor import DONE, NO_MEMORY, RUNNING, Receipt
+from collective.values.flat import bytes_of
 from collective.values.staging import paired
-from collective.values.tree import Value, allocate, flatten
+from collective.values.tree import PLAIN, Value, allocate, flatten
+
+
+@dataclass
+class _Diversion:
+    """A transfer is to go on into `data` instead of its request's `out`, or does so if `made`."""
+
+    envelope: Envelope
+    data: Bytes
+    made: bool = False
 
 
 class Deliveries:
@@ -25,16 +40,37 @@ class Deliveries:
 
     Attributes:
         sending: The sends that the coordinator has offered, and that have not ended.
-        receiving: The transfers to local ranks that run, by their ids.
+        receiving: The transfers to local ranks that run, by their ids, with what they fill.
     """
 
     def __init__(self, runtime: Runtime, plans: PlanCache, queues: Mapping[int, CallQueue]) -> None:
         self._runtime, self._mail = runtime, runtime.mail
         self._plans, self._group, self._queues = plans, plans.group, queues
         self.sending: dict[Call, Offer] = {}
-        self.receiving: dict[int, Offer] = {}
-        # The core runs the transfers of these receives, which were cancelled after it matched them.
-        self._adopted: dict[Receive, Envelope] = {}
+        self.receiving: dict[int, Recv] = {}
+        # The core runs the transfers of the receives with these ids, which were cancelled or
+        # overdue after it had matched them. A transfer may outlast its receive.
+        self._adopted: dict[int, tuple[Receipt, Recv, Envelope]] = {}
+        self._diversions: dict[int, _Diversion] = {}
+
+    def deliver(self, envelope: Envelope) -> None:
+        """Bring a message that has been matched to its request, or as much as has come of it."""
+        try:
+            envelope.unpack()
+        except Exception as error:
+            return self._give_up(envelope, error)
+        if envelope.value is not None:
+            return self.arrived(envelope, envelope.value)
+        is_broken = self._queues[envelope.offer.target].fault is not None
+        if envelope.lost or (is_broken and not envelope.coming):
+            return self._give_up(envelope)
+        return None if envelope.coming else self.transfer(envelope, envelope.receive.request)
+
+    def take_in(self, envelope: Envelope) -> None:
+        """Receive an unexpected message into fresh memory."""
+        if not envelope.flat:
+            envelope.unpack()
+        self.transfer(envelope, Recv(self._queues[envelope.offer.target].context, None, 0, None))
 
     def transfer(self, envelope: Envelope, into: Recv | None) -> None:
         """Have this node's half of the transfer run, or both halves."""
@@ -44,7 +80,7 @@ class Deliveries:
             sender.state = STARTED
         if into is not None:
             envelope.coming, into.offered = True, (offer.layout, offer.tree_spec)
-            self.receiving[offer.id] = offer
+            self.receiving[offer.id] = into
             requests.append(into)
         signature = offer.source, offer.target, offer.layout.nbytes
         nodes = tuple(sorted({node_of[offer.source], node_of[offer.target]}))
@@ -59,12 +95,46 @@ class Deliveries:
                 sender.end(nbytes=envelope.offer.layout.nbytes)
             else:
                 self._let_go(sender)
-        if self.receiving.pop(envelope.offer.id, None) is None:
+        if (into := self.receiving.pop(envelope.offer.id, None)) is None:
             return
-        if ran.state == DONE:
-            self.arrived(envelope, ran.run.requests[-1].results[0])
-        else:
+        diversion = self._diversions.pop(envelope.offer.id, None)
+        # The sender of no bytes is done on hearing this node's vote, and may go before its own has.
+        if ran.state != DONE and (envelope.offer.layout.nbytes or not into.results):
             self._give_up(envelope)
+        elif diversion and diversion.made:
+            self._arrived_flat(envelope, diversion.data)
+        elif (value := into.results[0]).layout.structure == PLAIN:
+            self._arrived_flat(envelope, bytes_of(value))
+        else:
+            self.arrived(envelope, value)
+
+    def abandon(self) -> None:
+        """The group is broken. A transfer that has outlasted its `recv` must wait for no stream."""
+        self.sending.clear()
+        for request in self.receiving.values():
+            if request.event:
+                request.event.abandon()
+
+    def divert(self, envelope: Envelope) -> None:
+        """Have a transfer from another node let go of its request's `out`, unless it ends first.
+
+        Raises:
+            MemoryError: There is no memory for the message.
+        """
+        offer, receive = envelope.offer, envelope.receive
+        if offer.id in self.receiving and offer.id not in self._diversions:
+            data = np.empty(offer.layout.nbytes, np.uint8)
+            self._diversions[offer.id] = _Diversion(envelope, data)
+            self._mail.node.put(Divert(offer.group, offer.id, data, receive.receipt))
+
+    def diverted(self, transfer: int) -> Receive:
+        """Return the transfer's receive, which is now like one that has only waited."""
+        diversion = self._diversions[transfer]
+        diversion.made = True
+        receive: Receive = diversion.envelope.receive
+        assert isinstance(receive.request, Recv)
+        receive.request.offered, receive.request.results = None, []
+        return receive
 
     def adopt(self, receive: Receive) -> None:
         """Take over a receive that the core has matched and will not end.
@@ -81,22 +151,27 @@ class Deliveries:
             return receive.resume()
         receive.request.offered = envelope.offer.layout, envelope.offer.tree_spec
         envelope.receive, receive.envelope, receive.state = receive, envelope, STARTED
-        self._adopted[receive], self.receiving[envelope.offer.id] = envelope, envelope.offer
-        return self.landed(receive)
+        assert receive.receipt is not None
+        self._adopted[receive.id] = receive.receipt, receive.request, envelope
+        self.receiving[envelope.offer.id] = receive.request
+        return self.landed(receive.id)
 
-    def landed(self, receive: Call) -> None:
-        """Go on with an adopted receive, if the core has ended its transfer."""
-        if not isinstance(receive, Receive) or receive not in self._adopted:
+    def landed(self, call: int) -> None:
+        """Go on with the receive that has this id, if it is adopted and its transfer has ended."""
+        if call not in self._adopted:
             return None
-        receipt, request = receive.receipt, receive.request
-        assert receipt is not None and request is not None
+        receipt, request, envelope = self._adopted[call]
         if (state := receipt.watch()) == RUNNING:
             return None
-        envelope, receive.receipt = self._adopted.pop(receive), None
-        del self.receiving[envelope.offer.id]
+        del self._adopted[call], self.receiving[envelope.offer.id]
+        diversion = self._diversions.pop(envelope.offer.id, None)
+        if envelope.receive is not None:
+            envelope.receive.receipt = None
         if state != DONE:
             error = MemoryError("no memory for a message") if state == NO_MEMORY else None
             return self._give_up(envelope, error)
+        if diversion and diversion.made:
+            return self._arrived_flat(envelope, diversion.data)
         try:
             request.results = [_received(receipt, request, envelope.offer)]
         except Exception as error:
@@ -136,6 +211,11 @@ class Deliveries:
         if receive.spare is not None:
             self.arrived(receive.spare, envelope.value, filled)
 
+    def _arrived_flat(self, envelope: Envelope, data: Bytes) -> None:
+        envelope.data = data
+        if envelope.receive is not None:
+            self.deliver(envelope)
+
     def _copy(self, envelope: Envelope, request: Request, pairs: list[tuple[Array, Array]]) -> None:
         put = self._mail.coordinator.put
         self._runtime.copy([(request, pairs)], lambda error: put(Copied(envelope, error)))
@@ -145,8 +225,11 @@ class Deliveries:
         if error is not None:
             self._mail.coordinator.put(Raised(self._group, [envelope.offer.target], error))
         claim: Envelope | None = envelope
-        while claim is not None and (receive := claim.receive) is not None:
-            claim.receive, claim = None, receive.spare
+        while claim is not None:
+            receive, claim.receive, claim.lost = claim.receive, None, True
+            if receive is None:
+                return
+            claim = receive.spare
             self._let_go(receive)
 
     def _let_go(self, call: Call) -> None:

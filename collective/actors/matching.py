@@ -9,10 +9,12 @@ import heapq
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from collective.calls.receive import Envelope, Receive
+from collective.calls.envelope import Envelope
+from collective.calls.receive import Receive
 from collective.requests.point_to_point import Tag
 
 MAX_HELD_BYTES = 64 << 20
+_STALE_WEIGHTS = 64
 
 T = TypeVar("T")
 # A tag and a source, either of which may be None for any.
@@ -65,6 +67,9 @@ class Matching:
         for key in _keys(envelope):
             self._envelopes.remove(key, envelope)
         self._outside.pop(envelope.serial, None)
+        # The heap drops a matched envelope only from its top, where another may wait for ever.
+        if len(self._weights) > 2 * len(self._outside) + _STALE_WEIGHTS:
+            self._weights = sorted(each for each in self._weights if each[1] in self._outside)
         self._held_bytes -= envelope.weight if envelope.held else 0
         envelope.held = False
 
@@ -83,6 +88,15 @@ class Matching:
 
     def receive_for(self, envelope: Envelope) -> Receive | None:
         return min(filter(None, map(self._receives.first, _keys(envelope))), key=_age, default=None)
+
+    def stranded(self) -> list[Envelope]:
+        """Return, oldest first, the unfinished messages after each sender's last whole one."""
+        last: dict[int, int] = {}
+        envelopes = sorted(self.unexpected, key=lambda envelope: envelope.serial)
+        for each in envelopes:
+            if each.is_whole or each.spare_of:
+                last[each.offer.source] = each.serial
+        return [each for each in envelopes if each.serial > last.get(each.offer.source, -1)]
 
     def make_room(self, envelope: Envelope) -> None:
         """Let `admit` give this envelope, if it is still unexpected."""

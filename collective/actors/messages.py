@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from collective.actors.mailbox import Mailbox
+from collective.buffers import Bytes
 from collective.calls.call import Call, Control, Interrupted
+from collective.calls.envelope import Envelope
 from collective.calls.plans import PlanCache
 from collective.calls.queue import CallQueue
-from collective.calls.receive import Cancelled, Envelope, Reclaimed
+from collective.calls.receive import Cancelled, Overdue, Reclaimed
 from collective.cluster.formation import Formation
 from collective.devices.base import Device
 from collective.protocol.departures import Drain
@@ -21,7 +23,16 @@ from collective.protocol.messages import Announcement, DirectMessage, PeerMessag
 from collective.protocol.silence import Reply
 from collective.requests.request import Description, Request, Signature
 from collective.transport.connector import DialError
-from collective.transport.executor import Delivered, Event, Finished, Reducible, Relayed
+from collective.transport.executor import (
+    CaughtUp,
+    Delivered,
+    Diverted,
+    Event,
+    Finished,
+    Receipt,
+    Reducible,
+    Relayed,
+)
 from collective.transport.mesh import Probe
 from collective.work import Work
 
@@ -130,6 +141,21 @@ class Abort(NamedTuple):
     group: int
 
 
+class CatchUp(NamedTuple):
+    """Pass on what has reached this host for a group, and answer with `CaughtUp`."""
+
+    group: int
+
+
+class Divert(NamedTuple):
+    """Have a message's transfer go on into `data`. If the C core began it, it has a `receipt`."""
+
+    group: int
+    call: int
+    data: Bytes
+    receipt: Receipt | None
+
+
 class Forget(NamedTuple):
     """Drop the frames that came for a call after its digests had differed."""
 
@@ -174,7 +200,7 @@ class Staged(NamedTuple):
 ToNode = (
     Begin | Run | Veto | Post | Spread | Abort | Forget | Keep | HangUp | Lingered | Stop | Tick
     | Flush | Mend | DialFailed | Ended | Knocked | Witnessed
-    | Event | Reduced | Staged
+    | Event | Reduced | Staged | CatchUp | Divert
 )  # fmt: skip
 
 
@@ -256,8 +282,8 @@ class End(NamedTuple):
 
 
 ToCoordinator = (
-    Call | Interrupted | Cancelled | Reclaimed | Leave | End | Tick
-    | Connected | Finished | Delivered | Relayed
+    Call | Interrupted | Cancelled | Reclaimed | Overdue | Leave | End | Tick
+    | Connected | Finished | Delivered | Relayed | CaughtUp | Diverted
     | Ran | Heard | Lost | Raised | Found | Hold | Copied
 )  # fmt: skip
 

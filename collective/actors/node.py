@@ -11,7 +11,15 @@ from collective.calls.plans import PlanCache
 from collective.config import Config
 from collective.protocol.group import Group
 from collective.transport.arena import Arena
-from collective.transport.executor import Delivered, Executor, Finished, Reducible, Relayed
+from collective.transport.executor import (
+    CaughtUp,
+    Delivered,
+    Diverted,
+    Executor,
+    Finished,
+    Reducible,
+    Relayed,
+)
 
 
 def has_compiled_core() -> bool:
@@ -43,8 +51,14 @@ class Node:
                 self._runs.staged(message)
             case Finished():
                 self._runs.finished(message)
-            case Delivered() | Relayed():
+            case Delivered() | Relayed() | CaughtUp():
                 self._mail.coordinator.put(message)
+            case m.CatchUp(group):
+                self._executor.catch_up(group)
+            case m.Divert():
+                self._runs.divert(message)
+            case Diverted():
+                self._runs.diverted(message)
             case m.Veto(plans, call):
                 plans.veto.submit(call, [[], []], (), 1.0, None, 0)
             case m.Forget(group, call):

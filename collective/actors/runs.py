@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from collective.actors.messages import Raised, Ran, Reduced, Run, Staged
+from collective.actors.messages import Divert, Raised, Ran, Reduced, Run, Staged
 from collective.actors.runtime import Runtime
 from collective.devices.base import Delegate, DeviceError
 from collective.requests.request import Request
@@ -50,6 +50,17 @@ class Runs:
             self._mail.coordinator.put(finished)
         elif progress.ticket is not None:
             self._finish(progress, finished.state)
+
+    def divert(self, divert: Divert) -> None:
+        progress = self._active.get(divert[:2])
+        if ticket := divert.receipt or (progress and progress.ticket):
+            self._executor.divert(ticket, divert.data)
+
+    def diverted(self, diverted: executor.Diverted) -> None:
+        """What was to be copied from the staging arrays is no longer there, nor wanted."""
+        if progress := self._active.get(diverted[:2]):
+            progress.stagings.clear()
+        self._mail.coordinator.put(diverted)
 
     def reduce(self, reduction: executor.Reducible) -> None:
         delegate = self._active[reduction[:2]].delegate

@@ -10,7 +10,7 @@ from collective.calls.call import LAUNCHED, NEW, Call, Collective, Control, Inte
 from collective.calls.fast_path import FastPath
 from collective.calls.plans import PlanCache
 from collective.calls.receive import Receive
-from collective.calls.relay import Relay
+from collective.calls.relay import MatcherChannel
 from collective.calls.sites import call_site
 from collective.calls.trace import Timeline
 from collective.devices.base import Device
@@ -101,7 +101,7 @@ class CallQueue:
         self.submitter: Submitter | None = None
         self.meeting: Meeting | None = None
         self.awaited_on: dict[int, int] = {}
-        self.relay: Relay | None = None
+        self.relay: MatcherChannel | None = None
         self.next_turn, self.limit = 0.0, MAX_IN_FLIGHT
         self.fault: Fault | None = None
         self.reforming = self.announced = self.abandoned = False
@@ -121,11 +121,12 @@ class CallQueue:
 
     @property
     def is_making(self) -> bool:
-        """Whether a call is on its way to the coordinator, or a chain will make another."""
+        """Whether a call has yet to reach the coordinator or be offered, or a chain will go on."""
         entering = self.entering.copy()
         if self.announced or any(entering.values()) or (self.chains and not self.fault):
             return not self.announced
-        return any(_is_on_its_way(call) for call in self.calls() if call not in entering)
+        calls = [call for call in self.calls() if call not in entering]
+        return any(_is_on_its_way(call) or call in self.offering for call in calls)
 
     @property
     def half_made(self) -> list[Call]:
@@ -249,7 +250,7 @@ class CallQueue:
                 call.end(error=self.closed_error(call.label))
         elif self.left and (self.announced or self.resuming != threading.get_ident()):
             call.end(error=self.closed_error(call.label))
-        elif self.fault:
+        elif self.fault and call.kind is not Recv:
             call.fail()
         return call._done
 

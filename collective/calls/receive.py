@@ -1,97 +1,21 @@
-"""The two things that meet at a message's receiver: its envelope, and a receive request.
+"""A receive request, and what becomes of its message if its await is cancelled.
 
 An envelope is matched once. A `recv` whose await is cancelled after that still finishes, but a
 spare of its envelope goes back among the unexpected ones, in the place that the message had.
 Whoever asks first gets the message: that `recv`, awaited again, or another.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from collective.calls.call import Call
+from collective.calls.envelope import Envelope, open_envelope
 from collective.devices.base import Array
 from collective.devices.cpu import CPU
-from collective.errors import CollectiveError, UsageError, printable
-from collective.protocol.messages import Offer
-from collective.requests.point_to_point import Tag
-from collective.transport.codec import ProtocolError, decode
+from collective.errors import CollectiveError, UsageError
 from collective.transport.executor import DONE, Delivered, Receipt, Ticket
-from collective.transport.frames import EAGER, MIN_EAGER_COST, OPAQUE, Header
-from collective.values import inline
+from collective.transport.frames import Header
 from collective.values.staging import paired
-from collective.values.tree import TreeSpec, Value, allocate, alone, flatten
-
-# Holding an envelope costs this much, however small its message is.
-_OVERHEAD_BYTES = 256
-
-
-@dataclass(eq=False)
-class Envelope:
-    """An offered message, and how far it has come.
-
-    Attributes:
-        serial: Its place in the order of arrival.
-        sender: The `send`, until it ends, if that was made on this node.
-        coming: Its bytes are on their way, or here.
-        held: It counts against the receiver's limit.
-        value: The message, once it has arrived.
-        receive: The request that it was matched to, until that ends.
-        spare_of: The cancelled request that also has a claim to it.
-        owed: The credit that its sender gets back once it is held or matched.
-    """
-
-    offer: Offer
-    serial: int
-    sender: Call | None = None
-    coming: bool = False
-    held: bool = False
-    value: Value | None = None
-    receive: "Receive | None" = None
-    spare_of: "Receive | None" = None
-    owed: int = 0
-
-    @property
-    def weight(self) -> int:
-        return max(self.offer.layout.nbytes, _OVERHEAD_BYTES)
-
-
-def open_envelope(delivered: Delivered) -> Envelope:
-    """Return what a frame says. The data of an eager one is read only if it is all there.
-
-    Raises:
-        ProtocolError: The frame is malformed.
-    """
-    serial, header, payload = delivered
-    if header.flags & OPAQUE:
-        if (offer := decode(payload, Offer)).group != header.group:
-            raise ProtocolError("a malformed message (it names two groups)")
-        return Envelope(offer, serial)
-    try:
-        start = 4 + int.from_bytes(payload[:4], "little")
-        tag, body, value = _read_tag(payload[4:start]), memoryview(payload)[start:], None
-        if header.flags & EAGER and len(payload) == header.length:
-            value = flatten(inline.unpack(body), CPU, "the message", carries=True)
-            value.given, layout, tree_spec = None, value.layout, value.tree_spec
-        if body[0] != inline.PACKED_KIND:
-            kind, spec = inline.read_form(bytes(body[: inline.form_length(body)]))
-            layout, tree_spec = alone(spec), TreeSpec((kind,))
-        elif value is None:
-            raise ValueError("its packed value is missing")
-        if not header.flags & EAGER and (len(body) > inline.form_length(body) or not layout.nbytes):
-            raise ValueError("it is not eager, and yet needs no transfer")
-    except (ValueError, IndexError, RecursionError) as error:
-        raise ProtocolError(f"a malformed message ({printable(error, 200)})") from None
-    offer = Offer(header.group, header.call, header.tag, header.step, tag, layout, tree_spec)
-    owed = max(header.length, MIN_EAGER_COST) if header.flags & EAGER else 0
-    return Envelope(offer, serial, coming=bool(owed), value=value, owed=owed)
-
-
-def _read_tag(data: bytes) -> Tag:
-    if data[:1] == b"s":
-        return data[1:].decode(errors="replace")
-    if data[:1] != b"i" or len(data) != 9:
-        raise ValueError("its tag is neither text nor an integer")
-    return int.from_bytes(data[1:], "little", signed=True)
+from collective.values.tree import allocate, flatten
 
 
 class Receive(Call):
@@ -118,7 +42,7 @@ class Receive(Call):
             return None
         serial, (header, payload) = matched
         envelope = open_envelope(Delivered.of(serial, header, payload))
-        envelope.coming, envelope.value, envelope.owed = True, None, 0
+        envelope.coming, envelope.value, envelope.eager, envelope.owed = True, None, None, 0
         return envelope
 
     def resume(self) -> None:
@@ -194,6 +118,13 @@ class Cancelled(NamedTuple):
     """A message for the coordinator: an await of this `recv` was cancelled."""
 
     call: Receive
+
+
+class Overdue(NamedTuple):
+    """A message for the coordinator: this `recv` is `seconds` past its deadline."""
+
+    call: Receive
+    seconds: float
 
 
 class Reclaimed(NamedTuple):

@@ -19,7 +19,7 @@ _CREDIT_BYTES = 4 << 20
 _ALL_CREDIT_BYTES = 16 << 20
 
 
-class Relay:
+class MatcherChannel:
     """All that bears on the rank's matching reaches the coordinator through the core.
 
     So nothing overtakes a receive or an envelope that the core has still to return.

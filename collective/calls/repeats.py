@@ -14,7 +14,7 @@ from collective.calls.plans import PlanCache, plan_bytes
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Receive
 from collective.calls.recipes import Recipe, recipe_of, widened
-from collective.calls.relay import Relay
+from collective.calls.relay import MatcherChannel
 from collective.devices.cpu import CPU
 from collective.formats import native_format, numpy_dtype
 from collective.ops.all_gather import AllGather
@@ -112,7 +112,7 @@ def equip(engine: _core.Engine, plans: PlanCache, queues: Iterable[CallQueue]) -
     awaited_on: dict[int, int] = {}
     for queue in queues:
         if len(group.local) == 1 and group.peers and not group.setting.gpus:
-            queue.relay = Relay(engine, plans)
+            queue.relay = MatcherChannel(engine, plans)
         fast_path = CompiledFastPath(queue, meeting, queue.relay.matcher if queue.relay else None)
         queue.fast_path, queue.meeting = fast_path, meeting
         queue.awaited_on = awaited_on

@@ -72,8 +72,8 @@ typedef struct {
     uint32_t rank, length;
 } NoteHead;
 
-/* An eager message takes at least this much credit. */
-#define MIN_EAGER_COST 256
+/* An eager message takes at least this much credit, since holding any costs about that much. */
+#define MIN_EAGER_COST 1024
 
 /* A group's id holds its epoch, modulo 256, above a hash of this many bits. */
 #define GROUP_HASH_BITS 55

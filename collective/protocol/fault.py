@@ -29,6 +29,7 @@ class Cause(IntEnum):
     ABSENT = auto()
     UNFINISHED = auto()
     UNRECEIVED = auto()
+    UNDELIVERED = auto()
     ENDED = auto()
     UNREACHABLE = auto()
     # Its connection has ended. It may be healthy, so nobody holds this against it.
@@ -38,7 +39,7 @@ class Cause(IntEnum):
     EXHAUSTED = auto()
 
 
-_TIMEOUTS = Cause.ABSENT, Cause.UNFINISHED, Cause.UNRECEIVED
+_TIMEOUTS = Cause.ABSENT, Cause.UNFINISHED, Cause.UNRECEIVED, Cause.UNDELIVERED
 _LOSSES = (
     Cause.LOST, Cause.SILENT, Cause.MALFORMED, Cause.UNREACHABLE, Cause.DISCONNECTED, Cause.CUT_OFF
 )  # fmt: skip
@@ -58,6 +59,7 @@ _REASONS = {
     Cause.UNFINISHED: "every rank had called {subject}, but it had not finished within the "
     "timeout of {seconds:g} s",
     Cause.UNRECEIVED: "had not received a send at {subject} after {seconds:g} s",
+    Cause.UNDELIVERED: "had not finished sending to a recv at {subject} after {seconds:g} s",
     Cause.ENDED: "the group has closed",
 }
 

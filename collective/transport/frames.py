@@ -37,7 +37,7 @@ EAGER: Final = 16
 OPAQUE: Final = 32
 
 # An eager message takes at least this much credit.
-MIN_EAGER_COST: Final = 256
+MIN_EAGER_COST: Final = 1024
 MAX_MESSAGE_BYTES: Final = 256 << 20
 # This bounds a segment that is sent before the agreement is known, and a vote's notes.
 MAX_EARLY_BYTES: Final = 1 << 20

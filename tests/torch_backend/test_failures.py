@@ -141,6 +141,22 @@ def test_a_dead_rank_is_named_from_ddps_backward(rank):
 
 
 @on_ranks(2)
+def test_what_a_rank_had_sent_is_received_after_it_has_gone(rank):
+    if rank:
+        for size in 3, 100_000:
+            dist.send(numbers(rank, size), 0)
+        os._exit(0)
+    with pytest.raises(collective.PeerLostError, match="rank 1"):
+        dist.barrier()
+    short, long = torch.empty(3), torch.empty(100_000)
+    assert dist.recv(short) == 1
+    dist.irecv(long, 1).wait()
+    same([short, long], [numbers(1, 3), numbers(1, 100_000)])
+    with pytest.raises(collective.PeerLostError, match="rank 1"):
+        dist.recv(short, 1)
+
+
+@on_ranks(2)
 def test_an_exception_that_destroys_the_group_reaches_the_others(rank):
     if rank:
         with pytest.raises(KeyError):

@@ -164,6 +164,25 @@ def test_recv_into_a_strided_out(groups):
     check(groups, ring)
 
 
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_recv_that_is_matched_to_a_held_stream_times_out(has_out):
+    """The message is too long to be held, so its transfer waits only once there is a `recv`."""
+    with cluster([["cuda:0"], ["cuda:0"]]) as (a, b):
+        x = put(np.arange(9 << 20), a.device)
+        out = put(np.zeros(9 << 20, int), b.device) if has_out else None
+        with held_stream():
+            a.send(x, 1)
+            with cupy.cuda.Stream(non_blocking=True):
+                a.send("next", 1, tag=1)
+                b.recv(0, tag=1).wait(PATIENCE)
+                work = b.recv(0, out=out, timeout=0)
+            text = "had not finished sending" if has_out else "had not all come"
+            with pytest.raises(collective.CollectiveTimeoutError, match=text):
+                work.wait(PATIENCE)
+        if not has_out:
+            assert np.array_equal(get(b.recv(0).wait(PATIENCE)), np.arange(9 << 20))
+
+
 def test_a_send_reads_its_input_before_it_is_done(groups):
     first, *_, last = groups[0]
     for receiver in groups[0][1], last:
