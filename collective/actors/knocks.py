@@ -1,7 +1,6 @@
 """The node's knocks at peers that it does not hear, and at the orchestrator as a witness."""
 
 import asyncio
-import contextlib
 from collections.abc import Coroutine
 from typing import Any
 
@@ -74,10 +73,17 @@ class Knocks:
         if taken & {address.host, *ips} or is_loopback(ips[0]) or is_wildcard(ips[0]):
             return
         self._mailbox.put(m.Witnessed(self._epoch, False))
-        where = Address(ips[0], address.port)
-        while True:
-            with contextlib.suppress(OSError), await sockets.dial(where) as sock:
-                is_own = sock.getsockname()[0] == sock.getpeername()[0]
-                self._mailbox.put(m.Witnessed(self._epoch, None if is_own else True))
-                return
+        self._mailbox.put(m.Witnessed(self._epoch, await _witness(Address(ips[0], address.port))))
+
+
+async def _witness(where: Address) -> bool | None:
+    """Return True once the host answers, or None if it is this one."""
+    while True:
+        try:
+            with await sockets.dial(where) as sock:
+                return None if sock.getsockname()[0] == sock.getpeername()[0] else True
+        except ConnectionRefusedError:
+            # The host is a witness even while its orchestrator is being restarted.
+            return True
+        except OSError:
             await asyncio.sleep(_RETRY_SECONDS)

@@ -102,7 +102,7 @@ class Silence:
         self._connected: dict[int, _Watch] = {}
         # These peers' connections have ended, so only knocks show that they live.
         self._ended: dict[int, _Watch] = {}
-        self._doubted_since = -math.inf
+        self._doubted_since = 0.0
         self._asked_witness = False
         self._witness: bool | None = None
         self._cut_off_at = -math.inf
@@ -149,9 +149,10 @@ class Silence:
         """Return whether it is this node's own host that has lost the network.
 
         That is likelier than the loss of several other hosts at one moment. With only one other
-        host, nothing tells which of the two it is.
+        host, nothing tells which of the two it is. A pause before the verdict changes nothing.
         """
-        return now - self._cut_off_at <= 2 * _CONFIRM_SECONDS
+        judged = min(now, self._doubted_since + _CONFIRM_SECONDS)
+        return judged - self._cut_off_at <= 2 * _CONFIRM_SECONDS
 
     def next_review(self, now: float) -> float:
         """Return how long the next `review` can wait."""

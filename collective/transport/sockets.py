@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import math
 import os
 import socket
 import struct
@@ -117,15 +118,15 @@ def listen(where: Address | str) -> socket.socket:
     return sock
 
 
-async def dial(where: Address | str) -> socket.socket:
+async def dial(where: Address | str, *, within: float = math.inf) -> socket.socket:
     """Connect to an IP address, or to a name in the abstract Unix namespace.
 
     The first attempt stays open, however long the round trip is. A second one beside it is made
-    anew again and again, so a path that comes back is found at once.
+    anew again and again, so a path that comes back is found soon, and `within` so many seconds.
     """
-    attempts = [_attempt(where)]
+    attempts, seconds = [_attempt(where)], min(within, _FRESH_DIAL_SECONDS)
     try:
-        while (sock := await _first_writable(attempts, _FRESH_DIAL_SECONDS)) is None:
+        while (sock := await _first_writable(attempts, seconds)) is None:
             if len(attempts) > 1:
                 attempts.pop().close()
             with contextlib.suppress(OSError):

@@ -264,7 +264,7 @@ def test_two_that_stay_go_on_while_all_nodes_between_them_close_at_once(transpor
 def test_a_dial_that_keeps_failing_names_the_node_and_reform_parts_the_pair(monkeypatch, how):
     with cluster(SIX, transport="tcp", peer_timeout=0.6) as clients:
         if how == "hangs":
-            monkeypatch.setattr(sockets, "dial", lambda _: asyncio.Event().wait())
+            monkeypatch.setattr(sockets, "dial", lambda _, **options: asyncio.Event().wait())
         else:
             on_loop(clients[3], network(clients[3])._mesh.connector.close)
         clients[0].send(1, 3)
@@ -310,10 +310,10 @@ def test_a_running_nodes_listener_admits_no_stranger_and_holds_only_so_many(monk
 def test_a_dial_that_fails_for_a_while_costs_nothing(monkeypatch):
     failures, dial = iter(range(4)), sockets.dial
 
-    async def flaky(where):
+    async def flaky(where, **options):
         if next(failures, None) is not None:
             raise OSError(24, "Too many open files")
-        return await dial(where)
+        return await dial(where, **options)
 
     with cluster(SIX, transport="tcp") as clients:
         monkeypatch.setattr(sockets, "dial", flaky)

@@ -112,7 +112,7 @@ async def test_a_pair_that_neither_keeps_nor_makes_a_connection_is_parted(monkey
     a, b, c = nodes = await start(3, peer_timeout=0.2)
     keep_all(nodes)
     b.probes[c.id], c.probes[b.id] = probes
-    monkeypatch.setattr(sockets, "dial", lambda _: silent())
+    monkeypatch.setattr(sockets, "dial", lambda _, **options: silent())
     outcomes = await asyncio.gather(*(node.reform() for node in nodes), return_exceptions=True)
     (error,) = (outcome for outcome in outcomes if isinstance(outcome, PeerLostError))
     assert "evicted" in str(error)

@@ -117,6 +117,15 @@ def test_a_node_that_loses_two_other_hosts_and_reaches_none_takes_its_own_for_cu
     assert silence.is_cut_off(10.4) == is_cut_off
 
 
+def test_a_host_that_was_cut_off_knows_so_though_the_link_returns_and_a_pause_comes_first():
+    silence, dark = watcher(10, "ab"), {1: Sign(0, unanswered=True)}
+    run(silence, 1, 1, dark)
+    silence.witnessed(False)
+    run(silence, 1, 10.2, dark)
+    silence.witnessed(True)
+    assert verdicts(run(silence, 30, 30, dark)) and silence.is_cut_off(30)
+
+
 @pytest.mark.parametrize("other", [Sign(0), Sign(9, unanswered=True)], ids=["stopped", "later"])
 def test_hosts_that_fail_in_different_ways_or_at_different_times_are_at_fault_themselves(other):
     silence = watcher(10, "abc")

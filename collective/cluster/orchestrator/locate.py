@@ -179,7 +179,9 @@ class Site:
     async def _dial(self, ip: str, silence: float, accepted: Callable[[], object]) -> socket.socket:
         try:
             async with patience(_CONNECT_SECONDS):
-                sock = await sockets.dial(Address(ip, self.address.port))
+                # An outage may take four fifths of the timeout, and the greeting needs time too.
+                within = self.config.peer_timeout / 10
+                sock = await sockets.dial(Address(ip, self.address.port), within=within)
         except OSError as error:
             if limit := limit_met(error):
                 raise ExhaustedError(limit) from None
