@@ -14,7 +14,8 @@ export PATH := $(BIN):$(PATH)
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
-.PHONY: test-sanitizers test-lowest test-newest fuzz chaos chaos-short lint bench bench-peers clean
+.PHONY: test-sanitizers test-lowest test-newest fuzz simulate chaos chaos-short
+.PHONY: lint bench bench-peers clean
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
@@ -80,6 +81,10 @@ test-gpu: $(if $(GPU_READY),,$(call needs,dev cuda torch))
 	$(GPU_PYTHON) -c 'from collective.devices import cuda; print(cuda.device_count(), "GPUs")'
 	$(GPU_PYTHON) -m pytest -q tests/cuda/on_device $(ARGS)
 	$(GPU_PYTHON) benchmarks/gpu.py $(BENCH_ARGS)
+
+# 10,000 simulated jobs, each from its seed. ARGS="--seed N" replays one.
+simulate: $(call needs,dev)
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 chaos: $(call needs,dev)
 	$(BIN)/python -m tests.chaos $(ARGS)

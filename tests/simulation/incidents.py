@@ -5,6 +5,9 @@ anything, if the job has no victim for it.
 """
 
 import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tests.simulation.system import hostname
 
@@ -22,9 +25,18 @@ class Unsuited(Exception):
     pass
 
 
-def _incident(weight):
+class _Incident(NamedTuple):
+    """One that `is_brief` is harmless because of its length, which another would add to."""
+
+    run: Callable
+    weight: int
+    is_brief: bool
+
+
+def _incident(weight, *, is_brief=False):
     def register(incident):
-        INCIDENTS[incident.__name__.strip("_").replace("_", " ")] = incident, weight
+        name = incident.__name__.strip("_").replace("_", " ")
+        INCIDENTS[name] = _Incident(incident, weight, is_brief)
         return incident
 
     return register
@@ -35,7 +47,7 @@ async def inflict(job, name=None):
     for _ in range(job.random.randint(1, 2)):
         await job.next_step()
     await asyncio.sleep(2 * job.jitter())
-    weights = {name: weight for name, (_, weight) in INCIDENTS.items()}
+    weights = {name: incident.weight for name, incident in INCIDENTS.items()}
     strikes = [_strike(job, name or job.draw(weights))]
     if name is None and job.random.random() < 0.25:
         strikes.append(_follow(job))
@@ -56,10 +68,13 @@ async def _follow(job):
 
 
 async def _strike(job, name, when=None):
-    if job.is_running:
+    incident = INCIDENTS[name]
+    async with job.brief_incident if incident.is_brief else contextlib.nullcontext():
+        if not job.is_running:
+            return
         job.note(f"incident: {name}")
         try:
-            await INCIDENTS[name][0](job)
+            await incident.run(job)
         except Unsuited:
             return job.note("it has no victim")
         job.history.counts[f"incident: {name}"] += 1
@@ -124,7 +139,7 @@ async def long_pause(job):
     job.resume(victim)
 
 
-@_incident(3)
+@_incident(3, is_brief=True)
 async def short_pause(job):
     victim = _choose(job, (p for p in (*job.healthy, job.server) if not p.paused and not p.dead))
     job.pause(victim)
@@ -132,7 +147,7 @@ async def short_pause(job):
     job.resume(victim)
 
 
-@_incident(4)
+@_incident(4, is_brief=True)
 async def shared_pause(job):
     """A scheduler suspends the job, with or without its orchestrator, and resumes it bit by bit."""
     victims = [node for node in job.nodes if not node.dead and not node.paused]
@@ -159,7 +174,7 @@ async def _outage(job, side, others, seconds):
     job.note("the links are back")
 
 
-@_incident(5)
+@_incident(5, is_brief=True)
 async def short_outage(job):
     """Any host may be cut off, the orchestrator's too. Most outages are close to the limit."""
     hosts = sorted({*job.hosts, job.server_host})
@@ -258,7 +273,7 @@ async def orchestrator_reset(job):
     await _reform_soon(job)
 
 
-@_incident(4)
+@_incident(4, is_brief=True)
 async def restart(job):
     if job.is_embedded or job.server.dead or job.server.paused:
         raise Unsuited
