@@ -109,6 +109,8 @@ class Lifecycle:
                 self._close(message)
             case Suspect(epoch, node, unreachable, refused) if epoch == self._epoch:
                 self._rendezvous.suspect(node, unreachable=unreachable, refused=refused)
+            case m.Departed(epoch, node) if epoch == self._epoch:
+                self._rendezvous.departed(node)
             case m.Doubt(epoch, node) if epoch == self._epoch:
                 self._rendezvous.doubt(node)
             case CutOff(epoch) if epoch == self._epoch:

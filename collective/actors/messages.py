@@ -315,6 +315,13 @@ class Drained(NamedTuple):
     leave: Leave
 
 
+class Departed(NamedTuple):
+    """This node has said goodbye to its peers."""
+
+    epoch: int
+    node: int
+
+
 class Doubt(NamedTuple):
     """Some node has lost this one, so an orchestrator in its process may never answer."""
 
@@ -330,7 +337,7 @@ class Crashed(NamedTuple):
 
 ToLifecycle = (
     Control | Close | CloseClient | Returned | Drained | Crashed | Tick
-    | Blame | Suspect | Doubt | CutOff
+    | Blame | Suspect | Departed | Doubt | CutOff
 )  # fmt: skip
 
 

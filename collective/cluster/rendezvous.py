@@ -83,7 +83,7 @@ class Rendezvous:
         self._abandoned = Tasks()
         self._used: set[int] = set()
         # An accusation that is not urgent waits here until this node asks for the next epoch.
-        self._accusations: list[messages.Suspect] = []
+        self._accusations: list[messages.Suspect | messages.Departed] = []
         self._closed = False
 
     @property
@@ -165,6 +165,13 @@ class Rendezvous:
         """
         if self._client is not None and self._seeker.is_remote:
             self._client.is_cut_off = True
+
+    def departed(self, node_rank: int) -> None:
+        """That node has closed, perhaps while it could not reach the orchestrator to say so."""
+        if (client := self._client) and client.roster:
+            self._accusations.append(messages.Departed(client.roster.members[node_rank].id))
+            if self._mesh is not None:
+                self._accuse(client)
 
     def doubt(self, node_rank: int) -> None:
         """Some node has lost that one. If it hosts the orchestrator, stop waiting long for that."""

@@ -38,6 +38,16 @@ def test_nodes_find_a_restarted_orchestrator_reform_and_are_told_that_the_keys_a
         assert blamed([late], CollectiveTimeoutError, "old keys are gone")
 
 
+def test_nodes_that_closed_while_it_was_down_are_not_waited_for():
+    with Job(num_nodes=3, peer_timeout=600) as job:
+        with orchestrator(job.options["address"]):
+            last, *others = [job.away(node_rank=rank) for rank in range(3)]
+            assert everywhere([last, *others], CHECK) == [3] * 3
+        everywhere(others, "coordinator.close().wait()")
+        job.enter_context(orchestrator(job.options["address"]))
+        assert last.do("answer = client.reform(timeout=15).wait().world_size") == 1
+
+
 @on_uvloop
 async def test_a_joiner_enters_a_restored_job_with_an_id_of_its_own():
     async with contextlib.AsyncExitStack() as stack:
@@ -90,7 +100,7 @@ async def test_a_start_up_goes_on_under_a_restarted_orchestrator():
 
 
 @on_uvloop
-async def test_a_node_that_went_in_the_meantime_is_not_waited_for(quick_return):
+async def test_a_node_that_was_killed_in_the_meantime_is_not_waited_for(quick_return):
     async with standalone() as address:
         a, b, c = await start(3, address, peer_timeout=600)
     c.crash()
