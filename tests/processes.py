@@ -131,7 +131,9 @@ class Puppet:
         self.kill = child.kill
 
     def tell(self, code):
-        print(json.dumps(code), file=self.child.stdin, flush=True)
+        # One that could not connect has ended, and has left its answer.
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(code), file=self.child.stdin, flush=True)
 
     def answer(self):
         """What the oldest code assigned to `answer`, or the CollectiveError that it raised."""

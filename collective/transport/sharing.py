@@ -3,6 +3,7 @@
 The dialler offers the rings and its arena, and the listener answers with its arena. Each message
 is one byte. The listener finishes first, as it does in the handshake, and the mesh relies on that.
 If either side fails, it hangs up and the dialler tries TCP, whose connection replaces this one.
+A listener first says why, since the dialler reports for the pair.
 """
 
 import array
@@ -11,10 +12,15 @@ import errno
 import mmap
 import os
 import socket
+from collections.abc import Iterator
 
 from collective import limits
+from collective.errors import printable
 from collective.transport import memfd, sockets
 from collective.transport.connection import RINGS_FILE_BYTES, RINGS_MAPPED_BYTES, Connection
+
+# This stands in place of the number of descriptors, and a reason of so many bytes at most follows.
+_FAILED, _REASON_BYTES = b"\xff", 300
 
 
 class HungUpError(OSError):
@@ -39,7 +45,7 @@ async def offer(sock: socket.socket, arena: int | None) -> Connection:
 
 async def accept(sock: socket.socket, arena: int | None) -> Connection:
     """Play the listener's side. A failure closes every descriptor but `sock` and `arena`."""
-    with contextlib.ExitStack() as undo:
+    with _telling_why(sock), contextlib.ExitStack() as undo:
         held = await _receive(sock, undo, most=2)
         sealed = held and memfd.has_sealed_size(held[0])
         if not sealed or os.fstat(held[0]).st_size != RINGS_FILE_BYTES:
@@ -48,6 +54,17 @@ async def accept(sock: socket.socket, arena: int | None) -> Connection:
         await _send(sock, [] if arena is None else [arena])
         undo.pop_all()
     return Connection(sock, held[0], held[1] if held[1:] else None, room)
+
+
+@contextlib.contextmanager
+def _telling_why(sock: socket.socket) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = sockets.explain(error).encode(errors="replace")[:_REASON_BYTES]
+        with contextlib.suppress(OSError):
+            sock.send(_FAILED + reason, socket.MSG_NOSIGNAL)
+        raise
 
 
 def _keep_room() -> mmap.mmap:
@@ -73,6 +90,9 @@ async def _receive(sock: socket.socket, undo: contextlib.ExitStack, most: int) -
         undo.callback(os.close, fd)
     if not count:
         raise HungUpError(errno.EPROTO, "the other node could not set up its side")
+    if count == _FAILED:
+        reason = printable(sock.recv(_REASON_BYTES).decode(errors="replace"))
+        raise HungUpError(errno.EPROTO, f"that node could not set up its side: {reason}")
     if len(fds) < count[0] <= most:
         # The kernel drops the descriptors for which this process has no room.
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))

@@ -1,8 +1,12 @@
 """Nodes at their limit of open files."""
 
+import errno
+
 import pytest
 
-from collective import CollectiveError
+from collective import CollectiveError, ConfigError
+from collective.transport import sharing
+from tests import jobs
 from tests.processes import Job, blamed, everywhere
 
 EXCHANGE = "answer = client.all_to_all(np.arange(client.world_size)).wait().tolist()"
@@ -35,7 +39,11 @@ def limited(files):
 def test_sixteen_nodes_with_few_descriptors_work_or_name_a_node_and_the_limit(files, transport):
     with Job(transport, num_nodes=16, connect_timeout=10) as job:
         nodes = [job.away(prelude=limited(files), node_rank=rank) for rank in range(16)]
-        for rank, answer in enumerate(everywhere(nodes, EXCHANGE)):
+        answers = everywhere(nodes, EXCHANGE)
+        for rank, answer in enumerate(answers):
+            if "node 0 had not arrived" in str(answer):
+                # This node came after node 0 had given up.
+                answer = answers[0]
             if answer != [rank] * 16:
                 assert isinstance(answer, CollectiveError), answer
                 assert f"limit of {files} open files" in str(answer) and "pid" in str(answer)
@@ -63,3 +71,18 @@ def test_a_reform_leaves_out_the_node_that_has_no_descriptor_left_and_no_other()
         answers = everywhere(nodes, "answer = client.reform().wait().world_size")
         assert "limit of 200 open files" in str(answers.pop(4))
         assert [*answers, joiner.do("answer = client.world_size")] == [6] * 6
+
+
+def test_a_listener_with_no_room_for_shared_memory_tells_its_dialler_the_limit(monkeypatch):
+    receive = sharing._receive
+
+    async def without_room(sock, undo, most):
+        held = await receive(sock, undo, most)
+        if most == 2:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return held
+
+    monkeypatch.setattr(sharing, "_receive", without_room)
+    named = r"node 1 \(pid .* its side: its process is at its limit of \d+ open files"
+    with pytest.raises(ConfigError, match=named), jobs.nodes([1, 1], transport="shm"):
+        pass

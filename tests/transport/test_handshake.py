@@ -223,10 +223,10 @@ async def test_a_channel_delivers_last_words_and_then_the_reset_behind_them(ques
         await sockets.readable(listener)
         with listener.accept()[0] as theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            theirs.send(channel.frame(messages.Waitlisted()))
+            theirs.send(channel.frame(messages.Waitlisted("run")))
     heard, lost = [], asyncio.Event()
     ours.start(messages.ToNode, lambda message, _: heard.append(message), lambda _: lost.set())
     for _ in range(questions):
         ours.send(messages.Ping())
     await lost.wait()
-    assert heard == [messages.Waitlisted()]
+    assert heard == [messages.Waitlisted("run")]
