@@ -421,11 +421,13 @@ class Client:
             src: The sender, or None for whoever's message came first.
             tag: The tag that it was sent with, or None for any. `work.tag` then says which.
             out: Where to put the message.
-            timeout: The seconds to wait for a message.
+            timeout: The seconds that the call may take.
 
         Raises:
             UsageError: The message does not fit `out`. It is there for the next `recv`.
-            CollectiveTimeoutError: No message came. The group goes on.
+            CollectiveTimeoutError: No message came, or not all of it. It can still be received, and
+                the group goes on, unless the message was on its way into an `out` on a GPU.
+            PeerLostError: The group is broken, and no such message had come before that.
 
         Cancelling an await loses no message. A call that has none yet is withdrawn. One that has
         may go on filling `out`, and the message keeps its place for whoever asks first: this
@@ -459,6 +461,7 @@ class Client:
 
         Every surviving client calls it, whether or not the group is broken. From then on this
         client and its sub-groups make no more calls, though after a failure it may ask again.
+        Messages that it has not received are dropped, with a warning.
 
         Args:
             min_nodes: Wait until the epoch would have at least this many nodes.

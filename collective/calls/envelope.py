@@ -12,6 +12,7 @@ from collective.devices.cpu import CPU
 from collective.errors import printable
 from collective.protocol.messages import Offer
 from collective.requests.point_to_point import Tag
+from collective.signals import reraise_from_handler
 from collective.transport.codec import ProtocolError, decode, encode
 from collective.transport.executor import Delivered
 from collective.transport.frames import EAGER, MIN_EAGER_COST, OPAQUE
@@ -129,6 +130,7 @@ def open_envelope(delivered: Delivered) -> Envelope:
         if not is_eager and (len(body) > inline.form_length(body) or not layout.nbytes):
             raise ValueError("it is not eager, and yet needs no transfer")
     except (ValueError, IndexError, RecursionError) as error:
+        reraise_from_handler(error)
         raise ProtocolError(f"a malformed message ({printable(error, 200)})") from None
     offer = Offer(header.group, header.call, header.tag, header.step, tag, layout, tree_spec)
     owed = max(header.length, MIN_EAGER_COST) if is_eager else 0
