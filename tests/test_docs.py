@@ -77,3 +77,9 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], link
+
+
+def test_each_test_that_a_promise_names_is_there():
+    named = re.findall(r"\[`(test_\w+)`\]\(\.\./(.*?)\)", (ROOT / "docs/failures.md").read_text())
+    assert named
+    assert [name for name, path in named if f"def {name}(" not in (ROOT / path).read_text()] == []
