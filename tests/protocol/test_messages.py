@@ -28,6 +28,7 @@ MESSAGES = [
     Fault(Cause.ABSENT, (1, 2), TEXT, "how", 0.5, 7, ((1, "sleeps"),)),
     m.Bye(),
     m.Passed(),
+    m.Exhausted("its limit of descriptors"),
     m.News((m.Item(1, 2, b"\5", None, b"notice"), m.Item(0, 1, b"\2", b"\0", b"")), 3),
     m.Fence(3),
     m.Ping("key"),
