@@ -39,7 +39,7 @@ LONG_SUITES = {
 
 def run_sanitized(directory, files, names, bug=None):
     """Run pytest on a copy of the package. Return its result, and the races of all processes."""
-    for name in ("collective", "tests"):
+    for name in ("collective", "examples", "tests"):
         shutil.copytree(ROOT / name, directory / name, ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(ROOT / "pyproject.toml", directory)
     shutil.copy(builds.threaded_core(bug), directory / "collective" / "_core.abi3.so")

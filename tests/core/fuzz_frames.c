@@ -186,7 +186,7 @@ static void on_event(Event *event) {
         CHECK(!memcmp(frame->bytes, pattern(run.arrived[event->number]++), frame->header.length));
     run.returned += event->kind == EVENT_ENVELOPE ||
                     (event->kind == EVENT_FINISHED && event->detail == RETURNED);
-    event_free(rig.engine, event);
+    event_drop(event);
 }
 
 static void on_frame(Peer *peer, const Header *header, const char *payload) {}

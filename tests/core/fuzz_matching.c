@@ -158,7 +158,7 @@ static void reap(void) {
 }
 
 static void on_event(Event *event) {
-    run.broken |= event->kind == EVENT_LOST;
+    run.broken |= event->kind == EVENT_LOST || event->kind == EVENT_STARVED;
     for (int at = 0; event->kind == EVENT_DIVERTED && at < run.launched.count; at++) {
         Request *request = run.receives[run.launched.items[at]].request;
         if (request->call.id == event->id) request_diverted(request);
@@ -204,7 +204,7 @@ static void hear_envelope(const Event *event) {
 
 /* Lets the coordinator hear up to `count` events. It reopens the matcher as the real one does. */
 static void coordinate(int count) {
-    for (Event *event; count-- && (event = queue_pop(&run.events)); event_free(rig.engine, event)) {
+    for (Event *event; count-- && (event = queue_pop(&run.events)); event_drop(event)) {
         if (event->kind == EVENT_ENVELOPE) hear_envelope(event);
         else if (event->kind == EVENT_RELAYED) cancel(&run.actual, event->id);
         else if (event->kind == EVENT_FINISHED && event->detail == RETURNED)

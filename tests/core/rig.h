@@ -64,7 +64,7 @@ typedef struct {
 } Request;
 
 typedef struct {
-    /* This takes over the event. */
+    /* This takes over the event, for `event_drop`. */
     void (*on_event)(Event *event);
     /* A peer has read a frame that is not part of a call. */
     void (*on_frame)(Peer *peer, const Header *header, const char *payload);
@@ -98,6 +98,7 @@ extern Arena arena;
 /* Returns a number below `limit`, which is 0 once the input has run out. */
 uint32_t draw(uint32_t limit);
 static inline int input_left(void) { return rig.input < rig.input_end; }
+static inline void event_drop(Event *event) { free(event->data), free(event); }
 const char *pattern(uint64_t key);
 void rig_begin(const uint8_t *input, size_t bytes, Listener listener);
 void rig_command(Command command);
