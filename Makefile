@@ -15,16 +15,18 @@ needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
 .PHONY: test-sanitizers test-lowest test-newest fuzz simulate chaos chaos-short
-.PHONY: lint bench bench-peers clean
+.PHONY: setup lint bench bench-peers clean
 .NOTPARALLEL:
 
 demo: $(call needs,examples)
 	$(BIN)/python -m collective run --nodes 2 --devices 2 examples/train_digits.py
 
-test: $(call needs,dev examples metrics plots cuda torch)
+setup: $(call needs,dev examples metrics plots cuda torch)
+
+test: setup
 	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
 
-test-slow: $(call needs,dev examples metrics plots cuda torch)
+test-slow: setup
 	$(PYTEST) -q -m slow $(ARGS)
 
 test-packaging: $(call needs,dev)
@@ -57,14 +59,14 @@ fuzz: $(call needs,dev)
 
 # Each of these makes its environment anew, and runs there the tests that its versions bear on most.
 # ALL=1 runs all of `make test`. NEWEST_PYTHON names a Python to use instead of conda-forge's.
-lowest_TESTS := $(addprefix tests/,cli devices ops protocol train values test_config.py \
-	test_docs.py test_released_interface.py cluster/test_rendezvous.py)
-newest_TESTS := $(addprefix tests/,actors calls cli values test_docs.py test_released_interface.py)
+common_TESTS := tests/calls tests/cli tests/values $(filter-out %typing.py,$(wildcard tests/test_*))
+lowest_TESTS := $(common_TESTS) $(addprefix tests/,cluster devices ops protocol train)
+newest_TESTS := $(common_TESTS) $(addprefix tests/,actors transport)
 
 test-lowest test-newest: test-%: $(call needs,dev)
 	$(BIN)/python tests/environments.py $* .venv-$* $(if $(filter newest,$*),$(NEWEST_PYTHON))
-	PYTHONPATH=$(CURDIR) .venv-$*/bin/python -m pytest -q -n $(WORKERS) --dist worksteal \
-		-m "not slow" $(if $(ALL),,$($*_TESTS)) $(ARGS)
+	PATH="$(CURDIR)/.venv-$*/bin:$$PATH" PYTHONPATH=$(CURDIR) python -m pytest -q -n $(WORKERS) \
+		--dist worksteal -m "not slow" $(if $(ALL),,$($*_TESTS)) $(ARGS)
 
 # On GPUs. If $(PYTHON) has the packages it is used as it stands, so no network is needed.
 GPU_MODULES := cupy, torch, pytest, pytest_timeout, hypothesis, ml_dtypes, msgpack, msgspec, uvloop, setuptools
