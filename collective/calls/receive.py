@@ -12,6 +12,7 @@ from collective.calls.envelope import Envelope, open_envelope
 from collective.devices.base import Array
 from collective.devices.cpu import CPU
 from collective.errors import CollectiveError, UsageError
+from collective.limits import limit_note
 from collective.transport.executor import DONE, Delivered, Receipt, Ticket
 from collective.transport.frames import Header
 from collective.values.staging import paired
@@ -61,7 +62,8 @@ class Receive(Call):
     def unbuildable(self, error: Exception) -> None:
         if (receipt := self.receipt) and (matched := receipt.envelope()):
             self.source = Header.unpack(matched[1][0]).tag
-        complaint = f"rank {self.source}'s message cannot be built: {error!r}."
+        note = limit_note(error, self.queue.group.node)
+        complaint = f"rank {self.source}'s message cannot be built: {error!r}{note}."
         self.end(error=CollectiveError(f"recv on rank {self.rank}: {complaint}", [self.rank]))
 
     def fill(self) -> list[tuple[Array, Array]]:

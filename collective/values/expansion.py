@@ -44,8 +44,10 @@ def check_expansion(value: Any) -> Expansion:
         return Expansion(0, 0, 0, 0, 0)
     expansion = _measure(value, 1, {})
     if expansion.items > MAX_ITEMS:
-        text = f"its {expansion.items:,} items, at a byte each, are over the limit of 64 MiB"
-        raise ValueError(text)
+        raise ValueError(
+            f"it holds {expansion.items:,} items, where a container counts each time that it is "
+            f"held, and the limit is {MAX_ITEMS:,}"
+        )
     return expansion
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from collective import ConfigError, MismatchError, PeerLostError, UsageError
 from tests.calls.kit import needs_core
-from tests.processes import TRANSPORTS, Forked, Job, outcome
+from tests.processes import TRANSPORTS, Forked, Job, eventually, outcome
 
 MIB = 1 << 20
 
@@ -81,7 +81,10 @@ def test_a_peers_array_that_cannot_be_mapped_is_copied():
         puppets[0].do("first = client.empty(1 << 30, 'uint8')")
         both(puppets, "client.barrier().wait()")
         leave_room(puppets[1], 256 * MIB)
+        puppets[1].do("import io, logging; logging.basicConfig(stream=(said := io.StringIO()))")
         assert both(puppets, SUM_IN_THE_ARENA * 2) == [{3}] * 2
+        warning = "will be copied, as .*ulimit -v"
+        eventually(lambda: re.search(warning, puppets[1].do("answer = said.getvalue()")))
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

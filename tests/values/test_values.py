@@ -220,5 +220,5 @@ def test_a_list_that_doubles_at_every_level_is_refused_without_being_walked(clie
     for _ in range(30):
         x = [x, x]
     for work in (clients[0].send(x, 1), clients[0].store.set("key", x)):
-        with pytest.raises(UsageError, match="items, at a byte each, are over the limit"):
+        with pytest.raises(UsageError, match="items, where a container counts each time"):
             work.wait(30)
