@@ -27,6 +27,12 @@ WAYS_TO_GO = {
     "exception": "raise OSError('disk full')",
     "close": "client.close().wait(); os._exit(0)",
 }
+RESET_AT_EXIT = """
+import psutil, socket, struct
+for connection in psutil.Process().net_connections("tcp"):
+    with socket.fromfd(connection.fd, connection.family, connection.type) as own:
+        own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+"""
 VALUES = "[1.5, np.arange(5), {'a': [1, 2.5], 'b': 'x'}, 1j, np.zeros(0), np.arange(100_000)]"
 
 
@@ -73,7 +79,7 @@ def test_finished_sends_outlive_their_sender(transport, way, devices):
 @transports
 @pytest.mark.parametrize("size", [100, 12_000, 300_000], ids=["short", "eager", "long"])
 def test_sends_that_a_stopped_receiver_has_not_read_outlive_their_sender(transport, size):
-    """The sender dies with its socket full, and the receiver's next heartbeat meets a reset."""
+    """The sender dies with its socket full, and resets it as the next heartbeat would make it."""
     with Job(transport) as job:
         job.options["num_nodes"] = 3
         sender, receiver = job.away(node_rank=1), job.away(node_rank=2)
@@ -84,6 +90,7 @@ def test_sends_that_a_stopped_receiver_has_not_read_outlive_their_sender(transpo
         receiver.stop()
         sender.do(f"sends = [client.send(np.full({size}, n), 2) for n in range(40)]")
         sender.do("client.send(0, 0).wait(); time.sleep(0.1)")
+        sender.do(RESET_AT_EXIT)
         finished = sender.do("answer = [n for n, send in enumerate(sends) if send.done()]")
         sender.kill()
         assert blamed([outcome(witness.recv(1, tag="never"))]) == [(1,)]

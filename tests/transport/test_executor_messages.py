@@ -1,7 +1,6 @@
 """What an executor does so that a message outlives its sender, its group or its `recv`."""
 
 import asyncio
-import contextlib
 import socket
 
 import numpy as np
@@ -85,10 +84,10 @@ async def test_catching_up_reads_what_has_come_and_an_aborted_group_keeps_its_en
     ticket = a.start(taking(1, 100, 100), 0, [], out)
     await peer.header()
     envelopes = [part for n in range(500) for part in envelope(b"%40d" % n)]
-    # The loop gets no turn from the writing until both commands are given.
-    sent = peer.send(*envelopes, vote(0), segment(0, 100, flags=AGREED), bytes([7] * 100))
-    with contextlib.suppress(StopIteration):
-        sent.send(None)
+    frames = [*envelopes, vote(0), segment(0, 100, flags=AGREED), bytes([7] * 100)]
+    wire = b"".join(part.pack() if isinstance(part, Header) else part for part in frames)
+    # Nothing wakes the reader of a ring, and the loop gets no turn before the commands are given.
+    assert (peer.rings.write if peer.rings else peer.socket.send)(wire) == len(wire)
     a.executor.catch_up(GROUP)
     a.executor.abort(GROUP)
     await until(lambda: a.caught_up)
