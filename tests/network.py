@@ -59,6 +59,10 @@ class Host:
         """Plug it into "main" or "island". Packets between the two vanish without a word."""
         self._switch.run(f"ip link set {self._port} master {side}")
 
+    def plug(self, state):
+        """Set its port of the switch "up" or "down", as plugging or pulling its cable does."""
+        self._switch.run(f"ip link set {self._port} {state}")
+
     def isolate(self):
         """Isolated hosts reach all others, but not one another."""
         self._switch.run(f"ip link set {self._port} type bridge_slave isolated on")

@@ -32,7 +32,9 @@ class Knocks:
         self._spawn(node, self._knock(node))
 
     def ask_witness(self) -> None:
-        if self._mesh.spec.served:
+        if hosts.is_link_down([host for host, _ in self._mesh.connector.endpoint.addresses]):
+            self._mailbox.put(m.Witnessed(self._epoch, False))
+        elif self._mesh.spec.served:
             self._spawn(None, self._ask_witness())
 
     def end(self, node: int | None) -> None:

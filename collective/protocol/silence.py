@@ -55,7 +55,7 @@ class Knock(NamedTuple):
 
 @dataclass(frozen=True)
 class AskWitness:
-    """Find out whether the orchestrator can be reached, if it is on a host of its own."""
+    """Find out whether this host's link is up, and reaches an orchestrator on a host of its own."""
 
 
 class Verdict(NamedTuple):
@@ -142,7 +142,7 @@ class Silence:
         return []
 
     def witnessed(self, reachable: bool | None) -> None:
-        """The orchestrator is on a host of its own and is or is not reached, or is no witness."""
+        """The witness shows that this host has the network, or has not. None shows neither."""
         self._witness = reachable
 
     def is_cut_off(self, now: float) -> bool:

@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from collective.errors import ConfigError
 from collective.transport import sockets
 from collective.transport.waiting import on_own_thread
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_RUNNING = 0x8913, 0x8915, 0x40
 
 
 def host_identity() -> str:
@@ -60,6 +61,17 @@ async def interface_hosts(interface: str) -> list[str]:
         f"interface {interface!r} is neither an interface ({', '.join(names)}) "
         "nor an address of this host."
     )
+
+
+def is_link_down(ips: Collection[str]) -> bool:
+    """Return whether an interface with one of these addresses is known to be down or unplugged."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            answer = fcntl.ioctl(probe, _SIOCGIFFLAGS, struct.pack("40s", os.fsencode(name)))
+            (flags,) = struct.unpack_from("H", answer, 16)
+            if not flags & _IFF_RUNNING and any(ip in ips for ip in _addresses_of(name)):
+                return True
+    return False
 
 
 def _is_local(ip: str) -> bool:

@@ -1,6 +1,5 @@
 """Outages of a host's network, and pauses that all of a job's processes share."""
 
-import contextlib
 import time
 
 import pytest
@@ -15,19 +14,23 @@ SUM = "answer = set(client.all_reduce(np.full(300_000, client.rank + 1)).wait().
 STORE = "answer = client.store.add(str(client.rank), 1).wait()"
 
 
-@contextlib.contextmanager
-def outage(host, seconds):
+def connect(host, is_on, where):
+    """A fault beyond the switch is silent. The host can see one of its cable or its interface."""
+    if where == "switch":
+        host.move("main" if is_on else "island")
+    elif where == "cable":
+        host.plug("up" if is_on else "down")
+    else:
+        host.run(f"ip link set wire {'up' if is_on else 'down'}")
+
+
+def during_an_outage(host, seconds, nodes, code, where="switch"):
     end = time.monotonic() + seconds
-    host.move("island")
-    yield
+    connect(host, False, where)
+    for node in nodes:
+        node.tell(code)
     time.sleep(max(0, end - time.monotonic()))
-    host.move("main")
-
-
-def during_an_outage(host, seconds, nodes, code):
-    with outage(host, seconds):
-        for node in nodes:
-            node.tell(code)
+    connect(host, True, where)
     return [node.answer() for node in nodes]
 
 
@@ -58,6 +61,22 @@ def test_a_reform_rides_out_an_outage(prelude):
     with job_on_hosts(3, served=False, prelude=prelude, peer_timeout=2.2) as (hosts, nodes):
         assert during_an_outage(hosts[1], 1.7, nodes, GO_ON) == [[0, 1, 2]] * 3
         assert everywhere(nodes, SUM) == [{6}] * 3
+
+
+@slow
+@pytest.mark.parametrize("where", ["cable", "interface"])
+@pytest.mark.parametrize("prelude", [OLD_KERNEL, ""], ids=["old", "new"])
+def test_a_link_that_is_down_for_a_while_breaks_nothing(where, prelude):
+    with job_on_hosts(3, served=False, prelude=prelude, peer_timeout=10) as (hosts, nodes):
+        assert during_an_outage(hosts[1], 7.9, nodes, f"{STORE}; {SUM}", where) == [{6}] * 3
+        assert everywhere(nodes, GO_ON) == [[0, 1, 2]] * 3
+
+
+@pytest.mark.parametrize("where", ["cable", pytest.param("interface", marks=slow)])
+def test_of_only_two_hosts_the_one_whose_link_is_down_is_named_on_both(where):
+    with job_on_hosts(2, served=False) as (hosts, nodes):
+        connect(hosts[1], False, where)
+        assert blamed(everywhere(nodes, RANKS), text="on host2") == [(1,)] * 2
 
 
 @slow

@@ -96,6 +96,8 @@ class _Seams:
             (system, "Runtime", _Runtime),
             (system, "has_compiled_core", lambda: False),
             (hosts, "host_identity", self._hostname),
+            # The simulated network fails beyond the hosts, where they cannot see it.
+            (hosts, "is_link_down", lambda ips: False),
             (Reporter, "listed", lambda reporter: contextlib.nullcontext()),
             # A killed node must not be closed when this interpreter exits.
             (open_nodes, "enrol", lambda node: None),
