@@ -287,13 +287,20 @@ def reset_to_orchestrator(job, outcome):
 
 @kind("restart", 2, lambda layout, abilities: layout.restarts)
 def restart(job, outcome):
-    """`collective serve` is ended and started again. Only the store's old keys are lost."""
+    """`collective serve` is ended and started again. Only the store's old keys are lost.
+
+    If it stays away for long, the calls that wait for it fail too.
+    """
     number = job.random.choice([signal.SIGKILL, signal.SIGTERM])
     job.note(f"{number.name}: {job.orchestrator}")
     job.orchestrator.signal(number)
     job.await_end(job.orchestrator)
-    job.pass_time(job.random.uniform(0, 0.3) * job.peer_timeout)
+    job.pass_time(job.random.choice([0, 0, 0, 0.1, 0.3, 1.2]) * job.peer_timeout)
     job.serve()
+    was_long = time.monotonic() - outcome.began > _HARMLESS_SHARE * job.peer_timeout
     outcome.unharmed(but=["store failed"])
-    told = {event["rank"] for event in job.seen("store failed") if "keys are gone" in event["text"]}
-    job.require(told == outcome.ranks_of(job.nodes), "a rank was not told that the keys are gone")
+    errors = job.seen("store failed")
+    for text in (event["text"] for event in errors):
+        job.require("keys are gone" in text or (was_long and "lost the orchestrator" in text), text)
+    told = {event["rank"] for event in errors}
+    job.require(told == outcome.ranks_of(job.nodes), "a rank has not noticed that keys are gone")
