@@ -206,3 +206,12 @@ def test_no_cache_is_bounded_by_a_count():
     """`functools.cache` is for functions with a handful of arguments, such as the dtypes."""
     sources = Path(collective.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if re.search("lru_cache", path.read_text())] == []
+
+
+def test_a_reform_forgets_the_views_of_the_last_epochs_groups():
+    with cluster([1, 2]) as clients:
+        groups = each(clients, lambda client: client.split(client.rank < 2))
+        each(groups, lambda group: group.all_reduce(1.0))
+        assert any(topology.size == 2 for topology, _ in views.entries)
+        each(clients, lambda client: client.reform())
+        assert all(topology.size == 3 for topology, _ in views.entries)

@@ -9,6 +9,7 @@ from collective.actors.runs import Runs
 from collective.actors.runtime import Runtime
 from collective.calls.plans import PlanCache
 from collective.config import Config
+from collective.planning.levels import views
 from collective.protocol.group import Group
 from collective.transport.arena import Arena
 from collective.transport.executor import (
@@ -91,6 +92,8 @@ class Node:
         cores = len(os.sched_getaffinity(0))
         near = sum(member.host == host for member in members)
         workers, crowded = max(0, cores // near - 1), near > cores
+        # The last epoch's topologies may never return, and would pile up over many reforms.
+        views.clear()
         try:
             world = Group.world(formation, self._config)
             heartbeat = network.prepare(formation, world)
