@@ -132,19 +132,11 @@ def suspend(job, outcome):
 # The program is interrupted.
 
 
-def _signal(job, nodes, number):
-    """Signals of one kind merge while they wait, so each is handled before the next is sent."""
-    count = len(job.seen("handled")) + len(nodes)
-    for node in nodes:
-        node.signal(number)
-    job.until("a signal's handler does not return", lambda: len(job.seen("handled")) == count)
-
-
 @kind("signals", 4)
 def signals(job, outcome):
     """Handlers wait for the store and for messages, or on all nodes for a collective."""
     for _ in range(_SIGNALS_IN_A_BURST):
-        _signal(job, job.nodes, job.random.choice([CALL_ALONE, CALL_TOGETHER]))
+        job.signal(job.nodes, job.random.choice([CALL_ALONE, CALL_TOGETHER]))
         job.pass_time(job.random.uniform(0, 0.005))
     outcome.unharmed()
 
@@ -155,24 +147,21 @@ def kill_amid_signals(job, outcome):
     (victim,) = _remove(job)
     victim.signal(signal.SIGKILL)
     for _ in range(_SIGNALS_IN_A_BURST):
-        _signal(job, job.nodes, CALL_ALONE)
+        job.signal(job.nodes, CALL_ALONE)
         job.pass_time(job.random.uniform(0, 0.01))
     outcome.broken([victim], but=["handler failed"])
     job.await_end(victim)
 
 
-def hurry(job):
-    """Have every rank give up each of its waits for a few steps: see `waiting.py`."""
-    _signal(job, job.nodes, HURRY)
-
-
 @kind("cancellations", 4)
 def cancellations(job, outcome):
+    """Every rank gives up each of its waits for a few steps, as `waiting.py` describes."""
+
     def cancelled():
         return sum(event.get("cancelled", 0) for event in job.seen("working"))
 
     while not cancelled():
-        hurry(job)
+        job.signal(job.nodes, HURRY)
         outcome.unharmed()
     job.figures["cancelled await", "count"] += [1] * cancelled()
 

@@ -164,6 +164,13 @@ class Job(contextlib.ExitStack):
         while (left := deadline - time.monotonic()) > 0:
             self._read(left)
 
+    def signal(self, nodes, number):
+        """Wait for the handlers too, since signals of one kind merge while they are pending."""
+        count = len(self.seen("handled")) + len(nodes)
+        for node in nodes:
+            node.signal(number)
+        self.until("a signal's handler does not return", lambda: len(self.seen("handled")) == count)
+
     def await_work(self, since, may_go=()):
         """Wait until all nodes have taken a step that began after `since`, in one epoch.
 
@@ -193,7 +200,7 @@ class Job(contextlib.ExitStack):
         """Return the events of the latest two faults, as lines for a person."""
         lines = [f"in epoch {self.epoch}:"]
         lines += [f"  {node}: ranks {sorted(ranks)}" for node, ranks in self.ranks.items()]
-        start = self.log[0]["time"] if self.log else 0
+        start = self.log[0]["time"] if self.log else time.monotonic()
         for event in [e for e in self._earlier if e["event"] != "log"] + self.log:
             if event["event"] == "output" and event["text"].startswith("  "):
                 lines += [event["text"]] * (sys.base_prefix + "/lib" not in event["text"])

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 # A process that has lived through fewer faults is not judged.
 SHORTEST_LIFE = 100
+FAULTS_PER_SAMPLE = 5
 ALLOWED_GROWTH = {"MiB": 4, "threads": 1, "descriptors": 3, "mappings": 16}
 
 
@@ -44,9 +45,9 @@ def sample(pid):
 
 def trend(who, samples):
     quarter = len(samples) // 4
-    early, late = samples[quarter : 2 * quarter], samples[-quarter:]
+    early, late = samples[quarter : 2 * quarter + 1], samples[-quarter - 1 :]
 
     def medians(part):
         return {name: statistics.median_low(each[name] for each in part) for name in ALLOWED_GROWTH}
 
-    return Trend(who, len(samples), medians(early), medians(late))
+    return Trend(who, len(samples) * FAULTS_PER_SAMPLE, medians(early), medians(late))

@@ -1,7 +1,10 @@
 """One node of the job: it drives its ranks in one of the `STYLES`, and handles the signals."""
 
 import asyncio
+import contextlib
+import ctypes
 import faulthandler
+import gc
 import itertools
 import logging
 import os
@@ -18,7 +21,7 @@ from tests.chaos.waiting import Awaiting, Blocking
 # In the first two, the main thread makes calls, so a signal's handler interrupts them anywhere.
 STYLES = "threads", "tasks", "run"
 CALL_ALONE, CALL_TOGETHER, HURRY = signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP
-SHOW_WAITS = signal.SIGQUIT
+TIDY, SHOW_WAITS = signal.SIGWINCH, signal.SIGQUIT
 HASTY_STEPS = 3
 _NOTICE_SECONDS = 0.2
 
@@ -63,6 +66,7 @@ class Node:
             CALL_ALONE: self._call_alone,
             CALL_TOGETHER: self._call_together,
             HURRY: self._hurry,
+            TIDY: _tidy,
             signal.SIGTERM: self._leave,
         }
 
@@ -119,6 +123,13 @@ class Node:
     def _mark_leaving(self):
         for rank in self._ranks:
             rank.is_leaving = True
+
+
+def _tidy():
+    """Give back the memory that nothing uses, so that what stays resident is what is held."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def main(name, seed, style, plant, options):

@@ -10,9 +10,10 @@ import numpy as np
 import collective
 from tests.chaos.events import tell
 
-SIZES = [1, 1000, 40_000, 1000, 200_000]
-RAMP = np.arange(max(SIZES), dtype=np.float32) % 1021
-_STEPS_BETWEEN_SPLITS = 3
+SIZES = [1, 1000, 40_000, 1, 1000, 3, 200_000]
+RAMP = np.arange(max(SIZES) + 2000, dtype=np.float32)
+RAMP.flags.writeable = False
+_STEPS_BETWEEN_SPLITS = 5
 
 
 def same(got, wanted):
@@ -47,7 +48,7 @@ class Epoch:
 
     def value(self, step, rank, count=None):
         count = count or SIZES[step % len(SIZES)]
-        return RAMP[:count] + ((step + 37 * self.client.epoch) % 1000 + 3 * rank)
+        return RAMP[(step + 37 * self.client.epoch) % 1000 + 3 * rank :][:count]
 
     def start(self, work, wanted):
         self.pending[work] = wanted

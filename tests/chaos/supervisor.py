@@ -4,7 +4,8 @@ import random
 from collections import defaultdict
 
 from tests.chaos import leaks
-from tests.chaos.faults import KINDS, hurry
+from tests.chaos.faults import KINDS
+from tests.chaos.node import HURRY, TIDY
 from tests.chaos.outcomes import Outcome
 
 # This share of the faults strikes while the ranks are cancelling their awaits.
@@ -27,20 +28,23 @@ def supervise(job, kinds, on_fault):
     """Inflict these faults, and return the trends of the processes that lived long enough."""
     samples = defaultdict(list)
     job.start()
-    for kind in kinds:
+    for number, kind in enumerate(kinds):
         _refill(job)
-        for process in job.orchestrator, *(node for node in job.nodes if node.is_veteran):
-            samples[process].append(leaks.sample(process.pid))
+        if number % leaks.FAULTS_PER_SAMPLE == 0:
+            veterans = [node for node in job.nodes if node.is_veteran]
+            job.signal(veterans, TIDY)
+            for process in job.orchestrator, *veterans:
+                samples[process].append(leaks.sample(process.pid))
         job.note(kind.name)
         if job.random.random() < _HASTY_SHARE:
-            hurry(job)
+            job.signal(job.nodes, HURRY)
         job.pass_time(job.random.uniform(0, 0.03))
         kind.strike(job, Outcome(job, kind.name))
         job.figures[kind.name, "count"].append(1)
         job.begin_log()
         on_fault()
-    lives = {process: life for process, life in samples.items() if len(life) >= leaks.SHORTEST_LIFE}
-    trends = [leaks.trend(process.role, life) for process, life in lives.items()]
+    trends = [leaks.trend(process.role, life) for process, life in samples.items()]
+    trends = [each for each in trends if each.faults >= leaks.SHORTEST_LIFE]
     leaked = [f"{each.who}: {', '.join(each.leaks())}" for each in trends if each.leaks()]
     job.require(not leaked, f"leak: {'; '.join(leaked)}")
     return trends

@@ -64,7 +64,8 @@ def test_each_job_begins_with_every_kind_that_it_can_have():
 def test_warming_up_and_swinging_are_no_leak_but_one_descriptor_in_forty_faults_is():
     def life(descriptors):
         steady = dict.fromkeys(leaks.ALLOWED_GROWTH, 10)
-        return leaks.trend("node", [steady | {"descriptors": descriptors(n)} for n in range(400)])
+        faults = range(0, 400, leaks.FAULTS_PER_SAMPLE)
+        return leaks.trend("node", [steady | {"descriptors": descriptors(n)} for n in faults])
 
-    assert life(lambda n: min(n, 50) + 20 * (n % 5 == 0)).leaks() == []
+    assert life(lambda n: min(n, 50) + 20 * (n % 25 == 0)).leaks() == []
     assert life(lambda n: 20 + n // 40).leaks() == ["descriptors 23 to 28"]
