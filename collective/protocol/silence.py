@@ -176,7 +176,7 @@ class Silence:
 
     def _review_own_host(self, now: float) -> list[Effect]:
         far = {n: w for n, w in self._connected.items() if self._hosts[n] != self._own_host}
-        if not far or not all(watch.dark for watch in far.values()):
+        if not far or not all(map(self._is_in_outage, far.values())):
             self._asked_witness, self._witness = False, None
             return []
         if not self._asked_witness:
@@ -187,6 +187,10 @@ class Silence:
         if not self._witness and lost_hosts > 1 and shortest >= self.timeout * _TOGETHER_SHARE:
             self._cut_off_at = now
         return []
+
+    def _is_in_outage(self, watch: _Watch) -> bool:
+        """After a short one, only the back-off is left. A long one may yet cost the connection."""
+        return watch.dark and (watch.reached is None or watch.reached >= self.timeout)
 
     def _verdicts(self, now: float) -> list[Effect]:
         """A look just after a pause that is yet to be counted finds all late, and dooms none."""

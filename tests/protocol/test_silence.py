@@ -126,6 +126,16 @@ def test_a_host_that_was_cut_off_knows_so_though_the_link_returns_and_a_pause_co
     assert verdicts(run(silence, 30, 30, dark)) and silence.is_cut_off(30)
 
 
+@pytest.mark.parametrize(("back_at", "is_cut_off"), [(8, False), (10.1, True)])
+def test_in_the_back_off_a_host_counts_as_cut_off_only_after_a_long_outage(back_at, is_cut_off):
+    silence, dark = watcher(10, "abc"), dict.fromkeys([1, 2], Sign(0, unanswered=True))
+    run(silence, 1, back_at, dark)
+    for node in dark:
+        silence.replied(back_at, node, Reply.NODE)
+    assert not verdicts(run(silence, back_at, 12, dark))
+    assert silence.is_cut_off(12) == is_cut_off
+
+
 @pytest.mark.parametrize("other", [Sign(0), Sign(9, unanswered=True)], ids=["stopped", "later"])
 def test_hosts_that_fail_in_different_ways_or_at_different_times_are_at_fault_themselves(other):
     silence = watcher(10, "abc")
