@@ -7,46 +7,49 @@ import shlex
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 from tests.simulation.checks import violations
 from tests.simulation.incidents import INCIDENTS
 from tests.simulation.job import Job
 
 
-def replay_command(seed, only=None):
-    fixed = (word for name in only or () for word in ("--only", name))
-    return shlex.join(["python", "-m", "tests.simulation", "--seed", str(seed), *fixed])
+def replay_command(seed, only=None, size=None):
+    words = ["python", "-m", "tests.simulation", "--seed", str(seed)]
+    words += (word for name in only or () for word in ("--only", name))
+    return shlex.join(words + ["--nodes", str(size)] * bool(size))
 
 
-def _run(task):
-    seed, only = task
+def _run(seed, **fixed):
     began = time.process_time()
-    job = Job(seed, only=only).run()
+    job = Job(seed, **fixed).run()
     return seed, violations(job), job.history.counts, time.process_time() - began
 
 
-def _replay(seed, only):
-    job = Job(seed, tracing=True, only=only).run()
-    print(*job.trace, sep="\n")
-    for name, evidence in (found := violations(job)).items():
-        print(f"seed {seed} breaks {name!r}: {evidence}")
+def _report(seed, found):
+    for name, evidence in found.items():
+        print(f"seed {seed} breaks {name!r}: {evidence}", flush=True)
     return bool(found)
 
 
-def _run_all(seeds, only, workers):
+def _replay(seed, **fixed):
+    job = Job(seed, tracing=True, **fixed).run()
+    print(*job.trace, sep="\n")
+    return _report(seed, violations(job))
+
+
+def _run_all(seeds, workers, **fixed):
     began, cpu, counts, failed = time.monotonic(), 0.0, Counter(), 0
     with multiprocessing.Pool(workers) as pool:
-        for seed, found, more, seconds in pool.imap(_run, ((seed, only) for seed in seeds), 10):
-            cpu, failed = cpu + seconds, failed + bool(found)
+        for seed, found, more, seconds in pool.imap(partial(_run, **fixed), seeds, 10):
+            cpu, failed = cpu + seconds, failed + _report(seed, found)
             counts.update(more)
-            for name, evidence in found.items():
-                print(f"seed {seed} breaks {name!r}: {evidence}", flush=True)
     for name, count in sorted((+counts).items()):
         print(f"{count:10,} {name}")
     print(f"{len(seeds):,} seeds, {failed} failed, in {time.monotonic() - began:.0f} s", end=" ")
     print(f"and {1000 * cpu / len(seeds):.0f} ms of CPU each")
     if failed:
-        print(f"To replay one with its trace: {replay_command('SEED', only)}")
+        print(f"To replay one with its trace: {replay_command('SEED', **fixed)}")
     return bool(failed)
 
 
@@ -56,12 +59,14 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--seed", type=int, help="replay this seed, and print its trace")
     parser.add_argument("--only", action="append", choices=INCIDENTS, help="a fixed incident")
+    parser.add_argument("--nodes", type=int, help="a fixed number of nodes")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
+    fixed = {"only": options.only, "size": options.nodes}
     if options.seed is not None:
-        return _replay(options.seed, options.only)
+        return _replay(options.seed, **fixed)
     seeds = range(options.first, options.first + options.seeds)
-    return _run_all(seeds, options.only, options.workers)
+    return _run_all(seeds, options.workers, **fixed)
 
 
 if __name__ == "__main__":

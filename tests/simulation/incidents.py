@@ -19,6 +19,8 @@ _FOLLOWERS = {
 }  # fmt: skip
 # These may strike while it is starting.
 _AT_START = "short pause", "shared pause", "short outage", "orchestrator reset", "restart"
+# A node finds an orchestrator that is back within this time.
+_REDIAL_SECONDS = 0.5
 
 
 class Unsuited(Exception):
@@ -187,12 +189,14 @@ async def short_outage(job):
 def _cut_off(job, nodes):
     """Without a third host, be it the orchestrator's, nobody can tell which has been cut off.
 
-    If the host is back in time for the reform, the side with more nodes goes on.
+    If the host is back in time for the reform, the side with more nodes goes on. Of two equal
+    sides, that which is known to have been cut off gives way.
     """
     is_clear = len({job.server_host, *(node.host for node in job.healthy)}) > 2
     _give_up(job, nodes)
     others = job.ranks(job.healthy)
-    job.excuse(() if is_clear else others, others if len(nodes) > len(job.healthy) else ())
+    may_prevail = len(nodes) >= len(job.healthy) + is_clear
+    job.excuse(() if is_clear else others, others if may_prevail else ())
 
 
 @_incident(4)
@@ -282,7 +286,7 @@ async def restart(job):
     reforming = asyncio.ensure_future(_reform_soon(job))
     await job.idle(_share(job, 0, 0.5))
     job.start_server()
-    await reforming
+    await asyncio.gather(reforming, job.idle(_REDIAL_SECONDS))
 
 
 async def _reform_soon(job):

@@ -35,13 +35,14 @@ class Job:
     """`nodes` has each node's process with its number of ranks, and `server` the orchestrator's.
 
     The `healthy` nodes are the job's members to which nothing has been done that may lose them.
-    With `only`, the job meets those incidents in place of seeded ones.
+    With `only`, the job meets those incidents in place of seeded ones, and with `size` it has so
+    many nodes.
     """
 
-    def __init__(self, seed, *, tracing=False, only=None):
+    def __init__(self, seed, *, tracing=False, only=None, size=None):
         self.scheduler = scheduler = Scheduler(seed, tracing)
         self.random, self.history = scheduler.random, History()
-        self.size, self.peer_timeout = self.draw(_NODES), self.draw(_PEER_TIMEOUTS)
+        self.size, self.peer_timeout = size or self.draw(_NODES), self.draw(_PEER_TIMEOUTS)
         if self.size > 4:
             self.peer_timeout = min(self.peer_timeout, 2.0)
         links = self.draw(_LATENCIES), self.draw(_LOSSES)

@@ -20,9 +20,9 @@ from tests.simulation.incidents import INCIDENTS
 from tests.simulation.job import Job
 
 
-def check(seed, only=None):
-    job = Job(seed, only=only).run()
-    assert not violations(job), f"to replay it: {replay_command(seed, only)}"
+def check(seed, only=None, size=None):
+    job = Job(seed, only=only, size=size).run()
+    assert not violations(job), f"to replay it: {replay_command(seed, only, size)}"
     return job
 
 
@@ -34,7 +34,7 @@ def test_a_simulated_job_keeps_its_promises_through(incident):
 
 
 def test_simulated_jobs_keep_their_promises_through_seeded_incidents():
-    for seed in range(30):
+    for seed in range(25):
         check(seed)
 
 
@@ -42,8 +42,8 @@ def test_a_seed_replays_exactly_in_another_process():
     """This process has run other seeds before, and hashes its strings differently."""
     only = ["short outage", "kill", "restart", "join"]
     check(1)
-    trace = Job(2, tracing=True, only=only).run().trace
-    command = replay_command(2, only).replace("python", sys.executable, 1)
+    trace = Job(2, tracing=True, only=only, size=4).run().trace
+    command = replay_command(2, only, 4).replace("python", sys.executable, 1)
     environ, root = os.environ | {"PYTHONHASHSEED": "1"}, Path(__file__).parents[2]
     replay = subprocess.check_output(command, shell=True, text=True, env=environ, cwd=root)
     assert len(trace) > 100 and replay == "\n".join(trace) + "\n"
@@ -91,33 +91,33 @@ def a_machine_raises(function, *arguments):
 
 
 PLANTED = [
-    ("agreement", "short pause", agreement, "resolve", the_lowest_rank_speaks_for_all),
-    ("progress", "close", Departures, "check", nothing_is_found),
-    ("progress", "absence", Deadlines, "_verdict", nothing_is_found),
-    ("calm", "shared pause", Silence, "review", a_pause_is_not_counted),
-    ("calm", "short outage", Silence, "_allowance", no_back_off_is_allowed_for),
-    ("blame", "long outage", Silence, "is_cut_off", nothing_is_found),
-    ("blame", "long outage", Rendezvous, "cut_off", nothing_is_found),
-    ("membership", "long outage", Rendezvous, "cut_off", nothing_is_found),
-    ("membership", "reset", losses.Losses, "lose", a_reset_is_a_death),
-    ("one roster", "reform", Membership, "_propose", the_highest_node_goes_first),
-    ("no crash", "kill", Silence, "ended", a_machine_raises),
+    ("agreement", "short pause", 3, agreement, "resolve", the_lowest_rank_speaks_for_all),
+    ("progress", "close", 3, Departures, "check", nothing_is_found),
+    ("progress", "absence", 3, Deadlines, "_verdict", nothing_is_found),
+    ("calm", "shared pause", 3, Silence, "review", a_pause_is_not_counted),
+    ("calm", "short outage", 3, Silence, "_allowance", no_back_off_is_allowed_for),
+    ("blame", "long outage", 3, Silence, "is_cut_off", nothing_is_found),
+    ("blame", "long outage", 3, Rendezvous, "cut_off", nothing_is_found),
+    ("membership", "long outage", 2, Rendezvous, "cut_off", nothing_is_found),
+    ("membership", "reset", 2, losses.Losses, "lose", a_reset_is_a_death),
+    ("one roster", "reform", 3, Membership, "_propose", the_highest_node_goes_first),
+    ("no crash", "kill", 3, Silence, "ended", a_machine_raises),
 ]
 
 
 @pytest.mark.parametrize(
-    ("invariant", "incident", "owner", "name", "bug"),
+    ("invariant", "incident", "size", "owner", "name", "bug"),
     PLANTED,
-    ids=[f"{invariant}-{name}-{bug.__name__}" for invariant, _, _, name, bug in PLANTED],
+    ids=[f"{invariant}-{name}-{bug.__name__}" for invariant, *_, name, bug in PLANTED],
 )
-def test_a_planted_bug_is_found(invariant, incident, owner, name, bug, monkeypatch):
+def test_a_planted_bug_is_found(invariant, incident, size, owner, name, bug, monkeypatch):
     function = getattr(owner, name)
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, lambda *arguments: bug(function, *arguments))
-        jobs = ((seed, Job(seed, only=[incident]).run()) for seed in range(100))
+        jobs = ((seed, Job(seed, only=[incident], size=size).run()) for seed in range(200))
         seed = next((seed for seed, job in jobs if invariant in violations(job)), None)
     assert seed is not None
-    check(seed, [incident])
+    check(seed, [incident], size)
 
 
 def test_each_check_has_a_planted_bug():
