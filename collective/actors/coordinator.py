@@ -302,7 +302,8 @@ class Coordinator:
         making = any(queue.is_making for queue in family)
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
         busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}
-        requests = any(queue.closed and type(call) is Control for queue, call in calls)
+        asking = [(q, call) for q, call in calls if q.closed and type(call) is Control]
+        requests = any(call not in queue.half_made for queue, call in asking)
         step = leave.drain.next(
             self._runtime.clock.now(),
             making=making,

@@ -25,6 +25,7 @@ Engine *engine_new(void) {
     /* Until an epoch sets it, it only serves to notice a pause. */
     engine->heartbeat_interval = 0.25;
     engine->next_review = INFINITY;
+    engine->now = monotonic();
     pthread_condattr_t clock;
     pthread_condattr_init(&clock);
     pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);

@@ -125,7 +125,11 @@ LEAVING = {
     [
         ("checked", 7),
         ("sync_state", 11),
-        *(pytest.param(name, 1, marks=pytest.mark.slow) for name in CALLS),
+        ("store", 5),
+        *(
+            pytest.param(name, 1, marks=[pytest.mark.slow, pytest.mark.timeout(600)])
+            for name in CALLS
+        ),
     ],
 )
 def test_a_handler_leaves_without_waiting_for_the_call_that_it_has_interrupted(name, stride, how):
@@ -140,7 +144,12 @@ def test_a_handler_leaves_without_waiting_for_the_call_that_it_has_interrupted(n
                 works = [LEAVING[how](side) for side in (ours, theirs)]
                 return [work.wait(PROMPT) for work in works]
 
-            work, left = interrupted(point, leave, partial(make, client))
+            try:
+                work, left = interrupted(point, leave, partial(make, client))
+            except ClosedError:
+                # A reducer's constructor raises it directly.
+                assert name == "reducer"
+                continue
             if not left:
                 break
             if not isinstance(result := outcome(work), ClosedError | PeerLostError):

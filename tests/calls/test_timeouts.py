@@ -129,9 +129,9 @@ def test_a_time_out_for_closing_also_limits_the_goodbyes(monkeypatch, whole):
 def test_no_deadline_counts_a_pause_of_the_process():
     with Job(**LONG) as job:
         (client,), peer = job.start([1, 1], away=1)
-        second = {"address": free_address(), "num_nodes": 2, "environ": False}
+        second = job.options | {"address": free_address(), "num_nodes": 2, "connect_timeout": 3}
         peer.do(
-            f"starting = collective.connect(**{second}, node_rank=0, connect_timeout=3)\n"
+            f"starting = collective.connect(**{second}, node_rank=0)\n"
             "works = [client.store.get('key', timeout=3), client.barrier(timeout=3)]"
         )
         pause(peer, 4)
