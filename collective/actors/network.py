@@ -276,10 +276,8 @@ class Network:
         node, lost, may_live = gone
         peer = self.peers.by_node[node]
         peer.excused |= not lost
-        if lost and not may_live:
-            self._mail.lifecycle.put(m.Doubt(self.peers.epoch, node))
-        elif not lost:
-            self._mail.lifecycle.put(m.Departed(self.peers.epoch, node))
+        if not may_live:
+            self._mail.lifecycle.put((m.Doubt if lost else m.Departed)(self.peers.epoch, node))
         if peer.is_reserved and peer.wanted:
             self._abandon(node)
         self._last_gone = time.monotonic()

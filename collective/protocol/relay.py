@@ -39,7 +39,8 @@ class Deliver(NamedTuple):
 class Gone(NamedTuple):
     """This node has said goodbye, or is `lost`. Nobody is to dial it.
 
-    It `may_live` if no more is known than that a connection to it has ended.
+    It `may_live` if no more is known than that a connection to it has ended, with or without a
+    goodbye. A node that goes on to the next epoch says goodbye on the connections that it ends.
     """
 
     node: int
@@ -115,8 +116,8 @@ class Relay:
         self._ended.add(node)
         if self._untold is not None:
             self._untold.discard(node)
-        # A node that goes on to the next epoch says goodbye only on the connections that it ends.
-        return self._deliver(self._gossip.cut(node) + [Due(node, Bye())] * said_bye)
+        effects = self._deliver(self._gossip.cut(node))
+        return effects + self._hear_bye(node, may_live=True) + self._pass() if said_bye else effects
 
     def mend(self) -> list[Effect]:
         """Make relays of the nodes that need to be. Sending to them has them dialled."""
@@ -151,10 +152,15 @@ class Relay:
                     self._untold.clear()
             elif not isinstance(content, Bye):
                 effects += [*self._lose(self._lost_in(content)), Deliver(origin, content)]
-            elif origin not in self._closed:
-                self._closed.add(origin)
-                effects += [self._note_gone(origin, lost=False), Deliver(origin, content)]
+            else:
+                effects += self._hear_bye(origin, may_live=False)
         return effects + self._pass()
+
+    def _hear_bye(self, node: int, *, may_live: bool) -> list[Effect]:
+        if node in self._closed:
+            return []
+        self._closed.add(node)
+        return [self._note_gone(node, lost=False, may_live=may_live), Deliver(node, Bye())]
 
     def _pass(self) -> list[Effect]:
         """Let the nodes go that have closed between this one and its successor."""
@@ -184,11 +190,11 @@ class Relay:
         self.is_given_up |= self._node in lost
         news = {node: lost[node] for node in self._new_among(lost) if node != self._node}
         self._lost |= news
-        return [self._note_gone(node, lost=True) for node in news]
+        return [self._note_gone(node, lost=True, may_live=news[node]) for node in news]
 
-    def _note_gone(self, node: int, *, lost: bool) -> Gone:
+    def _note_gone(self, node: int, *, lost: bool, may_live: bool) -> Gone:
         self.gone.add(node)
         self._reachable = None
         if self._untold is not None:
             self._untold.discard(node)
-        return Gone(node, lost, lost and self._lost[node])
+        return Gone(node, lost, may_live)

@@ -10,7 +10,16 @@ from collective import ClosedError, CollectiveTimeoutError, UsageError
 from collective.actors.messages import Raised
 from tests.inside import actor, communicator, departed, mailboxes
 from tests.jobs import cluster, each, nodes
-from tests.processes import TRANSPORTS, Job, blamed, eventually, orchestrator, outcome, outcomes
+from tests.processes import (
+    TRANSPORTS,
+    Job,
+    blamed,
+    eventually,
+    everywhere,
+    orchestrator,
+    outcome,
+    outcomes,
+)
 
 
 def reformed(clients, **options):
@@ -160,3 +169,45 @@ def test_an_old_client_does_not_keep_the_epochs_after_it():
         second = weakref.ref(communicator(clients[0]))
         clients = reformed(clients)
         eventually(lambda: gc.collect() is None or second() is None)
+
+
+NO_PROBE_ANSWERS = """
+from collective.actors.peers import PeerTable
+PeerTable.probe = lambda self, probe, reply: reply.set_result(False)
+"""
+COMMIT_COMES_AFTER_A_GOODBYE = """
+import asyncio
+from collective.actors.network import Network
+from collective.cluster.orchestrator.client import OrchestratorClient, messages
+
+receive, ended, held, goodbyes = OrchestratorClient.receive, Network._ended, [], []
+
+def release():
+    while held and goodbyes:
+        asyncio.get_running_loop().call_later(0.05, receive, *held.pop())
+
+def hold(self, message, attachment):
+    if not isinstance(message, messages.Commit):
+        return receive(self, message, attachment)
+    held.append((self, message, attachment))
+    release()
+
+def note(self, peer, node):
+    ended(self, peer, node)
+    goodbyes.append(peer.said_bye)
+    release()
+
+OrchestratorClient.receive, Network._ended = hold, note
+"""
+
+
+def test_a_node_that_replaces_a_connection_is_not_taken_to_have_closed():
+    """It says goodbye on the old one, and its peer may read that before the commit."""
+    with Job(num_nodes=2) as job:
+        both = [job.away(node_rank=rank) for rank in range(2)]
+        both[0].do(NO_PROBE_ANSWERS)
+        both[1].do(COMMIT_COMES_AFTER_A_GOODBYE)
+        reform = "client = client.reform(timeout=15).wait(); answer = client.world_size"
+        assert everywhere(both, reform) == [2, 2]
+        assert both[1].do("answer = goodbyes") == [True]
+        assert both[0].do("answer = client.store.add('n', 1, timeout=15).wait()") == 1
