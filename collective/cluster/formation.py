@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.client import OrchestratorClient
+from collective.errors import PeerLostError
 from collective.transport.connection import Connection
 from collective.transport.connector import MeshSpec
 from collective.transport.mesh import Mesh
@@ -65,7 +66,8 @@ async def form_epoch(
             client.send(messages.Withdraw(ask.ticket))
             withdrawn = True
             continue
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, PeerLostError):
+            # An orchestrator that comes back would otherwise evict this node for not connecting.
             if client.roster is not None:
                 client.send(messages.Withdraw(ask.ticket))
             raise

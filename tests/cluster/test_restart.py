@@ -135,3 +135,19 @@ async def test_a_node_that_missed_its_eviction_cannot_go_on_after_a_restart(quic
             if others == "return":
                 await reform(a, b)
             await asyncio.gather(a.close(), b.close())
+
+
+@on_uvloop
+async def test_a_node_whose_reform_failed_while_it_was_down_is_waited_for(quick_return):
+    async with standalone() as address:
+        a, b = await start(2, address, peer_timeout=0.3)
+    for node in a, b:
+        with pytest.raises(PeerLostError, match="lost the orchestrator"):
+            await node.reform()
+    async with standalone(address):
+        await job_status(address, lambda job: len(job["members"]) == 2)
+        async with background(a.reform()) as reforming:
+            assert not (await asyncio.wait([reforming], timeout=0.8))[0]
+            await asyncio.gather(reforming, b.reform())
+        await check_mesh(a, b)
+        await asyncio.gather(a.close(), b.close())
