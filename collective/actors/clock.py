@@ -39,19 +39,22 @@ class Clock:
 
     def now(self) -> float:
         """Return the running time, which never goes back."""
-        now, pauses = self._monotonic(), self._pauses
+        # The count is read first, so that it holds no pause which `now` does not show.
+        paused, now, pauses = self.paused(), self._monotonic(), self._pauses
         if self._is_in_doubt and now - pauses[-1][0] >= _NOTICE_SECONDS:
             self._is_in_doubt = False
-            if self._counted == self.paused():
+            if self._counted == paused:
                 pauses.pop()
-            self._counted = self.paused()
+            else:
+                # What the executor has counted beyond that gap belongs to the next one.
+                self._counted = min(paused, self._counted + pauses[-1][2] - pauses[-2][2])
         if now - self._read_at > _GAP_SECONDS:
             lost = pauses[-1][2]
             pauses.append((now, self._read_at - lost, lost + now - self._read_at))
             del pauses[:-_MAX_PAUSES]
             self._is_in_doubt = True
         elif not self._is_in_doubt:
-            self._counted = self.paused()
+            self._counted = paused
         self._read_at = now
         return now - pauses[-1][2]
 

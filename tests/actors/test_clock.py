@@ -60,3 +60,27 @@ def test_each_moment_is_spared_only_the_pauses_after_it():
     moments.append(host.time - 0.001)
     host.run(1)
     assert [host.clock.since(moment) for moment in moments] == pytest.approx([4, 3, 2, 1])
+
+
+@pytest.mark.parametrize("first", ["held GIL", "pause"])
+def test_a_pause_that_comes_straight_after_another_gap_does_not_count(first):
+    host = Host()
+    host.time, host.paused = 101, 1 if first == "pause" else 0
+    host.clock.now()
+    host.time, host.paused = 701, host.paused + 600
+    host.clock.now()
+    host.run(1)
+    assert host.clock.since(100) <= 2.001
+
+
+def test_a_pause_in_the_middle_of_a_reading_does_not_count():
+    host = Host()
+
+    def stop():
+        host.time, host.paused, host.clock.paused = 700, 600, lambda: host.paused
+        return host.paused
+
+    host.clock.paused = stop
+    host.clock.now()
+    host.run(1)
+    assert host.clock.since(100) <= 1.001
