@@ -196,6 +196,26 @@ def test_a_member_without_a_connection_is_waited_for_by_the_signs_of_death(
     assert (members, list(evicted)) == ([0, 1], [2])
 
 
+def test_the_time_in_which_all_members_were_away_counts_against_none():
+    """The job's clock runs meanwhile if a joiner is heard, which did not share their pause."""
+    state = running(3)
+    state.ask(2, ask(), 0)
+    for node in range(3):
+        state.detach(node, 0)
+    state.advance(100)
+    state.attach(0, 100)
+    state.ask(0, ask(), 100)
+    for now in 100, 102:
+        state.advance(now)
+        assert state.proposal is None
+    state.attach(1, 102)
+    state.ask(1, ask(), 102)
+    state.advance(102)
+    assert state.proposal is None
+    state.advance(130)
+    assert commit(state, 130)[0] == [0, 1]
+
+
 def test_a_member_that_looked_dead_is_asked_and_cleared_by_its_answer():
     state = running(2)
     state.doubt(0, 0, 1, 0)

@@ -13,6 +13,7 @@ Each event is a method. `advance` then returns what the nodes must be told.
 
 import itertools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from collective.cluster.orchestrator import admission, messages
 from collective.cluster.orchestrator.messages import Absent, Ask, Cause, Delay, Profile
@@ -106,6 +107,8 @@ class Membership:
         """A node that was away has a connection again."""
         was_running = self.running
         self.heard(node)
+        if node in self.members and not was_running:
+            self._excuse_desertion(now)
         if self.away.pop(node, None) is None or node not in self.members:
             return
         if (member := self.members[node]).recalled is not None:
@@ -285,6 +288,14 @@ class Membership:
                 self.leave(node, now)
         if self.members and len(over) == len(self.members) and not self.running:
             self._dismiss_joiners()
+
+    def _excuse_desertion(self, now: float) -> None:
+        """The time in which all members were away counts against none, as they shared its cause."""
+        seconds = now - max(self.away[node].since for node in self.members)
+        for node, member in self.members.items():
+            self.away[node] = replace(self.away[node], since=self.away[node].since + seconds)
+            if member.recalled is not None:
+                member.recalled += seconds
 
     def _ask_again(self, node: NodeRecord, ticket: int, now: float) -> None:
         self._outbox.append((node.id, messages.Recall(ticket)))
