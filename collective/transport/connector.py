@@ -31,7 +31,8 @@ T = TypeVar("T")
 
 # An address that does not answer gets only this long, where the node has another.
 _NEXT_ADDRESS_SECONDS = 1.0
-# A listener hangs up on a dialler that stalls. That is no fault of the path, so it dials again.
+# A dial may be reset, and a listener hangs up on a dialler that stalls. Neither shows that the node
+# cannot be reached, so it gets this many dials.
 _DIALS = 3
 _NO_PATH = errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTDOWN
 # TCP retransmits at least this many times within `peer_timeout`, where it can be told to. With
@@ -243,8 +244,13 @@ async def _dial_at(
     dials_left, at = _DIALS, "" if isinstance(where, str) else f"{where}: "
     while True:
         began = time.monotonic()
-        async with patience(to_connect):
-            sock = await sockets.dial(where)
+        try:
+            async with patience(to_connect):
+                sock = await sockets.dial(where)
+        except (ConnectionResetError, ConnectionAbortedError):
+            if dials_left := dials_left - 1:
+                continue
+            raise
         try:
             with sockets.aborted_on_failure(sock):
                 async with patience(to_answer):

@@ -1,6 +1,8 @@
 """Which connections a reform keeps and which it makes anew, with fake probes."""
 
 import asyncio
+import errno
+import os
 
 import pytest
 
@@ -50,6 +52,19 @@ async def test_only_the_pair_whose_connection_died_connects_again():
     keep_all(nodes)
     a.probes[c.id] = c.probes[a.id] = dead
     assert await new_connections(a, b, c) == [[2], [], [0]]
+
+
+@pytest.mark.parametrize("code", [errno.ECONNRESET, errno.ECONNABORTED])
+@on_uvloop
+async def test_a_dial_that_is_reset_as_it_connects_is_made_again(monkeypatch, code):
+    nodes, dial = await start(2, transport="tcp"), sockets.dial
+
+    async def reset_once(where):
+        monkeypatch.setattr(sockets, "dial", dial)
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(sockets, "dial", reset_once)
+    assert await new_connections(*nodes) == [[1], [0]]
 
 
 @on_uvloop
