@@ -97,7 +97,7 @@ async def _build(
     spec = MeshSpec(roster.key, proposal.node_rank, roster.endpoints, ids, served)
     failures = await mesh.build(spec, roster.patience, used)
     if mesh.limit is not None:
-        # A failure to reach itself is a node's own.
+        # A node reports a limit of its own host under its own id.
         client.send(messages.Failed(proposal.ticket, {ids[spec.node_rank]: mesh.limit}, True))
     elif failures:
         client.doubt(failures)

@@ -117,7 +117,9 @@ class Relay:
         if self._untold is not None:
             self._untold.discard(node)
         effects = self._deliver(self._gossip.cut(node))
-        return effects + self._hear_bye(node, may_live=True) + self._pass() if said_bye else effects
+        if said_bye:
+            effects += self._hear_bye(node, may_live=True) + self._pass()
+        return effects
 
     def mend(self) -> list[Effect]:
         """Make relays of the nodes that need to be. Sending to them has them dialled."""

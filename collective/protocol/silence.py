@@ -193,7 +193,10 @@ class Silence:
         return watch.dark and (watch.reached is None or watch.reached >= self.timeout)
 
     def _verdicts(self, now: float) -> list[Effect]:
-        """A look just after a pause that is yet to be counted finds all late, and dooms none."""
+        """Give up the peers that were late, and still are after `_CONFIRM_SECONDS`.
+
+        Just after a pause that the executor is yet to count, every peer looks late.
+        """
         watches = dict(self._watches())
         late = {node: now - watch.since - self._allowance(watch) for node, watch in watches.items()}
         if not any(late[node] > 0 and watch.doubted for node, watch in watches.items()):

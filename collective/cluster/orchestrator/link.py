@@ -70,8 +70,8 @@ class Link:
         self._attempts = itertools.count()
         self._welcome: messages.Welcome | None = None
         self._closed = False
-        # The first waits for its `Welcome`. The second stays open and unread until then, since its
-        # end would tell the orchestrator that this node may have died.
+        # A new channel waits for its `Welcome`. The one that it supersedes is ignored but stays
+        # open until then, since its end would tell the orchestrator that this node may have died.
         self._greeting: Channel | None = None
         self._superseded: Channel | None = None
         self._redialling: asyncio.Task[None] | None = None
