@@ -6,6 +6,7 @@ import contextlib
 import gc
 import itertools
 import logging
+import random
 import tracemalloc
 from unittest import mock
 
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 from collective import CollectiveTimeoutError, UsageError
-from collective.actors import deliveries, matching, messaging, offers
+from collective.actors import coordinator, deliveries, matching, messaging, offers
 from tests.inside import communicator
 from tests.jobs import cluster, each
 from tests.model import assert_same
@@ -296,6 +297,35 @@ def test_a_cancelled_recv_times_out_too_and_its_message_is_delivered_once(asks_f
         puppet.wake()
         assert np.array_equal((other or me.recv(1)).wait(30), np.arange(COUNT))
         assert me.recv(1).wait(30) == "next"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"transport": "shm"}, {"transport": "tcp"}, {"without_core": [0, 1]}], ids=str
+)
+def test_polls_that_race_with_their_messages_get_each_once(monkeypatch, options):
+    """Deadlines are acted on at once, so time-outs and cancels meet transfers at any point."""
+    monkeypatch.setattr(messaging, "_FINISH_SECONDS", 0)
+    monkeypatch.setattr(coordinator, "TICK_SECONDS", 0.001)
+    rng, put_back = random.Random(1), 0
+    with cluster([1, 1], **options) as (a, b):
+        for number in range(300):
+            size = rng.choice([1, 12_000, 300_000, 2_000_000])
+            wrap = rng.choice([lambda x: x, lambda x: {"x": x, "s": "text"}])
+            send, given_up = a.send(x := wrap(np.arange(size) + number), 1), []
+            while True:
+                out = rng.choice([None, np.zeros(size, int), np.zeros((size, 2), int)[:, 0]])
+                work = b.recv(0, out=None if out is None else wrap(out), timeout=rng.random() / 500)
+                if rng.random() < 0.2:
+                    cancel(work)
+                elif type(got := outcome(work)) is not CollectiveTimeoutError:
+                    break
+                elif out is not None:
+                    out[:], given_up = -1, [*given_up[-3:], out]
+                    put_back += "had not all come" in str(got)
+            assert_same([got, send.wait(30)], [x, None])
+            assert all((out == -1).all() for out in given_up)
+    assert put_back
 
 
 def test_a_recv_whose_message_has_nowhere_else_to_go_times_out_by_breaking_the_group(monkeypatch):

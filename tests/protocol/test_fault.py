@@ -35,6 +35,10 @@ ERRORS = {
         CollectiveTimeoutError,
         "rank 1 had not received a send at SUBJECT after 3 s",
     ),
+    Cause.UNDELIVERED: (
+        CollectiveTimeoutError,
+        "rank 1 had not finished sending to a recv at SUBJECT after 3 s",
+    ),
     Cause.ENDED: (PeerLostError, "the group has closed"),
 }
 
