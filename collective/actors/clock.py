@@ -37,6 +37,10 @@ class Clock:
         self._pauses = [(-math.inf, -math.inf, 0.0)]
         self._is_in_doubt = False
 
+    def attach(self, paused: Callable[[], float]) -> None:
+        """Begin to follow an executor, which could not confirm any earlier gap."""
+        self.paused, self._read_at = paused, self._monotonic()
+
     def now(self) -> float:
         """Return the running time, which never goes back."""
         # The count is read first, so that it holds no pause which `now` does not show.

@@ -38,7 +38,7 @@ class Node:
     def __init__(self, runtime: Runtime, config: Config, compiled: bool, arena: Arena | None):
         self._mail, self._config = runtime.mail, config
         self._executor = self._make_executor(compiled, arena)
-        runtime.clock.paused = self._executor.paused
+        runtime.clock.attach(self._executor.paused)
         self._network = Network(
             runtime.mail, self._executor, config.peer_timeout, runtime.clock.now
         )

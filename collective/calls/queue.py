@@ -16,7 +16,7 @@ from collective.calls.trace import Timeline
 from collective.devices.base import Device
 from collective.errors import ClosedError, CollectiveError, brief
 from collective.latch import Latch, SleepingLatch
-from collective.protocol.fault import Fault
+from collective.protocol.fault import Cause, Fault
 from collective.protocol.group import fingerprint
 from collective.protocol.messages import Leaving
 from collective.requests.point_to_point import Recv, Send
@@ -236,7 +236,9 @@ class CallQueue:
         A rank that broke the group by leaving without its calls is told only that it left.
         """
         fault = self.fault
-        if fault is None or (self.left and fault.ranks == (self.world_rank,) and fault.group):
+        if fault is None or (self.left and fault.cause is Cause.ENDED):
+            return self.closed_error(label)
+        if self.left and fault.ranks == (self.world_rank,) and fault.group:
             return self.closed_error(label)
         return fault.error(label, self.group)
 

@@ -75,7 +75,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging(make, fewest
 
     x = np.arange(4.0)
     with cluster([1, 1]) as (a, b):
-        for point in range(1, 100):
+        for point in range(1, 300):
             each([a, b], lambda client: client.all_reduce(x))
             theirs, ours, left = b.all_reduce(x), None, point
             try:
@@ -93,7 +93,7 @@ def test_an_interrupt_at_any_point_of_a_call_leaves_no_work_hanging(make, fewest
                 assert (outcome(ours) == 2 * x).all()
             result = outcome(theirs)
             assert isinstance(result, collective.PeerLostError) or (result == 2 * x).all()
-        assert fewest < point < 99
+        assert fewest < point < 299
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["the client", "the coordinator"])

@@ -54,6 +54,10 @@ EVERY_LAYOUT = [
 ]
 
 
+def calls_with_quick(*quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in CALLS]
+
+
 def make_on_both(clients, name):
     make, expected = CALLS[name]
     ours, theirs = [make(client) for client in clients]
@@ -62,7 +66,7 @@ def make_on_both(clients, name):
 
 
 @pytest.mark.parametrize(("layout", "without_core"), EVERY_LAYOUT)
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", calls_with_quick("repeat", "checked", "recv", "reducer"))
 def test_a_handler_waits_for_calls_at_every_step_of_another(name, layout, without_core):
     """The handler's calls take turns at being each kind, in a group of their own."""
     make, expected = CALLS[name]
@@ -82,7 +86,7 @@ def test_a_handler_waits_for_calls_at_every_step_of_another(name, layout, withou
 
 
 @pytest.mark.parametrize("without_core", [(), (0, 1)], ids=["core", "no core"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", calls_with_quick("repeat", "checked", "recv", "reducer"))
 def test_a_handler_waits_for_the_work_whose_wait_it_has_interrupted(name, without_core):
     make, expected = CALLS[name]
     with cluster([1, 1], without_core=without_core) as (a, b):
@@ -123,9 +127,9 @@ LEAVING = {
 @pytest.mark.parametrize(
     ("name", "stride"),
     [
-        ("checked", 7),
-        ("sync_state", 11),
-        ("store", 5),
+        ("checked", 17),
+        ("sync_state", 29),
+        ("store", 13),
         *(
             pytest.param(name, 1, marks=[pytest.mark.slow, pytest.mark.timeout(600)])
             for name in CALLS
@@ -160,6 +164,7 @@ def test_a_handler_leaves_without_waiting_for_the_call_that_it_has_interrupted(n
     assert point > 0
 
 
+@pytest.mark.slow
 def test_a_handler_waits_for_the_close_whose_wait_it_has_interrupted():
     for point in itertools.count():
         with nodes([1]) as (coordinator,):
@@ -170,7 +175,7 @@ def test_a_handler_waits_for_the_close_whose_wait_it_has_interrupted():
 
 
 @pytest.mark.parametrize("layout", [[1], pytest.param([2], marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", calls_with_quick("repeat", "checked", "store", "sync_state"))
 def test_a_handlers_exception_comes_out_unchanged_from_every_step(name, layout):
     make, _ = CALLS[name]
     if layout == [1] and name in ("recv", "send", "described"):

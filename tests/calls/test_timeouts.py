@@ -84,7 +84,9 @@ def test_requests_reform_and_close_time_out_on_a_stopped_orchestrator(transport)
         assert isinstance(outcome(stuck), ClosedError) and isinstance(outcome(patient), ClosedError)
 
 
-@pytest.mark.parametrize("stopped", [0, 1], ids=["the orchestrator's node", "another node"])
+@pytest.mark.parametrize(
+    "stopped", slow_but(1, [0]), ids=["another node", "the orchestrator's node"]
+)
 def test_reform_times_out_on_a_node_that_was_stopped_after_it_had_asked(stopped):
     with Job(**LONG) as job:
         (client,), peer = job.start([1, 1], away=stopped)
@@ -96,6 +98,7 @@ def test_reform_times_out_on_a_node_that_was_stopped_after_it_had_asked(stopped)
         assert isinstance(outcome(waiting), ClosedError)
 
 
+@pytest.mark.slow
 def test_reform_times_out_for_a_rank_that_comes_after_its_node_has_asked():
     with cluster([2, 1], **LONG) as (first, late, other):
         assert outcome(first.barrier(timeout=SOON)).ranks == (1, 2)
@@ -115,7 +118,7 @@ def test_a_close_cuts_short_a_chain_and_a_call_that_were_waiting():
         assert isinstance(outcome(other.barrier(name="later")), PeerLostError)
 
 
-@pytest.mark.parametrize("whole", [False, True], ids=["the client", "the coordinator"])
+@pytest.mark.parametrize("whole", slow_but(False, [True]), ids=["the client", "the coordinator"])
 def test_a_time_out_for_closing_also_limits_the_goodbyes(monkeypatch, whole):
     monkeypatch.setattr("collective.actors.network._LINGER_SECONDS", 600)
     with Job(**LONG, num_nodes=2) as job:

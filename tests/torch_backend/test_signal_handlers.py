@@ -5,6 +5,7 @@ import logging
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -65,6 +66,7 @@ def test_a_handler_makes_calls_at_every_step_of_backward_with_a_hook(rank):
     assert handled and model.module.weight.grad.tolist() == [[1, 1]]
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_a_handlers_exception_comes_out_unchanged_from_every_step(rank):
     group = dist.new_group()
