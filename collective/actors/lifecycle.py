@@ -107,8 +107,10 @@ class Lifecycle:
                 self._close_client(self.world[device], None, None)
             case m.Close():
                 self._close(message)
-            case Suspect(epoch, node, unreachable, refused) if epoch == self._epoch:
-                self._rendezvous.suspect(node, unreachable=unreachable, refused=refused)
+            case Suspect(epoch, node, unreachable, refused, closed) if epoch == self._epoch:
+                self._rendezvous.suspect(
+                    node, unreachable=unreachable, refused=refused, closed=closed
+                )
             case m.Departed(epoch, node) if epoch == self._epoch:
                 self._rendezvous.departed(node)
             case m.Doubt(epoch, node) if epoch == self._epoch:

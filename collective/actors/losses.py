@@ -130,8 +130,11 @@ class Losses:
                 case AskWitness():
                     self._knocks.ask_witness()
                 case Dead(node) if not self.is_leaving:
-                    epoch = self._peers.epoch
-                    self._mail.lifecycle.put(Suspect(epoch, node, unreachable=False, refused=True))
+                    epoch, peer = self._peers.epoch, self._peers.by_node[node]
+                    closed = peer.shares_memory or peer.errno == 0
+                    self._mail.lifecycle.put(
+                        Suspect(epoch, node, False, refused=True, closed=closed)
+                    )
                 case Verdict(nodes, cause):
                     self._lose_silent(nodes, cause)
 

@@ -141,12 +141,20 @@ class Rendezvous:
             self._stop()
             raise
 
-    def suspect(self, node_rank: int, *, unreachable: bool = False, refused: bool = False) -> None:
+    def suspect(
+        self,
+        node_rank: int,
+        *,
+        unreachable: bool = False,
+        refused: bool = False,
+        closed: bool = False,
+    ) -> None:
         """Tell the orchestrator that this node has lost that one in the current epoch.
 
         `unreachable` says that their connection died or went silent. The two will then never both
         be in the next epoch, so a connection that the peer closed in order to reform must not be
-        reported. `refused` says instead that it looks dead, which the orchestrator then checks.
+        reported. `refused` says instead that it looks dead, which the orchestrator then checks,
+        and `closed` that its kernel ended their connection.
         """
         if (client := self._client) and client.roster:
             accused, epoch = client.roster.members[node_rank], client.roster.epoch
@@ -154,7 +162,9 @@ class Rendezvous:
                 client.doubt([accused.id])
             if client.is_cut_off and accused.host != self._host and not refused:
                 return
-            self._accusations.append(messages.Suspect(epoch, accused.id, unreachable, refused))
+            self._accusations.append(
+                messages.Suspect(epoch, accused.id, unreachable, refused, closed)
+            )
             if unreachable or refused or self._mesh is not None:
                 self._accuse(client)
 

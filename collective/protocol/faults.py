@@ -31,13 +31,15 @@ class Blame(NamedTuple):
 class Suspect(NamedTuple):
     """Tell the orchestrator that the next epoch need not wait for this node.
 
-    If it has `refused` a knock it only looks dead, so the orchestrator checks that itself.
+    If it has `refused` a knock it only looks dead, so the orchestrator checks that itself. It
+    is more surely dead if its kernel has `closed` their connection, as no packet filter would.
     """
 
     epoch: int
     node: int
     unreachable: bool
     refused: bool = False
+    closed: bool = False
 
 
 class CutOff(NamedTuple):

@@ -79,3 +79,17 @@ def test_a_node_that_dies_after_a_reset_is_not_waited_for():
         assert blamed(everywhere(nodes, RANKS))
         nodes.pop().stop()
         assert everywhere(nodes, GO_ON) == [[0, 1]] * 2
+
+
+def test_a_killed_node_is_not_waited_for_though_its_kernel_resets_the_orchestrator():
+    """The kernel does that if a reply is unread. Only a peer can then tell of the death."""
+    patient = "import collective.cluster.orchestrator.suspicions as s; s.CLOSED_GRACE = 100\n"
+    with job_on_hosts(3, served=False, prelude=patient, peer_timeout=100) as (hosts, nodes):
+        hosts[2].filter("""table inet test { chain output {
+            type filter hook output priority 0
+            tcp dport 29400 tcp flags syn drop
+        }; }""")
+        assert hosts[2].reset("dport 29400") == 1
+        nodes.pop().kill()
+        assert blamed(everywhere(nodes, WAIT)) == [(2,)] * 2
+        assert everywhere(nodes, "answer = client.reform(timeout=15).wait().world_size") == [2, 2]

@@ -173,7 +173,9 @@ def test_a_suspicion_from_an_earlier_epoch_is_ignored():
         (False, "silent", 0),
         (True, "refused", 0),
         (False, "refused", 2),
+        (False, "refused, and closed to another", 0),
         (None, "refused", 30),
+        (None, "refused, and closed to another", 30),
     ],
 )
 def test_a_member_without_a_connection_is_waited_for_by_the_signs_of_death(
@@ -184,8 +186,9 @@ def test_a_member_without_a_connection_is_waited_for_by_the_signs_of_death(
         state.detach(2, 0, closed)
     if accusation == "silent":
         state.suspect(0, 0, 2, True, 0)
-    elif accusation == "refused":
+    elif accusation:
         state.doubt(0, 0, 2, 0)
+        state.doubt(1, 0, 2, 0, closed=accusation != "refused")
     for node in (0, 1):
         state.ask(node, ask(), 0)
     if seconds:

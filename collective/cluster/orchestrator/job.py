@@ -179,8 +179,8 @@ class Job:
             case messages.Withdraw(ticket):
                 session.stream.send(messages.Withdrawn(ticket, self.state.absent(node, now)))
                 self.state.withdraw(node, now)
-            case messages.Suspect(epoch, accused, refused=True):
-                self.state.doubt(node, epoch, accused, now)
+            case messages.Suspect(epoch, accused, refused=True, closed=closed):
+                self.state.doubt(node, epoch, accused, now, closed)
             case messages.Suspect(epoch, accused, unreachable):
                 self.state.suspect(node, epoch, accused, unreachable, now)
             case messages.Departed(member):

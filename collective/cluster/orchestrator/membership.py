@@ -171,10 +171,10 @@ class Membership:
             reason = "lost its connection to it" if unreachable else "found it at fault"
             self._accuse(node, accused, Suspicion(now, unreachable, reason))
 
-    def doubt(self, node: int, epoch: int, accused: int, now: float) -> None:
+    def doubt(self, node: int, epoch: int, accused: int, now: float, closed: bool = False) -> None:
         """`accused` refuses the node's dials. A packet filter can do that, so it is asked."""
         is_current = epoch == self.epoch and node in self.members and accused in self.members
-        if is_current and self._suspicions.doubt(node, accused, now):
+        if is_current and self._suspicions.doubt(node, accused, now, closed):
             self._outbox.append((accused, messages.Ping()))
 
     def heard(self, node: int) -> None:

@@ -128,12 +128,14 @@ class Suspect(Message, frozen=True):
             it was only at fault in a call.
         refused: Their connection ended and a dial was refused, so the accused looks dead. That
             overrides `unreachable`, and is void once the accused answers the orchestrator.
+        closed: That connection was closed by the accused's kernel, which no packet filter does.
     """
 
     epoch: int
     accused: int
     unreachable: bool
     refused: bool = False
+    closed: bool = False
 
 
 class Departed(Message, frozen=True):

@@ -27,6 +27,15 @@ class Suspicion:
     reason: str
 
 
+@dataclass
+class _Doubt:
+    """Who first found a member refusing, and whether any peer saw its connection `closed`."""
+
+    witness: int
+    when: float
+    closed: bool = False
+
+
 class Suspicions:
     """Those of one epoch. `name` words a node for a reason's text.
 
@@ -41,8 +50,8 @@ class Suspicions:
         self._name = name
         # The key of a suspicion is its accuser and its accused. The newest comes last.
         self._pairs: dict[tuple[int, int], Suspicion] = {}
-        # These members look dead and have not answered since. Each maps to who said so, and when.
-        self._doubts: dict[int, tuple[int, float]] = {}
+        # These members look dead and have not answered since.
+        self._doubts: dict[int, _Doubt] = {}
 
     def add(self, accuser: int, accused: int, suspicion: Suspicion) -> bool:
         """Return whether it says more than was known."""
@@ -55,13 +64,12 @@ class Suspicions:
         self.may_be_split |= suspicion.unreachable
         return True
 
-    def doubt(self, witness: int, accused: int, now: float) -> bool:
+    def doubt(self, witness: int, accused: int, now: float, closed: bool) -> bool:
         """Note that a member looks dead, and return whether that is new."""
-        if accused in self._doubts:
-            return False
-        self._doubts[accused] = witness, now
+        is_new = accused not in self._doubts
+        self._doubts.setdefault(accused, _Doubt(witness, now)).closed |= closed
         self.accused.add(accused)
-        return True
+        return is_new
 
     def clear_doubt(self, node: int) -> None:
         self._doubts.pop(node, None)
@@ -105,13 +113,15 @@ class Suspicions:
     ) -> dict[int, str]:
         """Return the suspects that have not asked and are waited for no longer, with the reason."""
         overdue, name = {}, self._name
-        for n, (witness, when) in self._doubts.items():
+        for n, doubt in self._doubts.items():
             seconds = members[n].profile.peer_timeout
             if n in away:
                 # Whatever refused the dial may have broken this connection too, and may pass.
-                seconds = 0 if away[n].closed else min(seconds, CLOSED_GRACE)
-            if members[n].ask is None and now >= when + seconds:
-                overdue[n] = f"it refused {name(witness)}, and did not answer the orchestrator"
+                seconds = 0 if away[n].closed or doubt.closed else min(seconds, CLOSED_GRACE)
+            if members[n].ask is None and now >= doubt.when + seconds:
+                overdue[n] = (
+                    f"it refused {name(doubt.witness)}, and did not answer the orchestrator"
+                )
         accusers = self.accusers(members.keys() - away.keys())
         for (a, b), suspicion in self._pairs.items():
             accuser, accused = members.get(a), members.get(b)
