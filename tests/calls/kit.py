@@ -24,7 +24,9 @@ def checked():
     ranks, check = [], Call.check
 
     def counting(call):
-        ranks.append(call.rank)
+        # The coordinator asks again when it describes a call, and then nothing is looked at.
+        if not (call.request or call.refusal):
+            ranks.append(call.rank)
         check(call)
 
     with mock.patch.object(Call, "check", counting):
