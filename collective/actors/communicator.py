@@ -153,6 +153,7 @@ class Communicator:
     def tick(self) -> None:
         """Act on the deadlines. In a broken group, fail the calls that nothing uses any more."""
         now, at = self._clock.now(), self._clock.at
+        self.messaging.adopt_half_cancelled(self.calls())
         if self.fault is not None:
             return self._fail_waiting(now)
         calls = [call for call in self.calls() if call.state is not NEW]

@@ -14,7 +14,7 @@ import contextlib
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -155,6 +155,16 @@ class Messaging:
             spare = replace(envelope, sender=None, value=value, receive=None, spare_of=receive)
             receive.spare, spare.eager = spare, None
             self._present(spare)
+
+    def adopt_half_cancelled(self, calls: Iterable[Call]) -> None:
+        """Take over the matched requests that a cancellation has taken from the core.
+
+        Their `Cancelled` is usually on its way, but a signal handler may hold it up or prevent it.
+        """
+        for call in calls:
+            is_adrift = call.state is LAUNCHED and call.ticket is None
+            if is_adrift and isinstance(call, Receive) and call.receipt and call.receipt.envelope():
+                self._deliveries.adopt(call)
 
     def reclaimed(self, receive: Receive) -> None:
         if receive.spare is not None:

@@ -231,22 +231,23 @@ class Call(Work[Any]):
     def harvest(self, ticket: Ticket) -> bool:
         """End a launched call whose ticket is DONE, unless another thread is already doing so.
 
-        A signal handler that has interrupted this, and waits for the call, begins again.
+        A signal handler that has interrupted this, and waits for the call, begins again. One that
+        closes must not wait for it, so the call leaves `pending` before it is this thread's.
         """
         if (request := self.request) is None:
             return ticket.collect(self, 0)
         queue, thread = self.queue, get_ident()
         try:
+            queue.pending.pop(self.id, None)
             if queue.harvesting.setdefault(self.id, thread) != thread:
                 return False
-            queue.pending.pop(self.id, None)
             if not self._done:
                 if time.monotonic() - self.started > _LEAST_WAIT:
                     self.count_wait(*ticket.delay())
                 self.succeed(request, request.nbytes)
         except BaseException:
-            # Ctrl-C has struck. Once the call is this thread's, nobody else would end it.
-            if queue.harvesting.get(self.id) == thread:
+            # Ctrl-C has struck. Once the call is out of `pending`, nobody else would end it.
+            if queue.harvesting.setdefault(self.id, thread) == thread:
                 self.succeed(request, None)
             raise
         finally:

@@ -1,5 +1,7 @@
 """Any call may be made and waited for in a signal handler, whose exceptions reach the program."""
 
+import asyncio
+import contextlib
 import itertools
 import threading
 from functools import partial
@@ -9,6 +11,8 @@ import pytest
 
 import collective
 from collective import ClosedError, PeerLostError, UsageError, train
+from collective.transport.executor import RUNNING
+from tests.calls.kit import needs_core
 from tests.interrupts import interrupted, raising_at
 from tests.jobs import cluster, each, nodes
 from tests.processes import PROMPT, Job, outcome, outcomes
@@ -162,6 +166,55 @@ def test_a_handler_leaves_without_waiting_for_the_call_that_it_has_interrupted(n
             if how == "reform":
                 assert outcomes(left[0], lambda client: client.all_reduce(1)) == [2, 2]
     assert point > 0
+
+
+def succeeded_unseen(work):
+    """Wait until the executor has finished a launched call, and leave the call to be ended."""
+    while work.ticket and work.ticket.wait(PROMPT) == RUNNING:
+        pass
+
+
+@needs_core
+def test_a_handler_closes_while_the_wait_that_it_has_interrupted_ends_a_call():
+    def close():
+        ours.close().wait(PROMPT)
+
+    with cluster([1, 1], peer_timeout=600) as clients:
+        for point in itertools.count():
+            ours, theirs = each(clients, lambda client: client.split(0))
+            work = in_python(ours)
+            in_python(theirs).wait(PROMPT)
+            succeeded_unseen(work)
+            result, closed = interrupted(point, close, partial(work.wait, PROMPT))
+            np.testing.assert_equal(result, 2 * X)
+            if not closed:
+                break
+        assert point > 10
+
+
+@needs_core
+@pytest.mark.parametrize("how", ["wait", "close"])
+def test_a_handler_needs_nothing_of_the_cancellation_that_it_has_interrupted(how):
+    def cancel():
+        with contextlib.suppress(asyncio.CancelledError):
+            work.throw(asyncio.CancelledError())
+
+    def handler():
+        (work if how == "wait" else ours.close()).wait(PROMPT)
+
+    with cluster([1, 1], peer_timeout=600, timeout=600) as clients:
+        for point in itertools.count():
+            ours, theirs = each(clients, lambda client: client.split(0))
+            work = ours.recv(1)
+            theirs.send(X, 0).wait(PROMPT)
+            succeeded_unseen(work)
+            if not interrupted(point, handler, cancel)[1]:
+                break
+            np.testing.assert_equal(work.wait(PROMPT), X)
+            if how == "wait":
+                theirs.send("next", 0).wait(PROMPT)
+                assert ours.recv(1).wait(PROMPT) == "next"
+        assert point > 5
 
 
 @pytest.mark.slow
