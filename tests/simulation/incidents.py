@@ -138,7 +138,9 @@ async def long_pause(job):
     _give_up(job, [victim])
     job.pause(victim)
     await job.idle(_share(job, 0.9, 1.3) + job.random.uniform(0, 2.5))
-    job.resume(victim)
+    # If it woke in the middle of the whole job's pause, that would not be a shared one.
+    async with job.suspension:
+        job.resume(victim)
 
 
 @_incident(3, is_brief=True)
@@ -152,6 +154,12 @@ async def short_pause(job):
 @_incident(4, is_brief=True)
 async def shared_pause(job):
     """A scheduler suspends the job, with or without its orchestrator, and resumes it bit by bit."""
+    async with job.suspension:
+        await _suspend(job)
+    await job.idle(0.5)
+
+
+async def _suspend(job):
     victims = [node for node in job.nodes if not node.dead and not node.paused]
     victims += [job.server] * (not job.is_embedded and job.random.random() < 0.5)
     for victim in victims:
@@ -162,7 +170,6 @@ async def shared_pause(job):
     for victim in victims:
         job.resume(victim)
         await job.idle(_share(job, 0, 0.6) / len(victims))
-    await job.idle(0.5)
 
 
 # The network fails.

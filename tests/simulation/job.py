@@ -57,7 +57,7 @@ class Job:
         self.timeout = 20 + 10 * self.peer_timeout
         self.nodes, self.healthy, self.server = {}, [], None
         self.is_over = self.is_parted = False
-        self.brief_incident = asyncio.Lock()
+        self.brief_incident, self.suspension = asyncio.Lock(), asyncio.Lock()
         self._only = only
         self._pids, self._ports = itertools.count(100), defaultdict(itertools.count)
         self._steps, self._wishes = {}, []
