@@ -110,7 +110,10 @@ def main():
         if not (pipes := start_jobs(arguments, can, stack)):
             sys.exit("No job can have any of these faults.")
         figures, trends = follow(arguments, pipes)
-    print("", *report(figures, trends), sep="\n")
+    print("", *report(figures, trends), sep="\n", flush=True)
+    leaked = [(layout, each.who, each.leaks()) for layout, each in trends if each.leaks()]
+    if lines := [f"FAILED ({job}): leak: {who}: {', '.join(what)}" for job, who, what in leaked]:
+        sys.exit("\n".join(lines))
 
 
 if __name__ == "__main__":

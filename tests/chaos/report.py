@@ -1,4 +1,4 @@
-"""The figures of a run that has passed, as tables in Markdown."""
+"""The figures of a run that has ended, as tables in Markdown."""
 
 import statistics
 

@@ -44,10 +44,7 @@ def supervise(job, kinds, on_fault):
         job.begin_log()
         on_fault()
     trends = [leaks.trend(process.role, life) for process, life in samples.items()]
-    trends = [each for each in trends if each.faults >= leaks.SHORTEST_LIFE]
-    leaked = [f"{each.who}: {', '.join(each.leaks())}" for each in trends if each.leaks()]
-    job.require(not leaked, f"leak: {'; '.join(leaked)}")
-    return trends
+    return [each for each in trends if each.faults >= leaks.SHORTEST_LIFE]
 
 
 def _refill(job):
