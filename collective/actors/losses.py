@@ -131,7 +131,7 @@ class Losses:
                     self._knocks.ask_witness()
                 case Dead(node) if not self.is_leaving:
                     epoch, peer = self._peers.epoch, self._peers.by_node[node]
-                    closed = peer.shares_memory or peer.errno == 0
+                    closed = peer.shares_memory or peer.errno in (0, errno.EPIPE)
                     self._mail.lifecycle.put(
                         Suspect(epoch, node, False, refused=True, closed=closed)
                     )

@@ -102,7 +102,9 @@ def test_after_a_longer_outage_every_rank_names_the_host_that_was_cut_off(count,
         hosts[cut].move("island")
         errors = everywhere(nodes, RANKS)
         ranks = tuple(range(cut * each, (cut + 1) * each))
-        assert blamed(errors, text=f"on host{cut + 1 + served}") == [ranks] * len(nodes)
+        # A node names those of the host's nodes that it has a connection to.
+        for named in blamed(errors, text=f"on host{cut + 1 + served}"):
+            assert named and set(named) <= set(ranks)
         assert "was cut off" in str(errors[ranks[0]])
 
 

@@ -84,12 +84,13 @@ def test_a_node_that_dies_after_a_reset_is_not_waited_for():
 def test_a_killed_node_is_not_waited_for_though_its_kernel_resets_the_orchestrator():
     """The kernel does that if a reply is unread. Only a peer can then tell of the death."""
     patient = "import collective.cluster.orchestrator.suspicions as s; s.CLOSED_GRACE = 100\n"
-    with job_on_hosts(3, served=False, prelude=patient, peer_timeout=100) as (hosts, nodes):
-        hosts[2].filter("""table inet test { chain output {
+    with job_on_hosts(2, each=2, served=False, prelude=patient, peer_timeout=100) as (hosts, nodes):
+        hosts[1].filter("""table inet test { chain output {
             type filter hook output priority 0
             tcp dport 29400 tcp flags syn drop
         }; }""")
-        assert hosts[2].reset("dport 29400") == 1
+        assert hosts[1].reset("dport 29400") == 2
         nodes.pop().kill()
-        assert blamed(everywhere(nodes, WAIT)) == [(2,)] * 2
-        assert everywhere(nodes, "answer = client.reform(timeout=15).wait().world_size") == [2, 2]
+        assert blamed(everywhere(nodes, WAIT)) == [(3,)] * 3
+        hosts[1].filter("flush ruleset")
+        assert everywhere(nodes, "answer = client.reform(timeout=15).wait().world_size") == [3] * 3
