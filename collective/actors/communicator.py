@@ -26,6 +26,7 @@ from collective.protocol.messages import (
     GroupMessage,
     Left,
     Question,
+    Seek,
 )
 from collective.protocol.stalls import Ask, Stalls, Warn
 from collective.requests.point_to_point import Recv, Send
@@ -140,6 +141,8 @@ class Communicator:
         match message:
             case Descriptions() if self.fault is None or message.call in self.agreement.described:
                 self._apply(self.agreement.hear(message))
+            case Seek():
+                self.messaging.sought(message)
             case Question():
                 self._stalls.asked(now := self._clock.now(), message)
                 if self._deadlines.asked(now, message):
@@ -156,6 +159,7 @@ class Communicator:
         self.messaging.adopt_half_cancelled(self.calls())
         if self.fault is not None:
             return self._fail_waiting(now)
+        self.messaging.seek()
         calls = [call for call in self.calls() if call.state is not NEW]
         overdue = [call for call in calls if now - at(call.started) >= call.timeout]
         for call in overdue:

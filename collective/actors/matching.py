@@ -89,6 +89,14 @@ class Matching:
     def receive_for(self, envelope: Envelope) -> Receive | None:
         return min(filter(None, map(self._receives.first, _keys(envelope))), key=_age, default=None)
 
+    def sought(self) -> dict[int, tuple[Tag, ...]]:
+        """Return the tags that posted requests want of each sender whose sends wait here."""
+        keys = {(tag, source) for tag, source in self.posted.values() if tag is not None}
+        waiting = (each for each in self.unexpected if not (each.coming or each.is_whole))
+        senders = {each.offer.source for each in waiting} if keys else set()
+        wanted = {s: tuple(tag for tag, source in keys if source in (s, None)) for s in senders}
+        return {sender: tags for sender, tags in wanted.items() if tags}
+
     def stranded(self) -> list[Envelope]:
         """Return, oldest first, the unfinished messages after each sender's last whole one."""
         last: dict[int, int] = {}

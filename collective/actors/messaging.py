@@ -20,7 +20,7 @@ from typing import cast
 
 from collective.actors.deliveries import Deliveries
 from collective.actors.matching import MAX_HELD_BYTES, Matching
-from collective.actors.messages import CatchUp, Found, Hold, Ran
+from collective.actors.messages import CatchUp, Found, Hold, Post, Ran
 from collective.actors.offers import Offers
 from collective.actors.runtime import Runtime
 from collective.calls.call import LAUNCHED, STARTED, Call
@@ -32,7 +32,7 @@ from collective.errors import CollectiveTimeoutError, name_all
 from collective.protocol.departures import Departures
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.group import fingerprint
-from collective.protocol.messages import Leaving, Left, Offer
+from collective.protocol.messages import Leaving, Left, Offer, Seek
 from collective.requests.point_to_point import Recv, Send
 from collective.requests.request import Request, check_out
 from collective.transport.codec import ProtocolError
@@ -112,6 +112,18 @@ class Messaging:
             self._mail.coordinator.put(Found(self._group.id, fault))
         else:
             self._present(envelope)
+
+    def seek(self) -> None:
+        """Ask for the sends that requests wait for, in case they lie beyond a full window."""
+        group = self._group
+        for target, matching in self._matching.items():
+            for source, tags in matching.sought().items():
+                if source not in self._queues:
+                    seek = Seek(group.id, source, target, tags)
+                    self._mail.node.put(Post(group.epoch, [group.node_of[source]], seek))
+
+    def sought(self, seek: Seek) -> None:
+        self._offers.seek(seek)
 
     def count_returned(self) -> None:
         """One more thing that the core has returned has been dealt with."""

@@ -51,6 +51,15 @@ class Offer(Message, frozen=True):
     tree_spec: TreeSpec
 
 
+class Seek(Message, frozen=True):
+    """`target` waits for these tags, and its sender's full window may be keeping them back."""
+
+    group: int
+    source: int
+    target: int
+    tags: tuple[Tag, ...]
+
+
 class Question(Message, frozen=True):
     """Which ranks have made this collective? Nodes that ask at once share a `round`.
 
@@ -148,7 +157,7 @@ class Pong(Message, frozen=True):
 
 
 # These go straight from one node to another.
-DirectMessage = Descriptions
+DirectMessage = Descriptions | Seek
 GroupMessage = DirectMessage | Question | Answer | Left
 PeerMessage = GroupMessage | Fault | Bye
 Content = DirectMessage | News | Fence | Bye | Ping | Pong

@@ -97,7 +97,8 @@ def test_sends_that_a_stopped_receiver_has_not_read_outlive_their_sender(transpo
         assert blamed([outcome(witness.recv(1, tag="never"))]) == [(1,)]
         receiver.wake()
         assert finished == list(range(len(finished)))
-        assert finished or size == 300_000 or transport == "python"
+        # TCP's first window may be too small for one eager message.
+        assert finished or size > (12_000 if transport == "shm" else 100) or transport == "python"
         for number in finished:
             got = receiver.do("answer = (first.pop() if first else client.recv(1)).wait()")
             assert_same(got, np.full(size, number))
@@ -446,6 +447,21 @@ def test_sends_beyond_the_window_wait_at_their_sender_and_keep_their_order(monke
         receives = [b.recv(0) for _ in sends]
         assert [work.wait(30) for work in receives] == [n * 1j for n in range(50)]
         assert [work.wait(30) for work in [*sends, closing]] == [None] * 51
+
+
+@pytest.mark.parametrize("source", [0, None])
+def test_a_recv_reaches_a_send_beyond_the_window_and_no_later_one_comes(monkeypatch, source):
+    monkeypatch.setattr(matching, "MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(offers, "_ALL_WINDOWS_BYTES", 0)
+    monkeypatch.setattr(offers, "_MIN_WINDOW_BYTES", 10 * KIB)
+    with cluster([1, 1]) as (a, b):
+        sends = [a.send(n * 1j, 1, tag=n) for n in range(50)]
+        never = b.recv(source, tag="never", timeout=0.3)
+        assert b.recv(source, tag=30).wait(30) == 30j
+        assert isinstance(outcome(never), CollectiveTimeoutError) and len(a._queue.offering) == 19
+        rest = [b.recv(source, tag=None).wait(30) for _ in range(49)]
+        assert rest == [n * 1j for n in range(50) if n != 30]
+        assert [work.wait(30) for work in sends] == [None] * 50
 
 
 @pytest.mark.slow
