@@ -116,9 +116,15 @@ class Node(Rendezvous):
 
 
 def free_address(host="127.0.0.1"):
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as sock:
-        sock.bind((host, 0))
-        port = sock.getsockname()[1]
+    """An address that the kernel gives to no other test meanwhile.
+
+    Its port is left in TIME_WAIT, so for a minute only a listener that names it can have it.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as listener:
+        port = listener.getsockname()[1]
+        with socket.create_connection((host, port)):
+            listener.accept()[0].close()
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -130,7 +130,9 @@ def test_a_cache_keeps_no_more_real_memory_than_the_bound(use, times):
 
 
 @pytest.mark.parametrize(("hosts", "nodes", "ranks"), [(24, 1, 1), (3, 3, 3), (1, 1, 24)])
-def test_a_views_edges_take_no_more_than_it_is_counted_for(hosts, nodes, ranks):
+def test_a_views_edges_take_no_more_than_it_is_counted_for(hosts, nodes, ranks, monkeypatch):
+    # The view must not be dropped to make room.
+    monkeypatch.setattr(caches._budget, "limit", 1 << 30)
     size = hosts * nodes * ranks
     node_of = tuple(rank // ranks for rank in range(size))
     topology = Topology(node_of, tuple(node // nodes for node in node_of))
@@ -145,6 +147,7 @@ def test_a_views_edges_take_no_more_than_it_is_counted_for(hosts, nodes, ranks):
             lower(kind.flows(signature, setting), setting, 0, places, places)
 
     plan()
+    assert views.entries
     counted = caches.held_bytes()
     views.clear()
     with keeps_at_most(counted):
