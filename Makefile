@@ -23,6 +23,9 @@ demo: $(call needs,examples)
 
 setup: $(call needs,dev examples metrics plots cuda torch)
 
+# Much of the quick suite waits for time-outs, so it has more workers than the other suites.
+test test-lowest test-newest: WORKERS := 3
+
 test: setup
 	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
 
