@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import signal
+import sys
 import threading
 
 import collective
@@ -86,6 +87,7 @@ class Node:
         for number in handlers:
             signal.signal(number, handle)
         signal.signal(signal.SIGINT, interrupt)
+        sys.unraisablehook = _interrupt_again
         signal.signal(SHOW_WAITS, self._show_waits)
         faulthandler.register(SHOW_WAITS, all_threads=False, chain=True)
 
@@ -123,6 +125,14 @@ class Node:
     def _mark_leaving(self):
         for rank in self._ranks:
             rank.is_leaving = True
+
+
+def _interrupt_again(unraisable):
+    """Python drops a Ctrl-C that strikes a weak reference's callback, and a user presses again."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _tidy():
