@@ -87,7 +87,8 @@ class Rank:
                 more = {"cancelled": waiter.given_up} if waiter.hasty else {}
                 tell("working", client, began=began, size=client.world_size, **more)
             if self._step % _STEPS_BETWEEN_LOOKS == 0 and await self._has_joiners():
-                return
+                # A step's last message is never received now, and its send must end first.
+                return await waiter.result(client.barrier())
             await waiter.sleep(_PAUSE_SECONDS)
 
     async def _has_joiners(self):
