@@ -48,7 +48,7 @@ async def form_epoch(
     used: Collection[int],
     deadline: Deadline,
 ) -> Formation | None:
-    """See one ask through to its epoch. Return None if it is recalled, or raise LateError.
+    """See one ask through to its epoch. Return None if it is void, or raise LateError.
 
     Without an epoch the caller closes `mesh`, which ends the task that builds it. The connections
     to the members that were `used` are kept.
@@ -72,6 +72,9 @@ async def form_epoch(
                 client.send(messages.Withdraw(ask.ticket))
             raise
         match decision:
+            case messages.Propose() if client.is_cut_off != ask.was_cut_off and not withdrawn:
+                # The ask was older than the outage, and the next one voids this proposal.
+                return None
             case messages.Propose() if proposal is None:
                 proposal, roster = decision, client.proposed
                 mesh.tasks.spawn(_build(client, mesh, used, proposal, roster))

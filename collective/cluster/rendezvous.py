@@ -397,7 +397,9 @@ class Rendezvous:
             self._mesh, ticket, formation = mesh, next(self._tickets), None
             try:
                 endpoint = mesh.connector.endpoint
-                ask = messages.Ask(ticket, tuple(devices), min_nodes, seconds, endpoint)
+                ask = messages.Ask(
+                    ticket, tuple(devices), min_nodes, seconds, endpoint, client.is_cut_off
+                )
                 if formation := await form_epoch(client, ask, mesh, self._used, deadline):
                     self._used = mesh.on_demand
                     return formation

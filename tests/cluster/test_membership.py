@@ -30,8 +30,8 @@ def profile(count, rank=None, join=False):
     return Profile("job", count, rank, join, {"transport": "auto"}, "host", "name", 1, True)
 
 
-def ask(ticket=0, min_nodes=1):
-    return Ask(ticket, ("cpu",), min_nodes, PATIENCE, Endpoint("host", (), None))
+def ask(ticket=0, min_nodes=1, was_cut_off=False):
+    return Ask(ticket, ("cpu",), min_nodes, PATIENCE, Endpoint("host", (), None), was_cut_off)
 
 
 def running(count):
@@ -92,6 +92,17 @@ def test_a_node_that_is_cut_off_cannot_evict_the_rest_by_asking_first():
         state.ask(node, ask(), 60)
     state.advance(60)
     assert commit(state, 60)[0] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("accusers", "kept"), [([3], [3]), ([], [0, 1, 2, 3])])
+def test_a_host_that_was_cut_off_gives_way_to_those_that_lost_it_however_few(accusers, kept):
+    state = running(4)
+    for accuser, accused in itertools.product(accusers, range(3)):
+        state.suspect(accuser, 0, accused, True, 0)
+    for node in range(4):
+        state.ask(node, ask(was_cut_off=node < 3), 1)
+    state.advance(1)
+    assert commit(state, 1)[0] == kept
 
 
 def split(count, small):

@@ -196,14 +196,13 @@ async def short_outage(job):
 def _cut_off(job, nodes):
     """Without a third host, be it the orchestrator's, nobody can tell which has been cut off.
 
-    If the host is back in time for the reform, the side with more nodes goes on. Of two equal
-    sides, that which is known to have been cut off gives way.
+    If the host is then back in time for the reform, the side with more nodes goes on.
     """
     is_clear = len({job.server_host, *(node.host for node in job.healthy)}) > 2
     _give_up(job, nodes)
-    others = job.ranks(job.healthy)
-    may_prevail = len(nodes) >= len(job.healthy) + is_clear
-    job.excuse(() if is_clear else others, others if may_prevail else ())
+    if not is_clear:
+        others = job.ranks(job.healthy)
+        job.excuse(others, others if len(nodes) >= len(job.healthy) else ())
 
 
 @_incident(4)

@@ -94,12 +94,16 @@ class _Ticketed(Message, frozen=True):
 
 
 class Ask(_Ticketed, frozen=True):
-    """The node wants a place in the next epoch, and allows `patience` seconds for connecting."""
+    """The node wants a place in the next epoch, and allows `patience` seconds for connecting.
+
+    If its host `was_cut_off` in this epoch, it gives way to the members that lost it then.
+    """
 
     devices: Devices
     min_nodes: int
     patience: Annotated[float, Meta(gt=0)]
     endpoint: Endpoint
+    was_cut_off: bool = False
 
 
 class Ready(_Ticketed, frozen=True):

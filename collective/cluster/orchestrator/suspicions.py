@@ -151,10 +151,14 @@ class Suspicions:
         }
         accusers = self.accusers(present)
         preferred = sorted(askers, key=lambda member: (not member.hosts, accusers[member.id]))
-        kept = largest_peaceful_set([member.id for member in preferred], conflicts)
-        # No number of joiners displaces a member: the members hold the job's state.
-        barred = {n for pair in conflicts if kept.intersection(pair) for n in pair}
-        kept |= largest_peaceful_set([j.id for j in joiners if j.id not in barred], conflicts)
+        cut_off = [member for member in preferred if member.ask and member.ask.was_cut_off]
+        healthy = [member for member in preferred if member.ask and not member.ask.was_cut_off]
+        # No number of nodes displaces one of an earlier tier. The errors have named the members
+        # that were cut off, and joiners do not hold the job's state.
+        kept: set[int] = set()
+        for tier in healthy, cut_off, joiners:
+            barred = {n for pair in conflicts if kept.intersection(pair) for n in pair}
+            kept |= largest_peaceful_set([n.id for n in tier if n.id not in barred], conflicts)
         left_out = {}
         for (accuser, accused), suspicion in conflicts.items():
             if accuser in kept:
