@@ -1,7 +1,8 @@
-"""The node's knocks at peers that it does not hear, and at the orchestrator as a witness."""
+"""The node's knocks at peers that it does not hear, and at a third host as a witness."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from collective.actors import messages as m
@@ -24,18 +25,18 @@ class Knocks:
     def __init__(self, mesh: Mesh, epoch: int, timeout: float, mailbox: Mailbox[m.ToNode]) -> None:
         self._mesh, self._epoch, self._mailbox = mesh, epoch, mailbox
         self._seconds = max(timeout / 10, _SHORTEST_KNOCK_SECONDS)
-        # The key None stands for the orchestrator.
+        # The key None stands for the witness.
         self._pending: dict[int | None, asyncio.Task[None]] = {}
         mesh.on_knock = lambda node: self._tell(node, Reply.NODE)
 
     def start(self, node: int) -> None:
-        self._spawn(node, self._knock(node))
+        self._spawn(node, self._knock(node, partial(self._tell, node)))
 
-    def ask_witness(self) -> None:
+    def ask_witness(self, node: int | None) -> None:
         if hosts.is_link_down([host for host, _ in self._mesh.connector.endpoint.addresses]):
-            self._mailbox.put(m.Witnessed(self._epoch, False))
-        elif self._mesh.spec.served:
-            self._spawn(None, self._ask_witness())
+            self._witnessed(False)
+        else:
+            self._spawn(None, self._ask_witness(node))
 
     def end(self, node: int | None) -> None:
         if task := self._pending.pop(node, None):
@@ -51,31 +52,44 @@ class Knocks:
     def _tell(self, node: int, reply: Reply) -> None:
         self._mailbox.put(m.Knocked(self._epoch, node, reply))
 
-    async def _knock(self, node: int) -> None:
+    def _witnessed(self, reachable: bool | None) -> None:
+        self._mailbox.put(m.Witnessed(self._epoch, reachable))
+
+    async def _knock(self, node: int, tell: Callable[[Reply], None]) -> None:
         connector = self._mesh.connector
         if not connector.can_dial(node):
-            return self._tell(node, Reply.UNKNOWN)
+            return tell(Reply.UNKNOWN)
         while True:
             try:
-                await connector.knock(node, self._seconds, lambda: self._tell(node, Reply.HOST))
-                return self._tell(node, Reply.NODE)
+                await connector.knock(node, self._seconds, lambda: tell(Reply.HOST))
+                return tell(Reply.NODE)
             except DialError as error:
                 if error.outcome in _FINAL:
-                    return self._tell(node, _FINAL[error.outcome])
+                    return tell(_FINAL[error.outcome])
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _ask_witness(self) -> None:
+    async def _ask_witness(self, node: int | None) -> None:
+        if self._mesh.spec.served and (where := await self._lone_orchestrator()):
+            self._witnessed(False)
+            self._witnessed(await _witness(where))
+        elif node is not None:
+            self._witnessed(False)
+            await self._knock(node, self._hear_witness)
+
+    def _hear_witness(self, reply: Reply) -> None:
+        self._witnessed(None if reply is Reply.UNKNOWN else True)
+
+    async def _lone_orchestrator(self) -> Address | None:
         """An orchestrator that shares a host with a node shows nothing that the node does not."""
         address = parse_address(str(self._mesh.connector.listener.config.address))
         taken = {a.host for e in self._mesh.spec.endpoints for a in e.addresses + e.seen_from(None)}
         try:
             ips = await hosts.look_up(address.host)
         except OSError:
-            return
+            return None
         if taken & {address.host, *ips} or is_loopback(ips[0]) or is_wildcard(ips[0]):
-            return
-        self._mailbox.put(m.Witnessed(self._epoch, False))
-        self._mailbox.put(m.Witnessed(self._epoch, await _witness(Address(ips[0], address.port))))
+            return None
+        return Address(ips[0], address.port)
 
 
 async def _witness(where: Address) -> bool | None:

@@ -127,8 +127,8 @@ class Losses:
             match effect:
                 case Knock(node):
                     self._knocks.start(node)
-                case AskWitness():
-                    self._knocks.ask_witness()
+                case AskWitness(node):
+                    self._knocks.ask_witness(node)
                 case Dead(node) if not self.is_leaving:
                     epoch, peer = self._peers.epoch, self._peers.by_node[node]
                     closed = peer.shares_memory or peer.errno in (0, errno.EPIPE)

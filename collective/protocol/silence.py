@@ -55,7 +55,13 @@ class Knock(NamedTuple):
 
 @dataclass(frozen=True)
 class AskWitness:
-    """Find out whether this host's link is up, and reaches an orchestrator on a host of its own."""
+    """Find out whether this host's link is up, and reaches an orchestrator on a host of its own.
+
+    Without such an orchestrator, `node` serves. It is on a host to which this node has no
+    connection, and is named only if all that were lost are on one.
+    """
+
+    node: int | None = None
 
 
 class Verdict(NamedTuple):
@@ -179,10 +185,12 @@ class Silence:
         if not far or not all(map(self._is_in_outage, far.values())):
             self._asked_witness, self._witness = False, None
             return []
+        lost = {self._hosts[node] for node in far}
         if not self._asked_witness:
-            self._asked_witness = True
-            return [AskWitness()]
-        lost_hosts = len({self._hosts[node] for node in far}) + (self._witness is False)
+            self._asked_witness, known = True, {self._own_host, *lost}
+            others = (node for node, host in enumerate(self._hosts) if host not in known)
+            return [AskWitness(next(others, None) if len(lost) == 1 else None)]
+        lost_hosts = len(lost) + (self._witness is False)
         shortest = now - max(watch.since for watch in far.values())
         if not self._witness and lost_hosts > 1 and shortest >= self.timeout * _TOGETHER_SHARE:
             self._cut_off_at = now

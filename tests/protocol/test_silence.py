@@ -117,6 +117,12 @@ def test_a_node_that_loses_two_other_hosts_and_reaches_none_takes_its_own_for_cu
     assert silence.is_cut_off(10.4) == is_cut_off
 
 
+@pytest.mark.parametrize(("hosts", "witness"), [("abbabcd", 5), ("abcd", None), ("abbab", None)])
+def test_a_node_whose_peers_are_all_on_one_host_has_a_witness_on_a_third(hosts, witness):
+    dark = dict.fromkeys([1, 2], Sign(0, unanswered=True))
+    assert run(watcher(10, hosts), 1, 1, dark) == [(1, AskWitness(witness))]
+
+
 def test_a_host_that_was_cut_off_knows_so_though_the_link_returns_and_a_pause_comes_first():
     silence, dark = watcher(10, "ab"), {1: Sign(0, unanswered=True)}
     run(silence, 1, 1, dark)

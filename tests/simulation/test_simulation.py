@@ -33,6 +33,18 @@ def test_a_simulated_job_keeps_its_promises_through(incident):
     assert next(met) < next(met)
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1149, id="it had asked for a reform before"),
+        pytest.param(1814, id="a node's peers are all on the orchestrator's host"),
+        pytest.param(2142, id="a node's peers are all on one host"),
+    ],
+)
+def test_a_host_that_was_cut_off_is_named_and_gives_way(seed):
+    check(seed, ["long outage"])
+
+
 def test_simulated_jobs_keep_their_promises_through_seeded_incidents():
     for seed in range(25):
         check(seed)
