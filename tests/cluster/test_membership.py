@@ -94,13 +94,17 @@ def test_a_node_that_is_cut_off_cannot_evict_the_rest_by_asking_first():
     assert commit(state, 60)[0] == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("accusers", "kept"), [([3], [3]), ([], [0, 1, 2, 3])])
-def test_a_host_that_was_cut_off_gives_way_to_those_that_lost_it_however_few(accusers, kept):
+@pytest.mark.parametrize(
+    ("accusers", "min_nodes", "kept"), [([3], 1, [3]), ([3], 2, [0, 1, 2]), ([], 1, [0, 1, 2, 3])]
+)
+def test_a_host_that_was_cut_off_gives_way_to_those_that_lost_it_if_they_are_enough(
+    accusers, min_nodes, kept
+):
     state = running(4)
     for accuser, accused in itertools.product(accusers, range(3)):
         state.suspect(accuser, 0, accused, True, 0)
     for node in range(4):
-        state.ask(node, ask(was_cut_off=node < 3), 1)
+        state.ask(node, ask(min_nodes=min_nodes, was_cut_off=node < 3), 1)
     state.advance(1)
     assert commit(state, 1)[0] == kept
 

@@ -18,7 +18,13 @@ from dataclasses import replace
 from collective.cluster.orchestrator import admission, messages
 from collective.cluster.orchestrator.messages import Absent, Ask, Cause, Delay, Profile
 from collective.cluster.orchestrator.records import Absence, NodeRecord, Proposal
-from collective.cluster.orchestrator.suspicions import CLOSED_GRACE, GRACE, Suspicion, Suspicions
+from collective.cluster.orchestrator.suspicions import (
+    CLOSED_GRACE,
+    GRACE,
+    Suspicion,
+    Suspicions,
+    are_enough,
+)
 from collective.errors import name_all
 from collective.transport import overlay
 
@@ -333,7 +339,7 @@ class Membership:
             return
         joiners = [joiner for joiner in self.joiners.values() if joiner.ask]
         chosen, parted = self._suspicions.choose(askers, joiners, self._present())
-        if len(chosen) >= max(node.ask.min_nodes for node in chosen if node.ask):
+        if are_enough(chosen):
             self._propose(chosen, left_out | parted, now)
 
     def _add_implied_losses(self, now: float) -> bool:

@@ -141,7 +141,11 @@ class Suspicions:
     def choose(
         self, askers: Sequence[NodeRecord], joiners: Sequence[NodeRecord], present: Container[int]
     ) -> tuple[list[NodeRecord], dict[int, str]]:
-        """Return the most nodes that can all reach one another, and why each other is left out."""
+        """Return the most nodes that can all reach one another, and why each other is left out.
+
+        The errors have named the members that were cut off, so those give way to the others unless
+        too few would be left. Joiners give way to all members, which hold the job's state.
+        """
         candidates = [*askers, *joiners]
         ids = {node.id for node in candidates}
         conflicts = {
@@ -153,12 +157,9 @@ class Suspicions:
         preferred = sorted(askers, key=lambda member: (not member.hosts, accusers[member.id]))
         cut_off = [member for member in preferred if member.ask and member.ask.was_cut_off]
         healthy = [member for member in preferred if member.ask and not member.ask.was_cut_off]
-        # No number of nodes displaces one of an earlier tier. The errors have named the members
-        # that were cut off, and joiners do not hold the job's state.
-        kept: set[int] = set()
-        for tier in healthy, cut_off, joiners:
-            barred = {n for pair in conflicts if kept.intersection(pair) for n in pair}
-            kept |= largest_peaceful_set([n.id for n in tier if n.id not in barred], conflicts)
+        kept = _keep([healthy, cut_off, joiners], conflicts)
+        if cut_off and not are_enough([node for node in candidates if node.id in kept]):
+            kept = _keep([preferred, joiners], conflicts)
         left_out = {}
         for (accuser, accused), suspicion in conflicts.items():
             if accuser in kept:
@@ -166,3 +167,19 @@ class Suspicions:
             elif accused in kept:
                 left_out.setdefault(accuser, f"it had no connection to {self._name(accused)}")
         return [node for node in candidates if node.id in kept], left_out
+
+
+def are_enough(nodes: Sequence[NodeRecord]) -> bool:
+    """Return whether these askers are as many as the `min_nodes` of each."""
+    return len(nodes) >= max(node.ask.min_nodes for node in nodes if node.ask)
+
+
+def _keep(
+    tiers: Sequence[Sequence[NodeRecord]], conflicts: Mapping[tuple[int, int], Suspicion]
+) -> set[int]:
+    """No number of nodes displaces one of an earlier tier."""
+    kept: set[int] = set()
+    for tier in tiers:
+        barred = {n for pair in conflicts if kept.intersection(pair) for n in pair}
+        kept |= largest_peaceful_set([n.id for n in tier if n.id not in barred], conflicts)
+    return kept
