@@ -12,7 +12,16 @@ from collective.cluster.formation import Formation
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.faults import CutOff, Suspect
 from collective.protocol.relay import Relay
-from collective.protocol.silence import AskWitness, Dead, Effect, Knock, Sign, Silence, Verdict
+from collective.protocol.silence import (
+    AskWitness,
+    Dead,
+    DismissWitness,
+    Effect,
+    Knock,
+    Sign,
+    Silence,
+    Verdict,
+)
 from collective.transport.executor import Executor
 from collective.transport.sockets import is_unanswered
 
@@ -45,7 +54,8 @@ class Losses:
         self._formation, self._relay, timeout = formation, relay, self._silence.timeout
         self._knocks = Knocks(formation.mesh, formation.epoch, timeout, self._mail.node)
         hosts = [member.host for member in formation.members]
-        self._silence = Silence(timeout, formation.node_rank, hosts, self._executor.paused())
+        paused = self._executor.paused()
+        self._silence = Silence(timeout, formation.node_rank, hosts, paused, relay.gone)
         return self._silence.heartbeat
 
     def handle(self, message: m.Tick | m.Knocked | m.Witnessed) -> None:
@@ -129,6 +139,8 @@ class Losses:
                     self._knocks.start(node)
                 case AskWitness(node):
                     self._knocks.ask_witness(node)
+                case DismissWitness():
+                    self._knocks.end(None)
                 case Dead(node) if not self.is_leaving:
                     epoch, peer = self._peers.epoch, self._peers.by_node[node]
                     closed = peer.shares_memory or peer.errno in (0, errno.EPIPE)

@@ -7,7 +7,7 @@ reply tells these cases apart.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -58,10 +58,15 @@ class AskWitness:
     """Find out whether this host's link is up, and reaches an orchestrator on a host of its own.
 
     Without such an orchestrator, `node` serves. It is on a host to which this node has no
-    connection, and is named only if all that were lost are on one.
+    connection and from which none has gone, and is named only if all that were lost are on one.
     """
 
     node: int | None = None
+
+
+@dataclass(frozen=True)
+class DismissWitness:
+    """The outage has ended, or has been judged."""
 
 
 class Verdict(NamedTuple):
@@ -77,7 +82,7 @@ class Dead(NamedTuple):
     node: int
 
 
-Effect = Knock | AskWitness | Verdict | Dead
+Effect = Knock | AskWitness | DismissWitness | Verdict | Dead
 
 
 @dataclass
@@ -99,12 +104,23 @@ class _Watch:
 
 
 class Silence:
-    """Watches the peers of `node` in one epoch. `hosts` gives the host of each node."""
+    """Watches the peers of `node` in one epoch. `hosts` gives the host of each node.
 
-    def __init__(self, timeout: float, node: int, hosts: Sequence[str], paused: float = 0) -> None:
+    The caller keeps `gone` up to date with the nodes that have closed or were lost.
+    """
+
+    def __init__(
+        self,
+        timeout: float,
+        node: int,
+        hosts: Sequence[str],
+        paused: float = 0,
+        gone: Collection[int] = (),
+    ) -> None:
         self.timeout = timeout
         self.heartbeat = min(timeout / 4, max(0.5, len(hosts) / 32))
         self._hosts, self._own_host, self._paused = hosts, hosts[node], paused
+        self._gone = gone
         self._connected: dict[int, _Watch] = {}
         # These peers' connections have ended, so only knocks show that they live.
         self._ended: dict[int, _Watch] = {}
@@ -183,12 +199,13 @@ class Silence:
     def _review_own_host(self, now: float) -> list[Effect]:
         far = {n: w for n, w in self._connected.items() if self._hosts[n] != self._own_host}
         if not far or not all(map(self._is_in_outage, far.values())):
-            self._asked_witness, self._witness = False, None
-            return []
+            was_asked, self._asked_witness, self._witness = self._asked_witness, False, None
+            return [DismissWitness()] if was_asked else []
         lost = {self._hosts[node] for node in far}
         if not self._asked_witness:
-            self._asked_witness, known = True, {self._own_host, *lost}
-            others = (node for node, host in enumerate(self._hosts) if host not in known)
+            self._asked_witness = True
+            unfit = {self._own_host, *lost, *(self._hosts[node] for node in self._gone)}
+            others = (node for node, host in enumerate(self._hosts) if host not in unfit)
             return [AskWitness(next(others, None) if len(lost) == 1 else None)]
         lost_hosts = len(lost) + (self._witness is False)
         shortest = now - max(watch.since for watch in far.values())

@@ -4,7 +4,16 @@ import pytest
 
 from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.fault import Cause
-from collective.protocol.silence import AskWitness, Dead, Knock, Reply, Sign, Silence, Verdict
+from collective.protocol.silence import (
+    AskWitness,
+    Dead,
+    DismissWitness,
+    Knock,
+    Reply,
+    Sign,
+    Silence,
+    Verdict,
+)
 
 
 def watcher(timeout, hosts="aaa"):
@@ -121,6 +130,18 @@ def test_a_node_that_loses_two_other_hosts_and_reaches_none_takes_its_own_for_cu
 def test_a_node_whose_peers_are_all_on_one_host_has_a_witness_on_a_third(hosts, witness):
     dark = dict.fromkeys([1, 2], Sign(0, unanswered=True))
     assert run(watcher(10, hosts), 1, 1, dark) == [(1, AskWitness(witness))]
+
+
+@pytest.mark.parametrize(("gone", "witness"), [([], 2), ([3], 4), ([2, 4], None)])
+def test_a_host_from_which_a_node_has_gone_is_no_witness(gone, witness):
+    dark = {1: Sign(0, unanswered=True)}
+    assert Silence(10, 0, "abccd", gone=gone).review(1, 0, dark) == [AskWitness(witness)]
+
+
+def test_the_witness_is_dismissed_when_the_outage_ends():
+    silence = watcher(10, "abc")
+    effects = run(silence, 1, 3, lambda now: {1: Sign(0, True) if now < 2 else Sign(now)})
+    assert effects == [(1, AskWitness(2)), (2, DismissWitness())]
 
 
 def test_a_host_that_was_cut_off_knows_so_though_the_link_returns_and_a_pause_comes_first():
