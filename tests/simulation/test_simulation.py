@@ -16,7 +16,7 @@ from collective.protocol.departures import Departures
 from collective.protocol.silence import Silence
 from tests.simulation.__main__ import replay_command
 from tests.simulation.checks import INVARIANTS, violations
-from tests.simulation.incidents import INCIDENTS
+from tests.simulation.incidents import INCIDENTS, power_failure
 from tests.simulation.job import Job
 
 
@@ -43,6 +43,27 @@ def test_a_simulated_job_keeps_its_promises_through(incident):
 )
 def test_a_host_that_was_cut_off_is_named_and_gives_way(seed):
     check(seed, ["long outage"])
+
+
+@pytest.mark.parametrize(("seed", "size"), [(6, 4), (13, 5), (22, 5)])
+def test_a_node_that_loses_two_hosts_in_turn_does_not_take_itself_for_cut_off(
+    seed, size, monkeypatch
+):
+    async def two_in_turn(job):
+        await power_failure(job)
+        await job.idle(job.peer_timeout + 0.5)
+        await power_failure(job)
+
+    causes, declare = set(), losses.Losses.declare
+
+    def record(self, nodes, cause, how):
+        causes.add(cause)
+        declare(self, nodes, cause, how)
+
+    monkeypatch.setattr(losses.Losses, "declare", record)
+    monkeypatch.setitem(INCIDENTS, "two", INCIDENTS["power failure"]._replace(run=two_in_turn))
+    assert check(seed, ["two"], size).history.counts["incident: two"] == 1
+    assert losses.Cause.SILENT in causes and losses.Cause.CUT_OFF not in causes
 
 
 def test_simulated_jobs_keep_their_promises_through_seeded_incidents():
