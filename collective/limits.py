@@ -23,6 +23,13 @@ class Ballast:
         self._memory = None
 
 
+def need_descriptors(count: int) -> None:
+    """Raise the system's `OSError` unless this process can open so many more files."""
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+
 def limit_met(error: BaseException) -> str | None:
     """Return a clause that names the limit behind `error`, or None if no limit is."""
     # Other libraries' subclasses, such as CuPy's, are about other memory than the host's.

@@ -17,7 +17,7 @@ from collective.actors.pool import Pool
 from collective.actors.serial import Serial
 from collective.calls.call import Outlets
 from collective.devices.base import Array
-from collective.limits import limit_met
+from collective.limits import limit_met, need_descriptors
 from collective.requests.request import Request
 from collective.signals import reraise_from_handler
 from collective.transport.waiting import Tasks
@@ -26,6 +26,8 @@ log = logging.getLogger("collective")
 
 # Copies of up to this size are quicker than the trip to a helper thread.
 _INLINE_BYTES = 64 << 10
+# A running loop holds about this many. libuv aborts the process if it cannot get some of them.
+_LOOP_DESCRIPTORS = 10
 
 
 class Runtime:
@@ -40,6 +42,7 @@ class Runtime:
         main: Callable[[], Coroutine[Any, Any, None]],
         ended: Callable[[Exception | None], None],
     ) -> None:
+        need_descriptors(_LOOP_DESCRIPTORS)
         self.loop = uvloop.new_event_loop()
         self.loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
         self.clock = Clock()

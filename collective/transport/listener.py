@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from collective.address import Address, as_ip, canonical_host, is_loopback, is_wildcard
 from collective.config import Config, port_range
 from collective.errors import ConfigError
-from collective.limits import limit_met
+from collective.limits import limit_met, this_node
 from collective.transport import handshake, sockets
 from collective.transport.sockets import explain
 from collective.transport.waiting import Tasks
@@ -85,7 +85,8 @@ class Listener:
                     unix = name
                 except OSError as error:
                     if config.transport == "shm":
-                        raise ConfigError(cannot_share("its peers", error)) from None
+                        reason = cannot_share("its peers", error)
+                        raise ConfigError(f"{this_node(config.node_rank)}: {reason}.") from None
                     warn_of_tcp("its peers", error)
             undo.pop_all()
         self.endpoint = Endpoint(host, addresses, unix, _advertised(config, hosts, addresses))
@@ -143,7 +144,7 @@ def warn_of_tcp(peer: str, error: OSError) -> None:
 
 def _listen_in_range(config: Config, hosts: Sequence[str]) -> list[socket.socket]:
     """Listen at the first port that is free at all of the hosts."""
-    me = f"this node (pid {os.getpid()} on {socket.gethostname()})"
+    me = this_node(config.node_rank)
     # A port that the kernel has picked at one host is rarely in use at another.
     for port in port_range(config) if config.ports else [0] * 8:
         try:

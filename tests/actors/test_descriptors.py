@@ -12,7 +12,7 @@ from tests.processes import Job, blamed, everywhere
 EXCHANGE = "answer = client.all_to_all(np.arange(client.world_size)).wait().tolist()"
 # The limit is on a descriptor's number, so this leaves the process none.
 EXHAUST = """
-import contextlib, resource
+import contextlib, os, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
 spare = []
 with contextlib.suppress(OSError):
@@ -47,6 +47,24 @@ def test_sixteen_nodes_with_few_descriptors_work_or_name_a_node_and_the_limit(fi
             if answer != [rank] * 16:
                 assert isinstance(answer, CollectiveError), answer
                 assert f"limit of {files} open files" in str(answer) and "pid" in str(answer)
+
+
+@pytest.mark.parametrize(
+    "transport", ["shm", *(pytest.param(each, marks=pytest.mark.slow) for each in ("auto", "tcp"))]
+)
+@pytest.mark.parametrize("short", [0, 1], ids=["the orchestrator's", "another"])
+def test_a_node_names_itself_and_the_limit_wherever_its_start_runs_out(transport, short):
+    for room in range(60):
+        prelude = f"{EXHAUST}for fd in spare[:{room}]: os.close(fd)\n"
+        with Job(transport, num_nodes=2) as job:
+            job.away(node_rank=1 - short).tell(EXCHANGE)
+            node = job.away(prelude=prelude, node_rank=short)
+            if (answer := node.do(EXCHANGE)) == [short] * 2:
+                break
+            assert isinstance(answer, CollectiveError), answer
+            assert f"node {short} (pid {node.child.pid} on " in str(answer)
+            assert "limit of 200 open files" in str(answer)
+    assert room > 5 and answer == [short] * 2
 
 
 @pytest.mark.parametrize("transport", ["tcp", "auto", "shm"])
