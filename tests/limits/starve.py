@@ -1,13 +1,14 @@
 """Runs a job once for each of the core's allocations, which then fails. Needs failing_malloc.c.
 
 Its arguments are the transport, how many allocations fail in a row, and the stride. It prints a
-line of JSON for each job, with the errors of its calls.
+line of JSON for each job, with the errors of its calls and what it logged.
 """
 
 import ctypes
 import faulthandler
 import itertools
 import json
+import logging.handlers
 import sys
 
 import numpy as np
@@ -49,6 +50,8 @@ def errors_of(clients):
 
 
 def main(transport, in_a_row, stride):
+    logged = logging.handlers.BufferingHandler(sys.maxsize)
+    logging.getLogger("collective").addHandler(logged)
     for passing in itertools.count(0, stride):
         faulthandler.dump_traceback_later(3 * PROMPT, exit=True)
         with cluster([1, 1], transport=transport, timeout=60) as clients:
@@ -59,7 +62,8 @@ def main(transport, in_a_row, stride):
                 failed = fail_allocations(0, 0)
         if not failed:
             return
-        print(json.dumps(errors), flush=True)
+        print(json.dumps([errors, [each.getMessage() for each in logged.buffer]]), flush=True)
+        logged.flush()
 
 
 if __name__ == "__main__":

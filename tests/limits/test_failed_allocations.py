@@ -45,9 +45,12 @@ def test_no_call_hangs_or_goes_wrong(failing_malloc, transport, in_a_row, stride
     variables = os.environ | {"LD_PRELOAD": str(failing_malloc)}
     run = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
-    jobs = [json.loads(line) for line in run.stdout.splitlines()]
+    jobs, logs = zip(*map(json.loads, run.stdout.splitlines()), strict=True)
     assert len(jobs) > 200 // stride and any(jobs)
-    for errors in jobs:
+    for errors, logged in zip(jobs, logs, strict=True):
+        # Only a `recv` that has failed can leave its message behind.
+        assert len(logged) <= len(errors), (errors, logged)
+        assert all(line.startswith("dropped 1 message from rank") for line in logged), logged
         # A node that cannot even send leaves its peer with only the end of their connection.
         told = [error for error in errors if "its connection ended" not in error]
         assert all("MemoryError" in error and "has met a limit" in error for error in told), errors
