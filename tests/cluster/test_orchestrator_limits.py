@@ -62,6 +62,22 @@ async def test_a_served_orchestrator_without_room_refuses_only_the_job_that_does
 
 
 @on_uvloop
+async def test_an_orchestrator_that_can_accept_nobody_tells_the_nodes_that_wait_to_start():
+    """Under this limit its spare descriptor is of no use, as when another thread has taken it."""
+    with orchestrator() as (server, address):
+        running = await start(2, address, job="small")
+        async with background(refusals(address, [0])) as early:
+            await job_status(address, lambda job: job["members"][0]["waiting"])
+            resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (3, 3))
+            async with background(refusals(address, [1])):
+                text, _ = await early
+        assert f"`collective serve` (pid {server.pid} on" in text
+        assert "limit of 3 open files" in text
+        await asyncio.gather(*(node.reform() for node in running))
+        await asyncio.gather(*(node.close() for node in running))
+
+
+@on_uvloop
 async def test_a_nodes_waiting_calls_are_bounded_in_bytes(monkeypatch):
     monkeypatch.setattr(job, "_MAX_WAITING_BYTES", 1 << 20)
     _, node = await start(2)

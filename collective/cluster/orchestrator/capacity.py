@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
 from collections.abc import Mapping
@@ -11,17 +12,20 @@ from collective.cluster.orchestrator.job import Job
 from collective.cluster.orchestrator.messages import Cause, Dismiss, Profile
 from collective.config import Config
 from collective.limits import limit_met
+from collective.transport.sockets import STRANGER_SECONDS
 
 log = logging.getLogger("collective.orchestrator")
 
 # The rest of a start-up that did not fit have this long to come and be told.
 _TELLING_SECONDS = 2.0
+# Start-ups fail once nobody could be accepted for this long. Strangers are dropped sooner.
+_BLOCKED_SECONDS = STRANGER_SECONDS + 1
 
 
 @dataclass
 class _Refusal:
     dismissal: Dismiss
-    untold: int
+    untold: float
     timer: asyncio.TimerHandle
 
 
@@ -40,6 +44,7 @@ class Capacity:
         self._spare: int | None = None
         self._refusals: dict[str, _Refusal] = {}
         self._has_warned = False
+        self._blocked_since = math.inf
 
     def reserve(self) -> str | None:
         """Take the spare descriptor, or else return the limit that prevents it."""
@@ -51,11 +56,21 @@ class Capacity:
         return None
 
     def exhausted(self, error: OSError) -> None:
-        """A connection could not be accepted."""
+        """A connection could not be accepted. Others in the process may take the spare first."""
         self._release()
+        text, now = self._explain(limit_met(error)), asyncio.get_running_loop().time()
         if not self._has_warned:
             self._has_warned = True
-            log.warning("%s", self._explain(limit_met(error)))
+            log.warning("%s", text)
+        self._blocked_since = min(self._blocked_since, now)
+        if now - self._blocked_since >= _BLOCKED_SECONDS:
+            self._blocked_since = now
+            for name, job in list(self._jobs.items()):
+                if job.state.starters and name not in self._refusals:
+                    self._refuse(name, Dismiss(Cause.CONFIG, text, self._ranks), math.inf)
+
+    def accepted(self) -> None:
+        self._blocked_since = math.inf
 
     def refusal(self, profile: Profile) -> Dismiss | None:
         """Return what to tell a newcomer, if there is no room for it or for its start-up."""
@@ -66,10 +81,7 @@ class Capacity:
             dismissal = Dismiss(Cause.CONFIG, self._explain(limit), self._ranks)
             if profile.join:
                 return dismissal
-            told = self._refuse_starters(name, dismissal, host_too=False)
-            untold = profile.num_nodes - told - len(self._ranks)
-            timer = asyncio.get_running_loop().call_later(_TELLING_SECONDS, self._finish, name)
-            refusal = self._refusals[name] = _Refusal(dismissal, untold, timer)
+            refusal = self._refuse(name, dismissal, profile.num_nodes)
         refusal.untold -= 1
         if refusal.untold <= 0:
             self._finish(name)
@@ -84,6 +96,13 @@ class Capacity:
         if self._spare is not None:
             os.close(self._spare)
             self._spare = None
+
+    def _refuse(self, name: str, dismissal: Dismiss, nodes: float) -> _Refusal:
+        """Begin to tell a start-up of so many nodes."""
+        untold = nodes - self._refuse_starters(name, dismissal, host_too=False) - len(self._ranks)
+        timer = asyncio.get_running_loop().call_later(_TELLING_SECONDS, self._finish, name)
+        self._refusals[name] = _Refusal(dismissal, untold, timer)
+        return self._refusals[name]
 
     def _finish(self, name: str) -> None:
         refusal = self._refusals.pop(name)

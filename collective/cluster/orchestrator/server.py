@@ -88,6 +88,7 @@ class Orchestrator:
         await self._tasks.close()
 
     async def _admit(self, sock: socket.socket) -> None:
+        self._capacity.accepted()
         try:
             await handshake.challenge(sock, handshake.Purpose.ORCHESTRATOR, self._config.token)
         except (handshake.VersionError, handshake.ProofError) as error:
