@@ -301,7 +301,7 @@ class Coordinator:
             chain._nudge()
         making = any(queue.is_making for queue in family)
         calls = [(queue, call) for queue in family for call in queue.calls() if not call.done()]
-        busy = {q for q, call in calls if type(call) is not Control and call not in q.entering}
+        busy = {q for q, call in calls if type(call) is not Control and not q.needs_maker(call)}
         asking = [(q, call) for q, call in calls if q.closed and type(call) is Control]
         requests = any(call not in queue.half_made for queue, call in asking)
         step = leave.drain.next(

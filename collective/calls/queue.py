@@ -132,13 +132,18 @@ class CallQueue:
     def half_made(self) -> list[Call]:
         """The calls that stand still under a signal handler which waits for the rank to leave."""
         interrupted = [call for call, thread in self.entering.copy().items() if thread is None]
-        return [c for c in interrupted if c.state is NEW or (c.state is LAUNCHED and not c.ticket)]
+        return [call for call in interrupted if self.needs_maker(call)]
 
     @property
     def is_relaying(self) -> bool:
         """Whether the core has yet to hand back a call. That waits for no caller and no peer."""
         made = [call for call in self.calls() if call not in self.entering] if self.relay else []
         return any(_is_on_its_way(call) and self._bears_on_matching(call) for call in made)
+
+    def needs_maker(self, call: Call) -> bool:
+        """Return whether the call is being made, and no actor or executor has taken it over."""
+        is_taken = call.state is not NEW and (call.state is not LAUNCHED or call.ticket)
+        return call in self.entering and not is_taken
 
     def submit(
         self,

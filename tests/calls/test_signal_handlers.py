@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import threading
+import time
 from functools import partial
 
 import numpy as np
@@ -166,6 +167,37 @@ def test_a_handler_leaves_without_waiting_for_the_call_that_it_has_interrupted(n
             if how == "reform":
                 assert outcomes(left[0], lambda client: client.all_reduce(1)) == [2, 2]
     assert point > 0
+
+
+@pytest.mark.parametrize("how", ["close all", pytest.param("reform", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["described", "checked"])
+def test_a_handler_that_leaves_sees_a_call_through_that_had_taken_its_place(name, how):
+    """The peer makes its call late, and either gets the result or hears that the rank left."""
+    make, expected = CALLS[name]
+    succeeded = 0
+    for point in itertools.count():
+        with nodes([1, 1], peer_timeout=600) as (ours, theirs):
+            make_on_both([ours.client, theirs.client], name)
+            client = ours.client
+
+            def leave():
+                # This has the actors take whatever is in their mailboxes.
+                client.store.set("key", 1).wait(PROMPT)
+                leaving = LEAVING[how](ours)
+                time.sleep(0.01)
+                result = outcome(make(theirs.client))
+                LEAVING[how](theirs).wait(PROMPT)
+                leaving.wait(PROMPT)
+                return result
+
+            work, results = interrupted(point, leave, partial(make, client))
+            if not results:
+                make(theirs.client).wait(PROMPT)
+                break
+            if not isinstance(results[0], PeerLostError):
+                np.testing.assert_equal(results[0], expected)
+                succeeded += not isinstance(outcome(work), ClosedError)
+    assert succeeded
 
 
 def succeeded_unseen(work):
