@@ -58,8 +58,8 @@ class ActorSystem:
         trace = trace_directory()
         self.config, self._compiled = config, has_compiled_core()
         may_share = (config.address or config.num_nodes > 1) and config.transport != "tcp"
-        self.arena = _open_arena() if self._compiled and may_share else None
         self._runtime = runtime = Runtime(self._live, self._ended)
+        self.arena = _open_arena() if self._compiled and may_share else None
         self._mail = runtime.mail
         rendezvous = Rendezvous(
             config,

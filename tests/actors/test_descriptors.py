@@ -7,7 +7,7 @@ import pytest
 from collective import CollectiveError, ConfigError
 from collective.transport import sharing
 from tests import jobs
-from tests.processes import Job, blamed, everywhere
+from tests.processes import Forked, Job, blamed, everywhere
 
 EXCHANGE = "answer = client.all_to_all(np.arange(client.world_size)).wait().tolist()"
 # The limit is on a descriptor's number, so this leaves the process none.
@@ -65,6 +65,21 @@ def test_a_node_names_itself_and_the_limit_wherever_its_start_runs_out(transport
             assert f"node {short} (pid {node.child.pid} on " in str(answer)
             assert "limit of 200 open files" in str(answer)
     assert room > 5 and answer == [short] * 2
+
+
+def test_a_start_that_has_no_room_for_its_loop_keeps_no_descriptor():
+    retries = """
+import collective
+for fd in spare[:3]: os.close(fd)
+for _ in range(5):
+    try:
+        collective.connect(address="127.0.0.1:0", environ=False)
+    except collective.ConfigError:
+        print("refused")
+print(len([os.dup(0) for _ in range(3)]), flush=True)
+"""
+    with Forked(EXHAUST + retries) as child:
+        assert child.stdout.read().split() == ["refused"] * 5 + ["3"]
 
 
 @pytest.mark.parametrize("transport", ["tcp", "auto", "shm"])

@@ -178,11 +178,10 @@ def test_a_handler_that_leaves_sees_a_call_through_that_had_taken_its_place(name
     for point in itertools.count():
         with nodes([1, 1], peer_timeout=600) as (ours, theirs):
             make_on_both([ours.client, theirs.client], name)
-            client = ours.client
 
             def leave():
                 # This has the actors take whatever is in their mailboxes.
-                client.store.set("key", 1).wait(PROMPT)
+                ours.client.store.set("key", 1).wait(PROMPT)
                 leaving = LEAVING[how](ours)
                 time.sleep(0.01)
                 result = outcome(make(theirs.client))
@@ -190,7 +189,7 @@ def test_a_handler_that_leaves_sees_a_call_through_that_had_taken_its_place(name
                 leaving.wait(PROMPT)
                 return result
 
-            work, results = interrupted(point, leave, partial(make, client))
+            work, results = interrupted(point, leave, partial(make, ours.client))
             if not results:
                 make(theirs.client).wait(PROMPT)
                 break
