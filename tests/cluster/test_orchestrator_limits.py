@@ -1,14 +1,16 @@
 """The orchestrator at its limit of descriptors, and the bounds on what it holds."""
 
 import asyncio
+import errno
 import resource
 import tracemalloc
+from unittest import mock
 
 import psutil
 import pytest
 
-from collective import ConfigError, UsageError
-from collective.cluster.orchestrator import fates, job, messages, store
+from collective import Config, ConfigError, UsageError
+from collective.cluster.orchestrator import capacity, fates, job, messages, store
 from tests.meeting import Node, background, free_address, job_status, on_uvloop, start
 from tests.processes import Forked, orchestrator
 
@@ -75,6 +77,19 @@ async def test_an_orchestrator_that_can_accept_nobody_tells_the_nodes_that_wait_
         assert "limit of 3 open files" in text
         await asyncio.gather(*(node.reform() for node in running))
         await asyncio.gather(*(node.close() for node in running))
+
+
+@on_uvloop
+async def test_a_pause_does_not_count_as_time_in_which_nobody_could_be_accepted(monkeypatch):
+    monkeypatch.setattr(capacity, "_BLOCKED_SECONDS", 0.25)
+    waiting = mock.Mock(**{"refuse_starters.return_value": 1})
+    waiting.state.starters = {7: mock.Mock(**{"profile.num_nodes": 2})}
+    room = capacity.Capacity(Config(), {"job": waiting}, embedded=False)
+    for refusals_so_far in 0, 0, 1:
+        room.exhausted(OSError(errno.EMFILE, "Too many open files"))
+        assert waiting.refuse_starters.call_count == refusals_so_far
+        await asyncio.sleep(0.3)
+    room.close()
 
 
 @on_uvloop

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import socket
 from collections.abc import Mapping
@@ -20,12 +19,14 @@ log = logging.getLogger("collective.orchestrator")
 _TELLING_SECONDS = 2.0
 # Start-ups fail once nobody could be accepted for this long. Strangers are dropped sooner.
 _BLOCKED_SECONDS = STRANGER_SECONDS + 1
+# A longer gap between two attempts to accept was a pause of this process, which does not count.
+_LONGEST_GAP = 0.1
 
 
 @dataclass
 class _Refusal:
     dismissal: Dismiss
-    untold: float
+    untold: int
     timer: asyncio.TimerHandle
 
 
@@ -44,7 +45,7 @@ class Capacity:
         self._spare: int | None = None
         self._refusals: dict[str, _Refusal] = {}
         self._has_warned = False
-        self._blocked_since = math.inf
+        self._blocked_for = self._last_attempt = 0.0
 
     def reserve(self) -> str | None:
         """Take the spare descriptor, or else return the limit that prevents it."""
@@ -62,15 +63,17 @@ class Capacity:
         if not self._has_warned:
             self._has_warned = True
             log.warning("%s", text)
-        self._blocked_since = min(self._blocked_since, now)
-        if now - self._blocked_since >= _BLOCKED_SECONDS:
-            self._blocked_since = now
+        self._blocked_for += min(now - self._last_attempt, _LONGEST_GAP)
+        self._last_attempt = now
+        if self._blocked_for >= _BLOCKED_SECONDS:
+            self._blocked_for, dismissal = 0.0, Dismiss(Cause.CONFIG, text, self._ranks)
             for name, job in list(self._jobs.items()):
-                if job.state.starters and name not in self._refusals:
-                    self._refuse(name, Dismiss(Cause.CONFIG, text, self._ranks), math.inf)
+                starter = next(iter(job.state.starters.values()), None)
+                if starter and name not in self._refusals:
+                    self._refuse(name, dismissal, starter.profile.num_nodes)
 
     def accepted(self) -> None:
-        self._blocked_since = math.inf
+        self._blocked_for = 0.0
 
     def refusal(self, profile: Profile) -> Dismiss | None:
         """Return what to tell a newcomer, if there is no room for it or for its start-up."""
@@ -97,7 +100,7 @@ class Capacity:
             os.close(self._spare)
             self._spare = None
 
-    def _refuse(self, name: str, dismissal: Dismiss, nodes: float) -> _Refusal:
+    def _refuse(self, name: str, dismissal: Dismiss, nodes: int) -> _Refusal:
         """Begin to tell a start-up of so many nodes."""
         untold = nodes - self._refuse_starters(name, dismissal, host_too=False) - len(self._ranks)
         timer = asyncio.get_running_loop().call_later(_TELLING_SECONDS, self._finish, name)
