@@ -83,9 +83,11 @@ def read(process: subprocess.Popen[str], lines: int | None = None) -> str:
 
 
 def show() -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    # While this socket lives, the kernel gives its port only to a listener that names it.
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    address = f"127.0.0.1:{holder.getsockname()[1]}"
     started = []
 
     def start(*arguments: str, **options: object) -> subprocess.Popen[str]:
@@ -109,6 +111,7 @@ def show() -> None:
             sys.exit("the ranks did not end with the same weights")
         print(f"all {len(nodes)} ranks ended with identical weights")
     finally:
+        holder.close()
         for each in started:
             each.kill()
             each.wait()

@@ -83,14 +83,18 @@ def node(address: str, node_rank: int) -> None:
 
 
 def main() -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    # While this socket lives, the kernel gives its port only to a listener that names it.
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    address = f"127.0.0.1:{holder.getsockname()[1]}"
     spawn = multiprocessing.get_context("spawn")
     nodes = [spawn.Process(target=node, args=(address, rank)) for rank in range(1 + WORKERS)]
     for process in nodes:
         process.start()
     for process in nodes:
         process.join()
+    holder.close()
     sys.exit(any(process.exitcode for process in nodes))
 
 
