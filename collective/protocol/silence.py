@@ -23,6 +23,8 @@ _CONFIRM_SECONDS = 0.3
 _KNOCK_SHARE = 1 / 3
 # Peers that were cut off together have all been silent for this share of it at the verdict.
 _TOGETHER_SHARE = 0.7
+# An outage of less than this share breaks nothing, so it explains no loss that comes just after it.
+_LONG_SHARE = 0.85
 # TCP's pause between two retransmissions is at most this long, and its first at most that long.
 _LONGEST_BACK_OFF, _FIRST_BACK_OFF = 120.0, 1.0
 
@@ -198,6 +200,8 @@ class Silence:
 
     def _review_own_host(self, now: float) -> list[Effect]:
         far = {n: w for n, w in self._connected.items() if self._hosts[n] != self._own_host}
+        if far and not any(watch.dark for watch in far.values()):
+            self._cut_off_at = -math.inf
         if not far or not all(map(self._is_in_outage, far.values())):
             was_asked, self._asked_witness, self._witness = self._asked_witness, False, None
             return [DismissWitness()] if was_asked else []
@@ -208,8 +212,9 @@ class Silence:
             others = (node for node, host in enumerate(self._hosts) if host not in unfit)
             return [AskWitness(next(others, None) if len(lost) == 1 else None)]
         lost_hosts = len(lost) + (self._witness is False)
-        shortest = now - max(watch.since for watch in far.values())
-        if not self._witness and lost_hosts > 1 and shortest >= self.timeout * _TOGETHER_SHARE:
+        shares = [(now - watch.since) / self.timeout for watch in far.values()]
+        is_long = max(shares) >= _LONG_SHARE and min(shares) >= _TOGETHER_SHARE
+        if not self._witness and lost_hosts > 1 and is_long:
             self._cut_off_at = now
         return []
 

@@ -138,6 +138,15 @@ def test_a_host_from_which_a_node_has_gone_is_no_witness(gone, witness):
     assert Silence(10, 0, "abccd", gone=gone).review(1, 0, dark) == [AskWitness(witness)]
 
 
+@pytest.mark.parametrize(("back_at", "is_heard_again"), [(7.9, False), (10.1, True)])
+def test_an_outage_that_broke_nothing_is_not_blamed_for_a_death_after_it(back_at, is_heard_again):
+    silence = watcher(10, "abc")
+    run(silence, 1, back_at, lambda now: dict.fromkeys([1, 2], Sign(0, True)))
+    if is_heard_again:
+        silence.review(back_at + 0.1, 0, dict.fromkeys([1, 2], Sign(back_at)))
+    assert not silence.is_cut_off(back_at + 0.2)
+
+
 def test_the_witness_is_dismissed_when_the_outage_ends():
     silence = watcher(10, "abc")
     effects = run(silence, 1, 3, lambda now: {1: Sign(0, True) if now < 2 else Sign(now)})

@@ -36,6 +36,7 @@ def test_a_simulated_job_keeps_its_promises_through(incident):
 @pytest.mark.parametrize(
     "seed",
     [
+        pytest.param(228, id="a dial gives up before any connection is late"),
         pytest.param(1149, id="it had asked for a reform before"),
         pytest.param(1814, id="a node's peers are all on the orchestrator's host"),
         pytest.param(2142, id="a node's peers are all on one host"),
