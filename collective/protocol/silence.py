@@ -68,7 +68,7 @@ class AskWitness:
 
 @dataclass(frozen=True)
 class DismissWitness:
-    """The outage has ended, or has been judged."""
+    """Stop the check that `AskWitness` began, since the outage has ended or has been judged."""
 
 
 class Verdict(NamedTuple):
@@ -200,6 +200,7 @@ class Silence:
 
     def _review_own_host(self, now: float) -> list[Effect]:
         far = {n: w for n, w in self._connected.items() if self._hosts[n] != self._own_host}
+        # Once every other host answers again, the outage explains no later loss.
         if far and not any(watch.dark for watch in far.values()):
             self._cut_off_at = -math.inf
         if not far or not all(map(self._is_in_outage, far.values())):

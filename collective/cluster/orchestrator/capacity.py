@@ -17,7 +17,8 @@ log = logging.getLogger("collective.orchestrator")
 
 # The rest of a start-up that did not fit have this long to come and be told.
 _TELLING_SECONDS = 2.0
-# Start-ups fail once nobody could be accepted for this long. Strangers are dropped sooner.
+# Start-ups fail once nobody could be accepted for this long. A connection that does not
+# authenticate is dropped sooner, so it cannot cause that.
 _BLOCKED_SECONDS = STRANGER_SECONDS + 1
 # A longer gap between two attempts to accept was a pause of this process, which does not count.
 _LONGEST_GAP = 0.1
@@ -101,7 +102,7 @@ class Capacity:
             self._spare = None
 
     def _refuse(self, name: str, dismissal: Dismiss, nodes: int) -> _Refusal:
-        """Begin to tell a start-up of so many nodes."""
+        """Dismiss a start-up's nodes that are here, and keep the dismissal for those to come."""
         untold = nodes - self._refuse_starters(name, dismissal, host_too=False) - len(self._ranks)
         timer = asyncio.get_running_loop().call_later(_TELLING_SECONDS, self._finish, name)
         self._refusals[name] = _Refusal(dismissal, untold, timer)

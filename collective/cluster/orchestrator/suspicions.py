@@ -177,7 +177,7 @@ def are_enough(nodes: Sequence[NodeRecord]) -> bool:
 def _keep(
     tiers: Sequence[Sequence[NodeRecord]], conflicts: Mapping[tuple[int, int], Suspicion]
 ) -> set[int]:
-    """No number of nodes displaces one of an earlier tier."""
+    """Return the nodes that stay. No number of nodes displaces one of an earlier tier."""
     kept: set[int] = set()
     for tier in tiers:
         barred = {n for pair in conflicts if kept.intersection(pair) for n in pair}
