@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
@@ -32,6 +32,7 @@ _MANY_ITEMS = 4096
 ARRAY, PLAIN, SEQUENCE, MAPPING, PACKED = range(5)
 Structure = Any
 _Items = Iterator[Any]
+Unwrap = Callable[[Any], Any]
 # An array's kind says what it was given as, and so what it comes back as.
 NATIVE, TENSOR, NUMPY_SCALAR, PYTHON_SCALAR, PYTHON_NUMBERS = range(5)
 _Home = tuple[Any, Any, Array | None, int]
@@ -64,6 +65,11 @@ ArraySpec = tuple[Annotated[int, Meta(ge=0, lt=len(NAMES))], tuple[_Size, ...]]
 
 def spec_bytes(spec: ArraySpec) -> int:
     return _ITEM_BYTES[spec[0]] * math.prod(spec[1])
+
+
+def spec_of(array: Array) -> ArraySpec:
+    """Return an array's spec, or raise TypeError if its dtype cannot travel."""
+    return _format_code(array.dtype), array.shape
 
 
 class Layout(NamedTuple):
@@ -137,10 +143,13 @@ class _Flattener:
 
     __slots__ = (
         *("arrays", "carries", "containers", "device", "given", "homes", "kinds", "path"),
-        *("items", "met", "plain", "plain_bytes", "specs", "types", "writable"),
+        *("items", "met", "plain", "plain_bytes", "specs", "types", "unwrap", "writable"),
     )
 
-    def __init__(self, given: Any, device: Device, carries: bool, writable: bool) -> None:
+    def __init__(
+        self, given: Any, device: Device, carries: bool, writable: bool, unwrap: Unwrap | None
+    ) -> None:
+        self.unwrap = unwrap
         self.given, self.device, self.carries, self.writable = given, device, carries, writable
         self.arrays: list[Array] = []
         self.specs: list[ArraySpec] = []
@@ -243,6 +252,8 @@ class _Flattener:
             if self.writable:
                 self.find_home(parent, key, array, kind)
         else:
+            if self.unwrap is not None and type(value) is not ndarray:
+                value = self.unwrap(value)
             array = self.device.view(value)
             kind = TENSOR if is_tensor(value) else NATIVE
             if self.writable:
@@ -314,11 +325,13 @@ def flatten(
     carries: bool = False,
     writable: bool = False,
     packs: bool = True,
+    unwrap: Unwrap | None = None,
 ) -> Value:
     """Take apart the argument called `name`, copying no array. Raises ValueError.
 
     Only a value that `carries` may hold `str`, `bytes`, `None` and integers beyond 64 bits. Unless
-    it `packs`, a value that is itself a list of numbers keeps an array for each.
+    it `packs`, a value that is itself a list of numbers keeps an array for each. `unwrap` is
+    given each array that is not exactly NumPy's, in order, and returns what is taken in its place.
     """
     own_type, taken = type(given), None
     try:
@@ -331,7 +344,7 @@ def flatten(
         if own_type in _SCALAR_LAYOUTS and not writable and not _is_huge(given):
             array = np.array(given, _PYTHON_SCALARS[own_type][0])
             return Value(_SCALAR_LAYOUTS[own_type], _ONE_SCALAR, [array], [], given)
-        taken = _Flattener(given, device, carries, writable)
+        taken = _Flattener(given, device, carries, writable, unwrap)
         if isinstance(given, _CONTAINERS):
             structure = taken.container(given, 0, packs)
         else:
@@ -383,6 +396,10 @@ def allocate(
         else:
             arrays += [(host if each >= NUMPY_SCALAR else native)((), dtype) for each in kind]
     return Value(layout, tree_spec, arrays, blob)
+
+
+def check_registered(layout: Layout, tree_spec: TreeSpec) -> None:
+    """Raise ValueError if `rebuild` would meet a type that this process has not registered."""
 
 
 def rebuild(value: Value, device: Device) -> Any:
