@@ -15,6 +15,7 @@ from collective.errors import (
 )
 from collective.runner import run
 from collective.startup import Coordinator, connect
+from collective.values.registry import register_type
 from collective.work import Work
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "UsageError",
     "Work",
     "connect",
+    "register_type",
     "run",
     "train",
 ]

@@ -16,7 +16,7 @@ from collective.calls.call import Call, Control
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Receive
 from collective.errors import UsageError, brief
-from collective.formats import NAMES, dtype_of
+from collective.formats import dtype_of, element_of, native
 from collective.limits import limit_note
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
@@ -282,7 +282,7 @@ class Client:
             shard = await client.scatter(shards if client.is_main else None)
 
         Args:
-            parts: An array of length `world_size`, or a list of as many arrays of any shapes. On
+            parts: An array of length `world_size`, or a list of as many values, nested or not. On
                 a rank other than the root it is ignored.
             root: The rank that gives.
             out: Where to put this rank's part.
@@ -331,14 +331,14 @@ class Client:
             tokens = await client.all_to_all(tokens_by_expert)
 
         Args:
-            parts: An array of length `world_size`, or a list of as many arrays of any shapes.
+            parts: An array of length `world_size`, or a list of as many values, nested or not.
             out: Where to put the result.
             name: Calls with this name have an order of their own.
             timeout: The seconds that the call may take.
 
         Raises:
-            MismatchError: The ranks' arrays differ in shape, their lists in dtypes, or an `out`
-                does not fit. Nothing was changed.
+            MismatchError: The ranks' arrays differ in shape, their lists of bare arrays in dtypes,
+                or an `out` does not fit. Nothing was changed.
 
         After a cancelled await the call goes on, and keeps its arrays until it is done.
         """
@@ -424,7 +424,8 @@ class Client:
             timeout: The seconds that the call may take.
 
         Raises:
-            UsageError: The message does not fit `out`. It is there for the next `recv`.
+            UsageError: The message does not fit `out`, or holds a type that is not registered here.
+                It is there for the next `recv`.
             CollectiveTimeoutError: No message came, or not all of it. It can still be received, and
                 the group goes on, unless the message was on its way into an `out` on a GPU.
             PeerLostError: The group is broken, and no such message had come before that.
@@ -503,8 +504,13 @@ class Client:
             kind = dtype_of(dtype)
             if math.prod(max(1, abs(size)) for size in sizes) * kind.itemsize > sys.maxsize:
                 raise ValueError(f"an array of shape {brief(shape)} is too large")
-            if kind.name not in NAMES or not kind.isnative or any(size < 0 for size in sizes):
-                raise ValueError(f"there is no array of shape {shape} and dtype {kind} to send")
+            no_such = "there is no array of shape {} and dtype {} to send"
+            try:
+                element_of(kind)
+            except TypeError as error:
+                raise ValueError(f"{no_such.format(shape, kind)}: {error}") from None
+            if kind != native(kind) or any(size < 0 for size in sizes):
+                raise ValueError(no_such.format(shape, kind))
         except (TypeError, ValueError) as error:
             reraise_from_handler(error)
             raise UsageError(f"empty on rank {self.rank}: {error}.", [self.rank]) from None

@@ -10,12 +10,14 @@ Calls:
 
 Arrays:
     A `Device`, from `device_named` or `device_of`, views, allocates and copies an `Array`. `Arrays`
-    adds up weighted `Term`s, in the dtype that `wide` gives. `NAMES` holds the dtypes that can
-    travel, and `native` puts one in this machine's byte order. `split` cuts a length into shares.
+    adds up weighted `Term`s, in the dtype that `wide` gives. `NAMES` holds the dtypes that can be
+    reduced, `CODES` those and the float8 types, and `native` puts one in this machine's byte order.
+    `split` cuts a length into shares.
 
 Arguments:
     `dtype_of`, `compression_name`, `checked_weight` and `is_tensor` read what users pass, and
-    `check_expansion` refuses a value that is too deep or too large to walk.
+    `check_expansion` refuses a value that is too deep or too large to walk. `BY_TYPE` holds the
+    classes that were given to `register_type`.
 
 Signals:
     `reraise_from_handler`, `is_handler`, `cached_property`, `start_thread` and a `Pool` of threads
@@ -60,7 +62,7 @@ from collective.devices.cpu import CPU
 from collective.devices.cuda import INSTALL as CUPY_ADVICE
 from collective.devices.cuda import describe as describe_gpu
 from collective.devices.cuda import device_count as count_gpus
-from collective.formats import NAMES, dtype_of, native
+from collective.formats import CODES, NAMES, dtype_of, native
 from collective.planning.arithmetic import compression_name
 from collective.planning.flow import split
 from collective.requests.mismatch import Mismatch, agree_on
@@ -70,6 +72,7 @@ from collective.signals import cached_property, is_handler, reraise_from_handler
 from collective.startup import Coordinator
 from collective.transport.arena import Arena
 from collective.values.expansion import check_expansion
+from collective.values.registry import BY_TYPE
 from collective.work import Work
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from collective.requests.point_to_point import Recv
 from collective.requests.request import Request
 from collective.transport.codec import ProtocolError
 from collective.transport.executor import DONE, NO_MEMORY, RUNNING, Receipt
-from collective.values.flat import bytes_of
+from collective.values.flat import bytes_of, separated
 from collective.values.staging import paired
 from collective.values.tree import PLAIN, Value, allocate, flatten
 
@@ -82,7 +82,7 @@ class Deliveries:
             envelope.coming, into.offered = True, (offer.layout, offer.tree_spec)
             self.receiving[offer.id] = into
             requests.append(into)
-        signature = offer.source, offer.target, offer.layout.nbytes
+        signature = offer.source, offer.target, offer.layout.wire_bytes
         nodes = tuple(sorted({node_of[offer.source], node_of[offer.target]}))
         run = Run(self._plans, offer.id, requests, signature, nodes=nodes, envelope=envelope)
         self._mail.node.put(run)
@@ -91,8 +91,8 @@ class Deliveries:
         if (sender := envelope.sender) is not None:
             envelope.sender = None
             if ran.state == DONE:
-                self.sending.pop(sender, None)
-                sender.end(nbytes=envelope.offer.layout.nbytes)
+                # The envelope may have been packed, and then knows only the size on the wire.
+                sender.end(nbytes=self.sending.pop(sender, envelope.offer).layout.nbytes)
             else:
                 self._let_go(sender)
         if (into := self.receiving.pop(envelope.offer.id, None)) is None:
@@ -123,7 +123,7 @@ class Deliveries:
         """
         offer, receive = envelope.offer, envelope.receive
         if offer.id in self.receiving and offer.id not in self._diversions:
-            data = np.empty(offer.layout.nbytes, np.uint8)
+            data = np.empty(offer.layout.wire_bytes, np.uint8)
             self._diversions[offer.id] = _Diversion(envelope, data)
             self._mail.node.put(Divert(offer.group, offer.id, data, receive.receipt))
 
@@ -189,8 +189,12 @@ class Deliveries:
             return
         out = None if request.results else request.out()
         if out is None:
-            request.results = request.results or [value]
-            return self.copied(envelope, None)
+            try:
+                value, pairs = (request.results[0], []) if request.results else separated(value)
+            except MemoryError as error:
+                return self._give_up(envelope, error)
+            request.results = [value]
+            return self._copy(envelope, request, pairs) if pairs else self.copied(envelope, None)
         request.results = [allocate(offer.layout, offer.tree_spec, request.context.device, out)]
         request.results[0].blob = value.blob
         pairs = paired(out.arrays, value.arrays)

@@ -388,8 +388,9 @@ def _is_in_core(call: Call, kind: type[Request]) -> bool:
 
 
 def _fits(envelope: Envelope, receive: Receive) -> bool:
-    """If the request's `out` does not fit the message, the request fails."""
+    """The request fails if the message's types are unknown here, or its `out` does not fit."""
     try:
+        envelope.check_registered()
         if receive.request and (out := receive.request.out()):
             check_out(out, envelope.layout())
     except ValueError as error:

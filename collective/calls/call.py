@@ -18,6 +18,7 @@ from collective.requests.request import Description, RankContext, Request
 from collective.signals import reraise_from_handler
 from collective.stats import Stats
 from collective.transport.executor import DONE, RUNNING, Ticket
+from collective.values.registry import UnregisteredError
 from collective.work import SIGNAL_CHECK_SECONDS, Work
 
 # An awaited call this small is worth a moment of its caller's loop, at most about a millisecond,
@@ -207,6 +208,8 @@ class Call(Work[Any]):
             value = request.result()
         except Exception as error:
             reraise_from_handler(error)
+            if isinstance(error, UnregisteredError):
+                return self.end(error=self.usage_error(str(error)))
             return self.unbuildable(error)
         self.end(value, None, nbytes)
 

@@ -18,7 +18,8 @@ from collective.transport.executor import Delivered
 from collective.transport.frames import EAGER, MIN_EAGER_COST, OPAQUE
 from collective.values import inline
 from collective.values.flat import NO_TREE, flat_layout, spread
-from collective.values.tree import Layout, TreeSpec, Value, alone, flatten
+from collective.values.ties import has_valid_ties
+from collective.values.tree import Layout, TreeSpec, Value, alone, check_registered, flatten
 
 # A packed envelope costs about this much, with its place in the queues.
 ENVELOPE_BYTES = 1280
@@ -43,6 +44,7 @@ class Envelope:
         data: The message's bytes end to end, if it has arrived in that form.
         eager: The form and the data of a message that came inside its envelope.
         packed: While it is packed, its encoded offer, or its `eager` bytes.
+        typed: Its packed offer mentions registered types.
         flat: If it is taken in before its `recv`, that is as `data`.
         cost: The memory that it takes while it is held, if that is much more than its size.
         receive: The `Receive` that it was matched to, until that ends.
@@ -60,6 +62,7 @@ class Envelope:
     data: Bytes | None = None
     eager: bytes | None = None
     packed: bytes | None = None
+    typed: bool = False
     flat: bool = False
     cost: int = 0
     receive: Any = None
@@ -76,13 +79,13 @@ class Envelope:
 
     def pack(self, *, on_cpu: bool) -> None:
         """Drop the objects of a message that has just come, and work out what it will cost."""
-        offer, nbytes = self.offer, self.offer.layout.nbytes
+        offer, nbytes = self.offer, self.offer.layout.wire_bytes
         overhead = ENVELOPE_BYTES + sys.getsizeof(offer.tag)
         if self.eager is not None:
             self.packed, self.value, cost = self.eager, None, overhead + len(self.eager)
         else:
-            self.packed = encode(replace(offer, tag=0))
-            cost = overhead + nbytes + _UNPACKED_BYTES_PER_BYTE * len(self.packed)
+            self.packed, self.typed = encode(replace(offer, tag=0)), bool(offer.tree_spec.mentions)
+            cost = overhead + offer.layout.nbytes + _UNPACKED_BYTES_PER_BYTE * len(self.packed)
             if on_cpu and _is_much_more(cost, nbytes):
                 self.flat, cost = True, overhead + nbytes + len(self.packed)
         self.cost = cost if _is_much_more(cost, nbytes) else 0
@@ -90,6 +93,11 @@ class Envelope:
 
     def layout(self) -> Layout:
         return self._contents()[0]
+
+    def check_registered(self) -> None:
+        """Raise ValueError if the message holds a type that this process has not registered."""
+        if self.typed or self.offer.tree_spec.mentions:
+            check_registered(*self._contents()[:2])
 
     def unpack(self) -> None:
         """Restore its offer, and its value if it is whole."""
@@ -120,6 +128,8 @@ def open_envelope(delivered: Delivered) -> Envelope:
     if header.flags & OPAQUE:
         if (offer := decode(payload, Offer)).group != header.group:
             raise ProtocolError("a malformed message (it names two groups)")
+        if offer.layout.ties and not has_valid_ties(offer.layout):
+            raise ProtocolError("a malformed message (it ties arrays that cannot be the same)")
         return Envelope(offer, serial)
     is_eager = bool(header.flags & EAGER)
     try:

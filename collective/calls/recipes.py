@@ -57,7 +57,7 @@ def recipe_of(
     nested = any(value.layout.structure != ARRAY for value in values)
     if (
         request.listed
-        or any(value.blob for value in values)
+        or any(value.blob or value.layout.ties for value in values)
         or (nested and not request.elementwise)
     ):
         return None
@@ -130,7 +130,7 @@ def _order(value: Any) -> list[int]:
     return sorted(range(len(paths)), key=paths.__getitem__)
 
 
-def _spec(leaf: Any) -> tuple[Any, int, tuple[int, ...]]:
+def _spec(leaf: Any) -> tuple[Any, Any, tuple[int, ...]]:
     value = flatten(leaf, CPU, "x")
     return value.tree_spec.kinds[0], *value.layout.arrays[0]
 

@@ -19,6 +19,7 @@ from collective.devices.cpu import CPU
 from collective.formats import native_format, numpy_dtype
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
+from collective.ops.broadcast import Broadcast
 from collective.ops.gather import Gather
 from collective.program import Program
 from collective.requests.gathering import Gathering
@@ -147,5 +148,7 @@ _core.configure(
         # These say which of a call's arguments is its weight, or says that it is ragged.
         "weighted": {AllReduce: 2},
         "ragged": {AllGather: 1, Gather: 2},
+        # Of the calls whose nested values have recipes, this one sends tied arrays once.
+        "Broadcast": Broadcast,
     }
 )

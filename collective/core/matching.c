@@ -31,7 +31,8 @@ int form_parse(Span body, Span *form, size_t *data_bytes) {
     if (form->length > body.length) return 0;
     *data_bytes = body.length - form->length;
     if (head.kind == KIND_PACKED) return !head.ndim;
-    if (head.kind > KIND_PYTHON_SCALAR || head.format >= FORMAT_SCALED_INT8) return 0;
+    if (head.kind > KIND_PYTHON_SCALAR || head.format >= CODE_COUNT) return 0;
+    if (head.format == FORMAT_SCALED_INT8) return 0;
     if (head.ndim > (head.kind >= KIND_NUMPY_SCALAR ? 0 : MAX_FORM_SIZES)) return 0;
     if (head.kind == KIND_PYTHON_SCALAR && head.format != FORMAT_FLOAT64 &&
         head.format != FORMAT_INT64 && head.format != FORMAT_BOOL)

@@ -5,6 +5,8 @@
 
 /* All sizes up to 2 to the power of this are one class. calls/recipes.py has the same number. */
 #define LEAST_CLASS 8
+/* values/ties.py has the same number. */
+#define MIN_TIED_BYTES 1024
 
 static Py_ssize_t place_in(PyObject *places, PyObject *kind) {
     PyObject *place = PyDict_GetItem(places, kind);
@@ -25,20 +27,34 @@ static int take_note(Look *look, PyObject *x, size_t limit) {
     if (look->out != Py_None || !leaf_or_packed(x, limit, leaf, &walk->shape)) return 0;
     look->ninputs = walk->count = 1;
     /* A strided array is packed, but it is still a bare one. */
-    int format = leaf->kind <= KIND_TENSOR ? leaf->format : FORMAT_COUNT;
+    int format = leaf->kind <= KIND_TENSOR ? leaf->format : CODE_COUNT;
     if (leaf->kind == KIND_PACKED && Py_TYPE(x) == (PyTypeObject *)hooks.ndarray)
         format = array_format(x);
     key_add(&walk->structure, &(uint8_t){format}, 1);
     return format >= 0 && shape_span(&walk->shape).length + leaf->bytes <= limit;
 }
 
-static int take_values(Look *look, PyObject *x) {
+/* Adds to the key which of the leaves from `start` to `stop` begin where an earlier one does, so
+ * that a value with tied arrays does not find the recipe of one without. */
+static void mark_ties(Walk *walk, int start, int stop) {
+    for (int i = start + 1; i < stop; i++) {
+        const Leaf *leaf = &walk->leaves[i];
+        for (int k = start; k < i && leaf->bytes >= MIN_TIED_BYTES; k++)
+            if (walk->leaves[k].data == leaf->data && walk->leaves[k].bytes == leaf->bytes) {
+                key_add(&walk->structure, (uint8_t[]){'t', i, k}, 3);
+                break;
+            }
+    }
+}
+
+static int take_values(Look *look, PyObject *kind, PyObject *x) {
     Walk *walk = &look->walk;
     if (!walk_value(walk, x, 0)) return 0;
     look->ninputs = walk->count;
     size_t first = walk->shapes.length;
     if ((look->in_place = look->out == x && x != Py_None)) key_add(&walk->structure, "x", 1);
     else if (!walk_value(walk, look->out, 0)) return 0;
+    if (kind == hooks.Broadcast) mark_ties(walk, 0, look->ninputs ? look->ninputs : walk->count);
     const char *shapes = walk->shapes.bytes;
     int given = (x != Py_None) + (look->out != Py_None && !look->in_place);
     look->lone = given && !is_container(x) && !is_container(look->out) &&
@@ -68,7 +84,7 @@ int look_at(Look *look, PyObject *kind, PyObject *args, size_t note_bytes) {
         look->ragged |= term == Py_True && i == place_in(hooks.ragged, kind);
     }
     PyObject *x = PyTuple_GetItem(args, 0);
-    return look->ragged ? take_note(look, x, note_bytes) : take_values(look, x);
+    return look->ragged ? take_note(look, x, note_bytes) : take_values(look, kind, x);
 }
 
 void look_end(Look *look) {

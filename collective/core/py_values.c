@@ -112,7 +112,8 @@ int leaf_from(PyObject *value, Leaf *leaf, Shape *shape) {
 int leaf_or_packed(PyObject *value, size_t limit, Leaf *leaf, Shape *shape) {
     if (leaf_from(value, leaf, shape)) return 1;
     if (PyErr_Occurred()) return 0;
-    PyObject *packed = PyObject_CallFunction(hooks.pack, "On", value, (Py_ssize_t)limit);
+    /* A registered type goes by way of Python, where a receiver that lacks it loses nothing. */
+    PyObject *packed = PyObject_CallFunction(hooks.pack, "OnO", value, (Py_ssize_t)limit, Py_False);
     if (!packed || packed == Py_None) {
         Py_XDECREF(packed);
         return decline();
@@ -186,7 +187,7 @@ int walk_value(Walk *walk, PyObject *value, int depth) {
 int leaf_allocate(Leaf *leaf, int kind, int format, PyObject *shape, PyObject *memory) {
     *leaf = (Leaf){.bytes = format_bytes(format, 1), .kind = kind, .format = format};
     if (kind == KIND_PYTHON_SCALAR) return 1;
-    static PyObject *dtypes[FORMAT_COUNT];
+    static PyObject *dtypes[CODE_COUNT];
     if (!dtypes[format] &&
         !(dtypes[format] = PyObject_CallFunction(hooks.numpy_dtype, "i", format)))
         return 0;

@@ -14,6 +14,8 @@ enum {
     FORMAT_SCALED_INT8,
     FORMAT_COUNT
 };
+/* The codes of the float8 types follow. Those are only ever moved, so no plan or kernel has one. */
+enum { FLOAT8_FIRST = FORMAT_COUNT, CODE_COUNT = FLOAT8_FIRST + 9 };
 
 /* This many elements share a scale in FORMAT_SCALED_INT8. */
 enum { SCALED_BLOCK = 256 };
@@ -68,7 +70,7 @@ typedef struct {
     Cursor *targets;
 } Reduction;
 
-static const unsigned char LOG_SIZE[FORMAT_COUNT] = {
+static const unsigned char LOG_SIZE[CODE_COUNT] = {
     [FORMAT_INT16] = 1,   [FORMAT_UINT16] = 1, [FORMAT_FLOAT16] = 1,   [FORMAT_BFLOAT16] = 1,
     [FORMAT_INT32] = 2,   [FORMAT_UINT32] = 2, [FORMAT_FLOAT32] = 2,   [FORMAT_INT64] = 3,
     [FORMAT_FLOAT64] = 3, [FORMAT_UINT64] = 3, [FORMAT_COMPLEX64] = 3, [FORMAT_COMPLEX128] = 4,

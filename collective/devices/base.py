@@ -74,9 +74,12 @@ class Device(Protocol):
         """
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Return a new dense array that is safe to write from the runtime's streams at once."""
+        """Return a new dense array that is safe to write from the runtime's streams at once.
 
-    def address(self, array: Array) -> int:
+        It lies on the host if the device's arrays cannot have this dtype.
+        """
+
+    def address(self, array: Array, /) -> int:
         """Return the address of the array's first element."""
 
     def record_event(self) -> StreamEvent | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from collective.devices.base import Array, StreamEvent, is_tensor
 from collective.devices.dlpack import from_dlpack
-from collective.formats import NAMES, is_bfloat16, numpy_dtype
+from collective.formats import CODES, ITEM_BYTES, is_foreign, numpy_dtype
 from collective.signals import reraise_from_handler
 
 try:
@@ -32,7 +32,7 @@ class Cpu:
         pass
 
     def view(self, value: Any) -> Array:
-        if type(value) in (np.ndarray, np.memmap, np.matrix):
+        if type(value) in (np.ndarray, np.memmap, np.matrix, np.recarray):
             return np.asarray(value)
         what = type(value).__name__
         if isinstance(value, np.ndarray):
@@ -72,34 +72,42 @@ class Cpu:
             return None
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return np.empty(shape, dtype)
+        """`np.empty` would widen a string type of no characters."""
+        return np.ndarray(shape, dtype)
 
-    def address(self, array: Array) -> int:
-        return _address(array)
+    address = staticmethod(_address)
 
     def record_event(self) -> None:
         return None
 
     def copy(self, pairs: Sequence[tuple[Array, Array]], after: StreamEvent | None) -> None:
         for target, source in pairs:
-            if is_bfloat16(target.dtype):
+            if is_foreign(target.dtype):
                 target, source = _as_words(target), _as_words(source)
             np.copyto(target, source)
 
     def to_torch(self, array: Array) -> Any:
         import torch
 
-        if is_bfloat16(array.dtype):
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if is_foreign(array.dtype):
+            words = torch.from_numpy(array.view(f"i{array.itemsize}"))
+            return words.view(torch_dtype(torch, array.dtype))
         return torch.from_numpy(array)
 
     def make_delegate(self, *arguments: Any, **named: Any) -> NoReturn:
         raise TypeError("the executor reduces on the CPU by itself, and needs no delegate")
 
 
+def torch_dtype(torch: Any, dtype: np.dtype[Any]) -> Any:
+    """Return torch's dtype of the same name, or raise ImportError as if there were no torch."""
+    if (found := getattr(torch, dtype.name, None)) is None:
+        raise ImportError(f"this version of torch has no {dtype}")
+    return found
+
+
 def _as_words(array: Array) -> Array:
     """NumPy keeps the GIL while it copies a foreign dtype."""
-    return array.view(np.dtype(np.uint16).newbyteorder(array.dtype.byteorder))
+    return array.view(np.dtype(f"u{array.itemsize}").newbyteorder(array.dtype.byteorder))
 
 
 def _view_tensor(torch: Any, tensor: Any) -> Array:
@@ -121,8 +129,8 @@ def _view_tensor(torch: Any, tensor: Any) -> Array:
 
 @functools.cache
 def _dtype_of(torch_dtype: Any) -> np.dtype[Any] | None:
-    format = NAMES.get(str(torch_dtype).removeprefix("torch."))
-    return None if format is None else numpy_dtype(format)
+    code = CODES.get(str(torch_dtype).removeprefix("torch."))
+    return None if code is None else numpy_dtype(code)
 
 
 @functools.cache
@@ -133,8 +141,8 @@ def _tensor_types(torch: Any) -> tuple[type, ...]:
 
 @functools.cache
 def _formats_of(torch_dtype: Any) -> tuple[int, int, bool]:
-    format = NAMES[str(torch_dtype).removeprefix("torch.")]
-    return int(format), format.nbytes(1), torch_dtype.is_complex
+    code = CODES[str(torch_dtype).removeprefix("torch.")]
+    return code, ITEM_BYTES[code], torch_dtype.is_complex
 
 
 def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:
@@ -150,7 +158,7 @@ def _share(tensor: Any, dtype: np.dtype[Any]) -> Array:
     interface = {
         "version": 3,
         "data": (address, False),
-        "typestr": dtype.str,
+        "typestr": dtype.str if dtype.isbuiltin == 1 else f"|V{width}",
         "shape": tensor.shape,
         "strides": None if tensor.is_contiguous() else tuple(n * width for n in tensor.stride()),
     }

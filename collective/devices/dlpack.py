@@ -1,4 +1,4 @@
-"""`numpy.from_dlpack`, with bfloat16, which NumPy does not know, and writable where it may be."""
+"""`numpy.from_dlpack`, with bfloat16 and float8, which NumPy lacks, and writable if it may be."""
 
 import ctypes
 from typing import Any
@@ -6,11 +6,22 @@ from typing import Any
 import numpy as np
 
 from collective.devices.base import Array
-from collective.formats import Format, numpy_dtype
+from collective.formats import dtype_of
 
-# These come from dlpack.h: where the type code lies in each kind of capsule, and two of the codes.
+# These come from dlpack.h: where the type code lies in each kind of capsule, and the codes.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
-_UINT, _BFLOAT = 1, 4
+_UINT = 1
+_FOREIGN: dict[tuple[int, ...], str] = {
+    (4, 16): "bfloat16",
+    (7, 8): "float8_e3m4",
+    (8, 8): "float8_e4m3",
+    (9, 8): "float8_e4m3b11fnuz",
+    (10, 8): "float8_e4m3fn",
+    (11, 8): "float8_e4m3fnuz",
+    (12, 8): "float8_e5m2",
+    (13, 8): "float8_e5m2fnuz",
+    (14, 8): "float8_e8m0fnu",
+}
 # Only a versioned capsule has flags, and so can promise that its memory may be written.
 _FLAGS_OFFSET, _READ_ONLY = 24, 1
 
@@ -20,19 +31,20 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, _object, _text)(("PyCapsule_GetPoi
 
 
 class _Relabelling:
-    """A producer whose bfloat16 is exported as uint16. A capsule belongs to its one consumer."""
+    """A producer whose foreign types are exported as integers. A capsule has only one consumer."""
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
-        self.relabelled = self.writable = False
+        self.relabelled: str | None = None
+        self.writable = False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
         if (name := _name(capsule)) in _CODE_OFFSETS:
             address = _pointer(capsule, name) + _CODE_OFFSETS[name]
             code_and_bits = (ctypes.c_uint8 * 2).from_address(address)
-            if tuple(code_and_bits) == (_BFLOAT, 16):
-                code_and_bits[0], self.relabelled = _UINT, True
+            if foreign := _FOREIGN.get(tuple(code_and_bits)):
+                code_and_bits[0], self.relabelled = _UINT, foreign
         if name == b"dltensor_versioned":
             flags = ctypes.c_uint64.from_address(_pointer(capsule, name) + _FLAGS_OFFSET)
             self.writable = not flags.value & _READ_ONLY
@@ -55,4 +67,4 @@ def from_dlpack(producer: Any) -> Array:
     # Before 2.2.5, NumPy makes every such array read-only.
     if relabelling.writable and not array.flags.writeable:
         array = np.asarray(_Writable(array))
-    return array.view(numpy_dtype(Format.BFLOAT16)) if relabelling.relabelled else array
+    return array.view(dtype_of(relabelling.relabelled)) if relabelling.relabelled else array

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from collective.formats import numpy_dtype
+from collective.formats import dtype_name
 from collective.planning import schedules
 from collective.planning.flow import Flow, Pairs
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
-from collective.requests.parts import part_specs, take_parts
-from collective.requests.request import Description, RankContext, Request, Signature
+from collective.requests.parts import Parted, described_specs, part_layouts, part_specs
+from collective.requests.request import Description, RankContext, Signature
 from collective.values.tree import ARRAY, TreeSpec, Value, alone, spec_bytes
 
 
-class AllToAll(Request):
+class AllToAll(Parted):
     """Its signature is (whether they are lists, each rank's part specs or those of all)."""
 
     call = "all_to_all"
@@ -21,13 +21,15 @@ class AllToAll(Request):
 
     def __init__(self, context: RankContext, parts: Any, out: Any) -> None:
         super().__init__(context)
-        self.value = take_parts(parts, context)
+        self.value = self.take_parts(parts)
         if self.value.layout.structure != ARRAY:
-            self.take_outs(out)
+            self.take_outs(out, carries=True)
         else:
             self.take_out(out, self.value.layout)
 
     def assume(self) -> Signature | None:
+        if self.nested:
+            return None
         specs = part_specs(self.value.layout)
         if self.listed:
             # The other ranks' shapes are free, but an `out` of equal parts gives them away.
@@ -39,14 +41,14 @@ class AllToAll(Request):
     @classmethod
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
         layouts = givens(descriptions)
-        rows = tuple(part_specs(layout) for layout in layouts)
+        rows = tuple(map(described_specs, descriptions))
         if any(layout.structure == ARRAY for layout in layouts):
             agree(descriptions, layouts)
             return False, rows[:1]
-        dtypes = [sorted({str(numpy_dtype(format)) for format, _ in row}) for row in rows]
-        agree_on(descriptions, "dtype", [" and ".join(names) for names in dtypes])
-        columns = zip(*rows, strict=True)
-        fit_outs(descriptions, [[alone(spec) for spec in column] for column in columns])
+        if not any(each.parts for each in descriptions):
+            dtypes = [sorted(map(dtype_name, {format for format, _ in row})) for row in rows]
+            agree_on(descriptions, "dtype", [" and ".join(names) for names in dtypes])
+        fit_outs(descriptions, list(zip(*map(part_layouts, descriptions), strict=True)))
         return True, rows
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
@@ -55,10 +57,14 @@ class AllToAll(Request):
             return [self.allocate(self.value.layout, own)]
         rows = signature[1] * (size // len(signature[1]))
         tree_specs = [each.tree_spec for each in descriptions if each.tree_spec] or [own] * size
-        return [
-            self.allocate(alone(row[rank]), TreeSpec((tree_spec.kinds[rank],)), source)
-            for source, (row, tree_spec) in enumerate(zip(rows, tree_specs, strict=True))
-        ]
+        results = []
+        for source, (row, tree_spec) in enumerate(zip(rows, tree_specs, strict=True)):
+            if descriptions and (parts := descriptions[source].parts):
+                part = parts[rank]
+            else:
+                part = alone(row[rank]), TreeSpec((tree_spec.kinds[rank],))
+            results.append(self.allocate(*part, source))
+        return results
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:

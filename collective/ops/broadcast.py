@@ -9,11 +9,12 @@ from collective.planning.flow import Chunk, Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import Mismatch, agree
 from collective.requests.request import Description, RankContext, Request, Signature
+from collective.values.ties import tied
 from collective.values.tree import TreeSpec, Value, flatten
 
 
 class Broadcast(Request):
-    """Its signature is (root, layout, the root's containers)."""
+    """Its signature is (root, layout, the root's containers, the root's mentions)."""
 
     call = "broadcast"
     elementwise = True
@@ -30,12 +31,14 @@ class Broadcast(Request):
             self.outs = [self.value]
         else:
             self.take_out(out, self.value.layout if self.value else None, carries=True)
-        self.model = self.value or self.out()
+        # A receiver guesses that the root ties its arrays as it does itself.
+        model = self.value or self.out()
+        self.model = model and tied(model, context.device)
 
     def assume(self) -> Signature | None:
         if self.terms["root"] is None or self.model is None:
             return None
-        return self.terms["root"], self.model.layout, self.model.tree_spec.containers
+        return self.terms["root"], self.model.layout, *self.model.tree_spec[1:]
 
     @classmethod
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
@@ -49,13 +52,13 @@ class Broadcast(Request):
         root = descriptions[roots[0]]
         assert root.given is not None and root.tree_spec is not None
         agree(descriptions, [d.given or (d.expected or [root.given])[0] for d in descriptions])
-        return roots[0], root.given, root.tree_spec.containers
+        return roots[0], root.given, *root.tree_spec[1:]
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
-        root, layout, containers = signature
+        root, layout, containers, mentions = signature
         tree_spec = self.model.tree_spec if self.model else descriptions[root].tree_spec
         assert tree_spec is not None
-        result = self.allocate(layout, TreeSpec(tree_spec.kinds, containers))
+        result = self.allocate(layout, TreeSpec(tree_spec.kinds, containers, mentions))
         result.types = self.model.types if self.model else ()
         return [result]
 
@@ -69,6 +72,6 @@ class Broadcast(Request):
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
-        root, layout, _ = signature
-        chunk = Chunk(layout.nbytes, only(root), range(setting.topology.size), root=root)
+        root, layout = signature[:2]
+        chunk = Chunk(layout.wire_bytes, only(root), range(setting.topology.size), root=root)
         return [Flow([chunk], schedules.Broadcast(setting.shapes(chunk.elements, one_root=True)))]

@@ -8,12 +8,12 @@ from collective.planning import schedules
 from collective.planning.flow import Chunk, Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, fit_outs
-from collective.requests.parts import part_specs, take_parts
-from collective.requests.request import Description, RankContext, Request, Signature
+from collective.requests.parts import Parted, described_specs, part_layouts, part_specs
+from collective.requests.request import Description, RankContext, Signature
 from collective.values.tree import ARRAY, NATIVE, NUMPY_SCALAR, TreeSpec, Value, alone, spec_bytes
 
 
-class Scatter(Request):
+class Scatter(Parted):
     """Its signature is (root, each part's spec)."""
 
     call = "scatter"
@@ -24,11 +24,17 @@ class Scatter(Request):
         if self.terms["root"] == context.rank:
             if parts is None:
                 raise ValueError("the root must pass parts")
-            self.value = take_parts(parts, context)
-        part = alone(part_specs(self.value.layout)[context.rank]) if self.value else None
-        self.take_out(out, part)
+            self.value = self.take_parts(parts)
+        part = None
+        if self.nested:
+            part = self.nested[context.rank].layout
+        elif self.value:
+            part = alone(part_specs(self.value.layout)[context.rank])
+        self.take_out(out, part, carries=True)
 
     def assume(self) -> Signature | None:
+        if self.nested:
+            return None
         if self.value:
             return self.terms["root"], part_specs(self.value.layout)
         if self.outs and self.outs[0].layout.structure == ARRAY:
@@ -40,12 +46,13 @@ class Scatter(Request):
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
         agree(descriptions)
         root = dict(descriptions[0].terms)["root"]
-        specs = part_specs(descriptions[root].given)
-        fit_outs(descriptions, [[alone(spec)] for spec in specs])
-        return root, specs
+        fit_outs(descriptions, [[layout] for layout in part_layouts(descriptions[root])])
+        return root, described_specs(descriptions[root])
 
     def expect(self, signature: Signature, descriptions: Sequence[Description]) -> list[Value]:
         root, specs = signature
+        if descriptions and descriptions[root].parts:
+            return [self.allocate(*descriptions[root].parts[self.context.rank])]
         spec = specs[self.context.rank]
         kind: int | tuple[int, ...] = NATIVE
         if self.outs is None:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from collective.formats import numpy_dtype
+from collective.formats import dtype_name
 from collective.planning.flow import Chunk, only
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
 from collective.requests.request import Description, Request, Signature, only_array
+from collective.values.ties import tied
 from collective.values.tree import ARRAY, NATIVE, TENSOR, Layout, TreeSpec, Value, alone, flatten
 
 
@@ -20,9 +21,11 @@ class Gathering(Request):
         """Take the arguments. A rank that does not receive ignores `out`."""
         self.terms["ragged"] = bool(ragged)
         if not ragged and (isinstance(x, dict | list | tuple | str | bytes) or x is None):
-            what = type(x).__name__
-            raise ValueError(f"x must be one array; to gather a {what}, pass ragged=True")
-        self.value = flatten(x, self.context.device, "x", carries=bool(ragged))
+            raise _not_one_array(x)
+        device = self.context.device
+        self.value = tied(flatten(x, device, "x", carries=bool(ragged)), device)
+        if not ragged and self.value.layout.structure != ARRAY:
+            raise _not_one_array(x)
         if self.receives and ragged:
             self.take_outs(out, carries=True)
         elif self.receives:
@@ -47,7 +50,7 @@ class Gathering(Request):
             return (layouts[0],), *terms.values()
         agree(descriptions)
         if all(_is_bare_array(each) for each in descriptions):
-            agree_on(descriptions, "dtype", [str(numpy_dtype(x.arrays[0][0])) for x in layouts])
+            agree_on(descriptions, "dtype", [dtype_name(x.arrays[0][0]) for x in layouts])
         fit_outs(descriptions, [layouts] * len(layouts))
         return tuple(layouts), *terms.values()
 
@@ -65,6 +68,10 @@ class Gathering(Request):
         return None if self.terms["ragged"] else -self.context.rank * self.value.layout.nbytes
 
 
+def _not_one_array(x: Any) -> ValueError:
+    return ValueError(f"x must be one array; to gather a {type(x).__name__}, pass ragged=True")
+
+
 def _is_bare_array(description: Description) -> bool:
     given, spec = description.given, description.tree_spec
     return bool(given and spec and given.structure == ARRAY and spec.kinds[0] in (NATIVE, TENSOR))
@@ -72,6 +79,6 @@ def _is_bare_array(description: Description) -> bool:
 
 def gathered(layouts: Sequence[Layout], size: int, sinks: range) -> list[Chunk]:
     """Return one chunk for each rank, end to end in every sink's output."""
-    sizes = [layout.nbytes for layout in layouts] * (size // len(layouts))
+    sizes = [layout.wire_bytes for layout in layouts] * (size // len(layouts))
     starts = accumulate(sizes, initial=0)
     return [Chunk(n, only(rank), sinks, 0, next(starts), rank) for rank, n in enumerate(sizes)]

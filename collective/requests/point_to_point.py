@@ -10,6 +10,7 @@ from collective.planning.flow import Chunk, Flow, only
 from collective.planning.tuning import Setting
 from collective.requests.request import Description, RankContext, Request, Signature
 from collective.values.plain import plain_text
+from collective.values.ties import tied
 from collective.values.tree import Layout, TreeSpec, Value, flatten
 
 Tag = int | str
@@ -37,7 +38,7 @@ class Send(Delivery):
     def __init__(self, context: RankContext, x: Any, dst: object, tag: object) -> None:
         super().__init__(context)
         self.target, self.tag = self.take_rank(dst, "dst"), _tag(tag)
-        self.value = flatten(x, context.device, "x", carries=True)
+        self.value = tied(flatten(x, context.device, "x", carries=True), context.device)
 
 
 class Recv(Delivery):

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from collective.devices.base import Array
-from collective.errors import brief
-from collective.formats import Format, format_of
+from collective.errors import brief, printable
+from collective.formats import NAMES, Element, Format, dtype_name, format_of
 from collective.planning.arithmetic import Arithmetic, arithmetic, op_name
 from collective.planning.flow import Chunk
 from collective.requests.mismatch import agree, givens
@@ -42,6 +42,7 @@ def buckets(
 ) -> Iterator[Bucket]:
     elements: Counter[int] = Counter()
     for format, shape in layout.arrays:
+        assert isinstance(format, int)
         elements[format] += math.prod(shape)
     input_start = output_start = 0
     for format, count in sorted(elements.items()):
@@ -64,7 +65,12 @@ def checked_weight(weight: Any, earlier: float = 0.0) -> float:
 
 
 @cache
-def _result_format(op: str, format: int) -> int:
+def _result_format(op: str, format: Element) -> int:
+    if not isinstance(format, int) or format not in NAMES.values():
+        raise ValueError(
+            f"dtype {printable(dtype_name(format), 500)} is not one of those that can be reduced: "
+            f"{', '.join(NAMES)}. Convert it, or move it with a call such as all_gather"
+        )
     return arithmetic(op, Format(format)).result.value
 
 

@@ -16,7 +16,9 @@ from collective.planning.flow import Flow
 from collective.planning.tuning import Setting
 from collective.signals import reraise_from_handler
 from collective.values import tree
+from collective.values.registry import UnregisteredError
 from collective.values.staging import Staging, stage
+from collective.values.ties import left_out, travelling
 from collective.values.tree import ARRAY, ArraySpec, Layout, TreeSpec, Value, flatten, rebuild
 from collective.values.wording import contrast
 
@@ -43,6 +45,7 @@ class Description(NamedTuple):
         own: The arguments that may differ between ranks.
         site: The file and line of the call.
         error: Why its arguments were refused, if they were.
+        parts: If it passed nested parts, what `given` and `tree_spec` would be for each.
     """
 
     call: str
@@ -53,6 +56,7 @@ class Description(NamedTuple):
     own: Any = None
     site: str = ""
     error: str | None = None
+    parts: tuple[tuple[Layout, TreeSpec], ...] = ()
 
 
 class Request:
@@ -65,12 +69,14 @@ class Request:
         elementwise: Whether the result has the structure and shapes of `x`, whatever those are.
         listed: Whether the result is a list by rank. If so, `out_list` is the user's own list.
         event: The point in the device's work after which the request's arrays are ready.
+        unregistered: Why its result cannot be built, if that holds a type which is unknown here.
     """
 
     call: ClassVar[str]
     receives = True
     elementwise = listed = False
     out_list: Any = None
+    unregistered: str | None = None
 
     def __init__(self, context: RankContext) -> None:
         self.context = context
@@ -104,13 +110,18 @@ class Request:
 
     def buffer(self, values: Sequence[Value]) -> list[Array]:
         """Return the values' arrays, in the order that the flows count their bytes in."""
-        return [array for value in values for array in value.arrays + value.blob]
+        arrays = []
+        for value in values:
+            arrays += travelling(value)
+        return arrays
 
     def factors(self, descriptions: Sequence[Description]) -> tuple[tuple[float, ...], float]:
         """Return the call's weights, by rank, and its divisor."""
         return (), float(self.context.size)
 
     def result(self) -> Any:
+        if self.unregistered:
+            raise UnregisteredError(self.unregistered)
         if self.listed:
             parts = [rebuild(value, self.context.device) for value in self.results]
             return parts if self.out_list is None else self.out_list
@@ -124,9 +135,25 @@ class Request:
 
     def stage(self, signature: Signature, descriptions: Sequence[Description] = ()) -> Staging:
         self.results = self.expect(signature, descriptions) if self.receives else []
-        inputs = self.buffer([self.value] if self.value else [])
-        own = self.outs is None
-        return stage(inputs, self.buffer(self.results), self.context.device, self.shift(), own)
+        has_ties = False
+        for value in self.results:
+            if value.tree_spec.mentions and not self._knows_types(value) and self.outs:
+                # The other ranks need this one to take part, but its `out` must stay as it is.
+                self.outs = None
+                return self.stage(signature, descriptions)
+            if value.layout.ties:
+                has_ties = True
+        inputs, outputs = self.buffer([self.value] if self.value else []), self.buffer(self.results)
+        repeats = left_out(self.results) if has_ties else ()
+        return stage(inputs, outputs, self.context.device, self.shift(), self.outs is None, repeats)
+
+    def _knows_types(self, value: Value) -> bool:
+        try:
+            tree.check_registered(value.layout, value.tree_spec)
+        except UnregisteredError as error:
+            reraise_from_handler(error)
+            self.unregistered = str(error)
+        return self.unregistered is None
 
     @property
     def nbytes(self) -> int:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from collective.extension import NAMES, reraise_from_handler
+from collective.extension import CODES, reraise_from_handler
 from collective.torch.work import Finish
 
-_KNOWN = {getattr(torch, name) for name in NAMES}
+_KNOWN = {getattr(torch, name) for name in CODES if hasattr(torch, name)}
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -23,7 +23,7 @@ def plain(tensor: Any) -> Any:
 
 
 def movable(tensor: Any) -> Any:
-    """For a call that only moves bytes, float8 and the like become integers of their width."""
+    """For a call that only moves bytes, a dtype that cannot travel becomes integers as wide."""
     tensor = plain(tensor)
     if tensor.dtype in _KNOWN or tensor.is_quantized or tensor.itemsize not in _WORDS:
         return tensor

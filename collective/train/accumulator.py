@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collective.extension import Arrays, arrays_for, device_of, is_tensor, native, wide
+from collective.extension import BY_TYPE, Arrays, arrays_for, device_of, is_tensor, native, wide
 from collective.train.arguments import checking, integer, refusal
 from collective.train.arrays import describe, is_inexact, view
 from collective.train.nested import Path, map_leaves, subscripts
@@ -162,6 +162,11 @@ def _unite(earlier: Any, new: Any, path: Path) -> Any:
         raise ValueError(f"grads{subscripts(path)} is {now}, but was {before} before")
     if isinstance(earlier, str):
         return earlier
+    if (registered := BY_TYPE.get(type(earlier))) and registered.is_dataclass:
+        return registered.make(
+            _unite(getattr(earlier, name), getattr(new, name), (*path, name))
+            for name in registered.fields
+        )
     pairs = enumerate(zip(earlier, new, strict=True))
     make = getattr(earlier, "_make", type(earlier))
     return make([_unite(a, b, (*path, index)) for index, (a, b) in pairs])
@@ -170,4 +175,6 @@ def _unite(earlier: Any, new: Any, path: Path) -> Any:
 def _words(outline: Any) -> str:
     if isinstance(outline, str):
         return outline
+    if (registered := BY_TYPE.get(type(outline))) and registered.is_dataclass:
+        return f"a {registered.name}"
     return "a dict" if isinstance(outline, Mapping) else f"a list of {len(outline)}"

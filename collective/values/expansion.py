@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from operator import countOf
 from typing import Any, NamedTuple
 
+from collective.values.registry import BY_TYPE
+
 MAX_DEPTH = 32
 MAX_ITEMS = 1 << 26
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, which is the limit"
@@ -40,7 +42,7 @@ def only_numbers(items: Any) -> bool:
 
 def check_expansion(value: Any) -> Expansion:
     """Measure a value. Raises ValueError if it is too deep, holds itself, or has too many items."""
-    if not isinstance(value, _CONTAINERS):
+    if not _is_container(value):
         return Expansion(0, 0, 0, 0, 0)
     expansion = _measure(value, 1, {})
     if expansion.items > MAX_ITEMS:
@@ -49,6 +51,11 @@ def check_expansion(value: Any) -> Expansion:
             f"held, and the limit is {MAX_ITEMS:,}"
         )
     return expansion
+
+
+def _is_container(value: Any) -> bool:
+    registered = BY_TYPE.get(type(value))
+    return isinstance(value, _CONTAINERS) if registered is None else not registered.is_enum
 
 
 def _measure(container: Any, level: int, known: dict[int, tuple[Expansion, Any]]) -> Expansion:
@@ -64,12 +71,15 @@ def _measure(container: Any, level: int, known: dict[int, tuple[Expansion, Any]]
 
 def _add_up(container: Any, level: int, known: dict[int, tuple[Expansion, Any]]) -> Expansion:
     depth = arrays = text_bytes = number_bytes = 0
-    items = len(container)
-    if not isinstance(container, list | tuple):
+    registered = BY_TYPE.get(type(container))
+    items = len(registered.fields if registered else container)
+    if registered and registered.is_dataclass:
+        container = registered.items(container)
+    elif not isinstance(container, list | tuple):
         for key in container:
             if isinstance(key, _TEXTS):
                 text_bytes += len(key)
-            elif isinstance(key, tuple):
+            elif _is_container(key):
                 inner = _measure(key, 1, known)
                 text_bytes += inner.items + inner.text_bytes + inner.number_bytes
         container = container.values()
@@ -87,13 +97,13 @@ def _add_up(container: Any, level: int, known: dict[int, tuple[Expansion, Any]])
             arrays += 1
         elif item is None:
             continue
-        elif isinstance(item, _CONTAINERS):
+        elif _is_container(item):
             inner = _measure(item, level + 1, known)
             depth = max(depth, inner.depth)
             items += inner.items
             arrays += inner.arrays
             text_bytes += inner.text_bytes
             number_bytes += inner.number_bytes
-        else:
+        elif type(item) not in BY_TYPE:
             arrays += 1
     return Expansion(depth + 1, items, arrays, text_bytes, number_bytes)

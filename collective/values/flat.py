@@ -1,9 +1,13 @@
 """A value as its arrays' bytes end to end, which is how they travel and costs least to hold."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from collective.buffers import Bytes
+from collective.buffers import Bytes, flat
+from collective.devices.base import Array
 from collective.devices.cpu import CPU
+from collective.values.ties import repeats
 from collective.values.tree import PLAIN, Layout, TreeSpec, Value, allocate
 
 NO_TREE = TreeSpec(())
@@ -22,14 +26,36 @@ def bytes_of(value: Value) -> Bytes:
 
 
 def spread(data: Bytes, layout: Layout, tree_spec: TreeSpec) -> Value:
-    """Return the value whose bytes these are. It takes them over."""
+    """Return the value whose bytes these are. It takes them over.
+
+    A tied array is its first one itself, until `separated`.
+    """
     value, start = allocate(layout, tree_spec, CPU), 0
-    for arrays in value.arrays, value.blob:
+    for arrays, firsts in (value.arrays, repeats(value)), (value.blob, {}):
         for index, array in enumerate(arrays):
-            view = np.ndarray(array.shape, array.dtype, data, start)
-            start += array.nbytes
-            if array.nbytes >= _MIN_VIEW_BYTES and view.flags.aligned:
-                arrays[index] = view
-            else:
-                array[...] = view
+            if index in firsts:
+                arrays[index] = arrays[firsts[index]]
+            elif array.nbytes:
+                view = np.ndarray(array.shape, array.dtype, data, start)
+                # A structured dtype does not say how its fields are best aligned.
+                is_aligned = view.flags.aligned and not (array.dtype.names and start % 16)
+                start += array.nbytes
+                if array.nbytes >= _MIN_VIEW_BYTES and is_aligned:
+                    arrays[index] = view
+                elif array.dtype.names:
+                    # Assigning a structure would leave its padding as the memory was.
+                    flat(array, written=True)[:] = flat(view, written=False)
+                else:
+                    array[...] = view
     return value
+
+
+def separated(value: Value) -> tuple[Value, list[tuple[Array, Array]]]:
+    """Return the value with no array in two places, and the (target, source) copies to fill it."""
+    shared = [at for at, first in repeats(value).items() if value.arrays[at] is value.arrays[first]]
+    if not shared:
+        return value, []
+    arrays = value.arrays.copy()
+    for at in shared:
+        arrays[at] = np.empty_like(arrays[at])
+    return replace(value, arrays=arrays), [(arrays[at], value.arrays[at]) for at in shared]

@@ -7,7 +7,9 @@ import numpy as np
 
 from collective.devices.base import Array, Device
 from collective.devices.cpu import CPU
-from collective.formats import native
+from collective.dtypes import is_compact
+from collective.formats import native, native_format
+from collective.values.ties import view_key
 
 
 class Staging(NamedTuple):
@@ -23,25 +25,42 @@ class Staging(NamedTuple):
 
 
 def stage(
-    inputs: Sequence[Array], outputs: Sequence[Array], device: Device, shift: int | None, own: bool
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    device: Device,
+    shift: int | None,
+    own: bool,
+    repeats: Sequence[tuple[Array, int]] = (),
 ) -> Staging:
     """Choose the buffers. `own` outputs were allocated for this call, and overlap nothing.
 
     The call works in place where the i-th output starts `shift` bytes after the i-th input. With
     any other overlap the results go to new arrays first, so the inputs last until all are read.
+    Each of the `repeats` is an array that does not travel, with the index of the output that it
+    is to equal.
     """
     staging = Staging(list(inputs), list(outputs), [], [])
     for index in _not_dense(inputs):
         staging.inputs[index] = _dense_like(inputs[index], device)
         staging.before.append((staging.inputs[index], inputs[index]))
     if own:
+        if repeats:
+            staging.after.extend((target, outputs[index]) for target, index in repeats)
         return staging
     indirect: Sequence[int] = _not_dense(outputs)
+    if repeats:
+        repeats = [
+            (a, i) for a, i in repeats if view_key(a, device) != view_key(outputs[i], device)
+        ]
+        # A copy must not read one of the user's arrays, which another copy might write.
+        indirect = sorted({*indirect, *(index for _, index in repeats)})
     if _overlap(staging, set(indirect), device, shift):
         indirect = range(len(outputs))
     for index in indirect:
         staging.outputs[index] = _dense_like(outputs[index], device)
         staging.after.append((outputs[index], staging.outputs[index]))
+    if repeats:
+        staging.after.extend((target, staging.outputs[index]) for target, index in repeats)
     return staging
 
 
@@ -62,12 +81,19 @@ def paired(first: Sequence[Array], second: Sequence[Array]) -> list[tuple[Array,
 
 
 def _not_dense(arrays: Sequence[Array]) -> list[int]:
-    return [i for i, a in enumerate(arrays) if not (a.flags.c_contiguous and a.dtype.isnative)]
+    """The bytes between a structure's fields may be other fields of the array that it views."""
+    return [
+        i
+        for i, a in enumerate(arrays)
+        if not (a.flags.c_contiguous and (native_format(a.dtype) >= 0 or is_compact(a.dtype)))
+    ]
 
 
 def _dense_like(array: Array, device: Device) -> Array:
-    home = CPU if isinstance(array, np.ndarray) else device
-    return home.empty(array.shape, native(array.dtype))
+    if not isinstance(array, np.ndarray):
+        return device.empty(array.shape, native(array.dtype))
+    # No copy fills a structure's padding, which must not show a peer what this memory once held.
+    return (np.zeros if array.dtype.names else CPU.empty)(array.shape, native(array.dtype))
 
 
 def _spans(arrays: Sequence[Array], device: Device) -> list[tuple[int, int]]:

@@ -2,12 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 
-from collective.formats import numpy_dtype
-from collective.values.tree import ARRAY, PACKED, PLAIN, SEQUENCE, ArraySpec, Layout, paths
+from collective.errors import printable
+from collective.formats import dtype_name
+from collective.values.layout import (
+    ARRAY,
+    PACKED,
+    PLAIN,
+    RECORD,
+    SEQUENCE,
+    ArraySpec,
+    Layout,
+    Structure,
+    paths,
+    steps,
+)
 
 
 def spec_text(spec: ArraySpec) -> str:
-    return f"{numpy_dtype(spec[0])}[{','.join(map(str, spec[1]))}]"
+    return f"{dtype_name(spec[0])}[{','.join(map(str, spec[1]))}]"
 
 
 def layout_text(layout: Layout) -> str:
@@ -18,6 +30,9 @@ def layout_text(layout: Layout) -> str:
     if layout.structure == PACKED:
         return f"a list of {layout.arrays[0][1][0]}"
     kind, children = layout.structure[:2]
+    if kind == RECORD:
+        name, fields = layout.structure[2]
+        return printable(f"a {name}({', '.join(fields)})", 500)
     return f"a {'list' if kind == SEQUENCE else 'dict'} of {len(children)}"
 
 
@@ -61,8 +76,26 @@ def _suspects(leaves: Sequence[_Leaves]) -> Iterator[str]:
             yield from (f"{path}[{index}]" for index in range(min(alike), each.lengths[path]))
 
 
+def _other_record(structures: Sequence[Structure], path: str = "") -> tuple[str, list[str]] | None:
+    """Find the first place at which some have a dataclass, and not all have the same one."""
+    if any(isinstance(each, int) for each in structures):
+        return None
+    mentions = {each[2] if each[0] == RECORD else None for each in structures}
+    if len(mentions) > 1:
+        return path, [layout_text(Layout(each, ())) for each in structures]
+    children = [dict(steps(each)) for each in structures]
+    for step in children[0]:
+        if all(step in each for each in children) and (
+            found := _other_record([each[step] for each in children], path + step)
+        ):
+            return found
+    return None
+
+
 def contrast(layouts: Sequence[Layout]) -> tuple[str, str, list[str]]:
     """Return what the layouts differ in, at which subscripts first, and what each has there."""
+    if record := _other_record([layout.structure for layout in layouts]):
+        return "structure", *record
     leaves, seen = [_Leaves(layout) for layout in layouts], set[str]()
     for path in _suspects(leaves):
         if path in seen:
@@ -71,8 +104,8 @@ def contrast(layouts: Sequence[Layout]) -> tuple[str, str, list[str]]:
         found = [each.at(path) for each in leaves]
         if len(set(found)) == 1:
             continue
-        if all("[" in text for text in found):
-            dtypes = {text.partition("[")[0] for text in found}
+        if all(text.endswith("]") for text in found):
+            dtypes = {text.rpartition("[")[0] for text in found}
             return "dtype" if len(dtypes) > 1 else "shape", path, found
         if all(each.at("") == "missing" for each in leaves):
             return "structure", path, found

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+import collective
 from tests.torch_backend.ranks import PATIENCE, numbers, on_ranks, same
 
 RANKS = range(3)
@@ -56,6 +57,37 @@ def test_odd_tensors_are_written_in_place_and_nothing_else_is(rank):
         same(out, torch.cat([numbers(r, 4) for r in RANKS]).view(6, 2))
     dist.broadcast(x := numbers(rank, 6, dtype=torch.float8_e4m3fn), 2)
     same(x.float(), numbers(2, 6))
+
+
+@on_ranks(3)
+def test_float8_goes_through_the_calls_that_move(rank):
+    def of(source, *shape):
+        return numbers(source, *shape).to(torch.float8_e5m2)
+
+    def blank(*shape):
+        return torch.zeros(shape, dtype=torch.float8_e5m2)
+
+    def same_bits(got, expected):
+        assert got.dtype == expected.dtype
+        same(got.view(torch.uint8), expected.view(torch.uint8))
+
+    everybody = torch.stack([of(r, 3) for r in RANKS])
+    dist.all_gather_single(out := blank(3, 3).T, of(rank, 3))
+    same_bits(out.contiguous(), everybody)
+    dist.all_gather(list(out := blank(3, 3)), of(rank, 3))
+    same_bits(out, everybody)
+    dist.gather(of(rank, 3), list(out := blank(3, 3)) if rank == 1 else None, 1)
+    same_bits(out if rank == 1 else everybody, everybody)
+    dist.scatter(out := blank(3), None if rank else list(everybody))
+    same_bits(out, everybody[rank])
+    dist.all_to_all_single(out := blank(3), of(rank, 3))
+    same_bits(out, everybody[:, rank])
+    sending = dist.isend(of(rank, 3), (rank + 1) % 3)
+    dist.recv(out := blank(3), (rank - 1) % 3)
+    sending.wait()
+    same_bits(out, everybody[rank - 1])
+    with pytest.raises(collective.MismatchError, match=r"(?s)float8_e4m3fn.*float8_e5m2"):
+        dist.broadcast(blank(3) if rank else blank(3).view(torch.float8_e4m3fn), 0)
 
 
 @on_ranks(3)

@@ -11,13 +11,14 @@ import numpy as np
 from cupy.cuda import runtime
 
 from collective.devices.base import Array, DeviceError, StreamEvent, gpu_of, is_tensor
-from collective.devices.cpu import CPU
+from collective.devices.cpu import CPU, torch_dtype
 from collective.devices.cuda import strided
 from collective.devices.cuda.delegate import CudaDelegate
 from collective.devices.cuda.events import Events, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.results import Results
-from collective.signals import unless_main
+from collective.formats import FLOAT8_CODES, gpu_tensor_dtype, native, stood_for
+from collective.signals import reraise_from_handler, unless_main
 
 
 class CudaDevice:
@@ -42,6 +43,8 @@ class CudaDevice:
         """
         if isinstance(value, cupy.ndarray):
             self._require(value.data.device_id if value.size else self.gpu.index)
+            if value.dtype.names and value.dtype != native(value.dtype):
+                raise TypeError("a structured array on a GPU must be in native byte order")
             return value
         if (index := gpu_of(value)) is None:
             return CPU.view(value)
@@ -58,8 +61,11 @@ class CudaDevice:
                 "the tensor is a lazily conjugated or negated view:"
                 " call resolve_conj() and resolve_neg()"
             )
+        tensor, float8 = tensor.detach(), FLOAT8_CODES.get(str(tensor.dtype).removeprefix("torch."))
         # A bare capsule orders no streams; `record_event` covers torch's.
-        return self._import(torch.utils.dlpack.to_dlpack(tensor.detach()))
+        capsule = torch.utils.dlpack.to_dlpack(tensor.view(torch.uint8) if float8 else tensor)
+        array = self._import(capsule)
+        return _relabelled(array, gpu_tensor_dtype(float8)) if float8 else array
 
     def _import(self, value: Any) -> Array:
         try:
@@ -75,6 +81,8 @@ class CudaDevice:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         with self.gpu.current():
+            if (dtype.isbuiltin != 1 or dtype.kind not in "biufc") and not _cupy_has(dtype):
+                return CPU.empty(shape, dtype)
             return cupy.ndarray(shape, dtype, self._results.allocate(nbytes) if nbytes else None)
 
     def address(self, array: Array) -> int:
@@ -109,7 +117,25 @@ class CudaDevice:
             raise ImportError("this build of torch has no CUDA")
         # The array is complete, so no stream need wait for another.
         with self.gpu.current():
-            return torch.utils.dlpack.from_dlpack(array.__dlpack__(stream=-1))
+            if not array.dtype.names:
+                return torch.utils.dlpack.from_dlpack(array.__dlpack__(stream=-1))
+            capsule = _relabelled(array, np.dtype(np.uint8)).__dlpack__(stream=-1)
+            float8 = torch_dtype(torch, stood_for(array.dtype))
+            return torch.utils.dlpack.from_dlpack(capsule).view(float8)
+
+
+def _relabelled(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Return a view with another dtype of the same size, whatever the array's strides."""
+    return cupy.ndarray(array.shape, dtype, array.data, array.strides)
+
+
+def _cupy_has(dtype: np.dtype[Any]) -> bool:
+    try:
+        cupy.ndarray((0,), dtype)
+    except (TypeError, ValueError) as error:
+        reraise_from_handler(error)
+        return False
+    return dtype.itemsize > 0
 
 
 _devices: dict[int, CudaDevice] = {}

@@ -11,6 +11,7 @@ from collective.devices.cuda import kernels
 from collective.devices.cuda.batch import Batch
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.kernels import StridedCopy, View
+from collective.formats import stood_for
 
 # One launch uses at most this much pinned memory.
 STAGE_BYTES = 16 << 20
@@ -59,7 +60,7 @@ def _launch(gpu: Gpu, pairs: list[Pair], staged: int, after: StreamEvent | None)
         used = 0
 
         def stand_in(like: Array) -> tuple[np.ndarray[Any, Any], View]:
-            array: Any = np.ndarray(like.shape, like.dtype, stage.bytes, used)
+            array: Any = np.ndarray(like.shape, stood_for(like.dtype), stage.bytes, used)
             return array, View(stage.address + used, array.strides)
 
         copies = []

@@ -16,9 +16,11 @@ import pytest
 import torch
 
 import collective
+from collective.dtypes import FLOAT8
+from collective.formats import dtype_of
 from tests.cuda.gpus import PATIENCE, assign, get, held_stream, names, put
 from tests.formats import DTYPES
-from tests.jobs import cluster, each
+from tests.jobs import cluster, each, errors
 
 
 # The cache keeps the library alive.
@@ -84,6 +86,23 @@ def test_tensors_come_back_as_tensors_on_their_gpu(group, dtype):
     for client, result in zip(group, results, strict=True):
         assert (str(result.device), str(result.dtype)) == (client.device, f"torch.{dtype}")
         assert np.array_equal(contents(result), (base + base).T)
+
+
+@pytest.mark.parametrize("name", [name for name in FLOAT8 if hasattr(torch, name)])
+def test_float8_tensors_are_moved_between_gpus_and_the_host(group, name):
+    dtype, base = getattr(torch, name), np.arange(12, dtype=np.uint8).reshape(3, 4)
+    x = tensor(put(base, group[0].device).T).view(dtype)
+    result = each(group, lambda c: c.broadcast(None if c.rank else x))[1]
+    assert (str(result.device), result.dtype) == (group[1].device, dtype)
+    assert np.array_equal(contents(result.view(torch.uint8)), base.T)
+    on_host = np.zeros((4, 3), dtype_of(name))
+    works = [group[0].send(x, 1), group[1].send(base.view(on_host.dtype), 0)]
+    assert np.array_equal(group[1].recv(out=on_host).wait(PATIENCE).view(np.uint8), base.T)
+    out = tensor(put(np.zeros((4, 3), np.uint8), group[0].device).T)
+    group[0].recv(out=out.view(dtype)).wait(PATIENCE)
+    assert np.array_equal(contents(out), base) and [work.wait() for work in works] == [None] * 2
+    for error in errors(group, lambda c: c.all_reduce([x, result][c.rank])):
+        assert f"dtype {name} is not one of those that can be reduced" in str(error)
 
 
 def test_a_parameter_is_reduced_in_place(group):

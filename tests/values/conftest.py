@@ -1,0 +1,1 @@
+from tests.values.kit import pair  # noqa: F401
