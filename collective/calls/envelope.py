@@ -71,7 +71,7 @@ class Envelope:
 
     @property
     def weight(self) -> int:
-        return max(self.offer.layout.nbytes, self.cost, ENVELOPE_BYTES)
+        return max(self.offer.layout.wire_bytes, self.cost, ENVELOPE_BYTES)
 
     @property
     def is_whole(self) -> bool:

@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-from collective.calls.envelope import open_envelope
+from collective.calls.envelope import Envelope, open_envelope
 from collective.devices.cpu import CPU
 from collective.protocol.messages import Offer
 from collective.transport.codec import ProtocolError, encode
@@ -185,6 +185,21 @@ def test_packing_keeps_the_place_and_the_kind_of_each_repeat():
     assert exactly(inline.unpack(packed)) == exactly(value)
     with pytest.raises(ValueError, match="repeats an array that it does not hold"):
         inline.unpack(packed[:-1] + b"\x07")
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("others", [0, 100])
+def test_a_held_message_counts_for_the_memory_that_it_takes(on_cpu, others):
+    x = np.zeros(LONG)
+    value = tied(flatten([x, x, x, np.empty(others * LONG)], CPU, "x"), CPU)
+    envelope = Envelope(Offer(0, 0, 0, 1, 0, value.layout, value.tree_spec), 1)
+    envelope.pack(on_cpu=on_cpu)
+    weight = envelope.weight
+    held = value.layout.wire_bytes if envelope.flat else value.layout.nbytes
+    assert envelope.flat == (on_cpu and not others) and 0.85 * held < weight < 1.1 * held
+    # Its room is given back by its weight, which must therefore stay as it was.
+    envelope.unpack()
+    assert envelope.weight == weight
 
 
 @pytest.mark.parametrize(
