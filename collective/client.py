@@ -1,10 +1,11 @@
 """The client: one rank's handle on its group."""
 
+import functools
 import itertools
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from collective.annotations import Compression, Op, Tag, Timeout, V
 from collective.calls.call import Call, Control
 from collective.calls.queue import CallQueue
 from collective.calls.receive import Receive
+from collective.channels.queue import MAX_BYTES, Queue
+from collective.channels.topic import Topic
 from collective.errors import UsageError, brief
 from collective.formats import dtype_of, element_of, native
 from collective.limits import limit_note
@@ -75,7 +78,8 @@ class Client:
         self.device: str = queue.context.device.name
         self.epoch: int = group.epoch
         self.is_main: bool = self.rank == 0
-        self.store: Store = Store(queue)
+        self.store: Store = Store(functools.partial(_ask_store, queue))
+        self._seat = system.seat(queue)
 
     def __repr__(self) -> str:
         names = "rank world_size local_rank local_size node_rank num_nodes device epoch is_main"
@@ -436,6 +440,33 @@ class Client:
         """
         return self._submit(Recv, (src, tag, out), None, timeout, Receive, "recv")
 
+    def topic(self, name: str) -> Topic:
+        """Return a handle on the job's topic of this name, directly.
+
+            await client.topic("policy").publish(weights)
+
+        Args:
+            name: Any text of up to 255 characters.
+
+        Raises:
+            UsageError: The name is no such text.
+        """
+        return Topic(self._system.hub, self._seat, name)
+
+    def queue(self, name: str, *, max_bytes: int = MAX_BYTES) -> Queue:
+        """Return a handle on the job's queue of this name, directly.
+
+            rollout = await client.queue("rollouts").get()
+
+        Args:
+            name: Any text of up to 255 characters.
+            max_bytes: How much this process may have put that is not yet taken.
+
+        Raises:
+            UsageError: The name is no such text, or `max_bytes` no integer above 0.
+        """
+        return Queue(self._system.hub, self._seat, name, max_bytes)
+
     def joiners(self, *, timeout: Timeout = None) -> Work[int]:
         """Count the nodes that wait to join. The k-th call gets the same answer on every rank.
 
@@ -462,7 +493,7 @@ class Client:
 
         Every surviving client calls it, whether or not the group is broken. From then on this
         client and its sub-groups make no more calls, though after a failure it may ask again.
-        Messages that it has not received are dropped, with a warning.
+        Messages that it has not received are dropped, with a warning. A queue's items are kept.
 
         Args:
             min_nodes: Wait until the epoch would have at least this many nodes.
@@ -543,3 +574,9 @@ class Client:
         Cancelling an await does not stop the closing.
         """
         return self._system.close_client(self._queue, timeout)
+
+
+def _ask_store(
+    queue: CallQueue, op: str, timeout: object, check: Callable[[], tuple[Any, ...]]
+) -> Work[Any]:
+    return queue.submit(Query, (op, check), None, timeout, Control, f"store.{op}")

@@ -116,8 +116,16 @@ def resolve(config: Config | None = None, /, *, environ: bool = True, **options:
     return with_defaults(choose(config, environ, options))
 
 
-def choose(config: Config | None, environ: bool, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that somebody gave, in their normal forms. An empty variable is unset."""
+def choose(
+    config: Config | None,
+    environ: object,
+    options: Mapping[str, Any],
+    variables: Iterable[str] | None = None,
+) -> dict[str, Any]:
+    """Return the options that somebody gave, in their normal forms. An empty variable is unset.
+
+    With `variables`, only those options are looked for in the environment.
+    """
     if config is not None and not isinstance(config, Config):
         raise ConfigError(
             f"expected a collective.Config, not a {type(config).__name__}. "
@@ -126,7 +134,7 @@ def choose(config: Config | None, environ: bool, options: Mapping[str, Any]) -> 
     _refuse_unknown(options)
     chosen = {name: getattr(config, name) for name in vars(config)["_given"]} if config else {}
     chosen |= {name: read_value(_READERS[name], value, name) for name, value in options.items()}
-    for name in _READERS if reads_variables(environ) else ():
+    for name in (variables or _READERS) if reads_variables(environ) else ():
         variable = f"COLLECTIVE_{name.upper()}"
         if name not in chosen and unquote(text := os.environ.get(variable, "")):
             chosen[name] = read_value(_READERS[name], text, variable)

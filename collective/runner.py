@@ -14,7 +14,8 @@ import uvloop
 
 from collective.client import Client
 from collective.errors import UsageError
-from collective.startup import ConnectOptions, connect, is_success
+from collective.scope import is_success
+from collective.startup import ConnectOptions, connect
 from collective.work import SIGNAL_CHECK_SECONDS
 
 T = TypeVar("T")

@@ -1,8 +1,6 @@
 """`connect`, and the coordinator that it returns."""
 
-from collections.abc import Generator
-from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Unpack
 
 from collective.actors.system import ActorSystem, cannot_start
 from collective.annotations import Timeout
@@ -12,6 +10,7 @@ from collective.cluster.launch.placement import place_node
 from collective.config import Config, Options
 from collective.devices.choice import open_devices
 from collective.errors import UsageError
+from collective.scope import Scope
 from collective.signals import reraise_from_handler
 from collective.work import Work
 
@@ -22,7 +21,7 @@ class ConnectOptions(Options, total=False):
     environ: bool
 
 
-class Coordinator:
+class Coordinator(Scope):
     """This process's part of a job, from `connect`. Use it in a `with` block, or `close` it.
 
         async with collective.connect() as coordinator:
@@ -37,6 +36,8 @@ class Coordinator:
         AuthError: The token is wrong or missing.
         CollectiveTimeoutError: Some nodes had not arrived within `connect_timeout`.
     """
+
+    _system: ActorSystem
 
     def __init__(self, config: Config, bootstrap: BootstrapStore | None = None, /) -> None:
         try:
@@ -86,55 +87,6 @@ class Coordinator:
         Cancelling an await does not stop the closing.
         """
         return self._system.close(timeout)
-
-    def __enter__(self) -> Self:
-        try:
-            self._system.entered.wait()
-        except BaseException as error:
-            self._leave(error).wait()
-            raise
-        return self
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        try:
-            self._leave(error).wait()
-        except KeyboardInterrupt as interrupt:
-            self._leave(interrupt).wait()
-            raise
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> Self:
-        try:
-            await self._system.entered
-        except BaseException as error:
-            await self._leave(error)
-            raise
-        return self
-
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        try:
-            await self._leave(error)
-        except BaseException as interrupt:
-            self._leave(interrupt)
-            raise
-
-    def _leave(self, error: BaseException | None) -> Work[None]:
-        return self._system.close(error=None if is_success(error) else error)
-
-
-def is_success(error: BaseException | None) -> bool:
-    """Return whether leaving with this exception is an ordinary way to end."""
-    return (
-        error is None
-        or isinstance(error, GeneratorExit)
-        or (isinstance(error, SystemExit) and not error.code)
-    )
 
 
 def connect(config: Config | None = None, /, **options: Unpack[ConnectOptions]) -> Coordinator:

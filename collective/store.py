@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from collective.annotations import Timeout
-from collective.calls.call import Control
-from collective.calls.queue import CallQueue
 from collective.errors import brief
-from collective.requests.control import Query
 from collective.requests.request import int64
 from collective.values import plain
 from collective.work import Work
 
+# It is given a request's name, its time-out, and a function that returns its checked arguments.
+Ask = Callable[[str, object, Callable[[], tuple[Any, ...]]], Work[Any]]
+
 
 class Store:
-    """Plain data under string keys, shared by all ranks and all epochs of a job.
+    """Plain data under string keys, shared by all ranks, guests and epochs of a job.
 
         await client.store.set("checkpoint", path)
 
@@ -27,11 +27,11 @@ class Store:
         UsageError: A key or a value is invalid.
         CollectiveTimeoutError: The deadline passed. The group goes on.
         PeerLostError: The orchestrator is lost.
-        ClosedError: The client has closed.
+        ClosedError: The client or the guest has closed.
     """
 
-    def __init__(self, queue: CallQueue) -> None:
-        self._queue = queue
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
 
     def set(self, key: str, value: object, *, timeout: Timeout = None) -> Work[None]:
         """Give the key a value.
@@ -133,9 +133,6 @@ class Store:
         After a cancelled await the key is still removed.
         """
         return self._ask("delete", timeout, lambda: (_key(key),))
-
-    def _ask(self, op: str, timeout: object, check: Callable[[], tuple[Any, ...]]) -> Work[Any]:
-        return self._queue.submit(Query, (op, check), None, timeout, Control, f"store.{op}")
 
 
 def _key(key: object) -> str:

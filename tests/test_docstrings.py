@@ -18,6 +18,7 @@ PACKAGE = Path(collective.__file__).parent
 COROUTINE_PROTOCOL = {"Work.send", "Work.throw", "Work.close"}
 # The runtime makes these, so their constructors' arguments are no business of a user's.
 MADE_BY_THE_RUNTIME = {"Client", "Coordinator", "Step", "Store", "Work"}
+MADE_BY_THE_RUNTIME |= {"Guest", "Queue", "Topic", "Update"}
 # A user catches an error and never makes one. Their base class shows how, for all of them.
 ERRORS = {kind.__name__ for kind in collective.CollectiveError.__subclasses__()}
 

@@ -13,6 +13,7 @@ from collective.actors.reform import Gathering
 from collective.actors.runtime import Runtime
 from collective.calls.call import WAITING, Call, Control
 from collective.calls.queue import CallQueue
+from collective.channels.hub import Hub
 from collective.cluster.formation import Formation
 from collective.cluster.rendezvous import Rendezvous
 from collective.config import Config, entry_timeout
@@ -46,12 +47,14 @@ class Lifecycle:
         self,
         runtime: Runtime,
         rendezvous: Rendezvous,
+        hub: Hub,
         devices: Sequence[Device],
         client_of: Callable[[CallQueue], Any],
         config: Config,
     ) -> None:
         self._runtime, self._mail, self._rendezvous = runtime, runtime.mail, rendezvous
         self._devices, self._client_of, self._config = devices, client_of, config
+        self._hub = hub
         self.world: dict[int, CallQueue] = {}
         self.clients: dict[int, Any] = {}
         self.entered: Work[None] = Work()
@@ -75,6 +78,8 @@ class Lifecycle:
             self._form(self._enter())
         await self._drained.wait()
         self._mail.coordinator.put(m.End(stopped := self._runtime.loop.create_future()))
+        # The other nodes need not wait for this one's items to be taken, but the orchestrator must.
+        await self._hub.close()
         leaving = self._runtime.spawn(self._rendezvous.close())
 
         async def cut_short() -> None:
@@ -104,6 +109,8 @@ class Lifecycle:
                 self._close_client(queue, grace, work)
             case m.Returned(device, error) if device in self.world:
                 self._blame([self.world[device]], error)
+                if error is not None:
+                    self._hub.limit_closing(0.0)
                 self._close_client(self.world[device], None, None)
             case m.Close():
                 self._close(message)
@@ -206,6 +213,7 @@ class Lifecycle:
                 each.close(Leaving.REFORMED if device in self.world else Leaving.LEFT_OUT)
                 each.announced = True
         self._requests.cancel(lambda call: awaited_keys(call) is not None)
+        self._hub.review_seats()
         if self._closing is not None:
             self._close(self._closing)
         world = self.world[devices[0]].group
@@ -256,6 +264,7 @@ class Lifecycle:
             self._hasty.set()
             self._requests.cancel(lambda _: True)
         self._limit_goodbyes(close.grace)
+        self._hub.limit_closing(close.grace if close.error is None else 0.0)
         self._blame(list(self.world.values()), close.error)
         for queue in self.world.values():
             self._leave(queue, Leaving.CLOSED, close.grace, None)
@@ -266,6 +275,7 @@ class Lifecycle:
         is_last = queue in world and all(each.closed or each is queue for each in world)
         self._leave(queue, Leaving.CLOSED, grace, None if is_last else work)
         if is_last:
+            self._hub.limit_closing(grace)
             self._close(m.Close())
             self._limit_goodbyes(grace)
 
@@ -281,6 +291,7 @@ class Lifecycle:
             is_leaving = any(each.queue is queue for each in self._leaving)
             grace = math.inf if is_leaving else self._config.peer_timeout
         queue.leave(why)
+        self._hub.review_seats()
         self._leaving.append(m.Leave(queue, Drain(self._runtime.clock.now() + grace), work))
         self._mail.coordinator.put(self._leaving[-1])
         # Waiting for a key could take the whole grace, for an answer that nobody will use.

@@ -17,10 +17,12 @@ from collective.actors.pool import Pool
 from collective.actors.serial import Serial
 from collective.calls.call import Outlets
 from collective.devices.base import Array
+from collective.errors import UsageError
 from collective.limits import limit_met, need_descriptors
 from collective.requests.request import Request
 from collective.signals import reraise_from_handler
 from collective.transport.waiting import Tasks
+from collective.work import Work, seconds_of
 
 log = logging.getLogger("collective")
 
@@ -28,6 +30,20 @@ log = logging.getLogger("collective")
 _INLINE_BYTES = 64 << 10
 # A running loop holds about this many. libuv aborts the process if it cannot get some of them.
 _LOOP_DESCRIPTORS = 10
+# The thread has only to return. But that takes locks under which a signal handler may be waiting.
+_JOIN_SECONDS = 1.0
+
+
+class Closing(Work[None]):
+    """Is done when the runtime's thread is."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        super().__init__()
+        self._thread = thread
+
+    def _outcome(self) -> None:
+        if self._thread.ident not in (None, threading.get_ident()):
+            self._thread.join(_JOIN_SECONDS)
 
 
 class Runtime:
@@ -46,13 +62,14 @@ class Runtime:
         self.loop = uvloop.new_event_loop()
         self.loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
         self.clock = Clock()
-        dispatcher = Dispatcher(self.loop, self._crash)
+        self._dispatcher = dispatcher = Dispatcher(self.loop, self._crash)
         self.mail = mail = Mailboxes(Mailbox(dispatcher), Mailbox(dispatcher), Mailbox(dispatcher))
         self._helpers, self._logs = Pool(4, "collective-copy"), LogWriter()
         self._callbacks, self._chains = Serial("collective-callback"), Serial("collective-chain")
         self.outlets = Outlets(
             mail.coordinator.put, mail.lifecycle.put, self._callbacks.submit, self._chains.submit
         )
+        self.run_helper, self.run_callback = self._helpers.submit, self._callbacks.submit
         self.spawn = Tasks(failed=self._crash).spawn
         self._ended = ended
         self.thread = threading.Thread(
@@ -65,6 +82,12 @@ class Runtime:
         except RuntimeError as error:
             reraise_from_handler(error)
             self._end(error)
+
+    def mailbox(self, handle: Callable[[Any], None]) -> Callable[[Any], bool]:
+        """Make a further actor's mailbox, and return the way to put a message in it."""
+        mailbox = Mailbox[Any](self._dispatcher)
+        mailbox.handle = handle
+        return mailbox.put
 
     def copy(
         self,
@@ -122,3 +145,12 @@ class Runtime:
         self._chains.stop()
         self._callbacks.stop()
         self._logs.stop()
+
+
+def closing_seconds(timeout: object) -> float | None:
+    """Return the time-out of a `close`, or raise UsageError."""
+    try:
+        return None if timeout is None else seconds_of(timeout)
+    except ValueError as error:
+        reraise_from_handler(error)
+        raise UsageError(f"close: {error}. Nothing was closed.") from None

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,37 +11,23 @@ from collective.actors.coordinator import Coordinator
 from collective.actors.lifecycle import Lifecycle
 from collective.actors.node import Node, has_compiled_core
 from collective.actors.reporter import Reporter
-from collective.actors.runtime import Runtime
+from collective.actors.runtime import Closing, Runtime, closing_seconds
+from collective.actors.seat import DeviceSeat
 from collective.calls.queue import CallQueue
 from collective.calls.trace import trace_directory
+from collective.channels.hub import Hub
 from collective.cluster.launch.bootstrap import BootstrapStore
 from collective.cluster.rendezvous import Rendezvous
 from collective.config import Config
 from collective.devices.base import Device
-from collective.errors import ClosedError, ConfigError, UsageError
+from collective.errors import ClosedError, ConfigError
 from collective.limits import limit_met, this_node
 from collective.protocol.messages import Leaving
-from collective.signals import reraise_from_handler
 from collective.transport.arena import Arena
 from collective.transport.mesh import Probe
-from collective.work import Work, seconds_of
+from collective.work import Work
 
 log = logging.getLogger("collective")
-
-# The thread has only to return. But that takes locks under which a signal handler may be waiting.
-_JOIN_SECONDS = 1.0
-
-
-class _Closing(Work[None]):
-    """Is done when the runtime's thread is."""
-
-    def __init__(self, thread: threading.Thread) -> None:
-        super().__init__()
-        self._thread = thread
-
-    def _outcome(self) -> None:
-        if self._thread.ident not in (None, threading.get_ident()):
-            self._thread.join(_JOIN_SECONDS)
 
 
 class ActorSystem:
@@ -79,10 +64,11 @@ class ActorSystem:
             self.reporter.follow(made := client_of(self, queue), queue)
             return made
 
-        self._lifecycle = Lifecycle(runtime, rendezvous, devices, client, config)
+        self.hub = Hub(runtime, config, rendezvous, runtime.clock.now)
+        self._lifecycle = Lifecycle(runtime, rendezvous, self.hub, devices, client, config)
         self._mail.lifecycle.handle = self._lifecycle.handle
         self._mail.coordinator.handle = Coordinator(runtime, config, client, trace).handle
-        self.entered, self.closed = self._lifecycle.entered, _Closing(runtime.thread)
+        self.entered, self.closed = self._lifecycle.entered, Closing(runtime.thread)
         process.enrol(self)
         runtime.start()
 
@@ -91,9 +77,13 @@ class ActorSystem:
         """The current epoch's clients."""
         return tuple(self._lifecycle.clients.values())
 
+    def seat(self, queue: CallQueue) -> DeviceSeat:
+        """Return the seat at the hub of a client that is being made."""
+        return DeviceSeat(queue, lambda: self._lifecycle.world)
+
     def close(self, grace: object = None, error: BaseException | None = None) -> Work[None]:
         """Calls in flight get `grace` seconds. With an `error` they fail at once, with its text."""
-        seconds = _seconds(grace)
+        seconds = closing_seconds(grace)
         if not self.closed.done():
             for queue in self._lifecycle.world.values():
                 queue.leave(Leaving.CLOSED)
@@ -102,7 +92,7 @@ class ActorSystem:
 
     def close_client(self, queue: CallQueue, grace: object) -> Work[None]:
         """Close a client, and with the last of the world's clients close the node."""
-        seconds, work = _seconds(grace), Work[None]()
+        seconds, work = closing_seconds(grace), Work[None]()
         queue.leave(Leaving.CLOSED)
         self.closed._listen(finish := work._complete)
         work._listen(lambda: self.closed._unlisten(finish))
@@ -119,6 +109,7 @@ class ActorSystem:
         """End everything in a forked child, which has none of the threads."""
         for queue in self._queues():
             queue.disown()
+        self.hub.disown()
         self.entered._listeners.clear()
         self.entered._complete(error=ClosedError("this coordinator belongs to the parent process."))
         self.closed._listeners.clear()
@@ -149,6 +140,7 @@ class ActorSystem:
             self.arena.close()
         for queue in self._queues():
             queue.abandon()
+        self.hub.abandon()
         process.release(self)
         too_soon = ClosedError("the coordinator closed before the job began.")
         error = self._lifecycle.entry_error or failure or too_soon
@@ -160,14 +152,6 @@ def cannot_start(error: Exception, config: Config) -> ConfigError | None:
     """Return the error of a node that a limit of its host keeps from starting, if one does."""
     limit = limit_met(error)
     return ConfigError(f"{this_node(config.node_rank)} cannot start: {limit}.") if limit else None
-
-
-def _seconds(timeout: object) -> float | None:
-    try:
-        return None if timeout is None else seconds_of(timeout)
-    except ValueError as error:
-        reraise_from_handler(error)
-        raise UsageError(f"close: {error}. Nothing was closed.") from None
 
 
 def _open_arena() -> Arena | None:

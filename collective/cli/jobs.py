@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from collective.cli.channels import join_channels
 from collective.config import Config
 from collective.extension import Question, query_local, query_status
 
@@ -79,7 +80,7 @@ class _Report(Struct):
 async def fetch(config: Config, question: Question) -> Data:
     """Return the jobs at the address or, with none, this user's on this host.
 
-    Each has `ranks` in place of its members' reports.
+    Each has `ranks` in place of its members' reports, and `guests` in place of its participants.
     """
     asked = question.encoded()
     status = await (query_status(config, asked) if config.address else query_local(asked))
@@ -88,6 +89,7 @@ async def fetch(config: Config, question: Question) -> Data:
         job.setdefault("address", status["address"])
         reports = [_take_report(member) for member in job["members"]]
         job["ranks"] = _join(job, reports)
+        join_channels(job)
         if question.stacks:
             _add_stacks(job, [report for report in reports if report])
     _add_other_jobs(status["jobs"])

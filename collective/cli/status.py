@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from collective.cli.channels import channel_lines
 from collective.cli.jobs import RUNNING, Data, fetch
 from collective.config import resolve
 from collective.errors import ConfigError, PeerLostError, name_all
@@ -68,7 +69,8 @@ def _job(job: Data, stacks: bool) -> Iterator[RenderableType]:
     size = f"{len(job['members'])} of {job['num_nodes']} nodes"
     if "error" in job:
         size = f"{size} on this host" if job["epoch"] is None else f"begun with {size}"
-    yield Text(f"job {job['name']}{place}: {job['phase']}{epoch}, {size}", "b")
+    size = "" if job["phase"] == "guests only" else f", {size}"
+    yield Text(f"job {job['name']}{place}: {job['phase']}{epoch}{size}", "b")
     if "error" in job:
         yield Text(f"  {job['error']}", "red")
     for member in job["members"]:
@@ -79,6 +81,7 @@ def _job(job: Data, stacks: bool) -> Iterator[RenderableType]:
         yield Text(f"  {name_all(job['missing'], 'node')}: {why}", "red")
     yield from (Text(f"  waits to join: {_node(node)}") for node in job["joiners"])
     yield from (Text(f"  waits for the next run: {_node(node)}") for node in job["next_run"])
+    yield from channel_lines(job)
     if job["ranks"]:
         yield from (Text(), _calls(job["ranks"]))
         if stacks:

@@ -8,15 +8,14 @@ import os
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, get_args
-
-import msgspec
+from typing import Any
 
 from collective.cluster.formation import Formation, LateError, form_epoch
 from collective.cluster.launch.bootstrap import BootstrapStore, as_guest, as_host, write_notice
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.client import OrchestratorClient
 from collective.cluster.orchestrator.messages import Delay
+from collective.cluster.orchestrator.participation import Participation
 from collective.cluster.orchestrator.seeker import Seeker
 from collective.config import Config, entry_timeout
 from collective.errors import (
@@ -41,8 +40,6 @@ _ANSWER_SECONDS = 1.0
 # Making the connections is allowed at least this long, however short `peer_timeout` is.
 _FIRST_MESH_SECONDS = 10.0
 _LATER_MESH_SECONDS = 2.0
-
-_REQUESTS = {kind.__name__.lower(): kind for kind in get_args(messages.MemberRequest)}
 
 
 class Rendezvous:
@@ -216,20 +213,18 @@ class Rendezvous:
         return f"at {self.address}, {self._late_to_enter(absent, obstacle)[0]}"
 
     async def request(self, op: str, *args: Any) -> Any:
-        """Make the `MemberRequest` that `op` names. The store's values go in and come out encoded.
-
-        Requests are applied in the order in which their coroutines start.
-        """
+        """Do what `Caller.request` does."""
         client, _ = self._entered()
-        kind = _REQUESTS[op]
-        *fields, value = args if kind is messages.Set else (*args, b"")
-        try:
-            # A malformed request would cost this node its connection, so it is validated here too.
-            request = msgspec.convert((kind.__name__, *fields), kind)
-            answer, attachment = await client.call(request, bytes(value))
-        except (msgspec.ValidationError, ProtocolError, OverflowError) as error:
-            raise UsageError(f"store.{op}: {error}.") from None
-        return attachment if kind is messages.Get else answer
+        return await client.request(op, *args)
+
+    async def participate(self, report: Callable[[bytes], object], tasks: Tasks) -> Participation:
+        """Open a second session, for topics and queues, which no epoch has a bearing on."""
+        self._seeker.has_settled = True
+        while True:
+            self._entered()
+            with contextlib.suppress(TimeoutError):
+                async with patience(self._config.peer_timeout):
+                    return await self._seeker.connect(Participation, report, tasks)
 
     async def close(self) -> None:
         """Leave the job. Cancelling cuts the waiting short, and still frees every socket."""
@@ -337,7 +332,8 @@ class Rendezvous:
         async def connect() -> None:
             nonlocal outcome
             try:
-                outcome = self._client = await self._seeker.connect(self._report, self._tasks)
+                connecting = self._seeker.connect(OrchestratorClient, self._report, self._tasks)
+                outcome = self._client = await connecting
             except Exception as error:
                 outcome = error
 
@@ -377,8 +373,8 @@ class Rendezvous:
             nodes,
         )
 
-    def _listen(self) -> Listener:
-        """The listener stays open for as long as some mesh is, so the node keeps its port."""
+    def listen(self) -> Listener:
+        """The listener stays open for as long as it has a tenant, so the node keeps its port."""
         if self._listener is None or self._listener.closed:
             where = self._host, self._seeker.connection_hosts
             self._listener = Listener(self._config, *where, compiled=self._compiled)
@@ -393,7 +389,7 @@ class Rendezvous:
         seconds = max(config.peer_timeout, _FIRST_MESH_SECONDS if starting else _LATER_MESH_SECONDS)
         self._accuse(client)
         while True:
-            mesh = self._new_mesh(self._listen())
+            mesh = self._new_mesh(self.listen())
             self._mesh, ticket, formation = mesh, next(self._tickets), None
             try:
                 endpoint = mesh.connector.endpoint

@@ -17,6 +17,7 @@ static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
 PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddFunctions(module, call_methods) == 0 &&
+        PyModule_AddFunctions(module, change_methods) == 0 &&
         add_type(module, &engine_spec, &engine_type) && add_type(module, &plan_spec, &plan_type) &&
         add_type(module, &ticket_spec, &ticket_type) &&
         add_type(module, &meeting_spec, &meeting_type) &&

@@ -295,7 +295,7 @@ PyObject *submit_send(MatcherObject *self, const Arguments *given);
 PyObject *submit_receive(MatcherObject *self, const Arguments *given);
 PyObject *ticket_envelope(TicketObject *self, PyObject *nothing);
 
-extern PyMethodDef reduce_methods[], call_methods[];
+extern PyMethodDef reduce_methods[], call_methods[], change_methods[];
 extern PyType_Spec engine_spec, plan_spec, ticket_spec, meeting_spec, matcher_spec, submitter_spec,
     block_spec, arena_spec, extent_spec;
 extern PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type,

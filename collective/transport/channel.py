@@ -33,7 +33,7 @@ _REREAD_SECONDS = 0.005
 T = TypeVar("T")
 
 
-class _Body(Struct, Generic[T], array_like=True):
+class Body(Struct, Generic[T], array_like=True):
     """msgspec analyses a union once if it is a struct's field, but anew for each bare message."""
 
     message: T
@@ -41,7 +41,7 @@ class _Body(Struct, Generic[T], array_like=True):
 
 def frame(message: Message, attachment: bytes = b"") -> bytes:
     """Return all of a frame but its attachment."""
-    body = encode(_Body(message))
+    body = encode(Body(message))
     _check_sizes(len(body), len(attachment))
     return _HEADER.pack(len(body), len(attachment)) + body
 
@@ -57,7 +57,7 @@ class Parser:
     """Cuts a stream into frames. Its memory grows with the bytes received, never with a length."""
 
     def __init__(self, expected: Any) -> None:
-        self._body = _Body[expected]
+        self._body = Body[expected]
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[tuple[Any, bytes]]:

@@ -142,7 +142,7 @@ class Connector:
                 unshared = error
         elif theirs.host == self.endpoint.host and self._config.transport != "tcp":
             log.info("using TCP to node %d: one side lacks the C core or a Unix socket", peer)
-        connection = await _dial_any(self.addresses(peer), to_connect, to_answer, introduce)
+        connection = await dial_any(self.addresses(peer), to_connect, to_answer, introduce)
         if unshared is not None:
             warn_of_tcp(f"node {peer}", unshared)
         return connection
@@ -158,7 +158,7 @@ class Connector:
             await self._shake_hands(peer, sock, knock=True)
             sock.close()
 
-        await _dial_any(self.addresses(peer), seconds, seconds, introduce)
+        await dial_any(self.addresses(peer), seconds, seconds, introduce)
 
     async def _introduce(self, peer: int, sock: socket.socket) -> Connection:
         await self._shake_hands(peer, sock, knock=False)
@@ -203,20 +203,26 @@ class Connector:
         return self._owner.accepted(peer, connection)
 
     def _tcp_connection(self, sock: socket.socket) -> Connection:
-        sockets.cap_back_off(sock, self._config.peer_timeout / _RETRANSMISSIONS)
-        # Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed.
-        with contextlib.suppress(OSError, AttributeError):
-            if sock.getsockname()[0] == sock.getpeername()[0]:
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        tune(sock, self._config.peer_timeout)
         return Connection(sock)
 
 
-async def _dial_any(
+def tune(sock: socket.socket, peer_timeout: float) -> None:
+    """Set a TCP connection up for users' data."""
+    sockets.cap_back_off(sock, peer_timeout / _RETRANSMISSIONS)
+    # Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed.
+    with contextlib.suppress(OSError, AttributeError):
+        if sock.getsockname()[0] == sock.getpeername()[0]:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+async def dial_any(
     addresses: Sequence[Address],
     to_connect: float,
     to_answer: float,
     introduce: Callable[[socket.socket], Awaitable[T]],
 ) -> T:
+    """Return what `introduce` makes of the first address that works, or raise DialError."""
     errors: dict[Address, OSError] = {}
     found: list[Address] = []
     for address in addresses:

@@ -102,6 +102,10 @@ class Deadline:
     def __init__(self, seconds: float, now: Callable[[], float]) -> None:
         self._now, self._at = now, now() + seconds
 
+    @property
+    def left(self) -> float:
+        return self._at - self._now()
+
     @contextlib.asynccontextmanager
     async def enforced(self) -> AsyncIterator[None]:
         """Like `asyncio.timeout_at`."""
@@ -110,7 +114,7 @@ class Deadline:
 
         def look() -> None:
             nonlocal timer
-            if (left := self._at - self._now()) <= 0:
+            if (left := self.left) <= 0:
                 limit.reschedule(loop.time())
             elif left < math.inf:
                 timer = loop.call_later(max(_LEAST_SLICE, min(left, _SLICE)), look)

@@ -12,7 +12,7 @@ from collective.values.tree import PLAIN, Layout, TreeSpec, Value, allocate
 
 NO_TREE = TreeSpec(())
 # A shorter array is copied, so that it does not keep the bytes of all the others alive.
-_MIN_VIEW_BYTES = 64 << 10
+MIN_VIEW_BYTES = 64 << 10
 
 
 def flat_layout(nbytes: int) -> Layout:
@@ -40,7 +40,7 @@ def spread(data: Bytes, layout: Layout, tree_spec: TreeSpec) -> Value:
                 # A structured dtype does not say how its fields are best aligned.
                 is_aligned = view.flags.aligned and not (array.dtype.names and start % 16)
                 start += array.nbytes
-                if array.nbytes >= _MIN_VIEW_BYTES and is_aligned:
+                if array.nbytes >= MIN_VIEW_BYTES and is_aligned:
                     arrays[index] = view
                 elif array.dtype.names:
                     # Assigning a structure would leave its padding as the memory was.

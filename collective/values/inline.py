@@ -175,6 +175,12 @@ def unpack(body: bytes | memoryview) -> Any:
     return array if kind == NATIVE else as_kind(array, kind, CPU)
 
 
+def counted_bytes(packed: bytes) -> int:
+    """Return the size of a packed value's arrays, numbers and plain data."""
+    counted: int = _FORM.unpack_from(packed)[3]
+    return counted
+
+
 def form_length(body: bytes | memoryview) -> int:
     return _FORM.size + 8 * body[2]
 

@@ -76,13 +76,17 @@ class Capacity:
     def accepted(self) -> None:
         self._blocked_for = 0.0
 
+    def lack_of_room(self) -> str | None:
+        """Return a sentence that says why a newcomer's connection cannot be kept, if it cannot."""
+        return (limit := self.reserve()) and self._explain(limit)
+
     def refusal(self, profile: Profile) -> Dismiss | None:
         """Return what to tell a newcomer, if there is no room for it or for its start-up."""
         name = profile.job
         if (refusal := None if profile.join else self._refusals.get(name)) is None:
-            if (limit := self.reserve()) is None:
+            if (reason := self.lack_of_room()) is None:
                 return None
-            dismissal = Dismiss(Cause.CONFIG, self._explain(limit), self._ranks)
+            dismissal = Dismiss(Cause.CONFIG, reason, self._ranks)
             if profile.join:
                 return dismissal
             refusal = self._refuse(name, dismissal, profile.num_nodes)

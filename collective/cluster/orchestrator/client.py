@@ -1,24 +1,20 @@
 """A node's requests to the orchestrator, and what it must tell one that has forgotten it."""
 
 import asyncio
-import contextlib
-import itertools
 import logging
 import math
 from collections import deque
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from collective.cluster.orchestrator import messages
-from collective.cluster.orchestrator.link import Link
+from collective.cluster.orchestrator.caller import Caller, copy_of
 from collective.cluster.orchestrator.locate import Site
 from collective.cluster.orchestrator.messages import Cause, Decision, Roster
 from collective.errors import (
     CollectiveError,
     ConfigError,
     PeerLostError,
-    UsageError,
     name_all,
     printable,
 )
@@ -33,24 +29,9 @@ _DOUBTED_SECONDS = 1.5
 # The nodes take this much longer than `peer_timeout` to find out which host has been cut off.
 _VERDICT_SECONDS = 0.5
 
-_Outcome = tuple[Any, bytes] | CollectiveError
 
-
-@dataclass
-class _Pending:
-    """A call that awaits its answer. `handle` is its message's in the stream."""
-
-    call: messages.Call
-    attachment: bytes
-    handle: int
-    answer: asyncio.Future[_Outcome]
-
-
-class OrchestratorClient:
-    """Makes calls, queues decisions, and says when the orchestrator is lost. It owns `channel`.
-
-    With a `site`, and `tasks` to dial it in, a silence fails only the calls that wait just then.
-    Once the client has failed for good or closed, every call raises a copy of that first error.
+class OrchestratorClient(Caller):
+    """Makes a node's calls, queues decisions, and says when the orchestrator is lost.
 
     Attributes:
         proposed: The roster of the latest proposal.
@@ -60,7 +41,6 @@ class OrchestratorClient:
         absent: The last words of an orchestrator that closed while this node waited to start.
         may_retry: The connection closed before this node had a stake in the job, so the
             orchestrator may have been an earlier run's.
-        store_loss: A sentence that says that the store has lost its keys, if it has.
     """
 
     proposed: Roster
@@ -78,15 +58,7 @@ class OrchestratorClient:
         self.host_ranks: Sequence[int] = ()
         self.absent: messages.Absent | None = None
         self.may_retry = self.is_cut_off = False
-        self.store_loss = ""
-        self._where = where
-        self._peer_timeout = peer_timeout
-        self._report = report
-        self._loop = asyncio.get_running_loop()
-        self._failure: CollectiveError | None = None
         self._last_silence: CollectiveError | None = None
-        self._numbers = itertools.count()
-        self._calls: dict[int, _Pending] = {}
         self._decisions: deque[Decision] = deque(maxlen=1024)
         self._decided = asyncio.Event()
         self._own_ranks: Sequence[int] = ()
@@ -99,7 +71,7 @@ class OrchestratorClient:
         self._testimony: dict[Message, None] = {}
         self._answers: deque[tuple[int, int, int]] = deque(maxlen=messages.MAX_ANSWERS)
         self._hosted_by(None)
-        self._link = Link(self, channel, peer_timeout, site, tasks)
+        super().__init__(channel, where, peer_timeout, report, site, tasks)
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
         match message:
@@ -113,8 +85,7 @@ class OrchestratorClient:
                 self._ticket = None
             case messages.Suspect() | messages.Departed():
                 self._testimony[message] = None
-        if self._failure is None:
-            self._link.stream.send(message, attachment)
+        super().send(message, attachment)
 
     def adopt(self, roster: Roster, node_rank: int) -> None:
         """Note that this node has entered the roster's epoch."""
@@ -135,28 +106,6 @@ class OrchestratorClient:
         """Limit the orchestrator's silence if it lives in one of these members."""
         self._is_doubted |= self._host_id in unreachable
 
-    async def call(
-        self, request: messages.Request, attachment: bytes = b"", *, watched: bool = True
-    ) -> tuple[Any, bytes]:
-        """Return the reply's value and attachment.
-
-        The request is queued before the first suspension, and cancelling withdraws it. Unless the
-        call is `watched`, no silence during it counts against the orchestrator.
-        """
-        self.check()
-        call = messages.Call(number := next(self._numbers), request)
-        handle = self._link.stream.send(call, attachment)
-        answer = self._loop.create_future()
-        self._calls[number] = _Pending(call, attachment, handle, answer)
-        try:
-            with self._link.watched() if watched else contextlib.nullcontext():
-                outcome: _Outcome = await answer
-        finally:
-            self._withdraw(number)
-        if isinstance(outcome, CollectiveError):
-            raise _copy(outcome)
-        return outcome
-
     async def decision(self, ticket: int) -> Decision:
         """Return the next message about the ask with this ticket."""
         silence = self._last_silence
@@ -166,21 +115,13 @@ class OrchestratorClient:
                     return decision
             self.check()
             if self._last_silence is not None and self._last_silence is not silence:
-                raise _copy(self._last_silence)
+                raise copy_of(self._last_silence)
             self._decided.clear()
             with self._link.watched():
                 await self._decided.wait()
 
-    def check(self) -> None:
-        if self._failure is not None:
-            raise _copy(self._failure)
-
     def close(self, failure: CollectiveError) -> None:
-        """Fail the pending calls with `failure`, unless there is an earlier one."""
-        self._failure = self._failure or failure
-        self._link.close()
-        for number in list(self._calls):
-            self._answer(number, self._failure)
+        super().close(failure)
         self._decided.set()
 
     # The link reports to these.
@@ -189,17 +130,8 @@ class OrchestratorClient:
         match message:
             case messages.Reply(number, value):
                 self._note_answer(number, value)
-                return self._answer(number, (value, attachment))
-            case messages.Refusal(number, reason):
-                self._answer(number, UsageError(printable(reason)))
-            case messages.Forgotten(number, key):
-                text = f"store: {key!r:.200} has not been set again. {self.store_loss}"
-                advice = "Until the next reform(), only keys that are set anew can be used."
-                self._answer(number, PeerLostError(f"{text} {advice}"))
             case messages.Waitlisted(run):
                 self._awaited_run = run
-            case messages.Report():
-                self.send(message, self._encoded_report(attachment))
             case messages.Propose(_, node_rank):
                 self._note_proposal(decode(attachment, Roster), node_rank)
             case messages.Absent():
@@ -210,6 +142,7 @@ class OrchestratorClient:
             case messages.Dismiss(cause, reason, node_ranks):
                 error = ConfigError if cause is Cause.CONFIG else PeerLostError
                 self.close(error(printable(reason), node_ranks))
+        super().receive(message, attachment)
         if isinstance(message, Decision):
             self._decisions.append(message)
             self._decided.set()
@@ -245,9 +178,7 @@ class OrchestratorClient:
             self._note_store_loss()
             log.warning("%s", self.store_loss)
         # Whatever these calls had changed was lost with the store, so none takes effect twice.
-        for pending in self._calls.values():
-            pending.handle = stream.send(pending.call, pending.attachment)
-        return None
+        return self._call_again()
 
     def silence_limits(self) -> tuple[float, float]:
         """An orchestrator in a node's process is silent while that holds its GIL.
@@ -266,10 +197,7 @@ class OrchestratorClient:
 
     def silent(self, reason: str) -> None:
         self._last_silence = self._cut_off(reason) or self._loss(reason)
-        for number, pending in list(self._calls.items()):
-            self._withdraw(number)
-            if not pending.answer.done():
-                pending.answer.set_result(self._last_silence)
+        self._fail_calls(self._last_silence)
         self._decided.set()
 
     def lost(self, reason: str) -> None:
@@ -282,15 +210,6 @@ class OrchestratorClient:
         """Note which node's process holds the orchestrator, if any does."""
         self._host_name, self.host_ranks, self._host_id = name, ranks, id
         self._is_doubted = False
-
-    def _answer(self, number: int, outcome: _Outcome) -> None:
-        if (pending := self._calls.pop(number, None)) and not pending.answer.done():
-            pending.answer.set_result(outcome)
-
-    def _withdraw(self, number: int) -> None:
-        pending = self._calls.pop(number, None)
-        if pending is not None and not self._link.stream.retract(pending.handle):
-            self.send(messages.Cancel(number))
 
     def _note_answer(self, number: int, value: int | None) -> None:
         request = pending.call.request if (pending := self._calls.get(number)) else None
@@ -305,20 +224,6 @@ class OrchestratorClient:
         if self.roster is None and (rank := roster.orchestrator_rank) is not None:
             self._hosted_by(f"node {rank}", [rank], roster.members[rank].id)
 
-    def _note_store_loss(self) -> None:
-        self.store_loss = (
-            f"The orchestrator {self._where} was restarted, or had given this job up, "
-            "and the store's old keys are gone."
-        )
-
-    def _encoded_report(self, question: bytes) -> bytes:
-        try:
-            encoded = encode(self._report(question))
-        except Exception:
-            log.exception("cannot report this node's status")
-            return encode(None)
-        return encoded if len(encoded) <= messages.MAX_REPORT else encode(None)
-
     def _cut_off(self, reason: str) -> PeerLostError | None:
         if not (self.is_cut_off and self.roster and (own := self._profile)):
             return None
@@ -332,7 +237,3 @@ class OrchestratorClient:
         if self._host_name:
             text += f" It ran in {self._host_name}. One from `collective serve` outlives any node."
         return PeerLostError(text, self.host_ranks)
-
-
-def _copy(error: CollectiveError) -> CollectiveError:
-    return type(error)(str(error), error.ranks)

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from collective.cluster.orchestrator import messages
+from collective.cluster.orchestrator.channel_messages import Attach, ChannelNews, ChannelRequest
 from collective.cluster.orchestrator.fates import Fates
 from collective.cluster.orchestrator.membership import JOB_ENDED
+from collective.cluster.orchestrator.participants import Participants
 from collective.cluster.orchestrator.restoration import RestorableMembership
 from collective.cluster.orchestrator.store import Answers, Store, Waiter
 from collective.cluster.orchestrator.stream import Stream
@@ -31,7 +33,7 @@ _MAX_WAITING_BYTES = 128 << 20
 
 @dataclass(eq=False)
 class Session:
-    """One node's dealings with the orchestrator, over any number of connections.
+    """One node's or participant's dealings with the orchestrator, over any number of connections.
 
     It `hosts` if it is from the orchestrator's own process. `attempt` is that of its latest `Open`.
     """
@@ -57,6 +59,7 @@ class Job:
 
     `sessions` holds the membership's nodes, except those that have not returned since a restart.
     `dropped` hears of each that goes, and `on_change` is called after any may have come or gone.
+    The `participants` have sessions of their own, and no bearing on the membership.
 
     The job's clock runs in ticks, and only while its nodes are heard from. So no node's time runs
     out in a pause or an outage that this process shared, or all of the nodes did.
@@ -72,7 +75,9 @@ class Job:
         self.name = name
         self.sessions: dict[int, Session] = {}
         self.state = RestorableMembership()
-        self.store_used = False
+        self.participants = Participants()
+        # The members of such a job need the orchestrator for more than reforming.
+        self.is_relied_on = False
         self._fates, self._dropped, self._on_change = fates, dropped, on_change
         self._store = Store()
         self._answers = Answers()
@@ -86,8 +91,22 @@ class Job:
 
     @property
     def is_deserted(self) -> bool:
-        """Whether none of its nodes has a connection."""
-        return all(node in self.state.away for node in self.sessions)
+        """Whether it has no participant, and none of its nodes has a connection."""
+        is_away = all(node in self.state.away for node in self.sessions)
+        return is_away and not self.participants.present
+
+    def welcome(self, session: Session, profile: Attach, expel: Callable[[], None]) -> str | None:
+        """Take a participant in, or else return why not. `expel` ends its session."""
+
+        def dropped() -> None:
+            expel()
+            self._drop(session)
+            if not self.state.members and not self.participants.has_guests:
+                self._store = Store()
+            self._on_change(self)
+
+        self.is_relied_on = True
+        return self.participants.attach(session, profile, dropped)
 
     def arrive(self, session: Session, profile: messages.Profile) -> None:
         self.sessions[session.id] = session
@@ -123,6 +142,7 @@ class Job:
         self._advance()
 
     def leave(self, session: Session) -> None:
+        self.participants.leave(session)
         if session.id in self.sessions:
             self.state.leave(session.id, self._now)
             self._advance()
@@ -134,14 +154,18 @@ class Job:
 
     def heard(self, session: Session) -> None:
         """The node is alive. That keeps the clock running, unless it only waits to join others."""
+        if session in self.participants:
+            return self.participants.heard(session)
         self.state.heard(session.id)
         if session.id in self.state.members or not self.state.running:
             was_stopped, self._ticks_left = not self._ticks_left, _TICKS_PER_SIGN
             if was_stopped:
                 self._keep_time()
+        return None
 
     def close(self) -> None:
         """Tell the nodes that wait to start whom they waited for, as they will outlive this."""
+        self.participants.close()
         for timer in self._timer, self._abandoning:
             if timer is not None:
                 timer.cancel()
@@ -152,6 +176,9 @@ class Job:
     def handle(self, session: Session, message: messages.ToOrchestrator, attachment: bytes) -> None:
         node, now = session.id, self._now
         match message:
+            case _ if session in self.participants:
+                self._hear_participant(session, message, attachment)
+                return
             case messages.Call(number, messages.Leave()):
                 self.leave(session)
                 session.stream.send(messages.Reply(number))
@@ -162,12 +189,13 @@ class Job:
             case messages.Call(number, messages.Awaited()):
                 session.stream.send(messages.Reply(number), encode(self.state.absent(node, now)))
                 return
-            case messages.Call(number, request) if node in self.state.members:
+            case messages.Call(number, request) if node in self.state.members and isinstance(
+                request, messages.MemberRequest
+            ):
                 self._call(session, number, request, attachment)
                 return
             case messages.Cancel(number):
-                if waiter := session.stop_waiting(number):
-                    self._store.withdraw(waiter)
+                self._cancel(session, number)
                 return
             case messages.Ask():
                 self.state.ask(node, message, now)
@@ -189,6 +217,24 @@ class Job:
             case _:
                 raise ProtocolError(f"an unexpected {type(message).__name__}")
         self._advance()
+
+    def _hear_participant(self, session: Session, message: object, attachment: bytes) -> None:
+        match message:
+            case messages.Call(number, request) if isinstance(request, ChannelRequest):
+                self.participants.serve(session, number, request)
+            case messages.Call(number, request) if isinstance(request, messages.StoreRequest):
+                self._call(session, number, request, attachment)
+            case messages.Cancel(number):
+                self._cancel(session, number)
+                self.participants.cancel(session, number)
+            case _ if isinstance(message, ChannelNews):
+                self.participants.hear(session, message)
+            case _:
+                raise ProtocolError(f"an unexpected {type(message).__name__}")
+
+    def _cancel(self, session: Session, number: int) -> None:
+        if waiter := session.stop_waiting(number):
+            self._store.withdraw(waiter)
 
     def _call(self, session: Session, number: int, request: messages.Request, value: bytes) -> None:
         if number in session.waiters:
@@ -227,7 +273,7 @@ class Job:
             session.waiters[number] = waiter
             session.waiting_bytes += waiter.cost
 
-        self.store_used |= not isinstance(request, messages.Joiners)
+        self.is_relied_on |= not isinstance(request, messages.Joiners)
         match request:
             case messages.Joiners(epoch, group, count):
                 waiting = self.state.waiting_joiners
@@ -320,7 +366,8 @@ class Job:
         if self._run and self._run != state.run:
             reason = "the job ended while this node had no connection to the orchestrator."
             self._fates.record(self._run, messages.Dismiss(messages.Cause.LOST, reason))
-        if self._run != state.run or not state.members:
+        # Guests come before a run and stay after it, and the store is theirs as well.
+        if (self._run != state.run or not state.members) and not self.participants.has_guests:
             self._store = Store()
         self._run, self._epoch, self._answers = state.run, state.epoch, Answers()
 

@@ -10,6 +10,14 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, structs
 
+from collective.cluster.orchestrator.channel_messages import (
+    CallBack,
+    ChannelNews,
+    ChannelRequest,
+    Getters,
+    ParticipantStatus,
+    TopicStatus,
+)
 from collective.config import MAX_DEVICES, MAX_NODES
 from collective.errors import printable
 from collective.transport.codec import Message
@@ -205,8 +213,9 @@ class Awaited(Message, frozen=True):
     """Reply with an `Absent` attached, which says whom this node's ask waits for."""
 
 
-MemberRequest = Set | Get | Delete | Add | Check | Wait | Joiners
-Request = MemberRequest | Leave | Status | Awaited
+StoreRequest = Set | Get | Delete | Add | Check | Wait
+MemberRequest = StoreRequest | Joiners
+Request = MemberRequest | Leave | Status | Awaited | ChannelRequest
 
 
 class _Numbered(Message, frozen=True):
@@ -407,18 +416,23 @@ class NodeStatus(Struct):
 class JobStatus(Struct):
     """`query_status` describes the fields."""
 
-    phase: Literal["starting", "running", "reforming"]
+    phase: Literal["starting", "running", "reforming", "guests only"]
     epoch: int | None
     num_nodes: int
     members: list[NodeStatus]
     missing: list[int]
     joiners: list[NodeStatus]
     next_run: list[NodeStatus]
+    participants: list[ParticipantStatus] = []
+    topics: dict[str, TopicStatus] = {}
+    queues: dict[str, list[int]] = {}
 
 
 Decision = Propose | Commit | Recall | Withdrawn
 _Either = Ping | Ack | Report
 _Answer = Reply | Refusal | Forgotten
 _Forming = Ask | Ready | Failed | Withdraw
-ToNode = _Either | Welcome | Waitlisted | Decision | Absent | Dismiss | _Answer
-ToOrchestrator = _Either | Open | Profile | Rejoin | _Forming | Suspect | Departed | Call | Cancel
+_OfMembership = Profile | Rejoin | _Forming | Suspect | Departed
+_ForChannels = Getters | CallBack
+ToNode = _Either | Welcome | Waitlisted | Decision | Absent | Dismiss | _Answer | _ForChannels
+ToOrchestrator = _Either | Open | _OfMembership | Call | Cancel | ChannelNews

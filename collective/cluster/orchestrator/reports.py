@@ -8,8 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from collective.cluster.orchestrator import messages
+from collective.cluster.orchestrator.channel_messages import ParticipantStatus, TopicStatus
 from collective.cluster.orchestrator.job import Job
-from collective.cluster.orchestrator.membership import Membership
 from collective.cluster.orchestrator.records import NodeRecord
 from collective.cluster.orchestrator.stream import Stream
 from collective.transport.channel import MAX_ATTACHMENT
@@ -21,6 +21,8 @@ REPORT_SECONDS = 1.0
 _MAX_QUERIES = 16
 # A node that owes this many late reports is asked for no more, so nothing piles up for it.
 _MAX_LATE = 4
+
+_Reporting = messages.NodeStatus | ParticipantStatus
 
 
 @dataclass
@@ -41,19 +43,24 @@ class Reports:
         self._dealings = weakref.WeakKeyDictionary[Stream, _Dealings]()
 
     def query(self, asker: Stream, number: int, jobs: Collection[Job], question: bytes) -> None:
-        """Put `question` to the members of `jobs`, and then reply to the call `number`."""
+        """Put `question` to all who are in `jobs`, and then reply to the call `number`."""
         if len(question) > messages.MAX_QUESTION:
             raise ProtocolError("too long a question")
         dealings = self._dealings.setdefault(asker, _Dealings())
         if dealings.queries >= _MAX_QUERIES:
             asker.send(messages.Refusal(number, "too many status queries are under way."))
             return
-        accounts = {job.name: _account(job.state) for job in jobs}
-        members = [
+        accounts = {job.name: _account(job) for job in jobs}
+        members: list[tuple[Stream, _Reporting]] = [
             (job.sessions[member.id].stream, member)
             for job in jobs
             for member in accounts[job.name].members
             if job.state.members and member.id in job.sessions
+        ]
+        members += [
+            (job.participants.present[each.id].session.stream, each)
+            for job in jobs
+            for each in accounts[job.name].participants
         ]
 
         async def reply() -> None:
@@ -76,9 +83,7 @@ class Reports:
             if (answer := dealings.awaited.pop(number, None)) and not answer.done():
                 answer.set_result(report)
 
-    async def _fetch(
-        self, stream: Stream, member: messages.NodeStatus, question: bytes, most: int
-    ) -> None:
+    async def _fetch(self, stream: Stream, member: _Reporting, question: bytes, most: int) -> None:
         dealings, number = self._dealings.setdefault(stream, _Dealings()), next(self._numbers)
         if len(dealings.late) >= _MAX_LATE:
             return
@@ -91,7 +96,8 @@ class Reports:
             dealings.late.add(number)
 
 
-def _account(state: Membership) -> messages.JobStatus:
+def _account(job: Job) -> messages.JobStatus:
+    state, participants = job.state, job.participants
     starting = [_describe(node, rank) for rank, node in state.starters_by_rank().items()]
     running, first_rank = [], 0
     for node_rank, (node, ask) in enumerate(state.committed.items()):
@@ -101,7 +107,7 @@ def _account(state: Membership) -> messages.JobStatus:
     first = next(iter(state.starters.values()), None)
     expected = len(state.committed) if running else first.profile.num_nodes if first else 0
     here = {member.node_rank for member in running or starting}
-    return messages.JobStatus(
+    account = messages.JobStatus(
         phase="starting" if not running else "reforming" if state.reforming else "running",
         epoch=state.epoch if running else None,
         num_nodes=expected,
@@ -110,6 +116,18 @@ def _account(state: Membership) -> messages.JobStatus:
         joiners=[_describe(joiner, None) for joiner in state.joiners.values()],
         next_run=starting if running else [],
     )
+    if participants.present and not account.members:
+        account.phase = "guests only"
+    for id, each in participants.present.items():
+        own = each.profile
+        account.participants.append(
+            ParticipantStatus(id, own.guest, own.contact.label, own.hostname, own.pid)
+        )
+    for name, tracker in participants.topics.items():
+        newest = tracker.newest()
+        account.topics[name] = TopicStatus(newest.number if newest else None, tracker.subscribers)
+    account.queues = {name: list(queue.getters) for name, queue in participants.queues.items()}
+    return account
 
 
 def _describe(

@@ -6,10 +6,11 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from typing import TypeVar
 
 from collective.address import Address, is_loopback
 from collective.cluster.orchestrator import locate
-from collective.cluster.orchestrator.client import OrchestratorClient
+from collective.cluster.orchestrator.caller import Caller
 from collective.cluster.orchestrator.locate import (
     ExhaustedError,
     SilentError,
@@ -24,6 +25,9 @@ from collective.transport.channel import Channel, SocketChannel
 from collective.transport.waiting import Tasks
 
 log = logging.getLogger("collective.orchestrator")
+
+C = TypeVar("C", bound=Caller)
+Report = Callable[[bytes], object]
 
 
 class Seeker:
@@ -45,6 +49,8 @@ class Seeker:
         self._site: Site | None = None
         self._pause = 0.002
         self._silences = 0
+        # Once a node is in a job, it begins no orchestrator for the sake of a further session.
+        self.has_settled = False
 
     async def host(self) -> Orchestrator:
         """Host the orchestrator now. Afterwards `address` has the port that was bound."""
@@ -57,18 +63,18 @@ class Seeker:
                 raise ConfigError(f"cannot listen at {self.address}: {error}.") from None
         return self.orchestrator
 
-    async def connect(self, report: Callable[[bytes], object], tasks: Tasks) -> OrchestratorClient:
+    async def connect(self, make: Callable[..., C], report: Report, tasks: Tasks) -> C:
         """Keep trying until there is a connection, so the caller sets the deadline.
 
-        The client redials in `tasks`.
+        `make` takes the arguments of a `Caller`, which redials in `tasks`.
         """
         channel = await self._find()
         where = f"at {self.address}" if self.address else "in this process"
         site = self._site if self.orchestrator is None else None
-        return OrchestratorClient(channel, where, self._config.peer_timeout, report, site, tasks)
+        return make(channel, where, self._config.peer_timeout, report, site, tasks)
 
     async def _find(self) -> Channel:
-        if self.address is None:
+        if self.address is None and self.orchestrator is None:
             self.orchestrator = Orchestrator(self._config, [], embedded=True)
         blocked, told = 0.0, ""
         while self.orchestrator is None:
@@ -97,9 +103,8 @@ class Seeker:
     async def _try(self) -> Channel | None:
         config = self._config
         site = self._site = await Site.find(config)
-        may_host = config.serve or (
-            config.serve is None and not config.join and config.node_rank in (0, None)
-        )
+        is_first = not config.join and config.node_rank in (0, None) and not self.has_settled
+        may_host = config.serve or (config.serve is None and is_first)
         if site.address.port == 0 and (config.num_nodes > 1 or not may_host):
             raise ConfigError(f"address {site.address} has port 0, where nodes cannot meet.")
         occupied = None

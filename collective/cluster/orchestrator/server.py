@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.capacity import Capacity
+from collective.cluster.orchestrator.channel_messages import Attach
 from collective.cluster.orchestrator.fates import Fates
 from collective.cluster.orchestrator.job import Job, Session
 from collective.cluster.orchestrator.reports import Reports
@@ -63,11 +64,11 @@ class Orchestrator:
         return near
 
     async def linger(self) -> None:
-        """Admit nobody more, and give the members of jobs that used the store time to finish."""
+        """Admit nobody more, and give the members of jobs that rely on it time to finish."""
         self._acceptor.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LINGER_SECONDS):
-                while any(job.store_used and job.state.running for job in self._jobs.values()):
+                while any(job.is_relied_on and job.state.running for job in self._jobs.values()):
                     self._changed.clear()
                     await self._changed.wait()
 
@@ -129,6 +130,11 @@ class Orchestrator:
             # The node would only send the same again.
             text = f"the orchestrator dropped this node, as {reason}."
             self._fates.record(session.id, messages.Dismiss(messages.Cause.LOST, text))
+        if job is not None and session in job.participants:
+            # One whose connection merely broke dials again, and goes on with its session.
+            if ending is not Ending.BROKEN:
+                job.leave(session)
+            return
         if job is None or session.id not in job.sessions:
             self._dropped(session)
             return
@@ -188,6 +194,8 @@ class Orchestrator:
                 self._reports.query(session.stream, number, jobs, attached)
             case _ if session.job is not None:
                 session.job.handle(session, message, attached)
+            case messages.Call(number, Attach() as profile):
+                self._attach(session, number, profile)
             case messages.Profile() if not session.hosts and (
                 no := self._capacity.refusal(message)
             ):
@@ -201,6 +209,17 @@ class Orchestrator:
             case _ if not session.is_refused and not isinstance(message, messages.Cancel):
                 raise ProtocolError(f"an unexpected {type(message).__name__}")
 
+    def _attach(self, session: Session, number: int, profile: Attach) -> None:
+        def expel() -> None:
+            self._close(session.stream.detach())
+
+        refusal = None if session.hosts else self._capacity.lack_of_room()
+        if refusal := refusal or self._enrol(session, profile.job).welcome(session, profile, expel):
+            session.job, session.is_refused = None, True
+        session.stream.send(
+            messages.Refusal(number, refusal) if refusal else messages.Reply(number)
+        )
+
     def _enrol(self, session: Session, name: str) -> Job:
         if name not in self._jobs:
             self._jobs[name] = Job(name, self._fates, self._dropped, self._job_changed)
@@ -208,7 +227,7 @@ class Orchestrator:
         return session.job
 
     def _job_changed(self, job: Job) -> None:
-        if not job.sessions and self._jobs.get(job.name) is job:
+        if not (job.sessions or job.participants.present) and self._jobs.get(job.name) is job:
             del self._jobs[job.name]
             job.close()
         self._changed.set()

@@ -28,11 +28,17 @@ async def serve(config: Config, ready: Callable[[str], None]) -> None:
 async def query_status(config: Config, question: bytes = b"") -> dict[str, Any]:
     """Return `{"address": ..., "jobs": {name: job}}`, as plain data whose text is safe to print.
 
-    A job has `phase` ("starting", "running" or "reforming"), `epoch`, `num_nodes`, the node ranks
-    that are `missing`, and three lists of nodes: `members`, `joiners`, and those that wait for the
-    `next_run`. A node has `id`, `node_rank`, `ranks`, `hostname`, `pid`, `devices`, `compiled`,
-    whether it is `waiting` for an epoch, and its `report`, which is None unless it is a member that
-    answered `question` in time. With no orchestrator at the address, raises PeerLostError at once.
+    A job has `phase` ("starting", "running", "reforming" or "guests only"), `epoch`, `num_nodes`,
+    the node ranks that are `missing`, and three lists of nodes: `members`, `joiners`, and those
+    that wait for the `next_run`. A node has `id`, `node_rank`, `ranks`, `hostname`, `pid`,
+    `devices`, `compiled`, whether it is `waiting` for an epoch, and its `report`, which is None
+    unless it is a member that answered `question` in time.
+
+    A job also has `participants`, each with `id`, its name if it is a `guest`, `label`, `hostname`,
+    `pid` and `report`; `topics`, each with its `newest` version and its `subscribers`' versions;
+    and `queues`, each with its getters' ids.
+
+    With no orchestrator at the address, raises PeerLostError at once.
     """
     try:
         channel = SocketChannel(await (await Site.find(config)).dial())

@@ -1,0 +1,180 @@
+"""One queue's items that this process has put, and its connections to the getters."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from collective.channels.calls import Line
+from collective.channels.exchange import Outgoing, exchange
+from collective.channels.items import LongItem
+from collective.channels.messages import Account, Beat, Feed
+from collective.channels.outbox import Outbox
+from collective.channels.station import Station
+from collective.cluster.orchestrator.channel_messages import Contact, Uses
+from collective.transport.codec import ProtocolError
+from collective.transport.pipe import Payload
+from collective.transport.sockets import explain
+from collective.transport.waiting import Deadline, patience
+
+log = logging.getLogger("collective.channels")
+
+# A connection is made anew when it has been silent for this share of `peer_timeout`.
+_SILENCE_SHARE = 1 / 4
+_BEATS = 4
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+
+
+class Putter:
+    """Callers use `add` and `waiting`. The rest belongs to the runtime's loop.
+
+    Attributes:
+        waiting: The puts that have yet to add their items. No later one may overtake them.
+        is_stirred: `review` is about to be called.
+    """
+
+    def __init__(self, station: Station, name: str, stir: Callable[[Any], None]) -> None:
+        self.waiting = Line()
+        self.is_stirred = False
+        self._station, self._name, self._stir = station, name, stir
+        self._fresh = deque[tuple[Payload, int]]()
+        self._cost = 0
+        self._outbox = Outbox()
+        self._turns, self._changed = asyncio.Lock(), asyncio.Event()
+        self._listed: dict[int, Contact] = {}
+        self._feeding: set[int] = set()
+        self._outgoing: dict[int, Outgoing] = {}
+        self._is_announced = False
+        self._obstacle = ""
+
+    @property
+    def depth(self) -> int:
+        return len(self._outbox) + len(self._fresh)
+
+    @property
+    def nbytes(self) -> int:
+        return self._cost - self._outbox.freed
+
+    def has_room(self, cost: int, max_bytes: int) -> bool:
+        nbytes = self._cost - self._outbox.freed
+        return not nbytes or nbytes + cost <= max_bytes
+
+    def add(self, item: tuple[Payload, int]) -> None:
+        # No other thread, and no signal handler, runs before the first call has returned.
+        self._cost += item[1]
+        self._fresh.append(item)
+        if not self.is_stirred:
+            self._stir(self)
+
+    async def put(
+        self, item: tuple[Payload, int] | LongItem, max_bytes: int, deadline: Deadline
+    ) -> None:
+        cost = item.cost if isinstance(item, LongItem) else item[1]
+        async with contextlib.AsyncExitStack() as turn:
+            async with deadline.enforced():
+                await turn.enter_async_context(self._turns)
+                await self._until(lambda: self.has_room(cost, max_bytes))
+                if isinstance(item, LongItem):
+                    await self._station.reached(item.snapshot.event)
+            if isinstance(item, LongItem):
+                data, pairs = item.allocate()
+                await self._station.copy(pairs, item.snapshot.device, item.snapshot.event)
+                item = data, cost
+            self.add(item)
+
+    async def flush(self) -> None:
+        async with self._turns:
+            self.review()
+        last = self._outbox.serials
+        await self._until(lambda: self._outbox.oldest >= last)
+
+    def why_late(self) -> str:
+        text = f"{self.depth:,} items of {self.nbytes:,} bytes had not been taken"
+        if self._outgoing:
+            return text
+        return f"{text}, as {self._obstacle if self._listed else 'the queue has no getter'}"
+
+    def announce(self) -> None:
+        self._is_announced = self._station.is_attached
+        self._station.tell(Uses(self._name, gets=False))
+
+    def review(self) -> None:
+        if not self._is_announced:
+            self.announce()
+        for _ in range(len(self._fresh)):
+            self._outbox.put(*self._fresh.popleft())
+        for who, message, payloads in self._outbox.advance():
+            self._outgoing[who].put_nowait((message, payloads))
+
+    def hear_of(self, getters: tuple[Contact, ...]) -> None:
+        self._listed = {contact.id: contact for contact in getters}
+        for contact in getters:
+            if contact.id not in self._feeding:
+                self._feeding.add(contact.id)
+                self._station.tasks.spawn(self._feed(contact))
+        self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def _feed(self, getter: Contact) -> None:
+        """A getter counts as lost when it has had no connection for `peer_timeout`.
+
+        It does so sooner if the orchestrator has dropped it too. One that has just been restarted
+        lists nobody yet, so its word alone ends no connection.
+        """
+        station, who = self._station, getter.id
+        silence, pause = station.config.peer_timeout * _SILENCE_SHARE, _FIRST_PAUSE
+        heard = [station.now()]
+        while who in self._listed:
+            began = station.now()
+            try:
+                await self._feed_once(self._listed[who], silence, heard)
+            except (OSError, ProtocolError) as error:
+                self._obstacle = f"{getter.label} cannot be reached: {explain(error)}"
+                log.info("queue %r: %s", self._name, self._obstacle)
+            pause = _FIRST_PAUSE if heard[0] > began else min(2 * pause, _LONGEST_PAUSE)
+            if station.now() - heard[0] > station.config.peer_timeout:
+                self._lose(who)
+            with contextlib.suppress(TimeoutError):
+                async with patience(pause):
+                    await self._until(lambda: who not in self._listed)
+        self._feeding.discard(who)
+        self._lose(who)
+
+    async def _feed_once(self, getter: Contact, silence: float, heard: list[float]) -> None:
+        who, outgoing = getter.id, Outgoing()
+        pipe = await self._station.peers.connect(getter, silence)
+
+        async def listen() -> None:
+            while True:
+                account, _ = await pipe.receive(Account | Beat, silence)
+                heard[0] = self._station.now()
+                if isinstance(account, Account):
+                    self._outbox.account(who, account)
+                    self.review()
+                    self._wake()
+                    if account.is_last:
+                        self._listed.pop(who, None)
+                        return
+
+        outgoing.put_nowait((Feed(self._name, self._station.id, silence / _BEATS), []))
+        self._outgoing[who] = outgoing
+        try:
+            await exchange(pipe, listen(), outgoing)
+        finally:
+            pipe.close()
+            self._outbox.disconnected(who)
+            del self._outgoing[who]
+            self.review()
+
+    def _lose(self, who: int) -> None:
+        self._outbox.lost(who)
+        self.review()

@@ -1,0 +1,219 @@
+"""One topic at the orchestrator: its versions, who holds them, and who fetches from whom.
+
+It is a state machine with no I/O and no clock. Participants are known by their ids.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import structs
+
+from collective.cluster.orchestrator.channel_messages import Find, Holding, Stamp, Version
+from collective.errors import UsageError
+
+_LAST_NUMBER = (1 << 63) - 1
+
+
+class _Fetch(NamedTuple):
+    source: int
+    since: int
+
+
+@dataclass
+class _Version:
+    count: int
+    digest: int
+    turn: int | None
+    stamps: dict[int, Stamp] = field(default_factory=dict)
+
+    def fits(self, holding: Holding) -> bool:
+        is_alike = (self.count, self.digest) == (holding.count, holding.digest)
+        return is_alike and self.stamps.get(holding.index, holding.stamp) == holding.stamp
+
+
+class Tracker:
+    """`host_of` gives a participant's host. `highest` is the last number that has appeared."""
+
+    def __init__(self, host_of: Callable[[int], str]) -> None:
+        self.highest: int | None = None
+        self._host_of = host_of
+        # A version is in this table for as long as some part of it has a holder.
+        self._versions: dict[int, _Version] = {}
+        self._holdings: dict[int, list[Holding]] = {}
+        self._holders: dict[Stamp, dict[int, Holding]] = {}
+        self._fetches: dict[Stamp, dict[int, _Fetch]] = {}
+        self._offers: dict[int, Version] = {}
+        self._subscribers: dict[tuple[int, int], tuple[str, int]] = {}
+
+    @property
+    def subscribers(self) -> dict[str, int]:
+        return dict(sorted(self._subscribers.values()))
+
+    def newest(self) -> Version | None:
+        for number in sorted(self._versions, reverse=True):
+            if len((version := self._versions[number]).stamps) == version.count:
+                stamps = tuple(version.stamps[index] for index in range(version.count))
+                return Version(number, version.digest, stamps)
+        return None
+
+    def offer(self, who: int, version: Version) -> None:
+        """The participant is told of this version, and may go on to fetch it."""
+        self._offers[who] = version
+
+    def wanted(self) -> tuple[int, ...]:
+        """Return the versions that some participant lacks, and fetches or was last offered.
+
+        Their publishers keep them, so a subscriber gets a version however fast others follow.
+        """
+        numbers = {
+            version.number
+            for who, version in self._offers.items()
+            if any(who not in self._holders.get(stamp, ()) for stamp in version.stamps)
+        }
+        for stamp in self._fetches.keys() & self._holders.keys():
+            numbers.add(next(iter(self._holders[stamp].values())).number)
+        return tuple(sorted(numbers))
+
+    def publish(self, who: int, holding: Holding) -> int:
+        """Return the number of the part's version, or raise UsageError.
+
+        The part supersedes its publisher's parts of this and later versions that have not appeared.
+        They are left from before a failure, and must not meet the other ranks' new ones.
+        """
+        if known := self._holders.get(holding.stamp):
+            return next(iter(known.values())).number
+        number = holding.number if holding.turn is None else self._number(holding)
+        if number > _LAST_NUMBER or (self.highest is not None and number <= self.highest):
+            raise UsageError(f"version {number} does not rise above version {self.highest}")
+        holding, held = structs.replace(holding, number=number), self._holdings.get(who, [])
+        if any(stale := [h.number >= number and h.index == holding.index for h in held]):
+            self.hold(who, [h for h, is_stale in zip(held, stale, strict=True) if not is_stale])
+        if not self._fits(holding):
+            raise UsageError(
+                f"another process's version {number} has other keys, shapes or dtypes, comes from "
+                "a mesh of another size, or has this rank's shards already"
+            )
+        self._add(who, holding)
+        return number
+
+    def hold(self, who: int, holdings: Sequence[Holding], highest: int | None = None) -> None:
+        """Replace what a participant holds.
+
+        After a restart two publishers may have used one number. The parts of the later claim to it
+        are all ignored, so that no version is ever made of both.
+        """
+        self._release(who)
+        spoilt = {holding.number for holding in holdings if not self._fits(holding)}
+        for holding in holdings:
+            if holding.number not in spoilt and self._fits(holding):
+                self._add(who, holding)
+        self._note(highest)
+
+    def find(self, who: int, find: Find) -> tuple[int, bool] | None:
+        """Choose a part's source, and return it with whether it has all of the part.
+
+        One on the same host is best, so that a part crosses to a host once. Next comes one that can
+        send only the changes, and then one whose host sends to the fewest. Subscribers that ask
+        together therefore form a chain, which takes hardly longer than one of them alone.
+        """
+        stamp, base = find.stamp, find.base
+        before = self._fetches.get(stamp, {}).get(who)
+        self.stop(who, stamp)
+        holders = self._holders.get(stamp, {})
+        fetches = self._fetches.get(stamp, {})
+        since = {relay: fetches[relay].since for relay in self._supplied(stamp)}
+        since |= {holder: holding.since for holder, holding in holders.items()}
+        since.pop(who, None)
+        host, loads = self._host_of(who), self._loads()
+        avoided = {source: place for place, source in enumerate(find.avoid, 1)}
+
+        def cost(source: int) -> tuple[int, bool, bool, int, bool, bool]:
+            is_far = self._host_of(source) != host
+            has_changes = base and base.lineage == stamp.lineage and since[source] <= base.serial
+            load = loads[self._host_of(source)] if is_far else 0
+            is_new = before is None or before.source != source
+            return avoided.get(source, 0), is_far, not has_changes, load, source in fetches, is_new
+
+        if (source := min(since, key=cost, default=None)) is None:
+            return None
+        self._fetches.setdefault(stamp, {})[who] = _Fetch(source, find.since)
+        return source, source in holders
+
+    def stop(self, who: int, stamp: Stamp) -> None:
+        if (fetches := self._fetches.get(stamp, {})).pop(who, None) and not fetches:
+            del self._fetches[stamp]
+
+    def got(self, who: int, seat: int, name: str, number: int) -> None:
+        _, before = self._subscribers.get((who, seat), (name, number))
+        self._subscribers[who, seat] = name, max(before, number)
+
+    def leave(self, who: int) -> None:
+        self._release(who)
+        self._offers.pop(who, None)
+        for stamp in list(self._fetches):
+            self.stop(who, stamp)
+        self._subscribers = {key: got for key, got in self._subscribers.items() if key[0] != who}
+
+    def _number(self, holding: Holding) -> int:
+        last = self.highest or 0
+        pending = sorted((number for number in self._versions if number > last), reverse=True)
+        for number in pending:
+            version = self._versions[number]
+            if (version.turn, version.count) == (holding.turn, holding.count):
+                return number if holding.index not in version.stamps else pending[0] + 1
+        return max(pending, default=last) + 1
+
+    def _fits(self, holding: Holding) -> bool:
+        return holding.number not in self._versions or self._versions[holding.number].fits(holding)
+
+    def _note(self, number: int | None) -> None:
+        if number is not None and (self.highest is None or number > self.highest):
+            self.highest = number
+
+    def _add(self, who: int, holding: Holding) -> None:
+        if who in (holders := self._holders.setdefault(holding.stamp, {})):
+            return
+        holders[who] = holding
+        self._holdings.setdefault(who, []).append(holding)
+        version = _Version(holding.count, holding.digest, holding.turn)
+        version = self._versions.setdefault(holding.number, version)
+        version.stamps[holding.index] = holding.stamp
+        self.stop(who, holding.stamp)
+        if len(version.stamps) == version.count:
+            self._note(holding.number)
+
+    def _release(self, who: int) -> None:
+        for holding in self._holdings.pop(who, ()):
+            holders, version = self._holders[holding.stamp], self._versions.get(holding.number)
+            del holders[who]
+            if not holders:
+                del self._holders[holding.stamp]
+            if not holders and version is not None:
+                version.stamps.pop(holding.index, None)
+                if not version.stamps:
+                    del self._versions[holding.number]
+
+    def _supplied(self, stamp: Stamp) -> list[int]:
+        """Return the fetchers whose sources lead to a holder.
+
+        The asker has no source just now, so those behind it are left out, and no ring can form.
+        """
+        behind: dict[int, list[int]] = {}
+        for fetcher, fetch in self._fetches.get(stamp, {}).items():
+            behind.setdefault(fetch.source, []).append(fetcher)
+        reached = list(holders := self._holders.get(stamp, ()))
+        for each in reached:
+            reached += behind.pop(each, ())
+        return reached[len(holders) :]
+
+    def _loads(self) -> Counter[str]:
+        """Count the transfers that leave each host."""
+        host_of = self._host_of
+        pairs = (
+            (host_of(fetch.source), host_of(fetcher))
+            for fetches in self._fetches.values()
+            for fetcher, fetch in fetches.items()
+        )
+        return Counter(source for source, target in pairs if source != target)
