@@ -53,7 +53,7 @@ class Visitor:
     def _handle(self, message: m.ToLifecycle) -> None:
         match message:
             case m.Close(grace, error):
-                self.hub.limit_closing(0.0 if error or not self.entered.done() else grace)
+                self.hub.limit_closing(grace if error is None else 0.0)
                 self._is_leaving.set()
             case m.Crashed(error):
                 self.hub.crashed(error)

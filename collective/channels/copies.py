@@ -9,6 +9,7 @@ import numpy as np
 from collective.buffers import Bytes
 from collective.devices.base import Array, Device, StreamEvent
 from collective.devices.cpu import CPU
+from collective.dtypes import is_compact
 from collective.formats import Format, Op, native, native_format, stood_for
 
 try:
@@ -75,7 +76,8 @@ def jobs_for(
 def _kernel_formats(target: Array, source: Array) -> tuple[Format, Format] | None:
     if not all(type(each) is np.ndarray and each.flags.c_contiguous for each in (target, source)):
         return None
-    if target.dtype == source.dtype:
+    # A structure's padding may be the fields of another array.
+    if target.dtype == source.dtype and is_compact(target.dtype):
         return Format.UINT8, Format.UINT8
     to, of = native_format(target.dtype), native_format(source.dtype)
     return (Format(to), Format(of)) if {to, of} <= _CAST else None

@@ -302,9 +302,7 @@ class Hub:
                 replica.close()
             for name, putter in self._putters.copy().items():
                 if putter.depth:
-                    log.warning(
-                        "queue %r: closed while %s. They are dropped.", name, putter.why_late()
-                    )
+                    log.warning("queue %r: closing dropped its items: %s.", name, putter.why_late())
 
     def _is_busy(self) -> bool:
         config = self.station.config

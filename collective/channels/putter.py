@@ -91,7 +91,8 @@ class Putter:
         await self._until(lambda: self._outbox.oldest >= last)
 
     def why_late(self) -> str:
-        text = f"{self.depth:,} items of {self.nbytes:,} bytes had not been taken"
+        items = "1 item" if self.depth == 1 else f"{self.depth:,} items"
+        text = f"{items} of {self.nbytes:,} bytes had not been taken"
         if self._outgoing:
             return text
         return f"{text}, as {self._obstacle if self._listed else 'the queue has no getter'}"

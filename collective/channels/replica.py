@@ -56,6 +56,7 @@ class Replica:
         self._comparing = deque[Callable[[], Awaitable[None]]](maxlen=2)
         self._held: Held | None = None
         self._is_held_new = False
+        self._got: dict[int, c.Got] = {}
         self._fetching: Callable[[], Awaitable[None]] | None = None
         self._fetches: list[Fetch] = []
         self._number, self._obstacle = 0, ""
@@ -72,6 +73,14 @@ class Replica:
         """Say what this process holds. While a part is on its way there, that would undo it."""
         if anew or not self._is_announcing:
             self._station.tell(c.Holds(self._name, tuple(self._holdings()), self._highest))
+        for got in self._got.values() if anew else ():
+            self._station.tell(got)
+
+    def got(self, seat: int, name: str, number: int) -> Callable[[], Awaitable[None]]:
+        """Note that a subscriber here has a version. Return a way to wait until `holders` knows."""
+        self._got[seat] = got = c.Got(self._name, seat, name, number)
+        self._station.tell(got)
+        return self._station.background(self._station.ask(c.Beat(), None))
 
     async def serve(self, pipe: Pipe, pull: Pull) -> None:
         part = self._parts.get(pull.stamp)

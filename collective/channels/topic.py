@@ -13,7 +13,7 @@ from collective.channels.calls import WITHDRAWN, ChannelCall, Seat, checked_name
 from collective.channels.hub import Hub
 from collective.channels.replica import LEAST_SECONDS
 from collective.channels.snapshot import Snapshot
-from collective.cluster.orchestrator.channel_messages import Got, Holders
+from collective.cluster.orchestrator.channel_messages import Holders
 from collective.errors import CollectiveError, UsageError
 from collective.requests.request import int64
 from collective.transport.waiting import Deadline, patience
@@ -204,9 +204,7 @@ class Topic:
                 raise UsageError(
                     f"version {version.number}: {error}. Nothing was changed"
                 ) from None
-            # The orchestrator hears of it meanwhile, so `holders` knows once this has returned.
-            got = Got(name, seat.index, seat.name, version.number)
-            noted = station.background(station.ask(got, None))
+            noted = hub.replica(name).got(seat.index, seat.name, version.number)
             # From here on the call succeeds, since `out` must never be left with two versions.
             with contextlib.suppress(asyncio.CancelledError, TimeoutError, CollectiveError):
                 await station.copy(assembly.pairs, seat.device, event)

@@ -76,12 +76,12 @@ class Party(Job):
         from collective.cli.jobs import Question, fetch
 
         options = {name: self.options.get(name) for name in ("address", "token")}
-        return asyncio.run(fetch(collective.Config(**options), Question()))["jobs"]["default"]
+        return asyncio.run(fetch(collective.Config(**options), Question()))["jobs"].get("default")
 
     def received(self, name, topic="policy"):
         """The bytes that connections have brought this guest."""
         processes = self.status()["topics"][topic]["processes"]
-        return next(each["received_bytes"] for each in processes if each["name"] == name)
+        return sum(each["received_bytes"] for each in processes if each["name"] == name)
 
     def _for_guests(self, options):
         return {k: v for k, v in (self.options | options).items() if k != "num_nodes"}

@@ -93,7 +93,7 @@ def test_flush_waits_for_what_was_put_before_it(pair):
     putter, getter = pair
     putter.flush(timeout=0).wait()
     putter.put(1)
-    with pytest.raises(CollectiveTimeoutError, match=r"1 items .* the queue has no getter"):
+    with pytest.raises(CollectiveTimeoutError, match=r"1 item .* the queue has no getter"):
         putter.flush(timeout=0.02).wait()
     putter.put(2)
     getter.get().wait()
@@ -210,7 +210,7 @@ def test_close_logs_what_it_drops_at_its_time_out(party, caplog):
     putter.close(timeout=0.05).wait(15)
     with pytest.raises(ClosedError):
         works[-1].wait()
-    eventually(lambda: "queue 'q': closed while 2 items" in caplog.text)
+    eventually(lambda: "queue 'q': closing dropped its items: 2 items" in caplog.text)
 
 
 def test_a_lone_node_opens_no_socket_and_waits_for_nobody(caplog):
@@ -222,7 +222,7 @@ def test_a_lone_node_opens_no_socket_and_waits_for_nobody(caplog):
         coordinator.client.topic("t").publish(weights(0)).wait()
         assert queue.get().wait() == 0 and descriptors() == before
         coordinator.close().wait(15)
-    eventually(lambda: "closed while 1 items" in caplog.text)
+    eventually(lambda: "dropped its items: 1 item of" in caplog.text)
 
 
 def test_an_item_of_a_type_that_the_getter_lacks_stays_in_the_queue(party):

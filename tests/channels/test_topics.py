@@ -148,6 +148,13 @@ def test_out_is_filled_and_returned(pair):
     assert same(wide[:, 1], weights(1)) and not wide[:, 0].any()
 
 
+def test_an_out_that_shows_some_fields_of_an_array_leaves_the_others_alone(alone):
+    source, table = np.ones(4, "i4,i4,i4"), np.zeros(4, "i4,i4,i4")
+    alone.publish(source[["f0", "f2"]]).wait()
+    alone.get(out=table[["f0", "f2"]]).wait()
+    assert table.tolist() == [(1, 0, 1)] * 4
+
+
 def test_an_out_that_does_not_fit_is_named_and_left_untouched(sent):
     trainer, worker = sent
     trainer.publish({"a": np.ones(4), "b": np.full(4, 2.0), "n": 1}).wait()

@@ -82,6 +82,15 @@ class Holds(Message, frozen=True):
     highest: Number | None
 
 
+class Got(Message, frozen=True):
+    """The subscriber on the participant's device `seat` has got this version."""
+
+    topic: Name
+    seat: int
+    name: Name
+    number: Number
+
+
 class Stopped(Message, frozen=True):
     """The participant no longer fetches this part."""
 
@@ -115,7 +124,10 @@ class Attach(Message, frozen=True):
 
 
 class Beat(Message, frozen=True):
-    """Reply at once. A participant that is silent for its `peer_timeout` counts as lost."""
+    """Reply at once, which shows that all before it was heard.
+
+    A participant that is silent for its `peer_timeout` counts as lost.
+    """
 
 
 class Publish(Message, frozen=True):
@@ -154,15 +166,6 @@ class Find(Message, frozen=True):
     base: Stamp | None
     since: int
     avoid: tuple[int, ...]
-
-
-class Got(Message, frozen=True):
-    """The subscriber on the participant's device `seat` has got this version. Reply."""
-
-    topic: Name
-    seat: int
-    name: Name
-    number: Number
 
 
 class Holders(Message, frozen=True):
@@ -224,5 +227,5 @@ class TopicStatus(Struct):
     subscribers: dict[str, int]
 
 
-ChannelNews = Holds | Stopped | Uses
-ChannelRequest = Attach | Beat | Publish | Newest | Summon | Find | Got | Holders
+ChannelNews = Holds | Got | Stopped | Uses
+ChannelRequest = Attach | Beat | Publish | Newest | Summon | Find | Holders

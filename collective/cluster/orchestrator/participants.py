@@ -17,6 +17,8 @@ from collective.transport.codec import ProtocolError, encode
 log = logging.getLogger("collective.orchestrator")
 
 _LONGEST_TICK = 0.25
+# A process that is killed with unread messages resets its connection, as a middlebox may too.
+_REDIAL_SECONDS = 1.0
 
 
 class Session(Protocol):
@@ -93,6 +95,13 @@ class Participants:
         if participant := self._by_session.get(session):
             participant.silence = 0.0
 
+    def detach(self, session: Session) -> None:
+        """Its connection has broken. If it lives it dials again at once, and goes on as it was."""
+        participant = self._by_session[session]
+        participant.silence = max(
+            participant.silence, participant.profile.peer_timeout - _REDIAL_SECONDS
+        )
+
     def leave(self, session: Session) -> None:
         if participant := self._by_session.get(session):
             self._forget(participant)
@@ -112,6 +121,8 @@ class Participants:
             case c.Holds(topic, holdings, highest):
                 self.topics[topic].hold(who, holdings, highest)
                 self._wake(topic)
+            case c.Got(topic, seat, name, version):
+                self.topics[topic].got(who, seat, name, version)
             case c.Stopped(topic, stamp):
                 self.topics[topic].stop(who, stamp)
             case c.Uses(name, gets=True):
@@ -144,8 +155,6 @@ class Participants:
             case c.Find(topic):
                 found = self.topics[topic].find(who, request)
                 answer = encode(found and c.Source(self._contact(found[0]), found[1]))
-            case c.Got(topic, seat, name, version):
-                self.topics[topic].got(who, seat, name, version)
             case c.Holders(topic):
                 answer = encode(self.topics[topic].subscribers)
         session.stream.send(Reply(number), answer or b"")

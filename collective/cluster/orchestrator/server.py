@@ -131,9 +131,7 @@ class Orchestrator:
             text = f"the orchestrator dropped this node, as {reason}."
             self._fates.record(session.id, messages.Dismiss(messages.Cause.LOST, text))
         if job is not None and session in job.participants:
-            # One whose connection merely broke dials again, and goes on with its session.
-            if ending is not Ending.BROKEN:
-                job.leave(session)
+            (job.participants.detach if ending is Ending.BROKEN else job.leave)(session)
             return
         if job is None or session.id not in job.sessions:
             self._dropped(session)
@@ -182,6 +180,8 @@ class Orchestrator:
         stream.attach(channel, opening.received if resumes else 0)
         if session.job is not None and session.id in session.job.sessions:
             session.job.attach(session)
+        elif session.job is not None:
+            session.job.participants.heard(session)
         return None
 
     def _handle(self, session: Session, message: messages.ToOrchestrator, attached: bytes) -> None:
