@@ -9,6 +9,7 @@ import numpy as np
 from collective.buffers import Bytes
 from collective.channels.copies import Pair
 from collective.channels.manifest import Manifest, by_spec, paired
+from collective.channels.shards import unsharded
 from collective.devices.base import Array, Device
 from collective.devices.cpu import CPU
 from collective.formats import numpy_dtype
@@ -23,18 +24,24 @@ from collective.values.tree import (
     allocate,
     alone,
     check_registered,
+    flatten,
     rebuild,
     spec_bytes,
     spec_of,
 )
 
 
+def flatten_out(out: object, device: Device) -> Value:
+    """Take a user's `out` apart, or raise ValueError."""
+    return flatten(out, device, "out", carries=True, writable=True, unwrap=unsharded)
+
+
 class Assembly:
     """Make the copies in `pairs`, and then take the `result`. Until then nothing is written.
 
-    The first of the `parts` has the plain data and the ties. A `spare` is an earlier assembly whose
-    arrays are used again, where they fit. Arrays that are not `tied` come out as separate ones.
-    With `takes_over`, large arrays on the CPU are views of the one part's bytes.
+    The first of the `parts` has the plain data. A `spare` is an earlier assembly whose arrays are
+    used again, where they fit. Arrays that are not `tied` come out as separate ones. With
+    `takes_over`, large arrays on the CPU are views of the one part's bytes.
 
     Raises:
         ValueError: `out` does not fit, a type is not registered, or the parts leave a hole.
@@ -53,11 +60,14 @@ class Assembly:
         self._device, self._first = device, parts[0][0]
         first = self._first
         check_registered(first.layout, first.tree_spec)
-        self._blocks: dict[int, list[tuple[Any, Array]]] = {tie: [] for tie in first.ties}
+        self._ties = first.ties if len(parts) == 1 else _common_ties([each for each, _ in parts])
+        self._blocks: dict[int, list[tuple[Any, Array]]] = {tie: [] for tie in self._ties}
         for manifest, data in parts:
+            held: dict[int, list[tuple[Any, Array]]] = {}
             for piece in manifest.pieces:
-                if piece.index in self._blocks:
-                    self._blocks[piece.index].append((piece.slices, manifest.view(piece, data)))
+                held.setdefault(piece.index, []).append((piece.slices, manifest.view(piece, data)))
+            for index, blocks in self._blocks.items():
+                blocks += held.get(manifest.ties[index], ())
         self._check_whole()
         self.pairs: list[Pair] = []
         self._arrays: list[list[Array]] = []
@@ -81,11 +91,11 @@ class Assembly:
                 raise ValueError("its publishers' shards do not make up a whole tensor")
 
     def _fill(self, index: int, own: list[Array]) -> None:
-        for subscript, flat in self._blocks[self._first.ties[index]]:
+        for subscript, flat in self._blocks[self._ties[index]]:
             self.pairs += [(target, source) for source, target in paired(flat, own, subscript)]
 
     def _allocate(self, spare: "Assembly | None", tied: bool, takes_over: bool) -> None:
-        layout, tree_spec, ties = self._first.layout, self._first.tree_spec, self._first.ties
+        layout, tree_spec, ties = self._first.layout, self._first.tree_spec, self._ties
         reusable = spare._reusable() if spare else {}
         for index, (spec, kind) in enumerate(zip(layout.arrays, tree_spec.kinds, strict=True)):
             if ties[index] != index and tied:
@@ -115,14 +125,14 @@ class Assembly:
         first, found = self._first, dict[Any, list[Array]]()
         for index, own in reversed(list(enumerate(self._arrays))):
             spec, kind = first.layout.arrays[index], first.tree_spec.kinds[index]
-            is_own = kind in (NATIVE, TENSOR) and first.ties[index] == index
+            is_own = kind in (NATIVE, TENSOR) and self._ties[index] == index
             if is_own and spec_of(own[0]) == spec and getattr(own[0].flags, "writeable", True):
                 found.setdefault((spec, kind), []).append(own[0])
         return found
 
     def _fill_out(self) -> None:
         """Arrays that `out` ties are written once, and must have come with equal bytes."""
-        arrays, ties = list(by_spec(self._value)), self._first.ties
+        arrays, ties = list(by_spec(self._value)), self._ties
         firsts = first_places([own[0] for own in arrays], self._device)
         for index, (own, earlier) in enumerate(zip(arrays, firsts, strict=True)):
             if earlier == index or len(own) > 1:
@@ -133,6 +143,21 @@ class Assembly:
     def _bytes(self, index: int) -> bytes:
         format, shape = self._first.layout.arrays[index]
         whole = np.empty(shape, numpy_dtype(format))
-        for subscript, flat in self._blocks[self._first.ties[index]]:
+        for subscript, flat in self._blocks[self._ties[index]]:
             whole[subscript] = flat
         return whole.tobytes()
+
+
+def _common_ties(manifests: list[Manifest]) -> tuple[int, ...]:
+    """Return the ties of whole arrays: those whose shards are tied in each part that has any."""
+    if any(each.layout.arrays != manifests[0].layout.arrays for each in manifests):
+        raise ValueError("its publishers' values differ")
+    columns = []
+    for manifest in manifests:
+        held = {piece.index for piece in manifest.pieces}
+        columns.append([tie if tie in held else None for tie in manifest.ties])
+    firsts: dict[tuple[int | None, ...], int] = {}
+    return tuple(
+        index if row.count(None) == len(row) else firsts.setdefault(row, index)
+        for index, row in enumerate(zip(*columns, strict=True))
+    )

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collective.caches import Cache, footprint
-from collective.signals import reraise_from_handler
 
 
 class Box(NamedTuple):
@@ -31,6 +30,22 @@ def is_sharded(value: Any) -> bool:
     """Return whether it is a DTensor, without importing torch."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def local_shard(leaf: Any) -> Any:
+    """Return a DTensor's shard, and anything else as it is. It is an `unwrap` for `flatten`."""
+    if not is_sharded(leaf):
+        return leaf
+    if any(each.is_partial() for each in leaf.placements):
+        raise ValueError("a DTensor is a partial sum; call redistribute() on it first")
+    return leaf.detach().to_local()
+
+
+def unsharded(leaf: Any) -> Any:
+    """This `unwrap` refuses a DTensor."""
+    if is_sharded(leaf):
+        raise ValueError("only publish takes a DTensor; use a whole tensor, as from full_tensor()")
+    return leaf
 
 
 class Publishers:
@@ -59,17 +74,11 @@ class Publishers:
     def boxes(self, tensor: Any) -> list[Box]:
         """Return what this rank publishes of a tensor. Of equal replicas, only one does."""
         mesh, placements = tensor.device_mesh, tuple(tensor.placements)
-        if any(each.is_partial() for each in placements):
-            raise ValueError("value: a DTensor is a partial sum; call redistribute() on it first")
         places = zip(placements, mesh.get_coordinate(), strict=True)
         is_replica = any(each.is_replicate() and place for each, place in places)
         if is_replica or self._first not in self._ranks[id(mesh)]:
             return []
-        try:
-            axes = [_runs(tensor, axis) for axis in range(tensor.ndim)]
-        except RuntimeError as error:
-            reraise_from_handler(error)
-            raise ValueError(f"value: a DTensor's placements are not understood: {error}") from None
+        axes = [_runs(tensor, axis) for axis in range(tensor.ndim)]
         if tuple(sum(run[2] for run in runs) for runs in axes) != tensor.to_local().shape:
             raise ValueError("value: a DTensor's local shard is not the size that its mesh gives")
         return [
@@ -79,26 +88,36 @@ class Publishers:
 
 
 def _runs(tensor: Any, axis: int) -> _Runs:
-    """Return this rank's runs along an axis.
+    """Return this rank's runs along an axis, which the mesh's axes cut up from the first on.
 
-    torch itself cuts up the axis's indexes, which it does without a word to the other ranks.
+    torch's `distribute_tensor` would work that out on the mesh's GPU, and so wait for its stream.
     """
-    import torch
-    from torch.distributed.tensor import Replicate, distribute_tensor
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
-    mesh, ndim, length = tensor.device_mesh, tensor.ndim, tensor.shape[axis]
-    own = [
-        p if getattr(p, "dim", None) in (axis, axis - ndim) else Replicate()
-        for p in tensor.placements
-    ]
-    if all(each.is_replicate() for each in own):
+    mesh, length, cuts = tensor.device_mesh, tensor.shape[axis], []
+    for each, count, place in zip(
+        tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True
+    ):
+        if type(each) not in (Shard, _StridedShard):
+            if not each.is_replicate():
+                raise ValueError(f"value: a DTensor has the unknown placement {each!r}")
+        elif each.dim % tensor.ndim == axis:
+            cuts.append((getattr(each, "split_factor", 1), count, place))
+    if not cuts:
         return [(0, 0, length)] * bool(length)
-    key = tuple(mesh.shape), tuple(mesh.get_coordinate()), tuple(own), length
-    if (runs := _known_runs.get(key)) is None:
-        whole = torch.arange(length).reshape([length if n == axis else 1 for n in range(ndim)])
-        shard = distribute_tensor(whole, mesh, own, src_data_rank=None).to_local()
-        indexes = shard.flatten().cpu().numpy()
+    if (runs := _known_runs.get(key := (length, *cuts))) is None:
+        indexes = np.arange(length)
+        # A strided shard has its share of each of several stripes, and a plain one has one stripe.
+        for stripes, count, place in cuts:
+            shares = [_chunk(_chunk(indexes, stripes, n), count, place) for n in range(stripes)]
+            indexes = np.concatenate(shares)
         starts = [*np.flatnonzero(np.diff(indexes, prepend=-2) != 1).tolist(), indexes.size]
         runs = [(int(indexes[at]), at, end - at) for at, end in itertools.pairwise(starts)]
         _known_runs.put(key, runs, footprint(key, runs))
     return runs
+
+
+def _chunk(indexes: Any, count: int, place: int) -> Any:
+    """As with `torch.chunk`, the last ones may be short or empty."""
+    size = -(-len(indexes) // count)
+    return indexes[place * size : (place + 1) * size]

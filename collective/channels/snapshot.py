@@ -9,7 +9,7 @@ import xxhash
 from collective.buffers import Bytes
 from collective.channels.copies import Pair
 from collective.channels.manifest import ALIGNMENT, Manifest, Piece, block, by_spec, paired
-from collective.channels.shards import Box, Publishers, is_sharded
+from collective.channels.shards import Box, Publishers, is_sharded, local_shard, unsharded
 from collective.devices.base import Device, is_tensor
 from collective.errors import brief
 from collective.formats import dtype_of, native, numpy_dtype
@@ -35,18 +35,21 @@ class Snapshot:
         self.publishers = Publishers(list(sharded.values())) if sharded else None
         self._arrays = list(by_spec(value))
         specs, ties, boxes = list(value.layout.arrays), self._ties(value), []
+        places: list[list[Box]] = []
         for index, (kind, own) in enumerate(zip(value.tree_spec.kinds, self._arrays, strict=True)):
             format, shape = specs[index]
             if cast is not None and isinstance(kind, int) and kind <= TENSOR:
                 format = cast if is_floating(numpy_dtype(format)) else format
             found = [Box((0,) * len(shape), (0,) * len(shape), shape)]
-            if self.publishers and id(own[0]) in sharded:
+            # A list of scalars has one spec. A DTensor among them is whole on every rank.
+            if self.publishers and isinstance(kind, int) and id(own[0]) in sharded:
                 tensor = sharded[id(own[0])]
                 shape, found = tuple(tensor.shape), self.publishers.boxes(tensor)
             elif self.publishers and self.publishers.index:
                 found = []
             specs[index] = format, shape
-            if specs[ties[index]] != specs[index]:
+            places.append(found)
+            if (specs[ties[index]], places[ties[index]]) != (specs[index], found):
                 ties[index] = index
             boxes += [(index, box) for box in found if ties[index] == index]
         # The largest come first, so that they keep their places when a small one changes its shape.
@@ -95,9 +98,9 @@ def _flatten(given: object, device: Device, may_shard: bool) -> tuple[Value, dic
     def unwrap(leaf: Any) -> Any:
         if is_tensor(leaf):
             tensors.append(leaf)
-        return leaf.detach().to_local() if is_sharded(leaf) else leaf
+        return local_shard(leaf)
 
-    value = flatten(given, device, "value", carries=True, unwrap=unwrap if may_shard else None)
+    value = flatten(given, device, "value", carries=True, unwrap=unwrap if may_shard else unsharded)
     kinds = (k for own in value.tree_spec.kinds for k in ((own,) if isinstance(own, int) else own))
     views = (array for array, kind in zip(value.arrays, kinds, strict=True) if kind == TENSOR)
     return value, {id(view): t for t, view in zip(tensors, views, strict=False) if is_sharded(t)}

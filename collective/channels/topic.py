@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from collective.annotations import Timeout
-from collective.channels.assembly import Assembly
+from collective.channels.assembly import Assembly, flatten_out
 from collective.channels.calls import WITHDRAWN, ChannelCall, Seat, checked_name
 from collective.channels.hub import Hub
 from collective.channels.replica import LEAST_SECONDS
@@ -17,7 +17,7 @@ from collective.cluster.orchestrator.channel_messages import Holders
 from collective.errors import CollectiveError, UsageError
 from collective.requests.request import int64
 from collective.transport.waiting import Deadline, patience
-from collective.values.tree import Value, flatten
+from collective.values.tree import Value
 from collective.work import Work
 
 
@@ -128,8 +128,7 @@ class Topic:
             return call
         try:
             above = -1 if after is None else max(-1, _version(after, "after", -(1 << 63)))
-            device = self._seat.device
-            into = None if out is None else flatten(out, device, "out", carries=True, writable=True)
+            into = None if out is None else flatten_out(out, self._seat.device)
         except ValueError as error:
             call.refuse(error)
             return call

@@ -163,6 +163,13 @@ class Tracker:
             version = self._versions[number]
             if (version.turn, version.count) == (holding.turn, holding.count):
                 return number if holding.index not in version.stamps else pending[0] + 1
+        # A rank that is far ahead has let go of this turn's part, but its later turns show the way.
+        for number in reversed(pending):
+            version = self._versions[number]
+            lead = (version.turn or 0) - (holding.turn or 0)
+            is_free = number - lead > last and number - lead not in self._versions
+            if version.count == holding.count and lead > 0 and is_free:
+                return number - lead
         return max(pending, default=last) + 1
 
     def _fits(self, holding: Holding) -> bool:
