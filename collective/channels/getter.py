@@ -89,6 +89,7 @@ class Getter:
         self._station, self._name, self._stir = station, name, stir
         self._inbox = Inbox(self.shelf)
         self._outgoing: dict[int, Outgoing] = {}
+        self._serving: dict[int, asyncio.Task[Any] | None] = {}
         self._no_putter = asyncio.Event()
         self._is_announced = self._is_closed = False
 
@@ -135,15 +136,16 @@ class Getter:
         async def listen() -> None:
             while True:
                 message, payload = await pipe.receive(Items | Recall)
-                if self._outgoing.get(who) is not outgoing:
-                    raise ConnectionAbortedError("the putter has made another connection")
                 if isinstance(message, Recall):
                     self._inbox.recalled(who)
                 elif not self._is_closed:
                     self._inbox.arrived(who, message, payload)
                 self.review()
 
-        self._outgoing[who] = outgoing
+        # An outage can delay an old `Feed` past a new one, so the putter may still use the other.
+        if superseded := self._serving.get(who):
+            superseded.cancel()
+        self._outgoing[who], self._serving[who] = outgoing, asyncio.current_task()
         self._inbox.connected(who)
         self._no_putter.clear()
         if self._is_closed:
@@ -153,7 +155,7 @@ class Getter:
             await exchange(pipe, listen(), outgoing, feed.beat)
         finally:
             if self._outgoing.get(who) is outgoing:
-                del self._outgoing[who]
+                del self._outgoing[who], self._serving[who]
                 self._inbox.disconnected(who)
             if not self._outgoing:
                 self._no_putter.set()

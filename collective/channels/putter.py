@@ -46,6 +46,7 @@ class Putter:
         self._listed: dict[int, Contact] = {}
         self._feeding: set[int] = set()
         self._outgoing: dict[int, Outgoing] = {}
+        self._losing: dict[int, asyncio.Task[None]] = {}
         self._is_announced = False
         self._obstacle = ""
 
@@ -133,31 +134,30 @@ class Putter:
         """
         station, who = self._station, getter.id
         silence, pause = station.config.peer_timeout * _SILENCE_SHARE, _FIRST_PAUSE
-        heard = [station.now()]
         while who in self._listed:
-            began = station.now()
             try:
-                await self._feed_once(self._listed[who], silence, heard)
+                await self._feed_once(self._listed[who], silence)
             except (OSError, ProtocolError) as error:
                 self._obstacle = f"{getter.label} cannot be reached: {explain(error)}"
                 log.info("queue %r: %s", self._name, self._obstacle)
-            pause = _FIRST_PAUSE if heard[0] > began else min(2 * pause, _LONGEST_PAUSE)
-            if station.now() - heard[0] > station.config.peer_timeout:
-                self._lose(who)
+            pause = min(2 * pause, _LONGEST_PAUSE) if who in self._losing else _FIRST_PAUSE
+            if who not in self._losing:
+                self._losing[who] = station.tasks.spawn(self._lose_later(who))
             with contextlib.suppress(TimeoutError):
                 async with patience(pause):
                     await self._until(lambda: who not in self._listed)
         self._feeding.discard(who)
+        self._stop_losing(who)
         self._lose(who)
 
-    async def _feed_once(self, getter: Contact, silence: float, heard: list[float]) -> None:
+    async def _feed_once(self, getter: Contact, silence: float) -> None:
         who, outgoing = getter.id, Outgoing()
         pipe = await self._station.peers.connect(getter, silence)
 
         async def listen() -> None:
             while True:
                 account, _ = await pipe.receive(Account | Beat, silence)
-                heard[0] = self._station.now()
+                self._stop_losing(who)
                 if isinstance(account, Account):
                     self._outbox.account(who, account)
                     self.review()
@@ -175,6 +175,17 @@ class Putter:
             self._outbox.disconnected(who)
             del self._outgoing[who]
             self.review()
+
+    async def _lose_later(self, who: int) -> None:
+        """A pause of this process is not held against the getter."""
+        with contextlib.suppress(TimeoutError):
+            async with patience(self._station.config.peer_timeout):
+                await asyncio.Event().wait()
+        self._lose(who)
+
+    def _stop_losing(self, who: int) -> None:
+        if task := self._losing.pop(who, None):
+            task.cancel()
 
     def _lose(self, who: int) -> None:
         self._outbox.lost(who)
