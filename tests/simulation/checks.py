@@ -12,11 +12,11 @@ from tests.simulation.program import FINISHED
 _DEADLINE_SLACK = 1.5
 
 
-def violations(job):
+def violations(job, invariants=None):
     """Return the name of each invariant that the job has broken, with the first evidence."""
     if job.crashes:
         return {"no crash": "".join(traceback.format_exception(job.crashes[0]))}
-    found = ((name, next(check(job), None)) for name, check in INVARIANTS.items())
+    found = ((name, next(check(job), None)) for name, check in (invariants or INVARIANTS).items())
     return {name: evidence for name, evidence in found if evidence}
 
 

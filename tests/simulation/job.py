@@ -1,38 +1,26 @@
 """One seed's job: its hosts and processes, the steps that they take, and the incidents' order."""
 
 import asyncio
-import itertools
-import math
-from collections import defaultdict
 
 from collective import Config
-from collective.cluster.orchestrator.service import serve
 from collective.protocol.group import Group
 from tests.simulation import incidents
 from tests.simulation.history import Excuse, History, Who
 from tests.simulation.program import FINISHED, STEPS, Step, run_node
-from tests.simulation.scheduler import Loop, Scheduler
-from tests.simulation.system import Process, hostname, simulated
+from tests.simulation.system import hostname
 from tests.simulation.tcp import Network
+from tests.simulation.world import LATENCIES, LOSSES, World, address
 
 # Each table has its choices' weights. A job's cost grows with the square of its size.
 _NODES = {2: 22, 3: 44, 4: 20, 5: 5, 6: 5, 8: 2, 9: 1, 12: 1}
 _RANKS_ON_A_NODE = {1: 12, 2: 3, 3: 1}
 _PEER_TIMEOUTS = {1.0: 20, 2.0: 25, 5.0: 4, 30.0: 1}
-_LATENCIES = {50e-6: 3, 500e-6: 3, 3e-3: 1}
-_LOSSES = {0.0: 9, 0.003: 1}
 _INCIDENTS = {1: 6, 2: 3, 3: 1}
 _DISTURBED_STARTS = 0.1
-_PORT = 29400
 
 
-def _address(host):
-    """These addresses are set aside for examples, and no real socket ever sees them."""
-    return f"192.0.2.{host}"
-
-
-class Job:
-    """`nodes` has each node's process with its number of ranks, and `server` the orchestrator's.
+class Job(World):
+    """`nodes` has each node's process with its number of ranks.
 
     The `healthy` nodes are the job's members to which nothing has been done that may lose them.
     With `only`, the job meets those incidents in place of seeded ones, and with `size` it has so
@@ -40,50 +28,37 @@ class Job:
     """
 
     def __init__(self, seed, *, tracing=False, only=None, size=None):
-        self.scheduler = scheduler = Scheduler(seed, tracing)
-        self.random, self.history = scheduler.random, History()
+        super().__init__(seed, tracing, History())
         self.size, self.peer_timeout = size or self.draw(_NODES), self.draw(_PEER_TIMEOUTS)
         if self.size > 4:
             self.peer_timeout = min(self.peer_timeout, 2.0)
-        links = self.draw(_LATENCIES), self.draw(_LOSSES)
-        self.network = Network(scheduler, *links, can_cap_back_off=self.random.random() < 0.3)
+        links = self.draw(LATENCIES), self.draw(LOSSES)
+        self.network = Network(self.scheduler, *links, can_cap_back_off=self.random.random() < 0.3)
         count = self.random.randint(min(self.size, 3), self.size) - (self.random.random() < 0.1)
-        self.hosts = [_address(1 + host) for host in range(count)]
+        self.hosts = [address(1 + host) for host in range(count)]
         self.is_embedded = self.random.random() < 0.25
         is_apart = not self.is_embedded and self.random.random() < 0.7
-        self.server_host = _address(250) if is_apart else self.hosts[0]
-        self.server_address = self.server_host, _PORT
+        self.server_host = address(250) if is_apart else self.hosts[0]
         # Whatever else happens, every call ends long before this.
         self.timeout = 20 + 10 * self.peer_timeout
-        self.nodes, self.healthy, self.server = {}, [], None
-        self.is_over = self.is_parted = False
+        self.nodes, self.healthy, self.is_parted = {}, [], False
         self.brief_incident, self.suspension = asyncio.Lock(), asyncio.Lock()
         self._only = only
-        self._pids, self._ports = itertools.count(100), defaultdict(itertools.count)
         self._steps, self._wishes = {}, []
         self.usual_step, self._idlers = None, 0
         self._succeeded = self._reforms = 0
-        self._director, self._waiters = Loop(scheduler, "director"), []
-
-    def draw(self, weights):
-        return self.random.choices(list(weights), list(weights.values()))[0]
 
     def run(self):
-        """Run the job to its end. What is `stuck` by then has neither exited nor been stopped."""
+        """Run the job to its end."""
         world = Group.world
 
         def record(formation, config):
             self._record_roster(formation)
             return world(formation, config)
 
-        with simulated(self.scheduler, [(Group, "world", record)]):
-            self._director.create_task(self._direct()).add_done_callback(asyncio.Task.result)
-            self.scheduler.run(8 * self.timeout)
-            self.history.counts += self.network.counts
-            self.history.counts["epoch"] = len(self.history.rosters)
-            self.history.counts["job that finished"] = FINISHED in self.history.ends.values()
-            self.stuck = [p for p in self.nodes if not p.dead and not p.paused]
-            self.crashes, self.trace = self.scheduler.crashes, self.scheduler.trace
+        self._simulate(8 * self.timeout, [(Group, "world", record)], self.nodes)
+        self.history.counts["epoch"] = len(self.history.rosters)
+        self.history.counts["job that finished"] = FINISHED in self.history.ends.values()
         return self
 
     def _record_roster(self, formation):
@@ -118,33 +93,10 @@ class Job:
         self.is_over = True
         self.scheduler.stop()
 
-    # Processes start.
-
-    def _spawn(self, host, program):
-        process = Process(self.network, host, next(self._pids), self._ports[host])
-        process.create_task(program(process)).add_done_callback(lambda t: self._exit(process, t))
-        return process
-
-    def _exit(self, process, task):
-        task.result()
-        self.scheduler.note(process, "exits")
-        self.history.counts["socket left open"] += len(process.files)
-        process.kill()
-        self.changed()
-
-    def _config(self, **options):
-        address = f"{self.server_host}:{_PORT}"
-        times = {"peer_timeout": self.peer_timeout, "timeout": self.timeout}
-        return Config(address=address, token="simulated", transport="tcp", **times, **options)
-
-    def start_server(self):
-        self.server = self._spawn(self.server_host, lambda _: serve(self._config(), str))
-        self.note(f"the orchestrator is {self.server}")
-
     def start_node(self, host, **options):
         devices = self.draw(_RANKS_ON_A_NODE)
         hosts = self.is_embedded and options.get("node_rank") == 0
-        config = self._config(devices=devices, serve=hosts, **options)
+        config = Config(**self._options(devices=devices, serve=hosts, **options))
         process = self._spawn(host, lambda process: run_node(self, process, config))
         self.nodes[process] = devices
         self.note(f"{process} starts on {hostname(host)} with {devices} ranks and {options}")
@@ -164,10 +116,6 @@ class Job:
             self.changed()
         return self._steps[epoch, index]
 
-    def jitter(self):
-        """Return about as long as a few messages take."""
-        return self.network.latency * 8 * self.random.random() ** 3
-
     def succeeded(self, step):
         """A call of the whole job has ended well on some rank, so all of them had made it."""
         if step.serial > self._succeeded:
@@ -178,14 +126,7 @@ class Job:
         self._reforms += 1
         self.changed()
 
-    def changed(self):
-        while self._waiters:
-            self._waiters.pop().set_result(None)
-
     # The incidents call these.
-
-    def note(self, text):
-        self.scheduler.note("job", text)
 
     def ranks(self, processes):
         return {Who(p.pid, device) for p in processes for device in range(self.nodes[p])}
@@ -206,11 +147,6 @@ class Job:
     def is_running(self):
         ranks = self.ranks(p for p in self.nodes if not p.dead and not p.paused)
         return not ranks <= self.history.ends.keys()
-
-    async def until(self, condition):
-        while not condition():
-            self._waiters.append(self._director.create_future())
-            await self._waiters[-1]
 
     async def idle(self, seconds):
         """Let time pass, in which the ranks make only a few calls."""
@@ -241,18 +177,3 @@ class Job:
             excuse.last_epoch = min(excuse.last_epoch, self.epoch)
         members = (node for node in self.nodes if node.pid in self.roster and not node.dead)
         self.healthy = [n for n in members if not self.ranks([n]) <= self.history.ends.keys()]
-
-    def kill(self, process):
-        self.note(f"{process} is killed")
-        process.kill()
-        self.changed()
-
-    def pause(self, process):
-        process.paused = True
-        self.history.pauses[process.pid].append([self.scheduler.now, math.inf])
-        self.note(f"{process} is stopped")
-
-    def resume(self, process):
-        self.history.pauses[process.pid][-1][1] = self.scheduler.now
-        self.note(f"{process} is resumed")
-        process.resume()

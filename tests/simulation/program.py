@@ -50,16 +50,16 @@ async def run_node(job, process, config):
     coordinator = collective.Coordinator(config)
     ranks = [Rank(job, process, device, coordinator) for device in range(config.devices)]
     try:
-        await _done(coordinator._system.entered)
+        await done(coordinator._system.entered)
         clients = coordinator.clients
     except CollectiveError as error:
         job.history.ends |= {rank.who: error for rank in ranks}
     else:
         await asyncio.gather(*map(Rank.run, ranks, clients))
-    await _done(coordinator.close())
+    await done(coordinator.close())
 
 
-async def _done(work):
+async def done(work):
     """A plain `await` would spin on the real clock for a moment."""
     if not work.done():
         work.add_done_callback(lambda _: future.set_result(None))
@@ -80,7 +80,7 @@ class Rank:
             self._history.ends[self.who] = leave.how
             self._note(f"leaves: {leave.how}")
             if leave.error is None:
-                await _done(client.close())
+                await done(client.close())
             else:
                 self._coordinator._leave(leave.error)
         self._job.changed()
@@ -109,7 +109,7 @@ class Rank:
     async def _reform(self, client):
         self._job.reforming()
         work = client.reform()
-        await _done(self._alone("reform", work, ALIKE))
+        await done(self._alone("reform", work, ALIKE))
         if work._error:
             raise _Leave(work._error)
         return work.wait()
@@ -147,7 +147,7 @@ class Rank:
     async def _wait(self, *works, whole=True):
         """Wait for all, and raise the first error that means that a group is broken."""
         for work in works:
-            await _done(work)
+            await done(work)
         for work in works:
             if work._error and not isinstance(work._error, MismatchError | collective.UsageError):
                 raise work._error
@@ -249,7 +249,7 @@ class Rank:
         """Each request takes effect once, whatever becomes of the connection that it was on."""
         store, key = self._client.store, f"{self._step.serial} {self._client.rank}"
         for total in 1, 2:
-            await _done(work := self._alone("store.add", store.add(key, 1), total))
+            await done(work := self._alone("store.add", store.add(key, 1), total))
             if not says_keys_are_gone(work._error):
                 await self._wait(work, whole=False)
 

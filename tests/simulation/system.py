@@ -1,6 +1,7 @@
 """Simulated processes, and the seams at which the product gets the models in place of Linux."""
 
 import contextlib
+import errno
 import functools
 import gc
 import importlib
@@ -17,7 +18,7 @@ from types import SimpleNamespace
 import uvloop
 
 from collective.actors import process as open_nodes
-from collective.actors import system
+from collective.actors import system, visitor
 from collective.actors.clock import Clock
 from collective.actors.reporter import Reporter
 from collective.actors.runtime import Runtime
@@ -27,6 +28,7 @@ from tests.simulation.scheduler import Loop
 from tests.simulation.tcp import Socket
 
 _PACKAGES = "actors", "calls", "cluster.orchestrator", "transport.python_executor"
+_HELPER_SECONDS = 0.01
 
 
 class Process(Loop):
@@ -43,7 +45,10 @@ class Process(Loop):
 
 
 class _Runtime(Runtime):
-    """Runs the actors on their process's loop, and starts no thread."""
+    """Runs the actors on their process's loop, and starts no thread.
+
+    A helper thread's job is a call on that loop, a little later.
+    """
 
     def __init__(self, main, ended):
         super().__init__(main, ended)
@@ -51,6 +56,10 @@ class _Runtime(Runtime):
         def start():
             self.spawn(main()).add_done_callback(lambda _: ended(None))
 
+        def run_helper(job):
+            self.loop.call_later(_HELPER_SECONDS * self.loop.scheduler.random.random() ** 3, job)
+
+        self.run_helper = run_helper
         self.thread = SimpleNamespace(start=start, join=lambda _: None, ident=None)
 
 
@@ -58,6 +67,8 @@ class _NewSocket(Socket):
     """`socket.socket`, which makes a socket of the process that is running."""
 
     def __init__(self, family):
+        if family == socket.AF_INET6:
+            raise OSError(errno.EAFNOSUPPORT, "the simulated hosts have no IPv6")
         assert family == socket.AF_INET
         process = _seams.scheduler.running
         super().__init__(process.network, process)
@@ -75,7 +86,7 @@ class _Seams:
         """Return each owner of a name, the name, and its new value."""
         modules = {
             time: _like(time, monotonic=self._now, time_ns=lambda: int(1e9 * self._now())),
-            secrets: _like(secrets, randbits=self.bytes.getrandbits),
+            secrets: _like(secrets, randbits=self.bytes.getrandbits, token_hex=self._hex),
             socket: _like(socket, socket=_NewSocket, gethostname=self._hostname),
             os: _like(os, getpid=lambda: self._process.pid, urandom=self.bytes.randbytes),
             uvloop: _like(uvloop, new_event_loop=lambda: self._process),
@@ -94,6 +105,7 @@ class _Seams:
             ),
             (Clock.__init__, "__defaults__", (self._now,)),
             (system, "Runtime", _Runtime),
+            (visitor, "Runtime", _Runtime),
             (system, "has_compiled_core", lambda: False),
             (hosts, "host_identity", self._hostname),
             # The simulated network fails beyond the hosts, where they cannot see it.
@@ -111,6 +123,9 @@ class _Seams:
 
     def _now(self):
         return self.scheduler.now
+
+    def _hex(self, nbytes):
+        return self.bytes.randbytes(nbytes).hex()
 
     def _hostname(self):
         return hostname(self._process.host)

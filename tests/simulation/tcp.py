@@ -3,10 +3,13 @@
 A connection delivers its segments in order, each after a seeded delay. A segment that is lost, by
 chance or on a cut link, holds up those behind it until it is sent again: after 0.2 s, and then
 after twice as long each time. So a connection stays silent for a while after its link is back. A
-stopped process's kernel goes on accepting and acknowledging. Buffers have no limit.
+stopped process's kernel goes on accepting and acknowledging. Unless the network sets limits, a
+connection's buffers take any amount, and all that waits in them travels at once.
 """
 
 import errno
+import itertools
+import math
 import os
 import socket
 import struct
@@ -28,12 +31,13 @@ def _error(number):
 class Network:
     """The links between hosts. A packet takes about `latency` seconds, and a share `loss` is lost.
 
-    Only the kernels from Linux 6.15 on `can_cap_back_off`.
+    Only the kernels from Linux 6.15 on `can_cap_back_off`. A connection moves about `window` bytes
+    at a time, and holds up to `buffer` bytes that its other end has not read.
     """
 
-    def __init__(self, scheduler, latency, loss, can_cap_back_off):
+    def __init__(self, scheduler, latency, loss, can_cap_back_off, window=None, buffer=math.inf):
         self.scheduler, self.latency, self.loss = scheduler, latency, loss
-        self.can_cap_back_off = can_cap_back_off
+        self.can_cap_back_off, self.window, self.buffer = can_cap_back_off, window, buffer
         self.listeners = {}
         self.counts = Counter()
         self._cuts = Counter()
@@ -76,7 +80,7 @@ class Socket:
         self.peer = self._backlog = None
         self._options = {}
         self._connecting = self._closed = self._write_shut = self._at_end = self._broken = False
-        self._error = 0
+        self._error, self._is_blocked = 0, False
         self._received = bytearray()
         # These segments have yet to reach the peer, and the first has been lost this many times.
         self._unacknowledged, self._losses = deque(), 0
@@ -100,7 +104,13 @@ class Socket:
         return bool(self._received or self._at_end or self._backlog)
 
     def is_writable(self):
-        return not self._connecting
+        return not self._connecting and self._room() > 0
+
+    def _room(self):
+        if self._network.buffer == math.inf or self.peer is None or self._broken:
+            return math.inf
+        unread = 0 if self.peer._closed else len(self.peer._received)
+        return self._network.buffer - unread - sum(map(len, self._unacknowledged))
 
     def fileno(self):
         return -1 if self._closed else self._descriptor
@@ -143,11 +153,11 @@ class Socket:
 
     def bind(self, address):
         host, port = address
-        if host != self._host:
+        if host not in (self._host, "0.0.0.0"):
             raise _error(errno.EADDRNOTAVAIL)
-        if address in self._network.listeners:
+        if (self._host, port) in self._network.listeners:
             raise _error(errno.EADDRINUSE)
-        self._name = host, port or self._free_port()
+        self._name = self._host, port or self._free_port()
 
     def _free_port(self):
         return 32768 + next(self.process.ports)
@@ -195,7 +205,14 @@ class Socket:
         if self._broken or self._write_shut:
             error, self._error = self._error, 0
             raise _error(error or errno.EPIPE)
-        self._transmit(bytes(data))
+        if (room := self._room()) <= 0:
+            self._is_blocked = True
+            self._network.counts["full buffer"] += 1
+            raise BlockingIOError
+        data = bytes(data)[: min(len(data), room)]
+        self._is_blocked, size = len(data) == room, self._network.window or len(data) or 1
+        for start in range(0, len(data) or 1, size):
+            self._transmit(data[start : start + size])
         return len(data)
 
     def sendmsg(self, parts, ancillary=(), flags=0):
@@ -205,6 +222,8 @@ class Socket:
         if self._received:
             data = bytes(self._received[:limit])
             del self._received[:limit]
+            if self.peer._is_blocked:
+                self.peer._stir()
             return data
         if self._error:
             error, self._error = self._error, 0
@@ -229,7 +248,11 @@ class Socket:
     def _launch(self):
         if self._unacknowledged:
             delay = self._network.delay(self._host, self.peer._host)
-            self._scheduler.after(delay, self._arrive, len(self._unacknowledged))
+            count = len(self._unacknowledged)
+            if window := self._network.window:
+                sizes = itertools.accumulate(map(len, self._unacknowledged))
+                count = sum(size <= window for size in sizes)
+            self._scheduler.after(delay, self._arrive, count)
 
     def _arrive(self, count):
         """The first `count` segments, which travel together, reach the other host or are lost."""
@@ -244,6 +267,8 @@ class Socket:
         arrived = [segments.popleft() for _ in range(count)]
         self._launch()
         peer._take(arrived)
+        if self._is_blocked:
+            self._stir()
 
     def _retransmit_later(self):
         now = self._scheduler.now
@@ -310,6 +335,8 @@ class Socket:
             return
         self._closed = True
         del self.process.files[self._descriptor]
+        if self.peer is not None and self.peer._is_blocked:
+            self.peer._stir()
         if self._backlog is not None:
             del self._network.listeners[self._name]
             while self._backlog:
