@@ -72,7 +72,7 @@ test-lowest test-newest: test-%: $(call needs,dev)
 		--dist worksteal -m "not slow" $(if $(ALL),,$($*_TESTS)) $(ARGS)
 
 # On GPUs. If $(PYTHON) has the packages it is used as it stands, so no network is needed.
-GPU_MODULES := cupy, torch, pytest, pytest_timeout, hypothesis, ml_dtypes, msgpack, msgspec, uvloop, setuptools
+GPU_MODULES := cupy, torch, pytest, pytest_timeout, hypothesis, ml_dtypes, msgpack, msgspec, uvloop, xxhash, setuptools
 ifneq ($(filter test-gpu,$(MAKECMDGOALS)),)
 GPU_READY := $(if $(NO_SETUP),,$(shell $(PYTHON) -c 'import $(GPU_MODULES)' 2> /dev/null && echo 1))
 endif
@@ -104,7 +104,7 @@ lint: $(call needs,dev metrics plots torch)
 	$(BIN)/mypy examples
 	$(BIN)/lint-imports
 
-bench: $(call needs,bench examples torch)
+bench: $(call needs,bench examples ray torch)
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 # Each MPI has its own mpiexec and libmpi, so each gets an environment. Intel's is for x86-64 only.

@@ -28,7 +28,7 @@ def free_address() -> str:
 
 
 @functools.cache
-def _loopback_only() -> list[str]:
+def loopback_only() -> list[str]:
     """A prefix that gives a command a network of its own, or nothing where that is not allowed.
 
     The MPIs are told to dial only loopback, but their launchers listen on every interface.
@@ -49,7 +49,7 @@ def measure(
     orders = json.dumps([mpi.vendor, transport, rounds, planned])
     worker = [sys.executable, "-m", "benchmarks.worker", orders]
     output = subprocess.run(
-        [*_loopback_only(), *mpi.launcher(processes, transport), *worker],
+        [*loopback_only(), *mpi.launcher(processes, transport), *worker],
         cwd=ROOT,
         env=ENVIRONMENT,
         stdin=subprocess.DEVNULL,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import model, planning, scale, tables, training_tables
+from benchmarks import channel_tables, model, planning, scale, tables, training_tables
 
 SECTIONS = {
     "fastest": tables.fastest,
@@ -25,6 +25,8 @@ SECTIONS = {
     "line_rate": tables.line_rate,
     "reducer": training_tables.reducer,
     "ddp": training_tables.ddp,
+    "topics": channel_tables.topics,
+    "queues": channel_tables.queues,
     "model": model.model,
     "planning": planning.planning,
     "scale": scale.scale,

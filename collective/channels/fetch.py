@@ -147,17 +147,21 @@ class Fetch:
             if not may_share:
                 raise ProtocolError("a location that was not asked for")
             try:
-                memory = self._memory.borrow(heading.location, *about, among=self._among)
+                room = self._memory.borrow(heading.location, *about)
             except OSError as error:
                 log.info("topic %r: memory cannot be shared: %s", self._topic, explain(error))
                 self._may_share = False
                 return
-            part.describe(manifest, encoded, memory)
+            part.describe(manifest, encoded, room)
             part.arrived, part.history = part.chunks, History(part.stamp.serial)
             return
         if not part.encoded:
-            part.describe(manifest, encoded, self._memory.allocate(*about, among=self._among))
+            part.describe(
+                manifest, encoded, room := self._memory.allocate(*about, among=self._among)
+            )
             part.changed()
+            if room.preparations:
+                self._station.background(self._station.compute(room.preparations, None, threads=1))
         while part.arrived < part.chunks:
             self._take(*await self._receive(pipe, source, Chunk), source)
             await asyncio.sleep(0)

@@ -13,13 +13,16 @@ import os
 import struct
 import weakref
 from collections import deque
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
 
 from collective import limits
 from collective.buffers import Bytes
+from collective.channels import pages
 from collective.cluster.orchestrator.channel_messages import Stamp
 from collective.transport import memfd
 
@@ -27,10 +30,9 @@ from collective.transport import memfd
 _LEAST_MAPPED_BYTES = 256 << 10
 # Fresh pages cost several times a copy, so this many unused blocks are kept for the next versions.
 _SPARE_BLOCKS = 2
-# The mappings of so many others' files are kept, since their owners go through them in turn.
-_SPARE_MAPPINGS = 3
 # Beyond this many, blocks that others still read are left to them.
 _LENT_BLOCKS = 16
+_PREPARED_BYTES = 8 * pages.HUGE
 # A file ends with the stamp of the part that it holds.
 _LABEL = struct.Struct("<qq")
 
@@ -43,15 +45,24 @@ class Location(Struct, array_like=True, frozen=True):
     name: Annotated[str, Meta(pattern=r"\Acollective-topic-[0-9a-f]{32}\Z")]
 
 
+class Room(NamedTuple):
+    """The memory of one part, and where others find it, if they can.
+
+    Fresh memory has `preparations`: jobs that take its pages faster than writing it would.
+    """
+
+    data: Bytes
+    location: Location | None = None
+    preparations: tuple[Callable[[], None], ...] = ()
+
+
 class _Block:
     """A mapping, with a `location` if it is a file's. It takes over that descriptor."""
 
     def __init__(self, size: int, location: Location | None, *, writable: bool = True) -> None:
         self.size, self.location = size, location
         if location is None:
-            self.mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):
-                self.mapping.madvise(mmap.MADV_HUGEPAGE)
+            self.mapping = pages.map_aligned(size, None)
             return
         weakref.finalize(self, os.close, location.descriptor).atexit = False
         if writable:
@@ -63,8 +74,7 @@ class _Block:
             raise OSError(errno.EPROTO, "the file's size is not sealed")
         elif os.fstat(location.descriptor).st_size != size:
             raise OSError(errno.EPROTO, "the file has another size")
-        protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
-        self.mapping = mmap.mmap(location.descriptor, size, prot=protection)
+        self.mapping = pages.map_aligned(size, location.descriptor, writable=writable)
 
     def lock(self, how: int) -> bool:
         try:
@@ -90,48 +100,37 @@ class Memory:
 
     def __init__(self, shares: bool) -> None:
         self.shares = shares
-        self._pid = os.getpid()
         self._unused: deque[_Block] = deque()
-        self._mapped: dict[str, _Block] = {}
         self._most_in_use = 1
 
-    def allocate(
-        self, nbytes: int, stamp: Stamp, *, among: int = 1
-    ) -> tuple[Bytes, Location | None]:
-        """Return memory for one part `among` a version's, and where others find it, if they can."""
+    def allocate(self, nbytes: int, stamp: Stamp, *, among: int = 1) -> Room:
+        """Return memory for one part `among` a version's."""
         if nbytes < _LEAST_MAPPED_BYTES:
-            return np.empty(nbytes, np.uint8), None
+            return Room(np.empty(nbytes, np.uint8))
         self._most_in_use, size = among, _block_size(nbytes)
-        block = self._reuse(size) or self._new(size)
+        block = (reused := self._reuse(size)) or self._new(size)
         block.mapping[-_LABEL.size :] = _label(stamp)
         data = np.frombuffer(block.mapping, np.uint8, nbytes)
         weakref.finalize(data, self._unused.append, block).atexit = False
-        return data, block.location
+        starts, is_file = range(0, 0 if reused else nbytes, _PREPARED_BYTES), bool(block.location)
+        ranges = (data[start : start + _PREPARED_BYTES] for start in starts)
+        return Room(
+            data, block.location, tuple(partial(pages.populate, r, is_file) for r in ranges)
+        )
 
-    def borrow(
-        self, theirs: Location, nbytes: int, stamp: Stamp, *, among: int = 1
-    ) -> tuple[Bytes, Location | None]:
-        """Do as `allocate`, with a part that another process holds. Raises OSError."""
-        self._most_in_use = among
-        block = self._mapped.pop(theirs.name, None) or self._open(theirs, _block_size(nbytes))
-        is_locked = block.size == _block_size(nbytes) and block.lock(fcntl.LOCK_SH)
-        if not is_locked or block.mapping[-_LABEL.size :] != _label(stamp):
+    def borrow(self, theirs: Location, nbytes: int, stamp: Stamp) -> Room:
+        """Return the memory of a part that another process holds, or raise OSError."""
+        block = self._open(theirs, _block_size(nbytes))
+        if not block.lock(fcntl.LOCK_SH) or block.mapping[-_LABEL.size :] != _label(stamp):
             raise OSError(errno.ESTALE, "the file holds another version by now")
         data = np.frombuffer(block.mapping, np.uint8, nbytes)
-        weakref.finalize(data, self._give_back, theirs.name, block).atexit = False
-        for name in list(self._mapped)[: -_SPARE_MAPPINGS * among]:
-            self._mapped.pop(name, None)
-        return data, block.location
+        # The block keeps its descriptor, and so its lock, for as long as the array lives.
+        weakref.finalize(data, lambda _: None, block).atexit = False
+        return Room(data, block.location)
 
     def close(self) -> None:
+        self._unused.clear()
         self._unused = deque(maxlen=0)
-        self._mapped.clear()
-
-    def _give_back(self, name: str, block: _Block) -> None:
-        # A forked child shares the lock with its parent, which may still need it.
-        if os.getpid() == self._pid:
-            block.lock(fcntl.LOCK_UN)
-            self._mapped[name] = block
 
     def _reuse(self, size: int) -> _Block | None:
         """Take a block that nobody uses, and let go of those that are not worth keeping."""
@@ -151,10 +150,13 @@ class Memory:
         with contextlib.suppress(OSError):
             if self.shares:
                 name = f"collective-topic-{os.urandom(16).hex()}"
-                block = _Block(size, Location(self._pid, memfd.create(name), name))
+                block = _Block(size, Location(os.getpid(), memfd.create(name), name))
                 if block.is_unread():
                     return block
-        return _Block(size, None)
+        try:
+            return _Block(size, None)
+        except OSError as error:
+            raise MemoryError(f"there is no room for {size:,} bytes") from error
 
     def _open(self, theirs: Location, size: int) -> _Block:
         """The file is opened for reading only once its name has shown that it is one of ours."""
@@ -162,7 +164,7 @@ class Memory:
         try:
             if os.readlink(path := f"/proc/self/fd/{handle}") != f"/memfd:{theirs.name} (deleted)":
                 raise OSError(errno.ESTALE, "the descriptor is another file's")
-            own = Location(self._pid, os.open(path, os.O_RDONLY), theirs.name)
+            own = Location(os.getpid(), os.open(path, os.O_RDONLY), theirs.name)
         finally:
             os.close(handle)
         return _Block(size, own, writable=False)

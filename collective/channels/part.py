@@ -10,7 +10,7 @@ import xxhash
 from collective.buffers import Bytes
 from collective.channels.history import Changes, History
 from collective.channels.manifest import Manifest
-from collective.channels.memory import Location
+from collective.channels.memory import Location, Room
 from collective.channels.messages import Chunk
 from collective.cluster.orchestrator.channel_messages import Stamp
 from collective.transport.pipe import Payload
@@ -64,10 +64,9 @@ class Part:
     def is_whole(self) -> bool:
         return bool(self.encoded) and self.arrived == self.chunks
 
-    def describe(
-        self, manifest: Manifest, encoded: bytes, memory: tuple[Bytes, Location | None]
-    ) -> None:
-        self.manifest, self.encoded, (self.data, self.location) = manifest, encoded, memory
+    def describe(self, manifest: Manifest, encoded: bytes, room: Room) -> None:
+        self.manifest, self.encoded = manifest, encoded
+        self.data, self.location = room.data, room.location
         wanted = 1 << (manifest.nbytes // _CHUNKS).bit_length() >> 1
         self._chunk_bytes = min(max(wanted, _LEAST_CHUNK), _MOST_CHUNK)
         self.chunks = -(-manifest.nbytes // self._chunk_bytes)

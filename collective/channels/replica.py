@@ -119,7 +119,9 @@ class Replica:
                     await self._comparing[0]()
             self._stamp = stamp = c.Stamp(self._stamp.lineage, self._stamp.serial + 1)
             part, manifest = Part(stamp, History(stamp.serial)), snapshot.manifest
-            part.describe(manifest, encode(manifest), self._memory.allocate(manifest.nbytes, stamp))
+            room = self._memory.allocate(manifest.nbytes, stamp)
+            part.describe(manifest, encode(manifest), room)
+            await station.compute(room.preparations, None)
             await station.copy(snapshot.pairs(part.data), snapshot.device, snapshot.event)
             part.arrived, self._parts[stamp] = part.chunks, part
             old = self._published[-1][1] if self._published and self._is_pulled else None

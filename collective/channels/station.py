@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import socket
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -54,7 +55,7 @@ class Station:
     ) -> None:
         self.config, self.tasks, self.now = config, tasks, now
         self.id = secrets.randbits(53)
-        self._submit = submit
+        self._submit, self._threads = submit, min(_MAX_THREADS, len(os.sched_getaffinity(0)))
         self._attached = asyncio.Event()
         self._listener: Listener | None = None
 
@@ -149,31 +150,30 @@ class Station:
 
     async def copy(self, pairs: Sequence[Pair], device: Device, event: StreamEvent | None) -> None:
         """Make the copies. Even when cancelled, this ends only once nothing touches an array."""
-        threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
         nbytes = sum(source.nbytes + 256 for _, source in pairs) if device is CPU else None
-        await self.compute(jobs_for(pairs, device, event, threads), nbytes)
+        await self.compute(jobs_for(pairs, device, event, self._threads), nbytes)
 
-    async def compute(self, jobs: list[Job], nbytes: int | None) -> None:
-        """Run jobs that handle `nbytes` in all, or that may block. It ends as `copy` does."""
+    async def compute(self, jobs: Sequence[Job], nbytes: int | None, threads: int = 0) -> None:
+        """Run jobs that handle `nbytes` in all, or that may block. It ends as `copy` does.
+
+        They begin in order, on so many `threads`, or else on one for each core.
+        """
         if nbytes is not None and nbytes <= _INLINE_BYTES:
             for job in jobs:
                 job()
             return
-        loop, ended, errors = (
-            asyncio.get_running_loop(),
-            asyncio.Semaphore(0),
-            list[BaseException](),
-        )
+        loop, ended = asyncio.get_running_loop(), asyncio.Semaphore(0)
+        left, errors = deque(jobs), list[BaseException]()
 
         def run() -> None:
-            # A job's arrays are let go of before the loop hears of its end, and may reuse them.
             try:
-                jobs.pop()()
+                while job := _next(left):
+                    job()
             except Exception as error:
                 errors.insert(0, error)
             loop.call_soon_threadsafe(ended.release)
 
-        for _ in range(running := len(jobs)):
+        for _ in range(running := min(len(jobs), threads or self._threads)):
             self._submit(run)
         while running:
             try:
@@ -183,3 +183,10 @@ class Station:
                 errors.append(cancelled)
         if errors:
             raise errors[0]
+
+
+def _next(jobs: deque[Job]) -> Job | None:
+    try:
+        return jobs.popleft()
+    except IndexError:
+        return None
