@@ -22,23 +22,32 @@ def _scenario(transport: str, *arguments: object) -> dict:
     return json_lines(output)[0]
 
 
+def _column(transport: str, rounds: int) -> dict[str, str]:
+    t = _scenario(transport, "versions", rounds, _MODEL_BYTES)
+    resident = _scenario(transport, "memory", _VERSIONS, _VERSION_BYTES)
+    risen = (f"{(b - a) / MIB:+.1f}" for a, b in zip(*resident.values(), strict=True))
+
+    def rate(case: str) -> str:
+        return f"{_millis(t[case])}: {t['broadcast'] / t[case]:.0%} of that rate"
+
+    def times(case: str, other: str, words: str) -> str:
+        return f"{_millis(t[case])}: {t[case] / t[other]:.2f}x {words}"
+
+    travelled = t["bytes few"] / _MODEL_BYTES
+    return {
+        "our broadcast, in place": _millis(t["broadcast"]),
+        "a first version": rate("first"),
+        "the second, all changed": times("all", "first", "the first"),
+        "the third, all changed": rate("again"),
+        "the fourth, 2% changed": f"{_millis(t['few'])}, and {travelled:.1%} of the bytes travel",
+        "`publish` of the first": times("publish first", "new copy", "a copy into new memory"),
+        "`publish` of the fourth": times("publish few", "copy", "a copy"),
+        f"MiB that each end gains over {_VERSIONS:,} versions": " and ".join(risen),
+    }
+
+
 def topics(rounds: int) -> list[Table]:
-    columns = []
-    for transport in TRANSPORTS:
-        t = _scenario(transport, "versions", rounds, _MODEL_BYTES)
-        resident = _scenario(transport, "memory", _VERSIONS, _VERSION_BYTES)
-        risen = (f"{(b - a) / MIB:+.1f}" for a, b in zip(*resident.values(), strict=True))
-        travelled = f"{t['bytes few'] / _MODEL_BYTES:.2%} of the bytes"
-        columns.append({
-            "our broadcast, in place": _millis(t["broadcast"]),
-            "a first version": f"{_millis(t['first'])}: {t['broadcast'] / t['first']:.0%} of that rate",
-            "the second, all changed": f"{_millis(t['all'])}: {t['all'] / t['first']:.2f}x a first",
-            "the third, all changed": f"{_millis(t['again'])}: {t['broadcast'] / t['again']:.0%} of the rate",
-            "the fourth, 2% changed": f"{_millis(t['few'])}, {travelled}",
-            "`publish` of the fourth": f"{_millis(t['publish few'])}: {t['publish few'] / t['copy']:.2f}x a copy",
-            "`publish` of the first": f"{_millis(t['publish first'])}: {t['publish first'] / t['new copy']:.2f}x a copy into new memory",
-            f"MiB gained from version {_VERSIONS // 10} to {_VERSIONS:,}": " and ".join(risen),
-        })  # fmt: skip
+    columns = [_column(transport, rounds) for transport in TRANSPORTS]
     rows = [[case, *(column[case] for column in columns)] for case in columns[0]]
     title = f"A topic: {_MODEL_BYTES // MIB} MiB of bfloat16 in 64 tensors, to one subscriber"
     return [Table(title, ["case", *TRANSPORTS.values()], rows), _fan_out(min(rounds, 3))]

@@ -28,9 +28,10 @@ async def serve_part(pipe: Pipe, pull: Pull, part: Part | None, silence: float) 
 
     if not await until(lambda: part.encoded):
         return None
-    location = part.location if pull.may_share else None
-    if location and not await until(lambda: part.is_whole):
+    if pull.may_share and part.location and not await until(lambda: part.is_whole):
         return None
+    # A part may move to a neighbour's memory while it arrives, so only a whole one's place holds.
+    location = part.location if pull.may_share else None
     digest = checksum(part.encoded)
     await pipe.send(Heading(digest, location), [part.encoded] * (digest != pull.manifest), silence)
     for index in () if location else range(pull.start, part.chunks):

@@ -12,6 +12,7 @@ import pytest
 
 import collective
 from collective import ClosedError, CollectiveTimeoutError, UsageError
+from collective.channels.fetch import Fetch
 from collective.channels.part import Part
 from tests.channels.kit import Party, open_blocks, same, weights
 from tests.jobs import cluster
@@ -337,6 +338,37 @@ def test_memory_that_a_neighbour_still_reads_is_not_written_again():
         del trainer
         gc.collect()
         assert not open_blocks()
+
+
+def test_a_relay_that_moves_to_a_neighbour_s_memory_does_not_share_its_own_unfinished(monkeypatch):
+    find, receive, moved = Fetch._find, Fetch._receive, []
+
+    async def move_once_followed(fetch, pipe, source, kind):
+        if fetch._station.id == ids["relay"] and fetch.part.arrived == 2 and not moved:
+            moved.append(last.get())
+            await asyncio.sleep(0.1)
+            raise OSError("its source has failed")
+        return await receive(fetch, pipe, source, kind)
+
+    async def steer(fetch):
+        if fetch._station.id == ids["relay"] and not moved:
+            fetch._avoided[ids["holder"]] = None
+        elif fetch._station.id == ids["relay"]:
+            del fetch._avoided[ids["holder"]]
+        elif fetch._station.id == ids["last"]:
+            fetch._avoided[ids["holder"]] = None
+        return await find(fetch)
+
+    with Party("auto") as party:
+        party.guest(host="far").topic("policy").publish(weights(0)).wait()
+        guests = {name: party.guest(name) for name in ("holder", "relay", "last")}
+        ids = {name: guest._system.hub.station.id for name, guest in guests.items()}
+        holder, relay, last = (guest.topic("policy") for guest in guests.values())
+        holder.get().wait()
+        monkeypatch.setattr(Fetch, "_find", steer)
+        monkeypatch.setattr(Fetch, "_receive", move_once_followed)
+        assert same(relay.get().wait().value, weights(0))
+        assert same(moved[0].wait().value, weights(0)) and party.received("relay") < NBYTES / 2
 
 
 def test_a_neighbour_whose_memory_cannot_be_opened_sends_the_version(monkeypatch):
