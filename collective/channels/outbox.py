@@ -108,7 +108,9 @@ class Outbox:
             sends += self._feed(who, share)
         for who in self._connected if self._hungry else ():
             getter = self._getters[who]
-            if getter.lent and not getter.is_recalled and who not in self._hungry:
+            # One that seems hungry itself may have given up its `get` since.
+            is_wanted = len(self._hungry) > (who in self._hungry)
+            if getter.lent and not getter.is_recalled and is_wanted:
                 getter.is_recalled = True
                 sends.append(Send(who, Recall(), []))
         return sends

@@ -203,6 +203,14 @@ def test_among_several_getters_items_go_only_to_those_that_wait():
     assert [len(getter.claims) for getter in queue.getters] == [0, 1]
 
 
+@pytest.mark.parametrize("events", ["put connect hear ask", "put ask connect hear arrive ask"])
+def test_an_item_is_recalled_from_a_getter_whose_get_was_given_up(events):
+    queue = Queue(2)
+    queue.do(*events.split(), who=1)
+    queue.drain()
+    assert queue.takes == [(0, 0)]
+
+
 def test_a_large_item_has_a_frame_to_itself():
     outbox = Outbox()
     for size in 1, 2, LARGE, 3, 4:
