@@ -5,6 +5,7 @@ import contextlib
 import heapq
 import itertools
 import random
+import warnings
 
 # A loop that always has more to do gives way after this many iterations, for a moment.
 _ITERATIONS, _GIVE_WAY_SECONDS = 6, 100e-6
@@ -59,12 +60,12 @@ class Scheduler:
     def close(self):
         """Unwind every task now. The collector would do so in the middle of some later seed."""
         self.trace, self.crashes = None, []
-        for loop in self.loops:
-            self.running, loop.dead = loop, True
-            for task in list(loop.tasks):
-                task._log_destroy_pending = False
-                with contextlib.suppress(Exception):
-                    task.get_coro().close()
+        with warnings.catch_warnings():
+            # A killed process has not begun all that it meant to.
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+            for loop in self.loops:
+                self.running = loop
+                loop.unwind()
         self._events.clear()
 
 
@@ -113,6 +114,18 @@ class Loop(asyncio.AbstractEventLoop):
     def resume(self):
         self.paused = False
         self._turn_soon()
+
+    def unwind(self):
+        """A task that is unwound may start another, and its callbacks may hold a coroutine."""
+        self.dead = True
+        while self.tasks:
+            del self.tasks[task := next(iter(self.tasks))]
+            task._log_destroy_pending = False
+            with contextlib.suppress(Exception):
+                task.get_coro().close()
+            for callback, _ in task._callbacks or ():
+                task.remove_done_callback(callback)
+        self._ready.clear()
 
     def stir(self, descriptor):
         """The kernel has something new for this socket."""

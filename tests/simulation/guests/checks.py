@@ -6,7 +6,6 @@ from collections import defaultdict
 
 from collective import ClosedError, CollectiveTimeoutError, PeerLostError, UsageError
 from tests.simulation.guests.history import CANCELLED, May
-from tests.simulation.guests.program import GETTER
 
 # A call allows the orchestrator half a second for each of up to three answers.
 _DEADLINE_SLACK = 2.0
@@ -169,7 +168,7 @@ def _may_be_lost(history, getter, putter, span):
 
 def order(job):
     """With one getter, each putter's items come in order, though some may come again."""
-    if sum(GETTER in member.roles for member in job.members) == 1:
+    if sum(member.was_getter for member in job.members) == 1:
         items = dict.fromkeys(take.item for take in job.history.takes if take.item)
         for before, after in itertools.pairwise(sorted(items, key=lambda item: item[0])):
             if after < before:
@@ -179,7 +178,6 @@ def order(job):
 def progress(job):
     """Every call ends, by its deadline, and every process that can run exits in the end."""
     history, stuck = job.history, {process.pid for process in job.stuck}
-    flushed = {call.pid for call in history.of("last flush") if call.succeeded}
     for call in history.calls:
         if call.ended is None and call.pid in stuck:
             yield f"{call} never ended"
@@ -188,7 +186,7 @@ def progress(job):
             # A node that closes also waits for its orchestrator.
             if late > _DEADLINE_SLACK + (job.peer_timeout if call.verb == "close" else 0):
                 yield f"{call} ended {late:.3f} s after its deadline"
-    for pid in sorted(history.drained - flushed):
+    for pid in sorted(history.drained - history.flushed()):
         yield f"pid {pid} never saw its items taken"
     if not job.is_over:
         yield f"{job.stuck} never exited"

@@ -121,6 +121,10 @@ class History:
     def of(self, *verbs):
         return [call for call in self.calls if call.verb in verbs]
 
+    def flushed(self):
+        """Return the putters that have put their last item, and have seen all taken."""
+        return {call.pid for call in self.of("last flush") if call.succeeded}
+
     def may(self, what, pid, since, until):
         """Return whether that is excused for the process at some time in the span."""
         return any(

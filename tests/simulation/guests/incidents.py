@@ -15,7 +15,7 @@ from tests.simulation.incidents import Unsuited
 from tests.simulation.system import hostname
 
 INCIDENTS = {}
-_OVERLAPS, _LAST_VERSIONS = 0.35, 0.5
+_OVERLAPS, _ENDINGS = 0.35, 0.5
 # A process finds an orchestrator that is back within this time.
 _REDIAL_SECONDS = 0.6
 
@@ -43,7 +43,8 @@ def _incident(weight, **traits):
 async def inflict(job, name, is_last):
     """Strike in a rush, perhaps twice at once, and wait for the subscribers to catch up.
 
-    The last strike may also end the publishing, so that no later version makes up for a lost one.
+    The last strike may also end the publishing or the putting, so that nothing later makes up
+    for what has gone astray.
     """
     job.rush()
     await asyncio.sleep(job.beat * job.random.uniform(1, 4))
@@ -53,9 +54,10 @@ async def inflict(job, name, is_last):
         names.append(job.draw(weights))
     if any(INCIDENTS[each].needs_versions for each in names):
         del names[1:]
-    elif is_last and job.random.random() < _LAST_VERSIONS:
-        delay = job.beat * job.random.uniform(0, 2)
-        job.scheduler.after(delay, setattr, job, "is_publishing", False)
+        is_last = False
+    for activity in ("is_publishing", "is_putting") if is_last else ():
+        if job.random.random() < _ENDINGS:
+            job.scheduler.after(job.beat * job.random.uniform(0, 2), setattr, job, activity, False)
     delays = 0, job.random.choice([job.jitter(), job.beat, _share(job, 0, 1.2)])
     await asyncio.gather(*(_strike(job, *each) for each in zip(names, delays, strict=False)))
     if not job.is_doomed:
@@ -168,6 +170,13 @@ async def late_subscriber(job):
 @_incident(2)
 async def late_getter(job):
     job.start_guest([GETTER])
+
+
+@_incident(4)
+async def getter_turns_away(job):
+    """It stays in the job, and asks for nothing more once one of its gets has been given up."""
+    getter = _choose(job, (each for each in job.running(GETTER) if each.is_in))
+    getter.roles = [role for role in getter.roles if role != GETTER]
 
 
 @_incident(2)

@@ -107,8 +107,7 @@ class GuestJob(World):
         await self.within(self.patience, lambda: all(each.is_in for each in self.running()))
         await self.expect_newest(at_rest=True)
         putters = {putter.pid for putter in self.running(PUTTER)}
-        flushed = lambda: {call.pid for call in self.history.of("last flush") if call.succeeded}  # noqa: E731
-        await self.within(self.patience, lambda: putters <= flushed())
+        await self.within(self.patience, lambda: putters <= self.history.flushed())
         self.history.drained = putters
         await self.expect_newest(at_rest=True)
         had = {each: each.version for each in self.running(SUBSCRIBER) if each.version >= 0}

@@ -32,7 +32,7 @@ class Member:
 
     def __init__(self, job, roles):
         self.roles, self.name, self.is_in = roles, None, False
-        self.version, self.puts = -1, 0
+        self.version, self.puts, self.was_getter = -1, 0, GETTER in roles
         self._job, self._history, self._random = job, job.history, job.random
         self._is_leaving = False
 
@@ -196,8 +196,11 @@ class Member:
                 await self._drop_unread()
             # A getter that keeps up in the end is what lets the putters finish.
             for _ in range(self._random.randint(1, 4 if self._job.is_putting else 40)):
-                if not await self._get_some():
-                    break
+                if await self._get_some():
+                    continue
+                if GETTER not in self.roles:
+                    return
+                break
 
     async def _get_some(self):
         """Several gets at once neither time out nor are cancelled, which would reorder them."""
