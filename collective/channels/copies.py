@@ -88,20 +88,20 @@ def _bytes(array: Any) -> Bytes:
     return flat
 
 
+def _on_host(array: Array) -> np.dtype[Any]:
+    """On a GPU a float8 type has a stand-in, which a device copies to and from the real one."""
+    return native(stood_for(array.dtype))
+
+
 def _copy_each(pairs: Sequence[Pair], device: Device, event: StreamEvent | None) -> None:
     """A cast is made on the host, of one array at a time."""
     alike, cast = list[Pair](), list[Pair]()
     for target, source in pairs:
-        # On a GPU a float8 type has a stand-in, which its twin on the host is then seen as.
-        if stood_for(target.dtype) != target.dtype and isinstance(source, np.ndarray):
-            source = source.view(target.dtype)
-        elif stood_for(source.dtype) == target.dtype:
-            target = target.view(source.dtype)
-        (alike if native(target.dtype) == native(source.dtype) else cast).append((target, source))
+        (alike if _on_host(target) == _on_host(source) else cast).append((target, source))
     device.copy(alike, event)
     for target, source in cast:
-        device.copy([(staged := np.empty(source.shape, native(source.dtype)), source)], event)
-        if _kernel_formats(target, staged := staged.view(stood_for(staged.dtype))):
+        device.copy([(staged := np.empty(source.shape, _on_host(source)), source)], event)
+        if _kernel_formats(target, staged):
             for job in jobs_for([(target, staged)], CPU, None, 1):
                 job()
         else:

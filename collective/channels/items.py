@@ -23,8 +23,14 @@ _LONG = 0
 _LEAST_COST = 128
 
 
-def pack_short(value: object) -> tuple[bytes, int] | None:
-    """Return a short value's bytes and its cost against `max_bytes`, unless it is no such value."""
+def pack_short(value: object, device: Device) -> tuple[bytes, int] | None:
+    """Return a short value's bytes and its cost against `max_bytes`, if it can be packed at once.
+
+    It cannot while the caller's streams are busy, since they may be filling its pinned memory.
+    Raises ValueError.
+    """
+    if device is not CPU and (event := device.record_event()) and not event.reached():
+        return None
     if (packed := inline.pack(value, LARGE)) is None:
         return None
     return packed, max(inline.counted_bytes(packed), len(packed) // 2, _LEAST_COST)

@@ -7,6 +7,7 @@ from collective.channels.calls import ChannelCall, Seat, checked_name
 from collective.channels.getter import Get
 from collective.channels.hub import Hub
 from collective.channels.items import LongItem, pack_short
+from collective.channels.snapshot import STREAM_IS_LATE
 from collective.errors import UsageError
 from collective.requests.request import int64
 from collective.signals import reraise_from_handler
@@ -68,17 +69,21 @@ class Queue:
         if not hub.admits(call, timeout):
             return call
         putter = hub.putter(self._name)
-        short = pack_short(value)
-        if short and not putter.waiting and putter.has_room(short[1], max_bytes):
-            putter.add(short)
-            call._complete()
-            return call
         try:
+            short = pack_short(value, self._seat.device)
             item = short or LongItem(value, self._seat.device)
         except ValueError as error:
             call.refuse(error)
             return call
-        call.why_late = lambda: f"{putter.why_late()}, which left no room in max_bytes={max_bytes}"
+        if short and not putter.waiting and putter.has_room(short[1], max_bytes):
+            putter.add(short)
+            call._complete()
+            return call
+        call.why_late = lambda: (
+            STREAM_IS_LATE
+            if isinstance(item, LongItem) and not item.snapshot.is_ready
+            else f"{putter.why_late()}, which left no room in max_bytes={max_bytes}"
+        )
         call.line = putter.waiting
         return hub.submit(call, lambda deadline: putter.put(item, max_bytes, deadline))
 

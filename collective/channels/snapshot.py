@@ -18,6 +18,8 @@ from collective.transport.codec import encode
 from collective.values.ties import first_places
 from collective.values.tree import TENSOR, Value, flatten, spec_of
 
+STREAM_IS_LATE = "the GPU had not finished the work before the call"
+
 
 class Snapshot:
     """It borrows the value's arrays, which are ready once `event` is reached. Raises ValueError.
@@ -64,6 +66,10 @@ class Snapshot:
         layout = value.layout._replace(arrays=tuple(specs))
         plain = value.blob[0].tobytes() if value.blob else b""
         self.manifest = Manifest(layout, value.tree_spec, tuple(ties), plain, tuple(pieces), start)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.event is None or self.event.reached()
 
     @property
     def digest(self) -> int:

@@ -12,7 +12,7 @@ from collective.channels.assembly import Assembly, flatten_out
 from collective.channels.calls import WITHDRAWN, ChannelCall, Seat, checked_name
 from collective.channels.hub import Hub
 from collective.channels.replica import LEAST_SECONDS
-from collective.channels.snapshot import Snapshot
+from collective.channels.snapshot import STREAM_IS_LATE, Snapshot
 from collective.cluster.orchestrator.channel_messages import Holders
 from collective.errors import CollectiveError, UsageError
 from collective.requests.request import int64
@@ -96,9 +96,7 @@ class Topic:
             call.refuse(error)
             return call
         call.why_late = lambda: (
-            "the orchestrator had not answered"
-            if snapshot.event is None or snapshot.event.reached()
-            else "the GPU had not finished the work before the call"
+            "the orchestrator had not answered" if snapshot.is_ready else STREAM_IS_LATE
         )
         return hub.submit(call, lambda due: hub.replica(name).publish(snapshot, number, turn, due))
 
@@ -191,11 +189,14 @@ class Topic:
 
         async def get(deadline: Deadline) -> Update:
             version, parts = await hub.replica(name).obtain(after, deadline)
+            spare = used[0] if used and len(used) == used.maxlen else None
+            # No stream of the caller's can be using new memory.
+            ready = None if out is None and spare is None else event
+            call.why_late = lambda: STREAM_IS_LATE
             async with patience(max(deadline.left, LEAST_SECONDS)):
-                await station.reached(event)
+                await station.reached(ready)
             if call.is_withdrawn:
                 raise UsageError(WITHDRAWN)
-            spare = used[0] if used and len(used) == used.maxlen else None
             try:
                 flat = [(part.manifest, part.data) for part in parts]
                 assembly = Assembly(flat, seat.device, out=out, spare=spare)
@@ -206,7 +207,7 @@ class Topic:
             noted = hub.replica(name).got(seat.index, seat.name, version.number)
             # From here on the call succeeds, since `out` must never be left with two versions.
             with contextlib.suppress(asyncio.CancelledError, TimeoutError, CollectiveError):
-                await station.copy(assembly.pairs, seat.device, event)
+                await station.copy(assembly.pairs, seat.device, ready)
                 async with patience(LEAST_SECONDS):
                     await noted()
             if used is not None:
