@@ -44,7 +44,7 @@ class Part:
     Attributes:
         encoded: Its manifest as it travels.
         arrived: The number of chunks that are there, and checked.
-        is_compared: Its history is known, as far as its chunks have arrived.
+        uncompared: For so many of the last chunks, its history is still being worked out.
         is_abandoned: The rest will never come.
     """
 
@@ -55,8 +55,8 @@ class Part:
         self.encoded = b""
         self.data: Bytes = np.empty(0, np.uint8)
         self.location: Location | None = None
-        self.arrived = self.chunks = self._chunk_bytes = 0
-        self.is_compared, self.is_abandoned = True, False
+        self.arrived = self.chunks = self.uncompared = self._chunk_bytes = 0
+        self.is_abandoned = False
         self._checksums: dict[int, int] = {}
         self._changed = asyncio.Event()
 
@@ -83,10 +83,10 @@ class Part:
         while not (condition() or self.is_abandoned):
             await self._changed.wait()
 
-    def compare(self, old: "Part") -> list[Changes | None]:
-        """Return each chunk's changes from the part before. Any thread may call this."""
-        pieces, found = self.manifest.pieces, list[Changes | None]()
-        for index in range(self.chunks):
+    def compare(self, old: "Part", found: list[Changes | None], count: int) -> None:
+        """Add so many more chunks' changes from the part before. Any thread may call this."""
+        pieces = self.manifest.pieces
+        for index in range(len(found), len(found) + count):
             before, chunk = old.chunk(index), self.chunk(index)
             # Any width is correct. That of the dtype in the chunk's middle takes the fewest bytes.
             middle = index * self._chunk_bytes + chunk.size // 2
@@ -96,7 +96,9 @@ class Part:
             is_alike = old._chunk_bytes == self._chunk_bytes and before.size == chunk.size
             gaps = find_changes(before, chunk, width) if is_alike else None
             found.append(None if gaps is None else Changes(width, gaps))
-        return found
+            if gaps is not None:
+                # The chunk is in the cache now, and sending its changes will not bring it there.
+                self._checksums[index] = self._checksum(index)
 
     def encode(self, index: int, base: int | None) -> tuple[Chunk, list[Payload]]:
         """Return a chunk for somebody who has the serial `base`, in whichever form is shorter."""

@@ -6,6 +6,7 @@ import secrets
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
@@ -28,6 +29,8 @@ LEAST_SECONDS = 0.5
 # A publisher keeps its parts of so many versions that the other ranks have yet to complete.
 _MAX_PENDING = 4
 _PARTS_AT_ONCE = 8
+# The changes to so many chunks can be sent while those to the next are found.
+_CHUNKS_COMPARED = 8
 _RETRY_SECONDS = 0.01
 
 
@@ -126,7 +129,7 @@ class Replica:
             part.arrived, self._parts[stamp] = part.chunks, part
             old = self._published[-1][1] if self._published and self._is_pulled else None
             if old is not None:
-                part.history, part.is_compared = old.history.then(stamp.serial, []), False
+                part.history, part.uncompared = old.history.then(stamp.serial, []), part.chunks
             ranks = snapshot.publishers
             place = (ranks.index, ranks.count, snapshot.digest) if ranks else (0, 1, 0)
             holding = c.Holding(number or 0, *place, stamp, part.history.since)
@@ -165,11 +168,16 @@ class Replica:
     async def _compare(self, part: Part, old: Part) -> None:
         found: list[Changes | None] = []
         try:
-            await self._station.compute([lambda: found.extend(part.compare(old))], part.data.size)
-            await old.until(lambda: old.is_compared)
+            await old.until(lambda: not old.uncompared)
+            part.history = old.history.then(part.stamp.serial, found)
+            while count := min(part.uncompared, _CHUNKS_COMPARED):
+                await self._station.compute(
+                    [partial(part.compare, old, found, count)], part.data.size
+                )
+                part.uncompared -= count
+                part.changed()
         finally:
-            part.history = old.history.then(part.stamp.serial, found).trimmed(part.data.size)
-            part.is_compared = True
+            part.history, part.uncompared = part.history.trimmed(part.data.size), 0
             part.changed()
 
     # Versions are fetched.
@@ -201,7 +209,6 @@ class Replica:
         newest: c.Version | None = await self._station.ask(
             request, c.Version | None, watched=not waits
         )
-        self._saw(newest.number if newest else None)
         return newest
 
     def _at_least(self, newest: c.Version | None, after: int) -> Held | None:
@@ -230,6 +237,8 @@ class Replica:
             held.version.number >= self._held.version.number and held.version != self._held.version
         ):
             self._held, self._is_held_new, self._obstacle = held, True, ""
+            # A number without its stamps would have a restarted orchestrator refuse its publisher.
+            self._saw(held.version.number)
             self.announce()
 
     async def _fetch(self, version: c.Version) -> None:

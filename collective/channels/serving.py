@@ -37,7 +37,7 @@ async def serve_part(pipe: Pipe, pull: Pull, part: Part | None, silence: float) 
     for index in () if location else range(pull.start, part.chunks):
 
         def is_ready(index: int = index) -> bool:
-            return part.arrived > index and (pull.base is None or part.is_compared)
+            return part.arrived - (pull.base is not None) * part.uncompared > index
 
         if not await until(is_ready):
             return None
