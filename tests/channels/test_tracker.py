@@ -214,3 +214,18 @@ def test_two_claims_to_one_number_never_make_one_version():
     tracker.hold(0, [part(1, 5, rank=0, of=2)])
     tracker.hold(10, [part(2, 5, rank=1, of=2), part(2, 5, rank=0, of=2)])
     assert tracker.newest() is None
+
+
+def test_parts_of_two_turns_never_make_one_version():
+    tracker = new_tracker()
+    tracker.hold(1, [], highest=3)
+    assert shard(tracker, 1, 4) == 4
+    tracker.hold(0, [Holding(4, 0, 2, 0, Stamp(0, 3), since=3, turn=3)])
+    assert tracker.newest() is None
+    assert shard(tracker, 0, 4) == 4 and tracker.newest().stamps == (Stamp(0, 4), Stamp(1, 4))
+
+
+def test_a_publication_whose_answer_was_lost_keeps_the_number_that_a_subscriber_has():
+    tracker = new_tracker()
+    tracker.hold(10, [part(5, 5)], highest=5)
+    assert tracker.publish(PUBLISHER, part(5, 5)) == tracker.publish(PUBLISHER, part(5)) == 5

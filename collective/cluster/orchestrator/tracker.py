@@ -30,6 +30,8 @@ class _Version:
 
     def fits(self, holding: Holding) -> bool:
         is_alike = (self.count, self.digest) == (holding.count, holding.digest)
+        # After a restart, a rank that has missed a turn may be given that turn's number.
+        is_alike &= None in (self.turn, holding.turn) or self.turn == holding.turn
         return is_alike and self.stamps.get(holding.index, holding.stamp) == holding.stamp
 
 
@@ -187,6 +189,7 @@ class Tracker:
         version = _Version(holding.count, holding.digest, holding.turn)
         version = self._versions.setdefault(holding.number, version)
         version.stamps[holding.index] = holding.stamp
+        version.turn = version.turn if holding.turn is None else holding.turn
         self.stop(who, holding.stamp)
         if len(version.stamps) == version.count:
             self._note(holding.number)
