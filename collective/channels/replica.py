@@ -50,7 +50,6 @@ class Replica:
         self._memory = Memory(station.config.transport != "tcp" and bool(station.config.address))
         # Any part that is still alive can be served, whoever keeps it so.
         self._parts = weakref.WeakValueDictionary[c.Stamp, Part]()
-        self._highest: int | None = None
         self._stamp = c.Stamp(secrets.randbits(53), 0)
         self._published: list[tuple[c.Holding, Part]] = []
         self._publishing, self._is_announcing = asyncio.Lock(), False
@@ -75,7 +74,7 @@ class Replica:
     def announce(self, *, anew: bool = False) -> None:
         """Say what this process holds. While a part is on its way there, that would undo it."""
         if anew or not self._is_announcing:
-            self._station.tell(c.Holds(self._name, tuple(self._holdings()), self._highest))
+            self._station.tell(c.Holds(self._name, tuple(self._holdings())))
         for got in self._got.values() if anew else ():
             self._station.tell(got)
 
@@ -100,10 +99,6 @@ class Replica:
                 about = len(stamps), digest, part.stamp, part.history.since
                 holdings.append(c.Holding(number, index, *about))
         return holdings
-
-    def _saw(self, number: int | None) -> None:
-        if number is not None:
-            self._highest = max(number, self._highest or 0)
 
     # Versions are published.
 
@@ -156,7 +151,7 @@ class Replica:
 
     def _keep(self, holding: c.Holding, part: Part, answer: c.Published) -> None:
         """Keep the newest version, those that subscribers are about to fetch, and any to come."""
-        self._saw(newest := answer.newest)
+        newest = answer.newest
         own = [each for each in self._published if each[0].number < holding.number]
         past = [each for each in own if newest is not None and each[0].number <= newest]
         pending = own[len(past) :]
@@ -237,8 +232,6 @@ class Replica:
             held.version.number >= self._held.version.number and held.version != self._held.version
         ):
             self._held, self._is_held_new, self._obstacle = held, True, ""
-            # A number without its stamps would have a restarted orchestrator refuse its publisher.
-            self._saw(held.version.number)
             self.announce()
 
     async def _fetch(self, version: c.Version) -> None:

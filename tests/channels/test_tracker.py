@@ -202,11 +202,11 @@ def test_a_rank_that_publishes_a_number_again_takes_back_its_parts_from_there_on
 # The orchestrator restarts.
 
 
-def test_a_new_tracker_goes_on_from_what_the_participants_hold_and_have_seen():
+def test_a_new_tracker_goes_on_from_what_the_participants_hold():
     tracker = new_tracker()
-    tracker.hold(10, [part(5, 5)], highest=8)
+    tracker.hold(10, [part(5, 5)])
     assert tracker.newest().number == 5 and source(tracker, 20) == 10
-    assert tracker.publish(PUBLISHER, part(9)) == 9
+    assert tracker.publish(PUBLISHER, part(9)) == 6
 
 
 def test_two_claims_to_one_number_never_make_one_version():
@@ -218,14 +218,20 @@ def test_two_claims_to_one_number_never_make_one_version():
 
 def test_parts_of_two_turns_never_make_one_version():
     tracker = new_tracker()
-    tracker.hold(1, [], highest=3)
+    tracker.hold(10, [part(1, 3)])
     assert shard(tracker, 1, 4) == 4
     tracker.hold(0, [Holding(4, 0, 2, 0, Stamp(0, 3), since=3, turn=3)])
-    assert tracker.newest() is None
+    assert tracker.newest().number == 3
     assert shard(tracker, 0, 4) == 4 and tracker.newest().stamps == (Stamp(0, 4), Stamp(1, 4))
 
 
 def test_a_publication_whose_answer_was_lost_keeps_the_number_that_a_subscriber_has():
     tracker = new_tracker()
-    tracker.hold(10, [part(5, 5)], highest=5)
+    tracker.hold(10, [part(5, 5)])
     assert tracker.publish(PUBLISHER, part(5, 5)) == tracker.publish(PUBLISHER, part(5)) == 5
+
+
+def test_a_shard_whose_answer_was_lost_completes_its_version():
+    tracker = new_tracker()
+    tracker.hold(0, [part(1, 5, rank=0, of=2)])
+    assert shard(tracker, 1, 1, 5) == tracker.newest().number == 5

@@ -75,11 +75,14 @@ class Version(Struct, array_like=True, frozen=True):
 
 
 class Holds(Message, frozen=True):
-    """These are all the parts of the topic that the participant has. It has seen `highest`."""
+    """These are all the parts of the topic that the participant has.
+
+    A restarted orchestrator learns only from these which numbers were used. A number without its
+    stamps would have it refuse a `Publish` that comes again because its answer was lost.
+    """
 
     topic: Name
     holdings: tuple[Holding, ...]
-    highest: Number | None
 
 
 class Got(Message, frozen=True):

@@ -118,8 +118,8 @@ class Participants:
     def hear(self, session: Session, news: c.ChannelNews) -> None:
         who = self._by_session[session].profile.contact.id
         match news:
-            case c.Holds(topic, holdings, highest):
-                self.topics[topic].hold(who, holdings, highest)
+            case c.Holds(topic, holdings):
+                self.topics[topic].hold(who, holdings)
                 self._wake(topic)
             case c.Got(topic, seat, name, version):
                 self.topics[topic].got(who, seat, name, version)

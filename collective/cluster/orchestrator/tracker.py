@@ -100,7 +100,7 @@ class Tracker:
         self._add(who, holding)
         return number
 
-    def hold(self, who: int, holdings: Sequence[Holding], highest: int | None = None) -> None:
+    def hold(self, who: int, holdings: Sequence[Holding]) -> None:
         """Replace what a participant holds.
 
         After a restart two publishers may have used one number. The parts of the later claim to it
@@ -111,7 +111,6 @@ class Tracker:
         for holding in holdings:
             if holding.number not in spoilt and self._fits(holding):
                 self._add(who, holding)
-        self._note(highest)
 
     def find(self, who: int, find: Find) -> tuple[int, bool] | None:
         """Choose a part's source, and return it with whether it has all of the part.
@@ -177,10 +176,6 @@ class Tracker:
     def _fits(self, holding: Holding) -> bool:
         return holding.number not in self._versions or self._versions[holding.number].fits(holding)
 
-    def _note(self, number: int | None) -> None:
-        if number is not None and (self.highest is None or number > self.highest):
-            self.highest = number
-
     def _add(self, who: int, holding: Holding) -> None:
         if who in (holders := self._holders.setdefault(holding.stamp, {})):
             return
@@ -192,7 +187,7 @@ class Tracker:
         version.turn = version.turn if holding.turn is None else holding.turn
         self.stop(who, holding.stamp)
         if len(version.stamps) == version.count:
-            self._note(holding.number)
+            self.highest = max(holding.number, self.highest or 0)
 
     def _release(self, who: int) -> None:
         for holding in self._holdings.pop(who, ()):
