@@ -1,17 +1,21 @@
 """A putter's outbox and its getters' inboxes, joined by wires that delay and lose messages."""
 
+import asyncio
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from collective.channels.getter import Getter as RealGetter
 from collective.channels.inbox import Inbox
-from collective.channels.messages import Account, Items, Recall
+from collective.channels.messages import Account, Feed, Items, Recall
 from collective.channels.outbox import LARGE, WINDOW, Outbox
 from collective.channels.shelf import Shelf
 from collective.transport.codec import ProtocolError
+from collective.transport.pipe import LocalPipe
 
 PUTTER = 7
 
@@ -226,3 +230,18 @@ def test_items_that_do_not_fit_their_frame_are_refused(items):
     with pytest.raises(ProtocolError):
         inbox.arrived(PUTTER, items, np.zeros(4, np.uint8))
     assert not shelf.ready
+
+
+def test_a_getter_ends_the_connection_that_a_late_feed_displaces():
+    """The putter may still be using that one, and would never learn that its items are gone."""
+
+    async def main():
+        station = SimpleNamespace(is_attached=True, tell=lambda news: None)
+        getter, serving = RealGetter(station, "rollouts", lambda _: None), []
+        for near, far in LocalPipe.pair(), LocalPipe.pair():
+            serving.append(asyncio.create_task(getter.serve(far, Feed("rollouts", PUTTER, 60))))
+            assert (await near.receive(Account))[0].held == ()
+        ended, _ = await asyncio.wait(serving, timeout=5, return_when=asyncio.FIRST_COMPLETED)
+        assert ended == {serving[0]}
+
+    asyncio.run(main())

@@ -103,6 +103,15 @@ def a_restart_is_the_end(renewed, participation, **how):
     participation.lost("it has restarted")
 
 
+async def a_pause_counts_against_the_getter(feed_once, putter, getter, silence):
+    began = putter._station.now()
+    try:
+        await feed_once(putter, getter, silence)
+    finally:
+        if putter._station.now() - began > putter._station.config.peer_timeout:
+            putter._lose(getter.id)
+
+
 def a_source_may_stall_for_ever(initialize, fetch, *arguments):
     initialize(fetch, *arguments)
     fetch._stall = math.inf
@@ -153,6 +162,7 @@ PLANTED = [
     ("newest", "relay stop", Fetch, "__init__", a_source_may_stall_for_ever),
     ("no loss", "getter kill", Outbox, "lost", what_was_lent_counts_as_taken),
     ("no repeat", "firewall flush", Putter, "_lose_later", a_getter_is_given_up_at_once),
+    ("no repeat", "putter long pause", Putter, "_feed_once", a_pause_counts_against_the_getter),
     ("order", "new shapes", Shelf, "restore", an_item_goes_back_to_the_end),
     ("progress", "publisher stop", Deadline, "__init__", a_short_deadline_never_passes),
 ]

@@ -28,13 +28,22 @@ def whole(job):
             yield f"{what} after version {got.after}"
         for call in calls:
             number = call.value if call.succeeded else call.about.version
-            if number not in (None, got.version) or isinstance(call.error, UsageError):
+            is_wrong = number not in (None, got.version) or isinstance(call.error, UsageError)
+            if is_wrong and not _was_overtaken(history, call):
                 yield f"{what} from {call}, which gave {call.error or number}"
         if (first := firsts.setdefault(got.version, got)).mark != got.mark:
             both = calls + publications[first.mark]
             span = min(call.made for call in both), got.when
             if not any(history.may(May.REUSE_NUMBERS, call.pid, *span) for call in both):
                 yield f"{what} with mark {got.mark}, and pid {first.pid} with mark {first.mark}"
+
+
+def _was_overtaken(history, call):
+    """A publication whose answer is lost is made again, perhaps after another publisher's."""
+    others = (each for each in history.of("publish") if each.about.mark != call.about.mark)
+    ends = (each.ended for each in others if each.succeeded)
+    is_forgotten = history.may(May.REUSE_NUMBERS, call.pid, call.made, call.ended or math.inf)
+    return is_forgotten and any(call.made < end < (call.ended or math.inf) for end in ends)
 
 
 def untouched(job):

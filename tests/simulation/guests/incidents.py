@@ -249,6 +249,23 @@ async def restart(job):
     await _restart(job, job.random.choice([0, _share(job, 0, 0.4)]))
 
 
+@_incident(3, is_brief=True)
+async def unanswered_publication(job):
+    """The orchestrator takes a publication, and restarts before its answer has got through."""
+    if job.is_embedded:
+        raise Unsuited
+    publisher = _choose(job, (each for each in job.publishers() if each.is_in))
+    job.publisher = None
+    if not await job.within(4 * job.beat, lambda: job.publisher is publisher):
+        raise Unsuited
+    with job.excusing(May.WAIT):
+        with _cut(job, publisher.process.host, [job.server_host]):
+            await asyncio.sleep(min(job.beat, 0.1) * job.random.random())
+            job.kill(job.server)
+        await _restart(job, 0)
+        await asyncio.sleep(job.peer_timeout / 2)
+
+
 @_incident(2, is_brief=True)
 async def long_restart(job):
     await _restart(job, _share(job, 0.8, 2), May.LOSE_ORCHESTRATOR, May.BREAK_GROUP)

@@ -67,7 +67,9 @@ class GuestJob(World):
         self.gives_versions, self.model = chance() < 0.3, Model(self)
         self.is_publishing = self.is_putting = True
         self.is_doomed = self.wants_reform = self._is_closing = False
-        self.members, self.relay, self._processes = [], None, []
+        self.members, self._processes = [], []
+        # These were the last to pass on a chunk, and to have the orchestrator take a publication.
+        self.relay = self.publisher = None
         self.brief_incident = asyncio.Lock()
         self._only, self._steps, self._runs = only, {}, itertools.count()
         self._rush_ends, self._dozing = 0.0, []
@@ -181,6 +183,10 @@ class GuestJob(World):
 
     def relaying(self, process):
         self.relay = next(member for member in self.members if member.process is process)
+        self.changed()
+
+    def publishing(self, pid):
+        self.publisher = next(member for member in self.members if member.pid == pid)
         self.changed()
 
     # The incidents call these.

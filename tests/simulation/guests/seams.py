@@ -4,6 +4,7 @@ import weakref
 
 from collective.channels import exchange, items, outbox, part, replica, snapshot, station
 from collective.channels.peers import Peers
+from collective.cluster.orchestrator.participants import Participants
 from collective.values.tree import flatten
 from tests.simulation.guests.values import Sharded
 from tests.simulation.system import Process
@@ -27,7 +28,7 @@ class ForgetfulProcess(Process):
 
 
 def seams(job):
-    return [*_SIZES, *_sharding(), *_counting(job)]
+    return [*_SIZES, *_sharding(), *_watching(job)]
 
 
 def _sharding():
@@ -43,7 +44,7 @@ def _sharding():
     return [(snapshot, "_flatten", flatten_sharded), (snapshot, "Publishers", lambda all: all[0])]
 
 
-def _counting(job):
+def _watching(job):
     relayed = weakref.WeakSet()
 
     def count(name, amount=1):
@@ -65,7 +66,11 @@ def _counting(job):
     def accounts(box, who, account):
         count("item: recalled", len(account.returned))
 
+    def publishes(participants, session, *request):
+        job.publishing(participants._by_session[session].profile.pid)
+
     return [
+        _watched(Participants, "_publish", publishes),
         _watched(replica, "serve_part", serves),
         _watched(part.Part, "decode", decodes),
         _watched(outbox.Outbox, "account", accounts),
