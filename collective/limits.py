@@ -7,6 +7,8 @@ import os
 import resource
 
 _BALLAST_BYTES = 4 << 20
+# Guests may not take the last so many of a process's descriptors, which its collectives may need.
+_RESERVED_DESCRIPTORS = 64
 
 
 class Ballast:
@@ -28,6 +30,19 @@ def need_descriptors(count: int) -> None:
     with contextlib.ExitStack() as opened:
         for _ in range(count):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+
+def few_descriptors() -> str | None:
+    """Return a clause that names the limit, if this process has only a reserve of files left."""
+    most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        # The kernel gives out the lowest number that is free.
+        os.close(lowest := os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return limit_met(error)
+    if most == resource.RLIM_INFINITY or lowest < most - min(_RESERVED_DESCRIPTORS, most // 2):
+        return None
+    return f"its process is near its limit of {most} open files (raise `ulimit -n`)"
 
 
 def limit_met(error: BaseException) -> str | None:

@@ -85,6 +85,8 @@ class ChannelCall(Work[T]):
         """It leaves its line first, so that its caller's next call finds that empty."""
         if self.line is not None:
             self.line.pop(self, None)
+        # That may hold the caller's arrays.
+        self.why_late = _no_answer
         self._complete(value, error)
 
     def refuse(self, error: Exception) -> None:
@@ -102,6 +104,28 @@ class ChannelCall(Work[T]):
 
     def _defer(self, callback: Callable[[], None]) -> None:
         self.desk.run_callback(callback)
+
+
+class Stir:
+    """Calling it has the runtime's loop review a queue, unless that is due already.
+
+    It counts as due only once the message is posted, so neither Ctrl-C nor a signal handler that
+    strikes in between can make another caller's go missing. The loop calls `clear` first.
+    """
+
+    __slots__ = ("_is_due", "_post")
+
+    def __init__(self, post: Callable[[], object]) -> None:
+        self._post, self._is_due = post, [False]
+
+    def __call__(self) -> None:
+        if not self._is_due[0]:
+            self._is_due = is_due = [False]
+            self._post()
+            is_due[0] = True
+
+    def clear(self) -> None:
+        self._is_due = [False]
 
 
 def _no_answer() -> str:

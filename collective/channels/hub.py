@@ -16,7 +16,7 @@ from collective.channels.station import Station, Venue
 from collective.cluster.orchestrator.channel_messages import CallBack, Getters
 from collective.config import Config
 from collective.devices.base import DeviceError
-from collective.errors import ClosedError, CollectiveError, CollectiveTimeoutError
+from collective.errors import ClosedError, CollectiveError, CollectiveTimeoutError, ConfigError
 from collective.limits import limit_met
 from collective.transport.pipe import Pipe
 from collective.transport.waiting import Deadline, Tasks, patience
@@ -83,12 +83,12 @@ class Hub:
 
     def putter(self, name: str) -> Putter:
         return self._putters.get(name) or self._putters.setdefault(
-            name, Putter(self.station, name, self._stir)
+            name, Putter(self.station, name, self.post)
         )
 
     def getter(self, name: str) -> Getter:
         return self._getters.get(name) or self._getters.setdefault(
-            name, Getter(self.station, name, self._stir)
+            name, Getter(self.station, name, self.post)
         )
 
     def admits(self, call: ChannelCall[Any], timeout: object) -> bool:
@@ -123,6 +123,13 @@ class Hub:
             call._complete(error=self._ending(call))
         return call
 
+    def post(self, message: ToHub) -> None:
+        self._post(message)
+
+    def confirm(self, call: ChannelCall[None]) -> None:
+        """End a call that has left an item for the hub, unless that has closed meanwhile."""
+        call._complete(error=self._ending(call) if self._closed else None)
+
     def withdraw(self, call: ChannelCall[Any]) -> None:
         self._post(Withdraw(call))
 
@@ -140,14 +147,6 @@ class Hub:
         for call in self._calls:
             call._listeners.clear()
         self.abandon()
-
-    def _stir(self, end: Putter | Getter) -> None:
-        try:
-            end.is_stirred = True
-            self._post(end)
-        except BaseException:
-            self._post(end)
-            raise
 
     # Calls are run.
 
@@ -174,7 +173,7 @@ class Hub:
             case Withdraw(call):
                 self._cancel(call, call.withdrawn_error())
             case Putter() | Getter():
-                message.is_stirred = False
+                message.stir.clear()
                 if not self._closed:
                     message.review()
         return None
@@ -217,7 +216,13 @@ class Hub:
         try:
             await self.station.attach(self._venue, self._name, self, self._report, self._serve)
         except CollectiveError as error:
-            self.ended(error)
+            if self._name is None and isinstance(error, ConfigError):
+                # A node lives on, and a limit of its host may pass. Its next call tries again.
+                self._attaching = None
+                for call in list(self._calls):
+                    self._cancel(call, call.error(ConfigError, error))
+            else:
+                self.ended(error)
             raise
         self.forgotten()
 
@@ -290,7 +295,11 @@ class Hub:
             getter.close()
         try:
             while self._is_busy() and self.station.now() < (self._closing_by or 0.0):
+                # A signal handler that closes may have interrupted a `put` before its stir.
+                for putter in self._putters.copy().values():
+                    self._handle(putter)
                 await asyncio.sleep(_CLOSING_STEP)
+            self._closed = self._closed or "it has closed"
             with contextlib.suppress(TimeoutError):
                 async with patience(_GOODBYE_SECONDS):
                     for getter in getters:
@@ -309,4 +318,5 @@ class Hub:
         if any(putter.depth for putter in self._putters.copy().values()):
             # Nobody can come to take a lone node's items.
             return not self._failure and (config.address is not None or config.num_nodes > 1)
-        return bool(self._calls)
+        # A call with no task is still being made, perhaps below the handler that closes.
+        return any(self._calls.copy().values())

@@ -51,7 +51,7 @@ class Inbox:
     def disconnected(self, who: int) -> None:
         """Its items that nobody has claimed go, as the putter may have ended or lent them again."""
         if putter := self._connected.pop(who, None):
-            self._withdraw(putter)
+            self._withdraw(who, putter)
             self._absent[who] = putter
             if len(self._absent) > _MAX_ABSENT:
                 del self._absent[next(iter(self._absent))]
@@ -79,7 +79,7 @@ class Inbox:
         for who, putter in self._connected.items():
             returned = []
             if putter.has_recalled and putter.held:
-                returned = self._withdraw(putter, self._shelf.withdraw_restored(who))
+                returned = self._withdraw(who, putter)
             tells_hunger = is_hungry and not putter.knows_hunger
             if putter.taken or returned or tells_hunger or not putter.accounts:
                 putter.knows_hunger |= is_hungry
@@ -102,11 +102,11 @@ class Inbox:
             if putter and putter.held.pop(serial, None):
                 putter.taken.append(serial)
 
-    def _withdraw(self, putter: _Putter, restored: list[Delivery] | None = None) -> list[int]:
+    def _withdraw(self, who: int, putter: _Putter) -> list[int]:
         """The latest go first, so that a `get` meanwhile cannot pass an earlier one by."""
         pop = self._shelf.ready.pop
         gone = [each for each in reversed(putter.held.values()) if pop(each.arrival, None)]
-        serials = [each.serial for each in gone + (restored or [])]
+        serials = [each.serial for each in gone + self._shelf.withdraw_restored(who)]
         for serial in serials:
             putter.held.pop(serial, None)
         return serials

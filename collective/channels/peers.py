@@ -16,6 +16,7 @@ from collective.channels.messages import Answer, Feed, Opening, Pull
 from collective.cluster.orchestrator.channel_messages import CallBack, Contact, Summon
 from collective.cluster.orchestrator.participation import Participation
 from collective.errors import CollectiveError
+from collective.limits import few_descriptors
 from collective.transport import handshake, sockets
 from collective.transport.codec import ProtocolError
 from collective.transport.connector import DialError, Outcome, dial_any, tune
@@ -51,6 +52,7 @@ class Peers:
         self._summoned: dict[int, asyncio.Future[SocketPipe]] = {}
         # These could not be dialled, and have called back.
         self._hidden: dict[int, None] = {}
+        self._has_warned = False
         listener.add(self)
 
     def close(self) -> None:
@@ -77,6 +79,8 @@ class Peers:
             if entry[1].is_idle():
                 return entry[1]
             entry[1].close()
+        if limit := few_descriptors():
+            raise OSError(f"{self._own.label} can make no connection, as {limit}")
         obstacle = "it listens on loopback alone"
         if contact.id in self._hidden:
             obstacle = "it could not be dialled"
@@ -135,7 +139,12 @@ class Peers:
         return {_context(self._own): self._admit} if dialler == _NO_RANK else {}
 
     def exhausted(self, error: OSError) -> None:
-        log.debug("cannot accept a connection for a topic or a queue: %s", explain(error))
+        self._warn(explain(error))
+
+    def _warn(self, limit: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s refuses connections for topics and queues: %s", self._own.label, limit)
 
     def call_back(self, call: CallBack) -> None:
         async def answer() -> None:
@@ -143,9 +152,15 @@ class Peers:
                 pipe = await self._dial(call.caller, self._config.peer_timeout)
                 self._host(pipe, Answer(call.ticket))
 
+        if limit := few_descriptors():
+            return self._warn(limit)
         self._tasks.spawn(answer())
+        return None
 
     async def _admit(self, sock: socket.socket, dialler: int) -> None:
+        if limit := few_descriptors():
+            self._warn(limit)
+            raise ConnectionRefusedError(limit)
         self._host(self._pipe(sock))
 
     def _pipe(self, sock: socket.socket) -> SocketPipe:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from collective.channels.calls import Line
+from collective.channels.calls import Line, Stir
 from collective.channels.exchange import Outgoing, exchange
 from collective.channels.items import LongItem
 from collective.channels.messages import Account, Beat, Feed
@@ -32,13 +32,12 @@ class Putter:
 
     Attributes:
         waiting: The puts that have yet to add their items. No later one may overtake them.
-        is_stirred: `review` is about to be called.
     """
 
-    def __init__(self, station: Station, name: str, stir: Callable[[Any], None]) -> None:
+    def __init__(self, station: Station, name: str, post: Callable[[Any], object]) -> None:
         self.waiting = Line()
-        self.is_stirred = False
-        self._station, self._name, self._stir = station, name, stir
+        self.stir = Stir(lambda: post(self))
+        self._station, self._name = station, name
         self._fresh = deque[tuple[Payload, int]]()
         self._cost = 0
         self._outbox = Outbox()
@@ -48,7 +47,7 @@ class Putter:
         self._outgoing: dict[int, Outgoing] = {}
         self._losing: dict[int, asyncio.Task[None]] = {}
         self._is_announced = False
-        self._obstacle = ""
+        self._obstacle = "its getter had not answered"
 
     @property
     def depth(self) -> int:
@@ -63,11 +62,14 @@ class Putter:
         return not nbytes or nbytes + cost <= max_bytes
 
     def add(self, item: tuple[Payload, int]) -> None:
-        # No other thread, and no signal handler, runs before the first call has returned.
-        self._cost += item[1]
-        self._fresh.append(item)
-        if not self.is_stirred:
-            self._stir(self)
+        try:
+            # No other thread, and no signal handler, runs before the first call has returned.
+            self._cost += item[1]
+            self._fresh.append(item)
+            self.stir()
+        except BaseException:
+            self.stir()
+            raise
 
     async def put(
         self, item: tuple[Payload, int] | LongItem, max_bytes: int, deadline: Deadline
@@ -135,12 +137,14 @@ class Putter:
         station, who = self._station, getter.id
         silence, pause = station.config.peer_timeout * _SILENCE_SHARE, _FIRST_PAUSE
         while who in self._listed:
+            began = station.now()
             try:
                 await self._feed_once(self._listed[who], silence)
             except (OSError, ProtocolError) as error:
                 self._obstacle = f"{getter.label} cannot be reached: {explain(error)}"
                 log.info("queue %r: %s", self._name, self._obstacle)
-            pause = min(2 * pause, _LONGEST_PAUSE) if who in self._losing else _FIRST_PAUSE
+            has_worked = who not in self._losing and station.now() - began > _LONGEST_PAUSE
+            pause = _FIRST_PAUSE if has_worked else min(2 * pause, _LONGEST_PAUSE)
             if who not in self._losing:
                 self._losing[who] = station.tasks.spawn(self._lose_later(who))
             with contextlib.suppress(TimeoutError):

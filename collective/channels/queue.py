@@ -4,7 +4,7 @@ from typing import Any
 
 from collective.annotations import Timeout
 from collective.channels.calls import ChannelCall, Seat, checked_name
-from collective.channels.getter import Get
+from collective.channels.claim import Claim, Get
 from collective.channels.hub import Hub
 from collective.channels.items import LongItem, pack_short
 from collective.channels.snapshot import STREAM_IS_LATE
@@ -77,14 +77,17 @@ class Queue:
             return call
         if short and not putter.waiting and putter.has_room(short[1], max_bytes):
             putter.add(short)
-            call._complete()
+            hub.confirm(call)
             return call
-        call.why_late = lambda: (
-            STREAM_IS_LATE
-            if isinstance(item, LongItem) and not item.snapshot.is_ready
-            else f"{putter.why_late()}, which left no room in max_bytes={max_bytes}"
-        )
-        call.line = putter.waiting
+
+        def why_late() -> str:
+            if isinstance(item, LongItem) and not item.snapshot.is_ready:
+                return STREAM_IS_LATE
+            if putter.has_room(item.cost if isinstance(item, LongItem) else item[1], max_bytes):
+                return "an earlier put had not ended"
+            return f"{putter.why_late()}, which left no room in max_bytes={max_bytes}"
+
+        call.why_late, call.line = why_late, putter.waiting
         return hub.submit(call, lambda deadline: putter.put(item, max_bytes, deadline))
 
     def get(self, *, timeout: Timeout = None) -> Work[Any]:
@@ -101,18 +104,19 @@ class Queue:
             UsageError: The item has a type that this process has not registered. It is there for
                 the next `get`.
 
-        Cancelling an await withdraws the call, and loses no item.
+        Cancelling an await, or dropping the `Work` unread, withdraws the call and loses no item.
         """
         hub = self._hub
         getter = hub.getter(self._name)
-        call = Get(hub, self._seat, self._get, getter)
+        work = Get(call := Claim(hub, self._seat, self._get, getter.shelf, getter.stir))
         if not hub.admits(call, timeout):
-            return call
+            return work
         if not getter.waiting and getter.shelf.claim(call.held):
             call._complete()
-            return call
+            return work
         call.why_late, call.line = getter.why_late, getter.waiting
-        return hub.submit(call, lambda deadline: getter.wait(call, deadline))
+        hub.submit(call, lambda deadline: getter.wait(call, deadline))
+        return work
 
     def flush(self, *, timeout: Timeout = None) -> Work[None]:
         """Wait until all that this process has put so far was taken.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import weakref
 from collections import deque
@@ -23,6 +24,8 @@ from collective.cluster.orchestrator import channel_messages as c
 from collective.transport.codec import encode
 from collective.transport.pipe import Pipe
 from collective.transport.waiting import Deadline, patience
+
+log = logging.getLogger("collective.channels")
 
 # With a time-out shorter than the trip to the orchestrator, a call could never succeed.
 LEAST_SECONDS = 0.5
@@ -171,6 +174,8 @@ class Replica:
                 )
                 part.uncompared -= count
                 part.changed()
+        except MemoryError:
+            log.warning("topic %r: a version goes whole, for lack of memory to compare", self._name)
         finally:
             part.history, part.uncompared = part.history.trimmed(part.data.size), 0
             part.changed()

@@ -4,8 +4,8 @@ No lock is taken, since a signal handler may interrupt a `get` and make another.
 single call of a built-in container.
 """
 
+import bisect
 import contextlib
-import heapq
 import operator
 from collections import OrderedDict, deque
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Shelf:
     def __init__(self) -> None:
         self.ready = OrderedDict[int, Delivery]()
         self.taken = deque[Delivery]()
-        # This is a heap. All in it came before any that is ready.
+        # This is kept in order. All in it came before any that is ready.
         self._restored: list[Delivery] = []
 
     def claim(self, held: list[Delivery]) -> bool:
@@ -51,7 +51,7 @@ class Shelf:
         while self._restored or self.ready:
             try:
                 if self._restored:
-                    held.extend(map(heapq.heappop, (self._restored,)))
+                    held.extend(map(self._restored.pop, (0,)))
                 else:
                     held.extend(map(_VALUE, map(self.ready.popitem, (False,))))
             except LookupError as error:
@@ -64,17 +64,16 @@ class Shelf:
     def restore(self, held: list[Delivery]) -> None:
         """Give back what is in `held`. Of two threads that do so, one does."""
         try:
-            deque(map(heapq.heappush, (self._restored,), map(list.pop, (held,))), 0)
+            deque(map(bisect.insort, (self._restored,), map(list.pop, (held,))), 0)
         except IndexError as error:
             reraise_from_handler(error)
 
     def withdraw_restored(self, putter: int) -> list[Delivery]:
-        """Remove one putter's restored items. Meanwhile a `get` may pass another's by."""
-        found: list[Delivery] = []
-        if any(each.putter == putter for each in self._restored.copy()):
-            with contextlib.suppress(IndexError):
-                while True:
-                    found.append(heapq.heappop(self._restored))
-        for other in [each for each in found if each.putter != putter]:
-            heapq.heappush(self._restored, other)
-        return [each for each in found if each.putter == putter]
+        """Remove one putter's restored items, the latest first, unless a `get` is quicker."""
+        found = []
+        for each in reversed(self._restored.copy()):
+            with contextlib.suppress(ValueError):
+                if each.putter == putter:
+                    self._restored.remove(each)
+                    found.append(each)
+        return found

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -233,29 +232,23 @@ class Updates:
         return self
 
     def __next__(self) -> Update:
-        with self._asking() as work:
-            return work.wait()
+        return self._give(self._ask().wait())
 
     async def __anext__(self) -> Update:
-        with self._asking() as work:
-            return await work
+        return self._give(await self._ask())
 
-    @contextlib.contextmanager
-    def _asking(self) -> Iterator[Work[Update]]:
-        if self._next is None:
+    def _ask(self) -> Work[Update]:
+        # A call that has failed is over. One whose wait was interrupted is waited for again.
+        if self._next is None or self._next._error is not None:
             topic = self._topic
             call = topic._call("get from")
             is_admitted = topic._hub.admits(call, self._timeout)
             self._next = topic._get(call, self._after, None, self._used) if is_admitted else call
-        work = self._next
-        try:
-            yield work
-        except BaseException:
-            # A call that has failed is over. One whose wait was interrupted is waited for again.
-            if work.done() and work._error is not None:
-                self._next = None
-            raise
-        self._after, self._next = work.wait().version, None
+        return self._next
+
+    def _give(self, update: Update) -> Update:
+        self._after, self._next = update.version, None
+        return update
 
 
 def _version(number: object, name: str, least: int) -> int:

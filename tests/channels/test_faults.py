@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from collective import CollectiveTimeoutError, PeerLostError
+from collective import CollectiveTimeoutError, ConfigError, PeerLostError
 from tests.channels.kit import Party, same, weights
 from tests.network import network
 from tests.processes import eventually, orchestrator, outcome
@@ -230,3 +230,44 @@ def test_resets_lose_and_repeat_no_item():
         if not resets:
             pytest.skip("this kernel cannot reset a connection on demand")
         assert got == list(range(3000)) and putter.do("queue.flush().wait()") is None
+
+
+def test_a_killed_guest_whose_connection_is_reset_goes_although_it_may_be_silent_for_ever(party):
+    guest, worker = party.guest(), party.worker("w", peer_timeout="inf")
+    guest.topic("policy").publish(1).wait()
+    worker.do("topic.get().wait(); queue.put(1)")
+    worker.stop()
+    # The news of a getter stays unread, so the kernel resets the connection.
+    waiting = guest.queue("rollouts").get()
+    eventually(lambda: party.status()["queues"]["rollouts"]["getters"])
+    worker.kill()
+    eventually(lambda: guest.topic("policy").holders().wait() == {})
+    assert not waiting.done()
+
+
+LIMIT = """
+import resource
+def leave(spare):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    os.close(lowest := os.open("/dev/null", os.O_RDONLY))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest + spare, hard))
+"""
+
+
+def test_guests_cannot_take_the_descriptors_that_a_trainer_needs():
+    with Party(served=False) as party:
+        trainer = party.away(prelude=LIMIT)
+        trainer.do("client.topic('policy').publish(1).wait(); leave(50)")
+        with pytest.raises(ConfigError, match=r"node 0 .* near its limit of \d+ open files"):
+            for _ in range(50):
+                party.guest()
+        assert trainer.do("answer = len([open('/dev/null') for _ in range(16)])") == 16
+        assert trainer.do("answer = client.all_reduce(3).wait()") == 3
+
+
+def test_a_node_that_had_no_descriptor_for_its_first_call_makes_the_next(party):
+    trainer = party.away(prelude=LIMIT)
+    error = trainer.do("leave(0); client.topic('policy').publish(1).wait()")
+    assert isinstance(error, ConfigError) and "ulimit -n" in str(error)
+    code = "resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))\n"
+    assert trainer.do(code + "answer = client.topic('policy').publish(1).wait()") == 1

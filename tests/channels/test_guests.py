@@ -170,7 +170,8 @@ topic.get().wait()
 waiting = queue.get()
 if (child := os.fork()) == 0:
     works = [waiting, topic.get(), queue.put(1), guest.store.check("x")]
-    os._exit(sum("forked from" in str(work._error) for work in works))
+    from tests.processes import outcome
+    os._exit(sum("forked from" in str(outcome(work, 0)) for work in works))
 answer = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 """
     assert worker.do(code) == 4

@@ -1,16 +1,19 @@
 import asyncio
 import dataclasses
 import threading
+import weakref
 
 import numpy as np
 import pytest
 
 import collective
 from collective import ClosedError, CollectiveTimeoutError, UsageError
+from collective.channels.calls import Stir
+from collective.channels.items import pack_short
 from tests.channels.kit import same, weights
 from tests.jobs import cluster
 from tests.meeting import descriptors
-from tests.processes import eventually
+from tests.processes import eventually, outcome
 
 
 @pytest.fixture(params=["two guests", "one node"])
@@ -245,3 +248,68 @@ def test_invalid_arguments_are_refused_by_name(ends):
         ends[0].queue("q").put({"a": set()}).wait()
     with pytest.raises(UsageError, match="timeout must be a number of seconds"):
         ends[0].queue("q").get(timeout="soon").wait()
+
+
+def test_gets_whose_waits_were_given_up_claim_nothing_out_of_turn(pair):
+    putter, getter = pair
+    for _ in range(3):
+        with pytest.raises(TimeoutError):
+            getter.get().wait(0.005)
+    kept, called = getter.get(), threading.Event()
+    getter.get().add_done_callback(lambda work: work.wait() == 1 and called.set())
+    for number in range(6):
+        putter.put(number)
+    assert [getter.get().wait() for _ in range(4)] == [2, 3, 4, 5]
+    assert kept.wait() == 0 and called.wait(15)
+
+
+def test_an_item_that_cannot_be_read_goes_with_its_putter(party):
+    odd, getter = party.worker(), party.guest().queue("rollouts")
+    odd.do("import enum; queue.put(collective.register_type(enum.Enum('Odd', 'A')).A)")
+    with pytest.raises(UsageError, match="Odd"):
+        getter.get().wait()
+    odd.kill()
+    party.guest().queue("rollouts").put("sound")
+    eventually(lambda: outcome(getter.get()) == "sound")
+
+
+def test_a_put_that_a_close_has_interrupted_says_so(party, monkeypatch):
+    guest = party.guest()
+
+    def close_meanwhile(*arguments):
+        guest.close().wait()
+        return pack_short(*arguments)
+
+    monkeypatch.setattr("collective.channels.queue.pack_short", close_meanwhile)
+    with pytest.raises(ClosedError):
+        guest.queue("q").put(1).wait()
+
+
+@pytest.mark.parametrize("call", ["put", "get"])
+def test_ctrl_c_before_the_runtime_is_woken_strands_nothing(pair, monkeypatch, call):
+    putter, getter = pair
+    work, strikes, stir = getter.get(), [KeyboardInterrupt()], Stir.__call__
+    if call == "get":
+        putter.put(7)
+        eventually(work.done)
+
+    def strike(self):
+        if strikes and threading.current_thread() is thread:
+            raise strikes.pop()
+        stir(self)
+
+    thread = threading.current_thread()
+    monkeypatch.setattr(Stir, "__call__", strike)
+    with pytest.raises(KeyboardInterrupt):
+        putter.put(7) if call == "put" else work.wait()
+    assert work.wait(15) == 7
+    eventually(lambda: not putter._hub.putter("rollouts").depth)
+
+
+def test_a_finished_call_keeps_no_array_alive(ends):
+    arrays = [weights(0).copy() for _ in range(2)]
+    alive = [weakref.ref(array) for array in arrays]
+    works = [ends[0].queue("q").put(arrays.pop()), ends[0].topic("t").publish(arrays.pop())]
+    eventually(
+        lambda: all(work.done() for work in works) and not any(ref() is not None for ref in alive)
+    )

@@ -13,7 +13,7 @@ import pytest
 import collective
 from collective import ClosedError, CollectiveTimeoutError, UsageError
 from collective.channels.fetch import Fetch
-from collective.channels.part import Part
+from collective.channels.part import Part, find_changes
 from tests.channels.kit import Party, open_blocks, same, weights
 from tests.jobs import cluster
 from tests.processes import eventually
@@ -452,3 +452,30 @@ def test_closing_one_client_ends_its_waits_and_no_other_s():
                 work.wait(15)
         second.topic("t").publish(5).wait()
         assert going_on.wait().value == 5
+
+
+def test_a_version_that_could_not_be_compared_goes_whole(sent, monkeypatch):
+    trainer, worker = sent
+    failures = [MemoryError()]
+
+    def find(*arguments):
+        if failures:
+            raise failures.pop()
+        return find_changes(*arguments)
+
+    monkeypatch.setattr("collective.channels.part.find_changes", find)
+    for version in range(5):
+        trainer.publish(weights(version)).wait()
+        assert same(worker.get().wait().value, weights(version))
+    assert not failures
+
+
+async def test_updates_do_not_raise_a_time_out_that_nobody_was_waiting_for(sent):
+    trainer, worker = sent
+    updates = worker.updates(timeout=0.05)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(updates), 0.001)
+    eventually(updates._next.done)
+    await trainer.publish("first")
+    updates._timeout = None
+    assert (await anext(updates)).value == "first"

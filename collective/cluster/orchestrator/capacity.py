@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from collective.cluster.orchestrator.job import Job
 from collective.cluster.orchestrator.messages import Cause, Dismiss, Profile
 from collective.config import Config
-from collective.limits import limit_met
+from collective.limits import few_descriptors, limit_met
 from collective.transport.sockets import STRANGER_SECONDS
 
 log = logging.getLogger("collective.orchestrator")
@@ -77,16 +77,16 @@ class Capacity:
         self._blocked_for = 0.0
 
     def lack_of_room(self) -> str | None:
-        """Return a sentence that says why a newcomer's connection cannot be kept, if it cannot."""
-        return (limit := self.reserve()) and self._explain(limit)
+        """Return a sentence that says why a participant's connection cannot be kept, if so."""
+        return (limit := few_descriptors()) and self._explain(limit)
 
     def refusal(self, profile: Profile) -> Dismiss | None:
         """Return what to tell a newcomer, if there is no room for it or for its start-up."""
         name = profile.job
         if (refusal := None if profile.join else self._refusals.get(name)) is None:
-            if (reason := self.lack_of_room()) is None:
+            if (limit := self.reserve()) is None:
                 return None
-            dismissal = Dismiss(Cause.CONFIG, reason, self._ranks)
+            dismissal = Dismiss(Cause.CONFIG, self._explain(limit), self._ranks)
             if profile.join:
                 return dismissal
             refusal = self._refuse(name, dismissal, profile.num_nodes)

@@ -30,12 +30,15 @@ class Session(Protocol):
 
 @dataclass(eq=False)
 class Participant:
-    """`silence` is counted in ticks, so that a pause of the orchestrator is held against nobody."""
+    """It may be silent for the seconds that are `left`.
+
+    They are counted in ticks, so that a pause of the orchestrator is held against nobody.
+    """
 
     session: Session
     profile: c.Attach
     dropped: Callable[[], None]
-    silence: float = 0.0
+    left: float
 
 
 @dataclass
@@ -82,7 +85,9 @@ class Participants:
                     f"{rival.profile.pid} on {rival.profile.hostname}. Give each guest its own "
                     "name, or none."
                 )
-        participant = self._by_session[session] = Participant(session, profile, dropped)
+        participant = self._by_session[session] = Participant(
+            session, profile, dropped, profile.peer_timeout
+        )
         for rival in rivals:
             self._forget(rival)
         self.present[profile.contact.id] = participant
@@ -93,14 +98,12 @@ class Participants:
 
     def heard(self, session: Session) -> None:
         if participant := self._by_session.get(session):
-            participant.silence = 0.0
+            participant.left = participant.profile.peer_timeout
 
     def detach(self, session: Session) -> None:
         """Its connection has broken. If it lives it dials again at once, and goes on as it was."""
         participant = self._by_session[session]
-        participant.silence = max(
-            participant.silence, participant.profile.peer_timeout - _REDIAL_SECONDS
-        )
+        participant.left = min(participant.left, _REDIAL_SECONDS)
 
     def leave(self, session: Session) -> None:
         if participant := self._by_session.get(session):
@@ -217,10 +220,10 @@ class Participants:
     def _tick(self, step: float) -> None:
         self._timer = None
         for participant in list(self.present.values()):
-            participant.silence += step
+            participant.left -= step
             profile = participant.profile
-            if participant.silence > profile.peer_timeout and not participant.session.hosts:
+            if participant.left < 0 and not participant.session.hosts:
                 job, label = profile.job, profile.contact.label
-                log.info("job %r: %s was silent for %g s", job, label, profile.peer_timeout)
+                log.info("job %r: %s has gone silent", job, label)
                 self.leave(participant.session)
         self._keep_time()

@@ -174,6 +174,9 @@ class Tracker:
         return max(pending, default=last) + 1
 
     def _fits(self, holding: Holding) -> bool:
+        other = next(iter(self._holders.get(holding.stamp, {}).values()), holding)
+        if (other.number, other.index) != (holding.number, holding.index):
+            return False
         return holding.number not in self._versions or self._versions[holding.number].fits(holding)
 
     def _add(self, who: int, holding: Holding) -> None:

@@ -219,7 +219,7 @@ class Member:
 
     async def _drop_unread(self):
         await done(work := self._queue.get())
-        if work._error is None:
+        if work._claim._error is None:
             self._history.counts["take: dropped unread"] += 1
             alive, work = weakref.ref(work), None
             while alive() and await self._goes_on():
