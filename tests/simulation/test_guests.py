@@ -133,6 +133,11 @@ async def a_getter_is_given_up_at_once(lose_later, putter, who):
     putter._lose(who)
 
 
+def an_item_is_added_twice(add, putter, item):
+    add(putter, item)
+    add(putter, item)
+
+
 def an_item_goes_back_to_the_end(restore, shelf, held):
     shelf.ready.update((each.arrival, each) for each in held)
     held.clear()
@@ -161,17 +166,21 @@ PLANTED = [
     ("independence", "subscriber stop", Replica, "publish", the_subscribers_are_waited_for),
     ("newest", "relay stop", Fetch, "__init__", a_source_may_stall_for_ever),
     ("no loss", "getter kill", Outbox, "lost", what_was_lent_counts_as_taken),
-    ("no repeat", "firewall flush", Putter, "_lose_later", a_getter_is_given_up_at_once),
-    ("no repeat", "putter long pause", Putter, "_feed_once", a_pause_counts_against_the_getter),
+    ("no repeat", "new shapes", Putter, "add", an_item_is_added_twice),
     ("order", "new shapes", Shelf, "restore", an_item_goes_back_to_the_end),
     ("progress", "publisher stop", Deadline, "__init__", a_short_deadline_never_passes),
+]
+# Few jobs show these.
+RARE = [
+    ("no repeat", "firewall flush", Putter, "_lose_later", a_getter_is_given_up_at_once),
+    ("no repeat", "putter long pause", Putter, "_feed_once", a_pause_counts_against_the_getter),
 ]
 
 
 @pytest.mark.parametrize(
     ("invariant", "incident", "owner", "name", "bug"),
-    PLANTED,
-    ids=[f"{invariant}-{bug.__name__}" for invariant, *_, bug in PLANTED],
+    [*PLANTED, *(pytest.param(*each, marks=pytest.mark.slow) for each in RARE)],
+    ids=[f"{invariant}-{bug.__name__}" for invariant, *_, bug in PLANTED + RARE],
 )
 def test_a_bug_planted_among_guests_is_found(invariant, incident, owner, name, bug, monkeypatch):
     function = getattr(owner, name)
