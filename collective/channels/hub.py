@@ -126,9 +126,9 @@ class Hub:
     def post(self, message: ToHub) -> None:
         self._post(message)
 
-    def confirm(self, call: ChannelCall[None]) -> None:
-        """End a call that has left an item for the hub, unless that has closed meanwhile."""
-        call._complete(error=self._ending(call) if self._closed else None)
+    def confirm(self, call: ChannelCall[None], putter: Putter) -> None:
+        """End a `put` that has added its item. It fails if the hub has closed and left that."""
+        call._complete(error=self._ending(call) if self._closed and putter.depth else None)
 
     def withdraw(self, call: ChannelCall[Any]) -> None:
         self._post(Withdraw(call))

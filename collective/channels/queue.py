@@ -77,7 +77,7 @@ class Queue:
             return call
         if short and not putter.waiting and putter.has_room(short[1], max_bytes):
             putter.add(short)
-            hub.confirm(call)
+            hub.confirm(call, putter)
             return call
 
         def why_late() -> str:
