@@ -3,12 +3,13 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 
 from benchmarks import shaped
 from benchmarks.launching import ENVIRONMENT, ROOT, json_lines, loopback_only, run_nodes
-from benchmarks.tables import MIB, TRANSPORTS, Table
+from benchmarks.tables import MIB, TRANSPORTS, Table, size_text
 
-_MODEL_BYTES = 128 * MIB
+_SIZES = 128 * MIB, 512 * MIB
 _FAN_OUT_BYTES, _FAN_OUT_RATE, _SUBSCRIBERS = 32 * MIB, 200e6, 8
 _VERSIONS, _VERSION_BYTES = 1000, 8 * MIB
 
@@ -22,10 +23,8 @@ def _scenario(transport: str, *arguments: object) -> dict:
     return json_lines(output)[0]
 
 
-def _column(transport: str, rounds: int) -> dict[str, str]:
-    t = _scenario(transport, "versions", rounds, _MODEL_BYTES)
-    resident = _scenario(transport, "memory", _VERSIONS, _VERSION_BYTES)
-    risen = (f"{(b - a) / MIB:+.1f}" for a, b in zip(*resident.values(), strict=True))
+def _column(transport: str, nbytes: int, rounds: int) -> dict[str, str]:
+    t = _scenario(transport, "versions", rounds, nbytes)
 
     def rate(case: str) -> str:
         return f"{_millis(t[case])}: {t['broadcast'] / t[case]:.0%} of that rate"
@@ -33,7 +32,7 @@ def _column(transport: str, rounds: int) -> dict[str, str]:
     def times(case: str, other: str, words: str) -> str:
         return f"{_millis(t[case])}: {t[case] / t[other]:.2f}x {words}"
 
-    travelled = t["bytes few"] / _MODEL_BYTES
+    travelled = t["bytes few"] / nbytes
     return {
         "our broadcast, in place": _millis(t["broadcast"]),
         "a first version": rate("first"),
@@ -42,27 +41,45 @@ def _column(transport: str, rounds: int) -> dict[str, str]:
         "the fourth, 2% changed": f"{_millis(t['few'])}, and {travelled:.1%} of the bytes travel",
         "`publish` of the first": times("publish first", "new copy", "a copy into new memory"),
         "`publish` of the fourth": times("publish few", "copy", "a copy"),
-        f"MiB that each end gains over {_VERSIONS:,} versions": " and ".join(risen),
     }
 
 
-def topics(rounds: int) -> list[Table]:
-    columns = [_column(transport, rounds) for transport in TRANSPORTS]
-    rows = [[case, *(column[case] for column in columns)] for case in columns[0]]
-    title = f"A topic: {_MODEL_BYTES // MIB} MiB of bfloat16 in 64 tensors, to one subscriber"
-    return [Table(title, ["case", *TRANSPORTS.values()], rows), _fan_out(min(rounds, 3))]
+def topics(
+    rounds: int, sizes: Sequence[int] = _SIZES, transports: Sequence[str] = tuple(TRANSPORTS)
+) -> list[Table]:
+    columns = {
+        f"{TRANSPORTS[transport]}, {size_text(nbytes)}": _column(transport, nbytes, rounds)
+        for transport in transports
+        for nbytes in sizes
+    }
+    cases = next(iter(columns.values()))
+    rows = [[case, *(each[case] for each in columns.values())] for case in cases]
+    table = Table("A topic: bfloat16 in 64 tensors, to one subscriber", ["case", *columns], rows)
+    others = [_memory(transport) for transport in transports] + _on_slow_links(min(rounds, 3))
+    return [table, Table("More subscribers, and more versions", ["case", "result"], others)]
 
 
-def _fan_out(rounds: int) -> Table:
-    title = f"A version of {_FAN_OUT_BYTES // MIB} MiB on {_FAN_OUT_RATE / 1e6:.0f} Mbit/s links"
-    header = ["one subscriber", f"{_SUBSCRIBERS} subscribers on {_SUBSCRIBERS} hosts"]
+def _memory(transport: str) -> list[str]:
+    resident = _scenario(transport, "memory", _VERSIONS, _VERSION_BYTES)
+    publisher, subscriber = ((b - a) / MIB for a, b in zip(*resident.values(), strict=True))
+    case = f"{_VERSIONS:,} versions of {size_text(_VERSION_BYTES)} over {TRANSPORTS[transport]}"
+    gains = f"the publisher gains {publisher:.1f} MiB, and the subscriber {subscriber:.1f} MiB"
+    return [case, f"after the first {_VERSIONS // 10}, {gains}"]
+
+
+def _on_slow_links(rounds: int) -> list[list[str]]:
     if not shaped.available():
-        return Table(title, header, [[shaped.UNAVAILABLE, ""]])
+        return [[shaped.UNAVAILABLE, ""]]
     scenario = "benchmarks.topics", "fan_out", str(rounds), str(_FAN_OUT_BYTES)
     (t,) = shaped.shaped_nodes(_SUBSCRIBERS + 1, _FAN_OUT_RATE, *scenario)
-    return Table(
-        title, header, [[f"{t['one']:.2f} s", f"{t['all']:.2f} s: {t['all'] / t['one']:.2f}x"]]
+    one = (
+        f"{size_text(_FAN_OUT_BYTES)} to one subscriber, on {_FAN_OUT_RATE / 1e6:.0f} Mbit/s links"
     )
+    many = f"the same to {_SUBSCRIBERS} subscribers on {_SUBSCRIBERS} hosts"
+    return [
+        [one, f"{t['one']:.2f} s: {t['broadcast'] / t['one']:.0%} of the rate of our broadcast"],
+        [many, f"{t['all']:.2f} s: {t['all'] / t['one']:.2f}x the time of one"],
+    ]
 
 
 def queues(rounds: int) -> list[Table]:

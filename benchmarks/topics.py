@@ -115,7 +115,11 @@ def fan_out(client: collective.Client, rounds: int, nbytes: int) -> dict[str, fl
     """All of the value changes with each version."""
     model, samples = Model(nbytes), defaultdict(list)
     topics = {name: _Topic(client, name) for name in ("one", "all")}
+    pair = client.split(0 if client.rank < 2 else None).wait()
     for _ in range(rounds):
+        client.barrier().wait()
+        seconds = _seconds(lambda: pair and pair.broadcast(model.state, out=model.state).wait())
+        samples["broadcast"].append(client.all_reduce(seconds, "max").wait())
         for name, topic in topics.items():
             ranks = list(range(2 if name == "one" else client.world_size))
             if client.is_main:

@@ -130,8 +130,8 @@ class Replica:
                 part.history, part.uncompared = old.history.then(stamp.serial, []), part.chunks
             ranks = snapshot.publishers
             place = (ranks.index, ranks.count, snapshot.digest) if ranks else (0, 1, 0)
-            holding = c.Holding(number or 0, *place, stamp, part.history.since)
-            holding = structs.replace(holding, turn=turn if number is None else None)
+            about = turn if number is None else None, ranks.mesh_id if ranks else 0
+            holding = c.Holding(number or 0, *place, stamp, part.history.since, *about)
             self._is_announcing = True
             announced = station.background(self._announce_part(holding, part, old))
             undo.pop_all()

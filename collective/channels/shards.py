@@ -1,6 +1,7 @@
 """Where the local shards of torch's DTensors lie in the whole tensors. Nothing is gathered."""
 
 import itertools
+import secrets
 import sys
 import weakref
 from collections.abc import Iterator
@@ -23,7 +24,8 @@ class Box(NamedTuple):
 _Runs = list[tuple[int, int, int]]
 
 _known_runs = Cache[tuple[Any, ...], _Runs]()
-_turns = weakref.WeakKeyDictionary[Any, dict[str, Iterator[int]]]()
+# Each mesh is known by its first process group, and has an id and each topic's count of turns.
+_meshes = weakref.WeakKeyDictionary[Any, tuple[int, dict[str, Iterator[int]]]]()
 
 
 def is_sharded(value: Any) -> bool:
@@ -65,11 +67,12 @@ class Publishers:
             raise ValueError("value: this rank is not in the mesh of its DTensors")
         self.index, self.count = everybody.index(self._mesh.get_rank()), len(everybody)
         self._first = everybody[0]
+        fresh = 1 + secrets.randbits(53), dict[str, Iterator[int]]()
+        self.mesh_id, self._turns = _meshes.setdefault(self._mesh.get_group(0), fresh)
 
     def next_turn(self, topic: str) -> int:
         """Count this mesh's publications to a topic, which is alike on all of its ranks."""
-        turns = _turns.setdefault(self._mesh.get_group(0), {})
-        return next(turns.setdefault(topic, itertools.count()))
+        return next(self._turns.setdefault(topic, itertools.count()))
 
     def boxes(self, tensor: Any) -> list[Box]:
         """Return what this rank publishes of a tensor. Of equal replicas, only one does."""

@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from collective.transport.codec import Message, ProtocolError, decode, encode
-from collective.transport.sockets import explain
+from collective.transport.sockets import drop_sent, explain
 
 MAX_MESSAGE = 16 << 20
 # This holds the largest plain value, with its msgpack headers.
@@ -220,10 +220,7 @@ class SocketChannel(Channel):
             self._unsent_bytes = 0
             return self._read_again_soon()
         self._unsent_bytes -= sent
-        while self._unsent and sent >= len(self._unsent[0]):
-            sent -= len(self._unsent.popleft())
-        if sent:
-            self._unsent[0] = self._unsent[0][sent:]
+        drop_sent(self._unsent, sent)
 
 
 class LocalChannel(Channel):

@@ -85,11 +85,8 @@ class SocketPipe:
             except BlockingIOError:
                 await self._wait(sockets.writable, silence)
                 continue
+            sockets.drop_sent(unsent, sent)
             await self._moved(sent)
-            while unsent and sent >= len(unsent[0]):
-                sent -= len(unsent.popleft())
-            if sent:
-                unsent[0] = unsent[0][sent:]
 
     async def receive(
         self, expected: Any, silence: float = math.inf, place: Place | None = None

@@ -14,6 +14,7 @@ import socket
 import struct
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
@@ -249,6 +250,14 @@ async def send(sock: socket.socket, data: bytes) -> None:
             data = data[sock.send(data, socket.MSG_NOSIGNAL) :]
         except BlockingIOError:
             await writable(sock)
+
+
+def drop_sent(unsent: deque[memoryview], sent: int) -> None:
+    """Take so many bytes off the front of a queue."""
+    while unsent and sent >= len(unsent[0]):
+        sent -= len(unsent.popleft())
+    if sent:
+        unsent[0] = unsent[0][sent:]
 
 
 class Acceptor:

@@ -16,10 +16,10 @@ def new_tracker():
     return Tracker(lambda who: f"host{who // 10}")
 
 
-def part(serial, number=None, *, rank=0, of=1, turn=0, digest=0, since=None):
+def part(serial, number=None, *, rank=0, of=1, turn=0, digest=0, since=None, mesh=0):
     """Each rank has a lineage of its own. Without a `number`, the tracker chooses one."""
     since, turn = serial if since is None else since, turn if number is None else None
-    return Holding(number or 0, rank, of, digest, Stamp(rank, serial), since, turn)
+    return Holding(number or 0, rank, of, digest, Stamp(rank, serial), since, turn, mesh)
 
 
 def published():
@@ -235,3 +235,28 @@ def test_a_shard_whose_answer_was_lost_completes_its_version():
     tracker = new_tracker()
     tracker.hold(0, [part(1, 5, rank=0, of=2)])
     assert shard(tracker, 1, 1, 5) == tracker.newest().number == 5
+
+
+@pytest.mark.parametrize("number", [2, None])
+def test_a_survivor_s_shards_from_before_a_failure_meet_none_of_the_new_mesh(number):
+    tracker = new_tracker()
+    for rank in range(2):
+        shard(tracker, rank, 0, mesh=10 + rank)
+    tracker.leave(1)
+    stale = part(1, 2, rank=0, of=2, mesh=10)
+    tracker.publish(0, stale)
+    newcomer = Holding(number or 0, 1, 2, 0, Stamp(9, 0), 0, None if number else 0, 21)
+    assert tracker.publish(2, newcomer) == 2 and tracker.newest() is None
+    # The survivor says again what it holds.
+    tracker.hold(0, [stale])
+    assert tracker.newest() is None
+    assert tracker.publish(0, part(2, number, rank=0, of=2, turn=0, mesh=20)) == 2
+    assert tracker.newest().stamps == (Stamp(0, 2), Stamp(9, 0))
+
+
+def test_a_mesh_goes_on_after_a_subscriber_has_restored_half_of_its_version():
+    tracker = new_tracker()
+    tracker.hold(0, [part(0, 1, rank=0, of=2, mesh=10)])
+    tracker.hold(5, [part(0, 1, rank=rank, of=2) for rank in range(2)])
+    assert [shard(tracker, rank, 1, mesh=10 + rank) for rank in range(2)] == [2, 2]
+    assert tracker.newest().number == 2

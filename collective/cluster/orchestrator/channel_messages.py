@@ -48,6 +48,7 @@ class Holding(Struct, array_like=True, frozen=True):
         digest: A hash of the whole value's layout, which all of its parts share.
         since: The holder can send the changes from any serial of the lineage from this one on.
         turn: The orchestrator chose the number, and gives the same one to the parts of this turn.
+        mesh: A random id that a rank keeps for as long as its mesh lasts, or 0 from anybody else.
     """
 
     number: Number
@@ -57,6 +58,7 @@ class Holding(Struct, array_like=True, frozen=True):
     stamp: Stamp
     since: int
     turn: int | None = None
+    mesh: int = 0
 
     def __post_init__(self) -> None:
         if self.index >= self.count:

@@ -26,6 +26,7 @@ class _Version:
     count: int
     digest: int
     turn: int | None
+    meshes: dict[int, int] = field(default_factory=dict)
     stamps: dict[int, Stamp] = field(default_factory=dict)
 
     def fits(self, holding: Holding) -> bool:
@@ -46,6 +47,8 @@ class Tracker:
         self._holdings: dict[int, list[Holding]] = {}
         self._holders: dict[Stamp, dict[int, Holding]] = {}
         self._fetches: dict[Stamp, dict[int, _Fetch]] = {}
+        # These are the mesh ids of the ranks that made the latest sharded version.
+        self._meshes: set[int] = set()
         self._offers: dict[int, Version] = {}
         self._subscribers: dict[tuple[int, int], tuple[str, int]] = {}
 
@@ -82,10 +85,13 @@ class Tracker:
         """Return the number of the part's version, or raise UsageError.
 
         The part supersedes its publisher's parts of this and later versions that have not appeared.
-        They are left from before a failure, and must not meet the other ranks' new ones.
+        They are left from before a failure, and must not meet the other ranks' new ones. For the
+        same reason a new mesh's part supersedes all such parts of the last mesh.
         """
         if known := self._holders.get(holding.stamp):
             return next(iter(known.values())).number
+        if holding.mesh and holding.mesh not in self._meshes:
+            self._drop_pending_of_last_mesh()
         number = holding.number if holding.turn is None else self._number(holding)
         if number > _LAST_NUMBER or (self.highest is not None and number <= self.highest):
             raise UsageError(f"version {number} does not rise above version {self.highest}")
@@ -95,7 +101,7 @@ class Tracker:
         if not self._fits(holding):
             raise UsageError(
                 f"another process's version {number} has other keys, shapes or dtypes, comes from "
-                "a mesh of another size, or has this rank's shards already"
+                "another mesh, or has this rank's shards already"
             )
         self._add(who, holding)
         return number
@@ -177,7 +183,18 @@ class Tracker:
         other = next(iter(self._holders.get(holding.stamp, {}).values()), holding)
         if (other.number, other.index) != (holding.number, holding.index):
             return False
-        return holding.number not in self._versions or self._versions[holding.number].fits(holding)
+        if (version := self._versions.get(holding.number)) is None:
+            return True
+        meshes = {holding.mesh, *version.meshes.values()} - {0}
+        is_mixed = not (meshes <= self._meshes or meshes.isdisjoint(self._meshes))
+        return version.fits(holding) and not is_mixed
+
+    def _drop_pending_of_last_mesh(self) -> None:
+        last = self.highest or 0
+        for who, held in list(self._holdings.items()):
+            kept = [each for each in held if each.number <= last or each.mesh not in self._meshes]
+            if len(kept) < len(held):
+                self.hold(who, kept)
 
     def _add(self, who: int, holding: Holding) -> None:
         if who in (holders := self._holders.setdefault(holding.stamp, {})):
@@ -187,10 +204,14 @@ class Tracker:
         version = _Version(holding.count, holding.digest, holding.turn)
         version = self._versions.setdefault(holding.number, version)
         version.stamps[holding.index] = holding.stamp
+        version.meshes[holding.index] = holding.mesh or version.meshes.get(holding.index, 0)
         version.turn = version.turn if holding.turn is None else holding.turn
         self.stop(who, holding.stamp)
-        if len(version.stamps) == version.count:
-            self.highest = max(holding.number, self.highest or 0)
+        is_newest = self.highest is None or holding.number > self.highest
+        if is_newest and len(version.stamps) == version.count:
+            self.highest = holding.number
+            # After a restart, subscribers may complete it before all its publishers are known.
+            self._meshes = set() if 0 in version.meshes.values() else set(version.meshes.values())
 
     def _release(self, who: int) -> None:
         for holding in self._holdings.pop(who, ()):
@@ -200,6 +221,7 @@ class Tracker:
                 del self._holders[holding.stamp]
             if not holders and version is not None:
                 version.stamps.pop(holding.index, None)
+                version.meshes.pop(holding.index, None)
                 if not version.stamps:
                     del self._versions[holding.number]
 

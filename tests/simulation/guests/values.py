@@ -55,7 +55,7 @@ class Sharded:
     """Rank `index` of `count` has some rows of the weights, which it publishes in this `turn`."""
 
     def __init__(self, model, mark, index, count, turn):
-        self.index, self.count, self._turn = index, count, turn
+        self.index, self.count, self._turn, self.mesh_id = index, count, turn, 1 + index
         self.shape = model.values[mark]["weights"].shape
         self._start, end = (self.shape[0] * place // count for place in (index, index + 1))
         self.local = model.copy(mark, slice(self._start, end))
