@@ -4,7 +4,6 @@ import asyncio
 import os
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 
 import collective
@@ -31,11 +30,14 @@ _ELSEWHERE = "import collective.transport.hosts as h; h.host_identity = lambda: 
 
 
 def weights(version, count=1 << 19, share=0.02):
-    """bfloat16 of any bits, NaNs among them, of which `share` change with each version."""
+    """Halves of any bits, NaNs among them, of which `share` change with each version.
+
+    They are not bfloat16, whose import would cost each worker a second.
+    """
     bits = np.random.default_rng(0).integers(0, 1 << 16, count, np.uint16)
     for step in range(1, version + 1):
         bits[np.random.default_rng(step).random(count) < share] += 1
-    return bits.view(ml_dtypes.bfloat16)
+    return bits.view(np.float16)
 
 
 def same(a, b):

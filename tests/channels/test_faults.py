@@ -142,9 +142,11 @@ def test_a_dead_putter_costs_its_own_items_alone(party):
     dead.do("queue.put('first'); queue.put('second')")
     assert getter.get().wait() == "first"
     dead.kill()
-    eventually(lambda: len(party.status()["guests"]) == 2)
+    dead.child.wait()
     living.do("queue.put('living')")
-    assert "living" in (getter.get().wait(15), outcome(getter.get(timeout=0.05)))
+    # The dead one's second item may have been on its way.
+    items = list(iter(lambda: getter.get().wait(15), "living"))
+    assert items in ([], ["second"])
 
 
 @pytest.mark.parametrize("transport", ["auto", "python"])

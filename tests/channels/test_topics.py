@@ -142,7 +142,7 @@ def test_tied_arrays_travel_once_and_arrive_tied(party, sent):
 def test_out_is_filled_and_returned(pair):
     trainer, worker = pair
     trainer.publish({"w": weights(1), "step": 3, "note": "new", "l": [1.0, 2.0]}).wait()
-    wide = np.zeros((NBYTES // 2, 2), ml_dtypes.bfloat16)
+    wide = np.zeros((NBYTES // 2, 2), np.float16)
     out = {"note": "", "step": 0, "w": wide[:, 1], "l": [np.array(0.0), 0.0]}
     assert worker.get(out=out).wait().value is out
     assert (out["step"], out["note"], out["l"]) == (3, "new", [1.0, 2.0])
@@ -177,11 +177,12 @@ def test_an_out_that_does_not_fit_is_named_and_left_untouched(sent):
 
 def test_only_the_changes_travel_and_every_bit_is_equal(party, sent):
     trainer, worker = sent
-    assert np.isnan(weights(0).astype(np.float32)).any()
     costs = []
     for version in range(3):
-        trainer.publish({"w": weights(version), "note": "x" * 10**version}).wait()
-        assert same(worker.get().wait().value["w"], weights(version))
+        value = weights(version).view(ml_dtypes.bfloat16)
+        trainer.publish({"w": value, "note": "x" * 10**version}).wait()
+        assert same(worker.get().wait().value["w"], value)
+        assert np.isnan(value.astype(np.float32)).any()
         costs.append(party.received("worker") - sum(costs))
     assert costs[0] >= NBYTES and all(0.02 < cost / NBYTES < 0.035 for cost in costs[1:])
 

@@ -2,16 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from collective.cluster.orchestrator import messages
 from collective.cluster.orchestrator.caller import Caller
 from collective.cluster.orchestrator.channel_messages import Attach, Beat, CallBack, Getters
-from collective.cluster.orchestrator.locate import Site
 from collective.errors import CollectiveError, ConfigError, PeerLostError, UsageError, printable
-from collective.transport.channel import Channel
-from collective.transport.waiting import Tasks
 
 # The orchestrator hears from a participant this often within its `peer_timeout`.
 _BEATS = 10
@@ -34,18 +30,8 @@ class Observer(Protocol):
 class Participation(Caller):
     """It attaches again by itself whenever the orchestrator has forgotten it."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        where: str,
-        peer_timeout: float,
-        report: Callable[[bytes], Any],
-        site: Site | None,
-        tasks: Tasks | None,
-    ) -> None:
-        self._attached: tuple[Attach, Observer] | None = None
-        self._is_embedded: bool | None = None
-        super().__init__(channel, where, peer_timeout, report, site, tasks)
+    _attached: tuple[Attach, Observer] | None = None
+    _is_embedded: bool | None = None
 
     async def attach(self, profile: Attach, observer: Observer) -> None:
         """Raise ConfigError if the orchestrator refuses, and PeerLostError if it goes meanwhile."""
