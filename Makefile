@@ -62,7 +62,8 @@ fuzz: $(call needs,dev)
 
 # Each of these makes its environment anew, and runs there the tests that its versions bear on most.
 # ALL=1 runs all of `make test`. NEWEST_PYTHON names a Python to use instead of conda-forge's.
-common_TESTS := tests/calls tests/cli tests/values $(filter-out %typing.py,$(wildcard tests/test_*))
+common_TESTS := $(addprefix tests/,calls channels cli values)
+common_TESTS += $(filter-out %typing.py,$(wildcard tests/test_*))
 lowest_TESTS := $(common_TESTS) $(addprefix tests/,cluster devices ops protocol train)
 newest_TESTS := $(common_TESTS) $(addprefix tests/,actors transport)
 

@@ -19,7 +19,7 @@ from collective import (
 from tests.channels.kit import Party, weights
 from tests.commands import invoke
 from tests.meeting import descriptors, free_address
-from tests.processes import Forked, eventually
+from tests.processes import eventually, script
 
 
 def test_a_guest_has_a_name_a_device_and_the_store(party):
@@ -180,13 +180,11 @@ answer = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def test_the_interpreter_s_exit_waits_until_the_items_are_taken(party):
-    code = "import atexit, collective, json, sys\n"
+    code = "import collective, json, sys\n"
     code += "collective.attach(address=json.loads(sys.argv[1])).queue('q').put('last')\n"
-    with Forked(
-        code + "print(flush=True); atexit._run_exitfuncs()", party.options["address"]
-    ) as child:
+    with script(code + "print(flush=True)", party.options["address"]) as child:
         child.stdout.readline()
-        assert party.guest().queue("q").get().wait(15) == "last" and child.wait() == 0
+        assert party.guest().queue("q").get().wait(15) == "last" and child.wait(15) == 0
 
 
 def test_a_signal_handler_may_use_a_queue_that_it_has_interrupted(party):
