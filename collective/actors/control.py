@@ -8,11 +8,8 @@ from collective.actors.runtime import Runtime
 from collective.calls.call import Call
 from collective.cluster.rendezvous import Rendezvous
 from collective.errors import CollectiveError, CollectiveTimeoutError, UsageError
-from collective.requests.control import Query
+from collective.requests.control import LEAST_SECONDS, Query
 from collective.values import plain
-
-# With a time-out shorter than the trip there and back, a key that is set would count as unset.
-_LEAST_SECONDS = 0.1
 
 
 class ControlRequests:
@@ -33,7 +30,7 @@ class ControlRequests:
 
     async def _run(self, call: Call) -> None:
         try:
-            async with self._runtime.clock.timeout(max(call.timeout, _LEAST_SECONDS)):
+            async with self._runtime.clock.timeout(max(call.timeout, LEAST_SECONDS)):
                 call.end(await self._ask(call))
         except UsageError as error:
             # The orchestrator does not know the rank.

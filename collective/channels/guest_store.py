@@ -5,12 +5,10 @@ from typing import Any
 
 from collective.channels.calls import ChannelCall, Seat
 from collective.channels.hub import Hub
+from collective.requests.control import LEAST_SECONDS, WAITS_FOR_KEYS
 from collective.transport.waiting import Deadline, patience
 from collective.values import plain
 from collective.work import Work
-
-# With a time-out shorter than the trip there and back, a key that is set would count as unset.
-LEAST_SECONDS = 0.1
 
 
 def ask_store(
@@ -25,7 +23,7 @@ def ask_store(
     except (TypeError, ValueError) as error:
         call.refuse(error)
         return call
-    if op in ("get", "wait"):
+    if op in WAITS_FOR_KEYS:
         call.waits = True
         call.why_late = lambda: (
             f"{args[0]!r:.500} had not been set. {hub.station.session.store_loss}".rstrip()

@@ -6,6 +6,10 @@ from typing import Any
 from collective.config import MAX_NODES
 from collective.requests.request import RankContext, Request, int64
 
+# With a time-out shorter than the trip there and back, a key that is set would count as unset.
+LEAST_SECONDS = 0.1
+WAITS_FOR_KEYS = "get", "wait"
+
 
 class Query(Request):
     """A store's operation, or `joiners`. `check` returns its arguments, or raises ValueError."""
@@ -13,7 +17,7 @@ class Query(Request):
     def __init__(self, context: RankContext, op: str, check: Callable[[], tuple[Any, ...]]) -> None:
         super().__init__(context)
         self.op, self.args = op, check()
-        self.waits_for_keys = op in ("get", "wait")
+        self.waits_for_keys = op in WAITS_FOR_KEYS
 
 
 class Reform(Request):
