@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
-.PHONY: test-sanitizers test-lowest test-newest fuzz simulate chaos chaos-short
+.PHONY: test-rigs test-sanitizers test-lowest test-newest fuzz simulate chaos chaos-short
 .PHONY: setup lint bench bench-peers clean
 .NOTPARALLEL:
 
@@ -27,7 +27,12 @@ setup: $(call needs,dev examples metrics plots cuda torch)
 test test-lowest test-newest: WORKERS := 3
 
 test: setup
-	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(addprefix --ignore=,$(RIGS)) $(ARGS)
+
+# The simulation and the chaos run: a few seeds of each, and the bugs that they must find.
+RIGS := tests/simulation tests/chaos
+test-rigs: $(call needs,dev)
+	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(RIGS) $(ARGS)
 
 test-slow: setup
 	$(PYTEST) -q -m slow $(ARGS)
