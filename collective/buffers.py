@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
+# Copying up to this many bytes where one stands is quicker than the trip to another thread.
+INLINE_BYTES = 64 << 10
+
 
 def flat(array: Any, *, written: bool) -> Bytes:
     """Return a view of a dense array's bytes."""

@@ -15,6 +15,7 @@ from collective.actors.mailbox import Dispatcher, Mailbox
 from collective.actors.messages import Crashed, Mailboxes
 from collective.actors.pool import Pool
 from collective.actors.serial import Serial
+from collective.buffers import INLINE_BYTES
 from collective.calls.call import Outlets
 from collective.devices.base import Array
 from collective.errors import UsageError
@@ -26,8 +27,6 @@ from collective.work import Work, seconds_of
 
 log = logging.getLogger("collective")
 
-# Copies of up to this size are quicker than the trip to a helper thread.
-_INLINE_BYTES = 64 << 10
 # A running loop holds about this many. libuv aborts the process if it cannot get some of them.
 _LOOP_DESCRIPTORS = 10
 # The thread has only to return. But that takes locks under which a signal handler may be waiting.
@@ -110,7 +109,7 @@ class Runtime:
                 reply(None)
 
         nbytes = sum(target.nbytes + 256 for _, pairs in jobs for target, _ in pairs)
-        if nbytes <= _INLINE_BYTES and all(r.context.device.name == "cpu" for r, _ in jobs):
+        if nbytes <= INLINE_BYTES and all(r.context.device.name == "cpu" for r, _ in jobs):
             return copy_all()
         self._helpers.submit(copy_all)
 

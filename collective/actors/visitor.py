@@ -68,7 +68,7 @@ class Visitor:
         config = self._config
         try:
             async with patience(config.connect_timeout):
-                await self.hub.attach()()
+                await self.hub.attach()
             return self.entered._complete()
         except TimeoutError:
             self._entry_error = CollectiveTimeoutError(

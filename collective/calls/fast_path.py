@@ -4,6 +4,7 @@ It serves a node whose ranks in a group are all on the CPU, when the call needs 
 executor. No other thread then has to wake. Whatever it declines goes on to the coordinator.
 """
 
+from collective.buffers import INLINE_BYTES
 from collective.calls.call import LAUNCHED, Collective
 from collective.calls.plans import PlanCache
 from collective.devices.cpu import CPU
@@ -11,9 +12,6 @@ from collective.requests.request import Request, Signature
 from collective.signals import reraise_from_handler
 from collective.transport.executor import Plan
 from collective.values.staging import Staging
-
-# Inputs that are not dense are copied on the caller's thread up to this size.
-_INLINE_BYTES = 64 << 10
 
 
 class FastPath:
@@ -39,7 +37,7 @@ class FastPath:
             reraise_from_handler(error)
             # The node will meet it too, and the others will then be told.
             return None
-        if staging.after or sum(copy.nbytes for copy, _ in staging.before) > _INLINE_BYTES:
+        if staging.after or sum(copy.nbytes for copy, _ in staging.before) > INLINE_BYTES:
             return None
         CPU.copy(staging.before, None)
         return self._plans.for_local_ranks(request, signature)[1], staging

@@ -155,15 +155,19 @@ class Hub:
             self._replicas[name] = Replica(self.station, name)
         return self._replicas[name]
 
-    def attach(self) -> Callable[[], Awaitable[None]]:
-        """Begin to attach, if that has not begun, and return a way to wait for it."""
+    async def attach(self) -> None:
+        """Return once it has attached. Cancelling ends only this wait."""
+        wait = self._begin_attaching()
+        await wait()
+
+    def _begin_attaching(self) -> Callable[[], Awaitable[None]]:
         if self._attaching is None:
             self._attaching = self.station.background(self._attach())
         return self._attaching
 
     def _handle(self, message: ToHub) -> None:
         if not self._closed:
-            self.attach()
+            self._begin_attaching()
         match message:
             case Start(call, run) if self._calls.get(call, True) is None:
                 if call.done() or self._closed or self._failure or self._is_moot(call):

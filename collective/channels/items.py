@@ -8,7 +8,7 @@ import numpy as np
 from collective.buffers import Bytes
 from collective.channels.assembly import Assembly
 from collective.channels.copies import Pair, jobs_for
-from collective.channels.manifest import ALIGNMENT, read_manifest
+from collective.channels.manifest import aligned, read_manifest
 from collective.channels.outbox import LARGE
 from collective.channels.snapshot import Snapshot
 from collective.devices.base import Device
@@ -49,7 +49,7 @@ class LongItem:
 
     def allocate(self) -> tuple[Bytes, list[Pair]]:
         """Return the item's bytes, and the copies that complete them."""
-        start = _aligned(len(self._head))
+        start = aligned(len(self._head))
         data = np.empty(start + self.snapshot.manifest.nbytes, np.uint8)
         data[:start] = np.frombuffer(self._head.ljust(start, b"\0"), np.uint8)
         return data, self.snapshot.pairs(data[start:])
@@ -68,9 +68,9 @@ def unpack(data: Bytes, device: Device) -> Any:
         manifest = read_manifest(bytes(view[_HEADER.size : end]))
     except ProtocolError as error:
         raise ValueError(f"the item has {error}") from None
-    if len(view) != _aligned(end) + manifest.nbytes:
+    if len(view) != aligned(end) + manifest.nbytes:
         raise ValueError("the item is cut short")
-    assembly = Assembly([(manifest, data[_aligned(end) :])], device, tied=False, takes_over=True)
+    assembly = Assembly([(manifest, data[aligned(end) :])], device, tied=False, takes_over=True)
     _copy(assembly.pairs, device)
     return assembly.result()
 
@@ -85,7 +85,3 @@ def _lengthen(value: object) -> Bytes:
 def _copy(pairs: list[Pair], device: Device) -> None:
     for job in jobs_for(pairs, device, None, 1):
         job()
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT

@@ -79,6 +79,10 @@ def read_manifest(encoded: bytes) -> Manifest:
     return manifest
 
 
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
 def block(offsets: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
     """Return the subscript of a block, which gives a view even of an array with no axes."""
     return *(slice(at, at + size) for at, size in zip(offsets, shape, strict=True)), ...

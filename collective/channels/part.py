@@ -1,6 +1,5 @@
 """One part of a version, as a process holds it. Its bytes never change once they have arrived."""
 
-import asyncio
 import bisect
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ from collective.channels.memory import Location, Room
 from collective.channels.messages import Chunk
 from collective.cluster.orchestrator.channel_messages import Stamp
 from collective.transport.pipe import Payload
+from collective.transport.waiting import Notifier
 
 try:
     from collective._core import apply_changes, find_changes, gather_changes, merge_changes
@@ -58,7 +58,7 @@ class Part:
         self.arrived = self.chunks = self.uncompared = self._chunk_bytes = 0
         self.is_abandoned = False
         self._checksums: dict[int, int] = {}
-        self._changed = asyncio.Event()
+        self._notifier = Notifier()
 
     @property
     def is_whole(self) -> bool:
@@ -76,12 +76,10 @@ class Part:
 
     def changed(self) -> None:
         """Wake whoever waits in `until`."""
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._notifier.notify()
 
     async def until(self, condition: Callable[[], object]) -> None:
-        while not (condition() or self.is_abandoned):
-            await self._changed.wait()
+        await self._notifier.until(lambda: condition() or self.is_abandoned)
 
     def compare(self, old: "Part", found: list[Changes | None], count: int) -> None:
         """Add so many more chunks' changes from the part before. Any thread may call this."""

@@ -17,7 +17,7 @@ from collective.cluster.orchestrator.channel_messages import Contact, Uses
 from collective.transport.codec import ProtocolError
 from collective.transport.pipe import Payload
 from collective.transport.sockets import explain
-from collective.transport.waiting import Deadline, patience
+from collective.transport.waiting import Deadline, Notifier, patience
 
 log = logging.getLogger("collective.channels")
 
@@ -41,7 +41,7 @@ class Putter:
         self._fresh = deque[tuple[Payload, int]]()
         self._cost = 0
         self._outbox = Outbox()
-        self._turns, self._changed = asyncio.Lock(), asyncio.Event()
+        self._turns, self._notifier = asyncio.Lock(), Notifier()
         self._listed: dict[int, Contact] = {}
         self._feeding: set[int] = set()
         self._outgoing: dict[int, Outgoing] = {}
@@ -78,7 +78,7 @@ class Putter:
         async with contextlib.AsyncExitStack() as turn:
             async with deadline.enforced():
                 await turn.enter_async_context(self._turns)
-                await self._until(lambda: self.has_room(cost, max_bytes))
+                await self._notifier.until(lambda: self.has_room(cost, max_bytes))
                 if isinstance(item, LongItem):
                     await self._station.reached(item.snapshot.event)
             if isinstance(item, LongItem):
@@ -91,7 +91,7 @@ class Putter:
         async with self._turns:
             self.review()
         last = self._outbox.serials
-        await self._until(lambda: self._outbox.oldest >= last)
+        await self._notifier.until(lambda: self._outbox.oldest >= last)
 
     def why_late(self) -> str:
         items = "1 item" if self.depth == 1 else f"{self.depth:,} items"
@@ -118,15 +118,7 @@ class Putter:
             if contact.id not in self._feeding:
                 self._feeding.add(contact.id)
                 self._station.tasks.spawn(self._feed(contact))
-        self._wake()
-
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
+        self._notifier.notify()
 
     async def _feed(self, getter: Contact) -> None:
         """A getter counts as lost when it has had no connection for `peer_timeout`.
@@ -149,7 +141,7 @@ class Putter:
                 self._losing[who] = station.tasks.spawn(self._lose_later(who))
             with contextlib.suppress(TimeoutError):
                 async with patience(pause):
-                    await self._until(lambda: who not in self._listed)
+                    await self._notifier.until(lambda: who not in self._listed)
         self._feeding.discard(who)
         self._stop_losing(who)
         self._lose(who)
@@ -165,7 +157,7 @@ class Putter:
                 if isinstance(account, Account):
                     self._outbox.account(who, account)
                     self.review()
-                    self._wake()
+                    self._notifier.notify()
                     if account.is_last:
                         self._listed.pop(who, None)
                         return

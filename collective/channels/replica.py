@@ -129,9 +129,16 @@ class Replica:
             if old is not None:
                 part.history, part.uncompared = old.history.then(stamp.serial, []), part.chunks
             ranks = snapshot.publishers
-            place = (ranks.index, ranks.count, snapshot.digest) if ranks else (0, 1, 0)
-            about = turn if number is None else None, ranks.mesh_id if ranks else 0
-            holding = c.Holding(number or 0, *place, stamp, part.history.since, *about)
+            holding = c.Holding(
+                number=number or 0,
+                index=ranks.index if ranks else 0,
+                count=ranks.count if ranks else 1,
+                digest=snapshot.digest if ranks else 0,
+                stamp=stamp,
+                since=part.history.since,
+                turn=turn if number is None else None,
+                mesh=ranks.mesh_id if ranks else 0,
+            )
             self._is_announcing = True
             announced = station.background(self._announce_part(holding, part, old))
             undo.pop_all()

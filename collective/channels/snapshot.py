@@ -8,7 +8,7 @@ import xxhash
 
 from collective.buffers import Bytes
 from collective.channels.copies import Pair
-from collective.channels.manifest import ALIGNMENT, Manifest, Piece, block, by_spec, paired
+from collective.channels.manifest import ALIGNMENT, Manifest, Piece, aligned, block, by_spec, paired
 from collective.channels.shards import Box, Publishers, is_sharded, local_shard, unsharded
 from collective.devices.base import Device, is_tensor
 from collective.errors import brief
@@ -62,7 +62,7 @@ class Snapshot:
             if size:
                 pieces.append(Piece(index, box.offsets, box.shape, start))
                 self._subscripts.append(block(box.local, box.shape))
-                start += -(-size // ALIGNMENT) * ALIGNMENT
+                start += aligned(size)
         layout = value.layout._replace(arrays=tuple(specs))
         plain = value.blob[0].tobytes() if value.blob else b""
         self.manifest = Manifest(layout, value.tree_spec, tuple(ties), plain, tuple(pieces), start)
@@ -82,7 +82,7 @@ class Snapshot:
         manifest, pairs = self.manifest, list[Pair]()
         for piece, subscript in zip(manifest.pieces, self._subscripts, strict=True):
             if (end := manifest.end(piece)) % ALIGNMENT:
-                data[end : end + -end % ALIGNMENT] = 0
+                data[end : aligned(end)] = 0
             pairs += paired(manifest.view(piece, data), self._arrays[piece.index], subscript)
         return pairs
 

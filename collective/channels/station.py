@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
+from collective.buffers import INLINE_BYTES
 from collective.channels.copies import Job, Pair, jobs_for
 from collective.channels.messages import Feed, Pull
 from collective.channels.peers import Peers
@@ -26,8 +27,6 @@ from collective.transport.waiting import Tasks
 
 T = TypeVar("T")
 
-# Work on up to this many bytes is quicker than the trip to a helper thread.
-_INLINE_BYTES = 64 << 10
 _MAX_THREADS = 4
 _STREAM_POLL_SECONDS = 0.001
 
@@ -158,7 +157,7 @@ class Station:
 
         They begin in order, on so many `threads`, or else on one for each core.
         """
-        if nbytes is not None and nbytes <= _INLINE_BYTES:
+        if nbytes is not None and nbytes <= INLINE_BYTES:
             for job in jobs:
                 job()
             return

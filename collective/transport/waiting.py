@@ -55,6 +55,22 @@ class Tasks:
             self._failed(error)
 
 
+class Notifier:
+    """Tasks wait here for conditions on state that its owner changes. It needs no lock."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def notify(self) -> None:
+        """Have every waiter test its condition again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+
 def on_own_thread(job: Callable[[], T], name: str) -> Future[T]:
     """Start a job that cannot be interrupted. Its thread holds up neither a close nor the exit."""
     outcome = Future[T]()

@@ -131,7 +131,10 @@ class Orchestrator:
             text = f"the orchestrator dropped this node, as {reason}."
             self._fates.record(session.id, messages.Dismiss(messages.Cause.LOST, text))
         if job is not None and session in job.participants:
-            (job.participants.detach if ending is Ending.BROKEN else job.leave)(session)
+            if ending is Ending.BROKEN:
+                job.participants.detach(session)
+            else:
+                job.leave(session)
             return
         if job is None or session.id not in job.sessions:
             self._dropped(session)

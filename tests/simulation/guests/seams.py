@@ -12,7 +12,7 @@ from tests.simulation.system import Process
 # With these, a few kilobytes behave as many megabytes do.
 _SIZES = [
     (part, "_LEAST_CHUNK", 512),
-    (station, "_INLINE_BYTES", 2048),
+    (station, "INLINE_BYTES", 2048),
     (outbox, "WINDOW", 2048),
     *((module, "LARGE", 512) for module in (outbox, items, exchange)),
 ]
