@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import channel_tables, model, planning, scale, tables, training_tables
+from benchmarks import channel_tables, model, planning, scale, tables, torch_tables, training_tables
 
 SECTIONS = {
     "fastest": tables.fastest,
@@ -24,7 +24,8 @@ SECTIONS = {
     "idle": tables.idle,
     "line_rate": tables.line_rate,
     "reducer": training_tables.reducer,
-    "ddp": training_tables.ddp,
+    "torch": torch_tables.calls,
+    "steps": torch_tables.steps,
     "topics": channel_tables.topics,
     "queues": channel_tables.queues,
     "model": model.model,
@@ -51,6 +52,7 @@ def node_count(text: str) -> int:
 # An option narrows the sections that have a parameter of its name.
 OPTIONS = {
     "rows": {"choices": tables.CALLS},
+    "only": {"help": "rows by name or pattern, such as all_reduce, 'all_gather*' or pipeline"},
     "ops": {"choices": ("all_reduce", *tables.OPERATIONS)},
     "sizes": {"type": size, "help": "8, 64k, 16M and so on"},
     "nodes": {"type": node_count, "help": f"3 to {scale.MAX_NODES}"},

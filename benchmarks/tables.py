@@ -71,7 +71,7 @@ def _timed(seconds: float, ratio: float) -> str:
     return f"{_micros(seconds)} ({ratio:.{2 + (ratio < 0.1)}f}x)"
 
 
-def _cells(times: dict[str, float], names: list[str]) -> list[str]:
+def cells(times: dict[str, float], names: list[str]) -> list[str]:
     """Microseconds, and for ours also the faster peer's time over it."""
     peers = {name: times[name] for name in ("gloo", "mpi") if name in times}
     return [
@@ -88,7 +88,7 @@ def calls(
         found = measure(2, transport, rounds, [("short_call", *CALLS[row][1:]) for row in rows])
         header += [f"{name}, {TRANSPORTS[transport]}" for name in ("Open MPI", "collective")]
         for line, times in zip(lines, found, strict=True):
-            line += _cells(times, ["mpi", "ours"])
+            line += cells(times, ["mpi", "ours"])
     return [Table("Short calls and messages, 2 processes", header, lines)]
 
 
@@ -196,7 +196,7 @@ def _both_transports(
             found = measure(
                 processes, transport, rounds, [("operation", *case, names) for case in chosen]
             )
-            columns.append([_cells(times, names) for times in found])
+            columns.append([cells(times, names) for times in found])
         for (op, nbytes), tcp, shm in zip(chosen, *columns, strict=True):
             rows.append([str(processes), size_text(nbytes) if label == "bytes" else op, *tcp, *shm])
     header = ["Gloo, TCP", "Open MPI, TCP", "collective, TCP", "Open MPI, shm", "collective, shm"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -20,6 +21,9 @@ Held = tuple[collective.Client, np.ndarray]  # An array and the rank that holds 
 class Contender(NamedTuple):
     repeat: Callable[[int], object]  # makes the call this many times
     check: Callable[[], bool]  # makes it once more on fresh values, and says if they came out right
+    # This undoes what a round's calls have left behind, once all ranks have stopped their clocks.
+    tidy: Callable[[], object] = lambda: None
+    most_calls: int = sys.maxsize
 
 
 def repeating(call: Callable[[], object]) -> Callable[[int], None]:
@@ -85,22 +89,25 @@ def race(
             contender.repeat(1)  # the ranks leave the barrier at different moments
         start = time.perf_counter()
         contender.repeat(times)
-        return float(judge.all_reduce((time.perf_counter() - start) / times, "max").wait())
+        slowest = float(judge.all_reduce((time.perf_counter() - start) / times, "max").wait())
+        contender.tidy()
+        return slowest
 
     def check(name: str) -> None:
         if not judge.all_reduce(np.bool_(contenders[name].check()), "and").wait():
             raise SystemExit(f"{name} gave a wrong result")
+        contenders[name].tidy()
+
+    def filling_a_round(contender: Contender, times: int) -> int:
+        return max(1, min(contender.most_calls, int(ROUND_SECONDS / seconds(contender, times))))
 
     counts = {}
     for name, contender in contenders.items():
         check(name)
         counts[name] = 1
         for _ in range(2):
-            counts[name] = max(
-                1,
-                min(10 * counts[name] + 40, int(ROUND_SECONDS / seconds(contender, counts[name]))),
-            )
-        counts[name] = max(1, int(ROUND_SECONDS / seconds(contender, counts[name])))
+            counts[name] = min(10 * counts[name] + 40, filling_a_round(contender, counts[name]))
+        counts[name] = filling_a_round(contender, counts[name])
     samples = np.array(
         [[seconds(each, counts[name]) for name, each in contenders.items()] for _ in range(rounds)]
     )

@@ -13,18 +13,6 @@ def _millis(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms"
 
 
-def ddp(rounds: int) -> list[Table]:
-    rows = []
-    for transport, name in TRANSPORTS.items():
-        found = json_lines(run_nodes(2, transport, "-m", "benchmarks.ddp", str(rounds)))
-        for options, times in zip(("default", "`gradient_as_bucket_view`"), found, strict=True):
-            gloo = times["gloo"]
-            cells = [f"{_millis(times[n])} ({gloo / times[n]:.2f}x)" for n in ("ours", "free")]
-            rows.append([name, options, _millis(gloo), *cells])
-    header = ["our transport", "DDP's options", "Gloo", "collective", "sending nothing"]
-    return [Table("A DDP step: 101 MB of gradients, a batch of 8, 2 processes", header, rows)]
-
-
 def reducer(rounds: int) -> list[Table]:
     rows = []
     for transport, name in TRANSPORTS.items():
