@@ -69,10 +69,21 @@ def place(text, *config, **options):
         (f"{TORCH} RANK=0 WORLD_SIZE=1 {PMI_PORT}", (0, 1)),
         (f"{SRUN} SLURM_STEP_ID=4294967290", (None, 1)),
         ("LOCAL_RANK=-1 RANK= WORLD_SIZE=", (None, 1)),
+        ("LOCAL_RANK=-1 RANK=0 WORLD_SIZE=1", (0, 1)),
+        ("LOCAL_RANK='-1' LOCAL_WORLD_SIZE=1 RANK=0 WORLD_SIZE=1", (0, 1)),
+        (f"{TORCH} LOCAL_RANK=-1 LOCAL_WORLD_SIZE=-1", (1, 4)),
+        ("LOCAL_RANK=-1 RANK=-1 WORLD_SIZE=-1", (None, 1)),
+        ("LOCAL_RANK=-1 RANK=-1 WORLD_SIZE=1", (None, 1)),
+        (f"RANK=-1 WORLD_SIZE=-1 {MPI}", (2, 5)),
     ],
 )
 def test_rank_and_size_come_from_one_family(text, expected):
     assert place(f"{ADDRESS} {text}") == expected
+
+
+def test_a_script_that_says_it_is_not_distributed_runs_alone():
+    with variables("LOCAL_RANK=-1 RANK=0 WORLD_SIZE=1"), collective.connect() as coordinator:
+        assert coordinator.client.all_reduce(3).wait() == 3
 
 
 def test_keywords_and_a_config_win_option_by_option():
@@ -101,6 +112,10 @@ def test_keywords_and_a_config_win_option_by_option():
         ("JOB_COMPLETION_INDEX=0", "but COLLECTIVE_NUM_NODES is not"),
         ("COLLECTIVE_NODE_RANK=0", "but COLLECTIVE_NUM_NODES is not"),
         (f"COLLECTIVE_NODE_RANK=0 {TORCH}", "but COLLECTIVE_NUM_NODES is not"),
+        (f"{TORCH} RANK=-1", "WORLD_SIZE is set but RANK is not .RANK=-1 counts as unset"),
+        (f"{TORCH} WORLD_SIZE=-1", "RANK is set but WORLD_SIZE is not .WORLD_SIZE=-1 counts"),
+        (f"{TORCH} LOCAL_RANK=-2", "LOCAL_RANK must be a whole number"),
+        (f"{MPI} OMPI_COMM_WORLD_RANK=-1", "OMPI_COMM_WORLD_RANK must be a whole number"),
         (f"{TORCH} RANK=4", "RANK=4 must be below WORLD_SIZE=4"),
         (f"{TORCH} RANK=one", "RANK must be a whole number .*'one'"),
         (f"{TORCH} WORLD_SIZE=0", "WORLD_SIZE must be a whole number from 1"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from collective.address import Address, canonical_host
-from collective.cluster.launch.variables import both, number, text
+from collective.cluster.launch.variables import both, is_minus_one, number, text
 from collective.config import MAX_NODES
 from collective.errors import ConfigError
 
@@ -82,6 +82,9 @@ def _local_place(rank: str, size: str) -> tuple[int | None, int | None]:
 
 
 def _torch() -> Launcher | None:
+    # A script that is not distributed may still count itself.
+    if is_minus_one("RANK") and text("WORLD_SIZE") == "1":
+        return None
     if (place := _place("RANK", "WORLD_SIZE")) is None:
         return None
     port = text("MASTER_PORT")
