@@ -185,7 +185,7 @@ def all_to_all_single_split(s: Setting) -> Case:
     """Each rank keeps a quarter of its input, or at least one element, and sends the rest."""
     kept, out = max(1, s.count // 4), s.output(s.count)
     splits = [[kept, s.count - kept], [s.count - kept, kept]]
-    expected = torch.cat([s.values[r].split(splits[r])[s.rank] for r in (0, 1)])
+    expected = torch.cat([torch.split(s.values[r], splits[r])[s.rank] for r in (0, 1)])
     call = partial(dist.all_to_all_single, out, s.x, splits[s.rank], splits[s.rank], group=s.group)
     return _writing(call, [out], [expected])
 

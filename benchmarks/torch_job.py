@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 import collective
 import collective.torch
@@ -33,14 +34,14 @@ def chosen(rows: Sequence[str], patterns: Sequence[str]) -> list[str]:
     return [row for row in rows if any(fnmatchcase(row, each) for each in patterns or "*")]
 
 
-def _store(judge: collective.Client) -> dist.Store:
+def _store(judge: collective.Client) -> Store:
     """Return the kind of store that torchrun gives. A file's polling would slow a new group."""
     if not judge.is_main:
-        return dist.TCPStore("127.0.0.1", judge.broadcast(None).wait())
+        return TCPStore("127.0.0.1", judge.broadcast(None).wait())
     # A socket of the store's own would listen on every interface.
     listener = socket.create_server(("127.0.0.1", 0))
     port = judge.broadcast(listener.getsockname()[1]).wait()
-    return dist.TCPStore(
+    return TCPStore(
         "127.0.0.1",
         port,
         is_master=True,
