@@ -16,6 +16,7 @@ from collective.calls.receive import Receive
 from collective.calls.recipes import Recipe, recipe_of, widened
 from collective.calls.relay import MatcherChannel
 from collective.devices.cpu import CPU
+from collective.devices.tensors import new_tensor
 from collective.formats import native_format, numpy_dtype
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
@@ -139,6 +140,7 @@ _core.configure(
         "native_format": native_format,
         "numpy_dtype": numpy_dtype,
         "see_tensor": CPU.see_tensor,
+        "new_tensor": new_tensor,
         "to_torch": lambda array: tree.as_kind(array, tree.TENSOR, CPU),
         "pack": inline.pack,
         "unpack": inline.unpack,

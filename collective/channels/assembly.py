@@ -12,6 +12,7 @@ from collective.channels.manifest import Manifest, by_spec, paired
 from collective.channels.shards import unsharded
 from collective.devices.base import Array, Device
 from collective.devices.cpu import CPU
+from collective.devices.tensors import has_moved, tensor_array
 from collective.formats import numpy_dtype
 from collective.requests.request import check_out
 from collective.values.flat import MIN_VIEW_BYTES
@@ -104,6 +105,9 @@ class Assembly:
                 own = [view]
             elif reusable.get((spec, kind)):
                 self._fill(index, own := [reusable[spec, kind].pop()])
+            elif kind == TENSOR and self._device is CPU and tied:
+                # Even a short tensor must share its array's memory, to be tied or used again.
+                self._fill(index, own := [tensor_array(spec[1], numpy_dtype(spec[0]))])
             else:
                 self._fill(
                     index, own := allocate(alone(spec), TreeSpec((kind,)), self._device).arrays
@@ -126,7 +130,8 @@ class Assembly:
         for index, own in reversed(list(enumerate(self._arrays))):
             spec, kind = first.layout.arrays[index], first.tree_spec.kinds[index]
             is_own = kind in (NATIVE, TENSOR) and self._ties[index] == index
-            if is_own and spec_of(own[0]) == spec and getattr(own[0].flags, "writeable", True):
+            is_same = is_own and spec_of(own[0]) == spec and not has_moved(own[0])
+            if is_same and getattr(own[0].flags, "writeable", True):
                 found.setdefault((spec, kind), []).append(own[0])
         return found
 

@@ -215,6 +215,10 @@ static int fits(const Transfer *receive, Span form) {
            !memcmp(form.data + 1, own.data + 1, own.length - 1);
 }
 
+/* A copy of this size costs about as much as the way through Python. `devices/tensors.py` has the
+ * same number. */
+#define MAX_COPIED_BYTES (4 << 20)
+
 static char *allocate_message(size_t bytes) {
     if (bytes < 2 * HUGE_PAGE_BYTES) return malloc(bytes);
     void *memory;
@@ -227,6 +231,8 @@ static char *allocate_message(size_t bytes) {
 static int prepare(Transfer *receive, const Header *header, Span form, Span data) {
     if (!fits(receive, form)) return 0;
     if (receive->form.length || header->flags & FLAG_EAGER) return 1;
+    /* A tensor ends in torch's memory. Python can receive it there, which spares a long copy. */
+    if (form.data[0] == KIND_TENSOR && data.length > MAX_COPIED_BYTES) return 0;
     receive->owns = allocate_message(data.length);
     receive->pieces[0] = (Piece){receive->owns, 0, data.length};
     return receive->owns != NULL;

@@ -236,7 +236,7 @@ PyObject *key_of(Look *look, int exact);
     X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) X(generic) X(empty)      \
         X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack) X(unpack) X(call_site)   \
             X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)                    \
-                X(reraise_from_handler) X(Broadcast)
+                X(reraise_from_handler) X(Broadcast) X(new_tensor)
 #define NAMES(X)                                                                                   \
     X(dtype)                                                                                       \
     X(f_back)                                                                                      \

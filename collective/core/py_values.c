@@ -184,9 +184,28 @@ int walk_value(Walk *walk, PyObject *value, int depth) {
     return 1;
 }
 
+/* Only memory that torch has allocated can be resized. Returns 0 with no error if torch has none to
+ * give, as in a process that lacks it. */
+static int tensor_allocate(Leaf *leaf, PyObject *shape) {
+    PyObject *made = PyObject_CallFunction(hooks.new_tensor, "Oi", shape, leaf->format);
+    if (made && made != Py_None) {
+        leaf->owner = Py_NewRef(PyTuple_GetItem(made, 0));
+        leaf->bytes = PyLong_AsSize_t(PyTuple_GetItem(made, 2));
+        /* An empty tensor has no address, and a piece needs one. */
+        leaf->data = leaf->bytes ? PyLong_AsVoidPtr(PyTuple_GetItem(made, 1)) : (void *)leaf->owner;
+        leaf->writable = 1;
+    }
+    Py_XDECREF(made);
+    return leaf->owner != NULL;
+}
+
 int leaf_allocate(Leaf *leaf, int kind, int format, PyObject *shape, PyObject *memory) {
     *leaf = (Leaf){.bytes = format_bytes(format, 1), .kind = kind, .format = format};
     if (kind == KIND_PYTHON_SCALAR) return 1;
+    if (kind == KIND_TENSOR && !memory) {
+        if (tensor_allocate(leaf, shape)) return 1;
+        if (PyErr_Occurred()) return 0;
+    }
     static PyObject *dtypes[CODE_COUNT];
     if (!dtypes[format] &&
         !(dtypes[format] = PyObject_CallFunction(hooks.numpy_dtype, "i", format)))
@@ -195,7 +214,8 @@ int leaf_allocate(Leaf *leaf, int kind, int format, PyObject *shape, PyObject *m
     PyObject *array = PyObject_CallFunctionObjArgs(maker, shape, dtypes[format], memory, NULL);
     int made = array && array_leaf(array, kind, format, leaf, NULL);
     Py_XDECREF(array);
-    if (!made || kind != KIND_TENSOR) return made;
+    if (!made || kind != KIND_TENSOR || !memory) return made;
+    /* The data is in `memory` already, and the tensor is a copy of it. */
     replace(&leaf->owner, PyObject_CallFunctionObjArgs(hooks.to_torch, leaf->owner, NULL));
     return leaf->owner != NULL;
 }

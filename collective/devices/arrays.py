@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from collective.devices.base import Array, Device
-from collective.devices.cpu import CPU
+from collective.devices.cpu import CPU, resizable_tensor
+from collective.devices.tensors import tensor_array
 from collective.formats import Op, format_of, is_bfloat16, native
 
 try:
@@ -30,6 +31,13 @@ class Arrays:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.empty = (device if self.on_gpu else CPU).empty
+        # This makes an array for which `as_tensor` needs no copy.
+        self.empty_tensor = self.empty if self.on_gpu else tensor_array
+
+    def as_tensor(self, array: Array) -> Any:
+        """Return a result as a tensor. On the host it can be resized, so let go of the array."""
+        tensor = resizable_tensor(array)
+        return self.device.to_torch(array) if tensor is None else tensor
 
     def is_ready(self, array: Array) -> bool:
         """Return whether `blend` can read the array as it is."""

@@ -93,7 +93,7 @@ class Device(Protocol):
         """
 
     def to_torch(self, array: Array) -> Any:
-        """Return a torch tensor that shares the array's memory."""
+        """Return a torch tensor that shares the array's memory, and so cannot be resized."""
 
     def make_delegate(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 
 from collective.devices.base import Array, StreamEvent, is_tensor
 from collective.devices.dlpack import from_dlpack
+from collective.devices.tensors import MAX_COPIED_BYTES, copy_to_tensor, tensor_of, torch_dtype
 from collective.formats import CODES, ITEM_BYTES, is_foreign, numpy_dtype
 from collective.signals import reraise_from_handler
 
@@ -98,11 +99,13 @@ class Cpu:
         raise TypeError("the executor reduces on the CPU by itself, and needs no delegate")
 
 
-def torch_dtype(torch: Any, dtype: np.dtype[Any]) -> Any:
-    """Return torch's dtype of the same name, or raise ImportError as if there were no torch."""
-    if (found := getattr(torch, dtype.name, None)) is None:
-        raise ImportError(f"this version of torch has no {dtype}")
-    return found
+def resizable_tensor(array: Array) -> Any:
+    """Return a host array as a tensor with torch's own storage, or None if that costs too much."""
+    if not isinstance(array, np.ndarray):
+        return None
+    if (tensor := tensor_of(array)) is None and array.nbytes <= MAX_COPIED_BYTES:
+        return copy_to_tensor(array, _address(array))
+    return tensor
 
 
 def _as_words(array: Array) -> Array:

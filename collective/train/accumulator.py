@@ -104,7 +104,7 @@ class GradientAccumulator:
             if isinstance(leaf.data, SparseRows):
                 total = merge(terms)
             else:
-                total = held.data if held else leaf.arrays.empty(leaf.data.shape, wide(leaf.dtype))
+                total = held.data if held else _empty(leaf, wide(leaf.dtype))
                 (held or leaf).arrays.blend(total, terms)
             self._sums[path] = (held or leaf)._replace(data=total)
 
@@ -142,13 +142,19 @@ def _leaf(value: Any) -> _Leaf:
     return _Leaf(arrays, rows, dtype, f"rows of {describe(dtype, array.shape[1:])}{where}", kind)
 
 
+def _empty(leaf: _Leaf, dtype: np.dtype[Any]) -> Any:
+    empty = leaf.arrays.empty_tensor if leaf.kind == "tensor" else leaf.arrays.empty
+    return empty(leaf.data.shape, dtype)
+
+
 def _mean(leaf: _Leaf, count: int) -> Any:
     arrays, total, dtype, _, kind = leaf
     if isinstance(total, SparseRows):
-        return as_result(arrays, merge([(total, 1.0)], count), dtype, kind == "tensor")
-    mean = total if total.dtype == dtype else arrays.empty(total.shape, dtype)
+        rows = merge([(total, 1.0)], count, for_torch=arrays if kind == "tensor" else None)
+        return as_result(arrays, rows, dtype, kind == "tensor")
+    mean = total if total.dtype == dtype else _empty(leaf, dtype)
     arrays.blend(mean, [(total, 1.0)], count)
-    return arrays.device.to_torch(mean) if kind == "tensor" else mean[()] if kind else mean
+    return arrays.as_tensor(mean) if kind == "tensor" else mean[()] if kind else mean
 
 
 def _unite(earlier: Any, new: Any, path: Path) -> Any:

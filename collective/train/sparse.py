@@ -58,11 +58,20 @@ def coalesce(rows: SparseRows) -> SparseRows:
 
 
 @np.errstate(all="ignore")
-def merge(terms: Sequence[tuple[SparseRows, float]], divisor: float = 1.0) -> SparseRows:
-    """Return Σ factor · rows / divisor, added in order, of one or more coalesced terms."""
+def merge(
+    terms: Sequence[tuple[SparseRows, float]], divisor: float = 1.0, for_torch: Arrays | None = None
+) -> SparseRows:
+    """Return Σ factor · rows / divisor, added in order, of one or more coalesced terms.
+
+    If the sum is to become a tensor, `for_torch` allocates it, which saves `as_result` a copy.
+    """
     indices = np.unique(np.concatenate([rows.indices for rows, _ in terms]))
     first = terms[0][0].values
-    total = np.zeros((indices.size, *first.shape[1:]), first.dtype)
+    shape = indices.size, *first.shape[1:]
+    if for_torch is None or for_torch.on_gpu:
+        total = np.zeros(shape, first.dtype)
+    else:
+        (total := for_torch.empty_tensor(shape, first.dtype)).fill(0)
     for rows, factor in terms:
         values = rows.values if factor == 1 else rows.values * factor
         total[np.searchsorted(indices, rows.indices)] += values
@@ -74,8 +83,14 @@ def merge(terms: Sequence[tuple[SparseRows, float]], divisor: float = 1.0) -> Sp
 @np.errstate(all="ignore")
 def as_result(arrays: Arrays, rows: SparseRows, dtype: np.dtype[Any], tensor: bool) -> SparseRows:
     """Return the rows in the dtype, memory and kind of array that the user gets."""
-    parts = map(arrays.ready, (rows.indices, rows.values.astype(dtype, copy=False)))
-    return SparseRows(*(map(arrays.device.to_torch, parts) if tensor else parts))
+    indices, values = rows
+    if tensor and not arrays.on_gpu:
+        indices = arrays.copy(arrays.empty_tensor(indices.shape, indices.dtype), indices)
+        if values.dtype != dtype:
+            values = arrays.empty_tensor(values.shape, dtype)
+            np.copyto(values, rows.values, "unsafe")
+    parts = map(arrays.ready, (indices, values.astype(dtype, copy=False)))
+    return SparseRows(*(map(arrays.as_tensor, parts) if tensor else parts))
 
 
 class SparseBucket:
@@ -118,7 +133,7 @@ class SparseBucket:
     def results(self, outcome: Sequence[Sequence[Array]]) -> Mapping[Parameter, Any]:
         (parameter,) = self.parameters
         by_rank = [(SparseRows(*map(self._arrays.on_host, rows)), 1.0) for rows in outcome]
-        mean = merge(by_rank, self._divisor)
+        mean = merge(by_rank, self._divisor, self._arrays if parameter.tensor else None)
         self.is_finite = bool(np.isfinite(mean.values).all())
         return {parameter: as_result(self._arrays, mean, parameter.dtype, parameter.tensor)}
 

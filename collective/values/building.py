@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from collective.devices.base import Array, Device
-from collective.devices.cpu import CPU
+from collective.devices.cpu import CPU, resizable_tensor
+from collective.devices.tensors import tensor_array
 from collective.formats import gpu_tensor_dtype, numpy_dtype
 from collective.signals import reraise_from_handler
 from collective.values import plain, registry
@@ -25,9 +26,12 @@ from collective.values.layout import (
     Structure,
     TreeSpec,
     Value,
+    spec_bytes,
 )
 
 _Items = Iterator[Any]
+# A shorter tensor is received into an array, which costs less to make and to hold, and then copied.
+_MIN_DIRECT_BYTES = 4096
 
 
 def allocate(
@@ -48,7 +52,9 @@ def allocate(
     for index, (element, shape) in enumerate(layout.arrays):
         kind = kinds[index]
         dtype = gpu_tensor_dtype(element) if on_gpu and kind == TENSOR else numpy_dtype(element)
-        if isinstance(kind, int):
+        if kind == TENSOR and not on_gpu and spec_bytes((element, shape)) >= _MIN_DIRECT_BYTES:
+            arrays.append(tensor_array(shape, dtype))
+        elif isinstance(kind, int):
             arrays.append((host if kind >= NUMPY_SCALAR else native)(shape, dtype))
         else:
             arrays += [(host if each >= NUMPY_SCALAR else native)((), dtype) for each in kind]
@@ -90,6 +96,8 @@ def as_kind(array: Array, kind: int, device: Device) -> Any:
     if kind >= PYTHON_SCALAR:
         return array.tolist()
     if kind == TENSOR:
+        if (tensor := resizable_tensor(array)) is not None:
+            return tensor
         try:
             return device.to_torch(array)
         except ImportError as error:

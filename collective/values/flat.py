@@ -7,8 +7,9 @@ import numpy as np
 from collective.buffers import Bytes, flat
 from collective.devices.base import Array
 from collective.devices.cpu import CPU
+from collective.devices.tensors import MAX_COPIED_BYTES, is_in_tensor, tensor_array
 from collective.values.ties import repeats
-from collective.values.tree import PLAIN, Layout, TreeSpec, Value, allocate
+from collective.values.tree import PLAIN, TENSOR, Layout, TreeSpec, Value, allocate
 
 NO_TREE = TreeSpec(())
 # A shorter array is copied, so that it does not keep the bytes of all the others alive.
@@ -51,11 +52,26 @@ def spread(data: Bytes, layout: Layout, tree_spec: TreeSpec) -> Value:
 
 
 def separated(value: Value) -> tuple[Value, list[tuple[Array, Array]]]:
-    """Return the value with no array in two places, and the (target, source) copies to fill it."""
-    shared = [at for at, first in repeats(value).items() if value.arrays[at] is value.arrays[first]]
-    if not shared:
-        return value, []
-    arrays = value.arrays.copy()
-    for at in shared:
-        arrays[at] = np.empty_like(arrays[at])
-    return replace(value, arrays=arrays), [(arrays[at], value.arrays[at]) for at in shared]
+    """Return the value with arrays fit for its user, and the (target, source) copies to fill them.
+
+    None of them is in two places, and a long tensor's lies in torch's memory.
+    """
+    shared = {at for at, first in repeats(value).items() if value.arrays[at] is value.arrays[first]}
+    # A packed list of scalars has an array for each of them.
+    kinds = (k for own in value.tree_spec.kinds for k in ([own] if isinstance(own, int) else own))
+    arrays, pairs = value.arrays.copy(), []
+    for at, (source, kind) in enumerate(zip(value.arrays, kinds, strict=True)):
+        is_long = kind == TENSOR and source.nbytes > MAX_COPIED_BYTES
+        if is_long and (at in shared or _is_view(source)):
+            arrays[at] = tensor_array(source.shape, source.dtype)
+        elif at in shared:
+            arrays[at] = np.empty_like(source)
+        else:
+            continue
+        pairs.append((arrays[at], source))
+    return replace(value, arrays=arrays) if pairs else value, pairs
+
+
+def _is_view(array: Array) -> bool:
+    """Return whether the array lies in a message's flat bytes, as `spread` may leave it."""
+    return isinstance(array, np.ndarray) and array.base is not None and not is_in_tensor(array)

@@ -13,7 +13,7 @@ from msgspec.msgpack import Ext
 from numpy import ndarray
 
 from collective.caches import memoized
-from collective.devices.cpu import CPU
+from collective.devices.cpu import CPU, resizable_tensor
 from collective.formats import CODES, Format, native_format, numpy_dtype
 from collective.signals import reraise_from_handler
 from collective.values.expansion import MAX_DEPTH
@@ -171,8 +171,10 @@ def unpack(body: bytes | memoryview) -> Any:
         return (_Repeater().decode if body[1] == _HAS_REPEATS else _decode)(body[_FORM.size :])
     start = form_length(body)
     kind, (format, shape) = read_form(bytes(body[:start]))
-    array = np.frombuffer(body, numpy_dtype(format), -1, start).reshape(shape).copy()
-    return array if kind == NATIVE else as_kind(array, kind, CPU)
+    array = np.frombuffer(body, numpy_dtype(format), -1, start).reshape(shape)
+    if kind == TENSOR and (tensor := resizable_tensor(array)) is not None:
+        return tensor
+    return array.copy() if kind == NATIVE else as_kind(array.copy(), kind, CPU)
 
 
 def counted_bytes(packed: bytes) -> int:

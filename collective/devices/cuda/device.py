@@ -11,12 +11,13 @@ import numpy as np
 from cupy.cuda import runtime
 
 from collective.devices.base import Array, DeviceError, StreamEvent, gpu_of, is_tensor
-from collective.devices.cpu import CPU, torch_dtype
+from collective.devices.cpu import CPU
 from collective.devices.cuda import strided
 from collective.devices.cuda.delegate import CudaDelegate
 from collective.devices.cuda.events import Events, capturing, current_streams, record
 from collective.devices.cuda.gpu import Gpu
 from collective.devices.cuda.results import Results
+from collective.devices.tensors import torch_dtype
 from collective.formats import FLOAT8_CODES, gpu_tensor_dtype, native, stood_for
 from collective.signals import reraise_from_handler, unless_main
 
