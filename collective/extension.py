@@ -20,14 +20,14 @@ Arguments:
     classes that were given to `register_type`.
 
 Signals:
-    `reraise_from_handler`, `is_handler`, `cached_property`, `start_thread` and a `Pool` of threads
-    let a handler interrupt anywhere, as `signals.py` describes.
+    `reraise_from_handler`, `has_handler_since`, `cached_property`, `start_thread`, a `Pool` of
+    threads and a `SleepingLatch` let a handler interrupt anywhere, as `signals.py` describes.
 
 Starting a job:
     A `BootstrapStore`, such as `TorchBootstrap`, lets nodes meet without an address, and
     `host_of_store` says where a store of torch's is. `place_node` reads the launcher's variables,
     and `share_of_gpus` divides a host's GPUs. `serve` runs an orchestrator, and
-    `parse_address` reads an `Address`.
+    `parse_address` reads an `Address`. `is_success` says whether an exception is an ordinary end.
 
 Diagnosis:
     `query_status` puts a `Question` to the jobs of an orchestrator, and `query_local` to this
@@ -63,12 +63,19 @@ from collective.devices.cuda import INSTALL as CUPY_ADVICE
 from collective.devices.cuda import describe as describe_gpu
 from collective.devices.cuda import device_count as count_gpus
 from collective.formats import CODES, NAMES, dtype_of, native
+from collective.latch import SleepingLatch
 from collective.planning.arithmetic import compression_name
 from collective.planning.flow import split
 from collective.requests.mismatch import Mismatch, agree_on
 from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request
-from collective.signals import cached_property, is_handler, reraise_from_handler, start_thread
+from collective.scope import is_success
+from collective.signals import (
+    cached_property,
+    has_handler_since,
+    reraise_from_handler,
+    start_thread,
+)
 from collective.startup import Coordinator
 from collective.transport.arena import Arena
 from collective.values.expansion import check_expansion
@@ -81,6 +88,20 @@ T = TypeVar("T")
 def chain(client: Client, kind: str, steps: Steps[T]) -> Work[T]:
     """Make one `Work` of a generator of the client's calls. `calls/chain.py` has the rules."""
     return Chain(client._queue, kind, steps)
+
+
+def open_view(
+    client: Client, key: object, ranks: Sequence[int], devices: Sequence[str]
+) -> Work[Client]:
+    """Get a client in a group of these `ranks` of the job, without a word to any other rank.
+
+    `client` is the job's own, and its node's only one. Each member passes the same `ranks`, their
+    `devices` in the group, and a `key` of plain data that is new for these ranks in this epoch.
+    `protocol/group.py` says how such a group stands apart.
+    """
+    queue = client._queue
+    device = device_named(devices[ranks.index(client.rank)])
+    return client._system.open_view(queue, queue.group.view(key, ranks, devices), device)
 
 
 def break_group(client: Client, error: BaseException) -> None:

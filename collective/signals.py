@@ -10,7 +10,9 @@ import _thread
 import contextlib
 import functools
 import inspect
+import itertools
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -99,6 +101,16 @@ def is_handler(frame: FrameType) -> bool:
     if frame.f_back is not None and any(each is frame.f_back for each in arguments):
         return True
     return frame.f_code in _handlers()
+
+
+def has_handler_since(outer: FrameType | None) -> bool:
+    """Return whether the caller runs in a signal handler that began after the frame `outer` did.
+
+    Looking at a frame keeps its variables alive, so those further out are left alone.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    inner = itertools.takewhile(lambda frame: frame is not outer, frames)
+    return _on_main_thread() and any(map(is_handler, inner))
 
 
 def _handlers() -> list[object]:

@@ -50,10 +50,7 @@ def public():
     ]
     for name, path in {"ray": "ray.py", "torch": "torch/__init__.py"}.items():
         module = parsed(PACKAGE / path)
-        # Where a module exports no name, importing it is its whole interface.
-        found += [(f"{name}.{n}", definition(module, n)) for n in exported(module)] or [
-            (name, module)
-        ]
+        found += [(f"{name}.{n}", definition(module, n)) for n in exported(module)]
     for name, node in found:
         yield name, node
         for member in node.body if isinstance(node, ast.ClassDef) else ():
@@ -103,8 +100,8 @@ def docstring(name):
 
 
 def test_the_search_finds_every_sort_of_public_name():
-    sorts = {"run", "Config", "Client.stats", "Store.get", "Step.finish", "ray.connect", "torch"}
-    assert sorts <= set(PUBLIC)
+    sorts = {"run", "Config", "Client.stats", "Store.get", "Step.finish"}
+    assert sorts | {"ray.connect", "torch.client"} <= set(PUBLIC)
     assert all(is_waited_for(PUBLIC[name]) for name in ("Client.split", "sync_state"))
 
 

@@ -24,7 +24,7 @@ from collective.protocol.deadlines import TICK_SECONDS
 from collective.protocol.departures import Step
 from collective.protocol.fault import Cause, Fault
 from collective.protocol.faults import Break, Effect, Faults, Tell
-from collective.protocol.group import Group
+from collective.protocol.group import Group, is_view
 from collective.protocol.messages import Bye, Leaving, Left
 from collective.transport.executor import (
     MATCHER_ID,
@@ -66,8 +66,10 @@ class Coordinator:
         self._runtime, self._mail = runtime, runtime.mail
         self._config, self._client_of, self._trace = config, client_of, trace
         self._groups: dict[int, Communicator] = {}
-        # Another node may finish a split first, and write to a group that is yet to be made here.
+        # Another node may make a group first, and write to it before it is made here.
         self._held: list[m.Heard | Delivered] = []
+        # These are all the views that have been made here in this epoch, closed ones too.
+        self._views: set[int] = set()
         self._ballast = Ballast()
 
     def handle(self, message: m.ToCoordinator) -> None:
@@ -86,7 +88,7 @@ class Coordinator:
                 communicator.finished(message)
             case Delivered() if communicator := find(message.header.group):
                 communicator.delivered(message)
-            case Delivered() if self._is_splitting() or self._is_early(message):
+            case Delivered() if self._may_come(message.header.group) or self._is_early(message):
                 self._held.append(message)
             case Relayed(group, key) if communicator := find(group):
                 self.handle(cast(m.ToCoordinator, communicator.relayed(key)))
@@ -108,7 +110,7 @@ class Coordinator:
             case CaughtUp(group) if communicator := find(group):
                 communicator.messaging.caught_up()
             case m.Found(group, fault) if self._healthy(group):
-                self._apply(self._faults.declare(fault))
+                self._apply(self._faults.declare(fault.found_in(group)))
             case m.Raised(group, ranks, error):
                 self._blame(group, ranks, error)
             case Interrupted(call, error):
@@ -116,6 +118,8 @@ class Coordinator:
             case m.Lost(nodes, fault):
                 world = self._world.group
                 self._apply(self._faults.declare(replace(fault, ranks=world.ranks_on(*nodes))))
+            case m.OpenView():
+                self._open_view(message)
             case m.Leave():
                 self._drain(message)
             case m.Connected(begin, plans):
@@ -156,7 +160,7 @@ class Coordinator:
         self._retire(self._current())
         world = plans.group
         self._held = [each for each in self._held if isinstance(each, Delivered)]
-        self._faults = Faults(world)
+        self._faults, self._views = Faults(world), set()
         self._timeline = Timeline(self._trace, self._config.job, world) if self._trace else None
         local = zip(world.local, devices, strict=True)
         self._world = self._form(plans, {rank: (device, {}) for rank, device in local})
@@ -174,6 +178,25 @@ class Coordinator:
                 contexts = {n: (old.context.device, old.relatives) for n, old in own.items()}
                 formed.append(self._form(parent.plans.for_subgroup(group), contexts))
                 made |= {ranks[rank]: queue for rank, queue in formed[-1].queues.items()}
+        self._admit(formed)
+        for call in agreed.calls:
+            call.end(self._client_of(made[call.rank]) if call.rank in made else None)
+
+    def _open_view(self, opening: m.OpenView) -> None:
+        own, group, device, work = opening
+        if own.left:
+            return work._complete(error=own.closed_error("a new group"))
+        rank = group.ranks.index(own.world_rank)
+        self._views.add(group.id)
+        try:
+            view = self._form(own.plans.for_subgroup(group), {rank: (device, own.relatives)})
+            self._admit([view])
+            work._complete(self._client_of(view.queues[rank]))
+        except Exception as error:
+            work._complete(error=error)
+
+    def _admit(self, formed: Sequence[Communicator]) -> None:
+        """Tell new sub-groups of what has happened before they were made."""
         # What was held comes first, because it tells how many calls the ranks that left had made.
         self._release_held()
         for communicator in formed:
@@ -182,8 +205,6 @@ class Coordinator:
                     queue.close(why)
                     self._announce(communicator, queue)
             self._catch_up(communicator)
-        for call in agreed.calls:
-            call.end(self._client_of(made[call.rank]) if call.rank in made else None)
 
     def _form(
         self, plans: PlanCache, local: dict[int, tuple[Device, dict[int, CallQueue]]]
@@ -234,7 +255,7 @@ class Coordinator:
                     each.depart(Left(each.group.id, rank, Leaving.CLOSED))
             return
         is_known = content.group is None or content.group in self._groups
-        if not is_known and self._is_splitting():
+        if not is_known and content.group is not None and self._may_come(content.group):
             self._held.append(heard)
         if isinstance(content, Fault):
             self._apply(self._faults.hear(content))
@@ -245,7 +266,10 @@ class Coordinator:
         elif is_known:
             self._groups[content.group].hear(node, content)
 
-    def _is_splitting(self) -> bool:
+    def _may_come(self, group: int) -> bool:
+        """Return whether a group that is unknown here may be one that is yet to be made."""
+        if is_view(group):
+            return group not in self._views and not epochs_ahead(group, self._world.group.epoch)
         return any(each.agreement.splitting for each in self._groups.values() if not each.fault)
 
     def _is_early(self, delivered: Delivered) -> bool:
@@ -278,7 +302,7 @@ class Coordinator:
         if group.epoch == self._world.group.epoch and not isinstance(error, AbandonedError):
             self._ballast.drop()
             fault = Fault.raised(tuple(group.ranks[rank] for rank in ranks), error, group.node)
-            self._apply(self._faults.declare(fault))
+            self._apply(self._faults.declare(fault.found_in(group.id)))
 
     def _interrupted(self, call: Call, error: BaseException) -> None:
         """A collective may have taken its number, and then the rank's order is lost."""

@@ -275,6 +275,15 @@ class Leave:
     work: Work[Any] | None = None
 
 
+class OpenView(NamedTuple):
+    """Make `group`, a view, for the rank whose `queue` in the world this is. It gets a client."""
+
+    queue: CallQueue
+    group: Group
+    device: Device
+    work: Work[Any]
+
+
 class End(NamedTuple):
     """Fail whatever is left, and have the node hang up."""
 
@@ -282,7 +291,7 @@ class End(NamedTuple):
 
 
 ToCoordinator = (
-    Call | Interrupted | Cancelled | Reclaimed | Overdue | Leave | End | Tick
+    Call | Interrupted | Cancelled | Reclaimed | Overdue | OpenView | Leave | End | Tick
     | Connected | Finished | Delivered | Relayed | CaughtUp | Diverted
     | Ran | Heard | Lost | Raised | Found | Hold | Copied
 )  # fmt: skip

@@ -22,6 +22,7 @@ from collective.config import Config
 from collective.devices.base import Device
 from collective.errors import ClosedError, ConfigError
 from collective.limits import limit_met, this_node
+from collective.protocol.group import Group
 from collective.protocol.messages import Leaving
 from collective.transport.arena import Arena
 from collective.transport.mesh import Probe
@@ -80,6 +81,19 @@ class ActorSystem:
     def seat(self, queue: CallQueue) -> DeviceSeat:
         """Return the seat at the hub of a client that is being made."""
         return DeviceSeat(queue, lambda: self._lifecycle.world)
+
+    def open_view(self, queue: CallQueue, group: Group, device: Device) -> Work[Any]:
+        """Get a client in a view, for the rank whose `queue` in the world this is."""
+        work = Work[Any]()
+
+        def fail() -> None:
+            work._complete(error=queue.closed_error("a new group"))
+
+        self.closed._listen(fail)
+        work._listen(lambda: self.closed._unlisten(fail))
+        if not work.done():
+            self._mail.coordinator.put(m.OpenView(queue, group, device, work))
+        return work
 
     def close(self, grace: object = None, error: BaseException | None = None) -> Work[None]:
         """Calls in flight get `grace` seconds. With an `error` they fail at once, with its text."""

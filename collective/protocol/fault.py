@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from enum import IntEnum, auto
 
+from msgspec.structs import replace
+
 from collective.errors import (
     CollectiveError,
     CollectiveTimeoutError,
@@ -12,7 +14,7 @@ from collective.errors import (
     printable,
 )
 from collective.limits import limit_note
-from collective.protocol.group import Group
+from collective.protocol.group import Group, is_view
 from collective.transport.codec import Message
 
 _MAX_DETAILS = 16
@@ -68,7 +70,7 @@ class Fault(Message, frozen=True):
     """A fault travels between nodes, so it counts in world ranks.
 
     With a `group` it breaks that one alone, and otherwise all that hold one of its `ranks`.
-    Where those are `CUT_OFF`, their groups among themselves go on.
+    Where those are `CUT_OFF`, their groups among themselves go on. A time-out spares the views.
     `subject`, `how` and `seconds` fill in its text, and `details` has a line for some ranks.
     """
 
@@ -103,9 +105,19 @@ class Fault(Message, frozen=True):
         """Whether the ranks' nodes are gone, and not only at fault."""
         return self.cause in _LOSSES
 
+    @property
+    def is_timeout(self) -> bool:
+        return self.cause in _TIMEOUTS
+
+    def found_in(self, group: int) -> "Fault":
+        """Return the fault as it is declared, now that it has been found in this group."""
+        return replace(self, group=group) if is_view(group) and not self.is_loss else self
+
     def breaks(self, group: Group) -> bool:
         if self.group is not None:
             return self.group == group.id
+        if self.is_timeout and is_view(group.id):
+            return False
         held = len(set(self.ranks).intersection(group.ranks))
         return held > 0 and (self.cause is not Cause.CUT_OFF or held < len(group.ranks))
 
@@ -127,5 +139,5 @@ class Fault(Message, frozen=True):
         lines = [f"{label}: {who}{printable(self.reason)}"]
         lines += [f"  {name_all(side)}: {line}" for line, side in sides.items()][:_MAX_DETAILS]
         lines.append("The group is broken. Its survivors can go on after reform().")
-        kind = CollectiveTimeoutError if self.cause in _TIMEOUTS else PeerLostError
+        kind = CollectiveTimeoutError if self.is_timeout else PeerLostError
         return kind("\n".join(lines), at_fault)

@@ -22,11 +22,20 @@ def fingerprint(*parts: object) -> int:
     return int.from_bytes(digest) >> 3 << 1
 
 
+def is_view(group: int) -> bool:
+    """Return whether the id is a view's, which a node can tell before it has made the group."""
+    return group % 2 == 1
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """A group, as the node with the rank `node` in `epoch` sees it.
 
     `ranks` and `devices` give the world rank and the device of each of the group's ranks.
+
+    A *view* is a sub-group that its members make by themselves, each in its own time. It stands
+    apart like a job of its own: its faults break no other group, and nor do other groups'
+    time-outs break it.
     """
 
     id: int
@@ -68,6 +77,13 @@ class Group:
             setting=self.setting._replace(topology=topology, gpus=set(devices) != {"cpu"}),
             is_world=False,
         )
+
+    def view(self, key: object, ranks: Sequence[int], devices: Sequence[str]) -> "Group":
+        """Return the view of these ranks that goes by `key`, in which they use `devices`."""
+        group = self.subgroup(-1, key, ranks)
+        setting = group.setting._replace(gpus=set(devices) != {"cpu"})
+        id = group_id(self.epoch, fingerprint(group.id, group.ranks) + 1)
+        return replace(group, id=id, devices=tuple(devices), setting=setting)
 
     @property
     def node_of(self) -> tuple[int, ...]:

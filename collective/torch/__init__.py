@@ -1,6 +1,4 @@
-"""Importing this registers "collective" as a backend of `torch.distributed`.
-
-    import collective.torch
+"""The backend "collective" of `torch.distributed`. torch loads it when a job asks for that name.
 
     torch.distributed.init_process_group("collective")
 
@@ -16,9 +14,27 @@ except ModuleNotFoundError as _error:
         "collective.torch needs PyTorch: pip install torch", name=_error.name
     ) from _error
 
-from collective.torch import group as _group
+from collective.client import Client as _Client
+from collective.torch import registration as _registration
 
-__all__: list[str] = []
+__all__ = ["client"]
 
-_dist.Backend.register_backend(_group.NAME, _group.ProcessGroup, devices=["cpu", "cuda"])
-_dist.monitored_barrier = _group.admitting_ours(_dist.monitored_barrier)
+
+def client(group: _dist.ProcessGroup | None = None) -> _Client:
+    """Return the native client behind a process group, directly.
+
+        print(collective.torch.client().stats.straggler)
+
+    Its collectives take their places among the group's own, unless they have a `name`. It is the
+    CPU's client, and `destroy_process_group` closes it.
+
+    Args:
+        group: A group that runs on this backend. By default it is the default group.
+
+    Raises:
+        UsageError: There is no such group, this rank is not in it, or it has another backend.
+    """
+    return _registration.clients_of(group).cpu
+
+
+_registration.register()

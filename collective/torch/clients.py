@@ -1,7 +1,11 @@
-"""The clients behind one process group, and how their ranks meet through torch's store."""
+"""The clients behind one process group, and the node that they are views on."""
 
+import itertools
 import sys
 import threading
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -9,92 +13,160 @@ import torch.distributed as dist
 from collective.client import Client
 from collective.config import Config, choose
 from collective.errors import CollectiveError
-from collective.extension import TorchBootstrap, host_of_store, set_default_timeout, set_role
+from collective.extension import (
+    TorchBootstrap,
+    break_group,
+    host_of_store,
+    is_success,
+    open_view,
+    set_default_timeout,
+    set_role,
+)
 from collective.startup import Coordinator
 from collective.torch.errors import UsageError, for_torch
+
+
+class Node:
+    """This process's node in a job, whose ranks meet through torch's store."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        # Variables set what torch does not. Its time-out is only a default for connecting.
+        place = {"devices": ["cpu"], "num_nodes": size, "node_rank": rank}
+        torchs = {**place, "timeout": timeout, "address": None, "serve": None, "join": False}
+        options = choose(None, True, torchs)
+        self._connect_timeout: float | None = options.get("connect_timeout")
+        self._made = Counter[object]()
+        self._store = store
+        # A store that names no host keeps the job on loopback.
+        near = host_of_store(store) or "127.0.0.1"
+        bootstrap = TorchBootstrap(
+            lambda: self._store, "collective/cpu", near=near, name="torch's store"
+        )
+        self._coordinator = Coordinator(
+            Config(**{"connect_timeout": timeout, **options}), bootstrap
+        )
+        role = "torch's default group"
+        if dist.is_initialized():
+            role = f"torch's rank {dist.get_rank()}, in a sub-group"
+        set_role(self._coordinator, role)
+        self.client = self._coordinator.__enter__().client
+        # Until rank 0 has left the store, it could answer the next group of the same name.
+        try:
+            self.client.barrier(name="init_process_group").wait()
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def number_for(self, ranks: Sequence[int]) -> int:
+        """The members count alike. torch's names for groups may repeat, or differ between them."""
+        self._made[key := tuple(ranks)] += 1
+        return self._made[key]
+
+    def view(
+        self, key: object, ranks: Sequence[int], devices: Sequence[str], timeout: float
+    ) -> Client:
+        """Make a group of these ranks, and wait until all of them have."""
+        client = open_view(self.client, key, ranks, devices).wait()
+        try:
+            set_default_timeout(client, timeout)
+            client.barrier(name="new_group", timeout=self._connect_timeout).wait()
+        except BaseException as error:
+            break_group(client, error)
+            client.close(timeout=0)
+            raise
+        return client
+
+    def close(self, error: BaseException | None) -> None:
+        self._store = None
+        self._coordinator.__exit__(None, error, None)
+
+    def abort(self) -> None:
+        self._store = None
+        self._coordinator.close(timeout=0).wait()
 
 
 class Clients:
     """A client has one device, so a group has one for the CPU and, once needed, one for a GPU.
 
-    Each is a job of its own, because only a new group's members take part in making it.
+    `ranks` are the group's ranks in the node's job, and `number` tells it from other groups of the
+    same ranks. The group that began the job also ends it.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
-        self.store: Any = store
-        self._rank, self._size, self._timeout = rank, size, timeout
-        self._role = (
-            f"torch's rank {dist.get_rank()}, in a sub-group"
-            if dist.is_initialized()
-            else "torch's default group"
-        )
-        self._coordinators: list[Coordinator] = []
+    def __init__(
+        self, node: Node, cpu: Client, number: int, ranks: Sequence[int], timeout: float
+    ) -> None:
+        self.cpu = cpu
+        self._node, self._number, self._ranks, self._timeout = node, number, ranks, timeout
+        self._gpu_attempts = itertools.count()
         self._opening, self._is_opening = threading.RLock(), False
         self._gpu: Client | None = None
+
+    @classmethod
+    def of_new_job(cls, store: Any, rank: int, size: int, timeout: float) -> "Clients":
         try:
-            self.cpu = self._open("cpu")
+            node = Node(store, rank, size, timeout)
         except CollectiveError as error:
             raise for_torch(error) from None
+        return cls(node, node.client, 0, range(size), timeout)
 
-    def of(self, tensor: Any) -> Client:
-        """Return the client for a call on this tensor. The first on a GPU waits for all ranks."""
-        if not getattr(tensor, "is_cuda", False):
-            return self.cpu
+    def view(self, ranks: Sequence[int], timeout: float) -> "Clients":
+        """Return the clients of another group on the same node."""
+        number = self._node.number_for(ranks)
+        try:
+            cpu = self._node.view(number, ranks, ["cpu"] * len(ranks), timeout)
+        except CollectiveError as error:
+            raise for_torch(error) from None
+        return Clients(self._node, cpu, number, ranks, timeout)
+
+    def on_gpu(self, device: str) -> Client:
+        """Return the client for a call on a CUDA tensor. The first waits for all ranks."""
         with self._opening:
             if self._gpu is None and self._is_opening:
                 complaint = "a signal handler has interrupted this group's first call on a GPU."
-                raise UsageError(f"rank {self._rank}: {complaint}", [self._rank])
+                raise UsageError(f"rank {self.cpu.rank}: {complaint}", [self.cpu.rank])
             if self._gpu is None:
                 try:
                     self._is_opening = True
-                    # This has a place among the CPU's calls, so a rank that passed a CPU tensor
-                    # instead, or has died, is named at once.
-                    device = str(tensor.device)
-                    self.cpu.all_gather({"the first CUDA tensor": device}, ragged=True).wait()
-                    self._gpu = self._open(device)
+                    self._gpu = self._open_gpu(device)
                 except CollectiveError as error:
                     raise for_torch(error) from None
                 finally:
                     self._is_opening = False
             return self._gpu
 
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self._timeout)
+
     def set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
-        for coordinator in self._coordinators:
-            set_default_timeout(coordinator.client, seconds)
+        for client in self._opened():
+            set_default_timeout(client, seconds)
 
     def close(self) -> None:
         """Leave. If an exception is unwinding, the other ranks' calls fail with its text."""
-        error, self.store = sys.exception(), None
-        for coordinator in reversed(self._coordinators):
-            coordinator.__exit__(None, error, None)
+        error = sys.exception()
+        if self.cpu is self._node.client:
+            return self._node.close(error)
+        for client in self._opened():
+            if error is not None and not is_success(error):
+                break_group(client, error)
+            client.close().wait()
 
     def abort(self) -> None:
-        self.store = None
-        for closing in [coordinator.close(timeout=0) for coordinator in self._coordinators]:
+        if self.cpu is self._node.client:
+            return self._node.abort()
+        for closing in [client.close(timeout=0) for client in self._opened()]:
             closing.wait()
 
-    def _open(self, device: str) -> Client:
-        # A store that names no host keeps the group on loopback.
-        bootstrap = TorchBootstrap(
-            lambda: self.store,
-            f"collective/{device.partition(':')[0]}",
-            near=host_of_store(self.store) or "127.0.0.1",
-            name="torch's store",
-        )
-        coordinator = Coordinator(self._config(device), bootstrap)
-        set_role(coordinator, self._role)
-        self._coordinators.append(coordinator.__enter__())
-        # Until rank 0 has left the store, it could answer the next group of the same name.
-        try:
-            coordinator.client.barrier(name="init_process_group").wait()
-        except BaseException as error:
-            coordinator.__exit__(None, error, None)
-            raise
-        return coordinator.client
+    def _opened(self) -> list[Client]:
+        return [self.cpu] if self._gpu is None else [self._gpu, self.cpu]
 
-    def _config(self, device: str) -> Config:
-        """Variables set what torch does not. Its time-out is only a default for connecting."""
-        place = {"devices": [device], "num_nodes": self._size, "node_rank": self._rank}
-        torchs = {**place, "timeout": self._timeout, "address": None, "serve": None, "join": False}
-        return Config(**{"connect_timeout": self._timeout, **choose(None, True, torchs)})
+    def _open_gpu(self, device: str) -> Client:
+        # This has a place among the CPU's calls, so a rank that passed a CPU tensor instead, or
+        # has died, is named at once.
+        key = "the first CUDA tensor"
+        firsts: list[dict[str, str]] = self.cpu.all_gather({key: device}, ragged=True).wait()
+        devices = [first[key] for first in firsts]
+        view = self._number, next(self._gpu_attempts)
+        return self._node.view(view, self._ranks, devices, self._timeout)

@@ -90,6 +90,15 @@ def gather(
     return call, outputs.finish
 
 
+def gather_single(
+    client: Client, options: CallOptions, stacks: Sequence[Any], tensors: Sequence[Any]
+) -> Started:
+    x, outputs, out = movable(only(tensors)), Outputs(), None
+    if client.rank == options.root:
+        out = outputs.shaped(movable(only(stacks)), (client.world_size, *x.shape), "the output")
+    return client.gather(x, root=options.root, out=out, timeout=options.timeout), outputs.finish
+
+
 def scatter(
     client: Client, options: CallOptions, tensors: Sequence[Any], lists: Sequence[Any]
 ) -> Started:

@@ -2,29 +2,34 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.distributed import ReduceOp
 
 _UNSET = timedelta(0)
 
 
-class CallOptions(NamedTuple):
-    """A `timeout` of None stands for the group's."""
+class CallOptions:
+    """Reads an options object, or else the arguments named in `order` and then a timeout.
 
-    op: Any = ReduceOp.SUM
-    root: int = 0
-    timeout: float | None = None
+    Attributes:
+        timeout: None stands for the group's.
+        blocks: The caller will wait for the call at once, and keeps no `Work`.
+    """
 
+    __slots__ = ("blocks", "op", "root", "timeout")
 
-def read_options(order: str, given: Sequence[Any], named: Mapping[str, Any]) -> CallOptions:
-    """Read an options object, or else the arguments named in `order` and then a timeout."""
-    opts: Any = given[0] if given else named.get("opts")
-    if (timeout := getattr(opts, "timeout", None)) is not None:
-        op = opts.reduceOp if "op" in order else None
-        root = opts.rootRank if "root" in order else 0
-        return CallOptions(op, root, timeout.total_seconds() if timeout > _UNSET else None)
-    loose = dict(zip([*order.split(), "timeout"], given, strict=False), **named)
-    loose.pop("opts", None)
-    timeout = loose.pop("timeout", None) or _UNSET
-    return CallOptions(**loose, timeout=timeout.total_seconds() if timeout > _UNSET else None)
+    def __init__(self, order: str, given: Sequence[Any], named: Mapping[str, Any]) -> None:
+        opts: Any = given[0] if given else named.get("opts")
+        if (timeout := getattr(opts, "timeout", None)) is not None:
+            self.op: Any = opts.reduceOp if "op" in order else None
+            self.root: int = opts.rootRank if "root" in order else 0
+            self.blocks: bool = not opts.asyncOp
+        else:
+            loose = dict(zip([*order.split(), "timeout"], given, strict=False), **named)
+            loose.pop("opts", None)
+            self.op, self.root = loose.pop("op", ReduceOp.SUM), loose.pop("root", 0)
+            self.blocks, timeout = False, loose.pop("timeout", None) or _UNSET
+            if loose:
+                raise TypeError(f"the call has no argument {next(iter(loose))!r}")
+        self.timeout: float | None = timeout.total_seconds() if timeout > _UNSET else None

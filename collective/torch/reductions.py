@@ -93,7 +93,9 @@ def _operand(options: CallOptions, tensor: Any) -> tuple[Any, Op]:
         name = "AVG" if op == "mean" else "PREMUL_SUM"
         raise ValueError(f"the result of {name} does not fit {dtype}; use SUM, or floating point")
     if op == "premul":
-        return (tensor.detach() * options.op.factor).to(dtype).view(tensor.shape), "sum"
+        # torch 2.11 shows the factor nowhere else.
+        _, factor = options.op.__getstate__()
+        return (tensor.detach() * factor).to(dtype).view(tensor.shape), "sum"
     return tensor, _ON_BOOLS.get(op, op) if dtype is torch.bool else op
 
 

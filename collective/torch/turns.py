@@ -6,96 +6,84 @@ a thread makes a collective, it lets the callbacks of its hooks' earlier futures
 overlaps the computing of the next one, and no more.
 """
 
-import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
 
-import torch
+from collective.extension import SleepingLatch, has_handler_since
+from collective.work import SIGNAL_CHECK_SECONDS
 
-from collective.extension import is_handler
+T = TypeVar("T")
 
 
 class _Here(threading.local):
     def __init__(self) -> None:
-        # The running hook or callback has yet to see these end.
+        # This thread has yet to see these end.
         self.turns: list[Turn] = []
-        self.in_turn = False
+        # This is the hook that runs here, or whose callbacks do, and the frame that began that.
+        self.running: tuple[object, FrameType] | None = None
 
 
-_here = _Here()
+here = _Here()
 
 
 class Turn:
-    """The callbacks of one future. `complete` waits for its call, and runs them if nobody has."""
+    """The callbacks of one future, which a running hook has asked for.
 
-    def __init__(self, complete: Callable[[], None]) -> None:
-        self._complete: Callable[[], None] | None = complete
-        self._ran = threading.Event()
+    `complete` waits for the future's call, runs the callbacks if nobody has, and returns whether it
+    is this thread that runs them.
+    """
+
+    def __init__(self, group: object, complete: Callable[[], bool]) -> None:
+        assert here.running is not None
+        self.group, self.hook = group, here.running[0]
+        self._complete: Callable[[], bool] | None = complete
+        self._ran = SleepingLatch()
         self._later: list[Turn] = []
-        _here.turns.append(self)
+        here.turns.append(self)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        outer = _here.turns, _here.in_turn
-        _here.turns, _here.in_turn = self._later, True
+    @property
+    def is_over(self) -> bool:
+        return self._complete is None and all(turn.is_over for turn in self._later)
+
+    def run(self, callbacks: Callable[[], None]) -> None:
+        outer = here.turns
         try:
-            yield
+            here.turns = self._later
+            _run_for(self.hook, callbacks)
         finally:
-            _here.turns, _here.in_turn = outer
-            self._complete = None
-            self._ran.set()
+            here.turns, self._complete = outer, None
+            self._ran.open()
 
     def finish(self) -> None:
-        if complete := self._complete:
-            complete()
-        self._ran.wait()
-        _finish_all(self._later)
+        # Callbacks of this thread's own have ended, unless a signal handler has interrupted them.
+        if (complete := self._complete) and not complete():
+            while self._complete is not None:
+                self._ran.wait(SIGNAL_CHECK_SECONDS)
+        for turn in list(self._later):
+            turn.finish()
 
 
-def in_turn() -> bool:
-    """Return whether this thread is running a turn's callbacks."""
-    return _here.in_turn
+def run_hook(hook: Callable[..., T], *args: Any) -> T:
+    return _run_for(hook, hook, *args)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def _run_for(hook: object, job: Callable[..., T], *args: Any) -> T:
+    outer = here.running
+    try:
+        here.running = hook, sys._getframe()
+        return job(*args)
+    finally:
+        here.running = outer
 
 
-def in_join() -> bool:
-    """Return whether DDP runs the hook for a rank that has no more inputs, and so no backward."""
-    codes = callers(sys._getframe())
-    return any(code.co_name == "_match_all_reduce_for_bwd_pass" for code in codes)
-
-
-def callers(frame: FrameType | None) -> Iterator[CodeType]:
-    while frame is not None:
-        yield frame.f_code
-        frame = frame.f_back
-
-
-def finish_earlier() -> None:
-    if _here.turns and (_here.in_turn or in_backward() or in_join()):
-        # A signal handler's call is none of the hook's, and may have interrupted a turn.
-        if _in_handler():
-            return
-        _finish_all(_here.turns)
-    # Once backward is over, DDP has waited for them, or was interrupted.
-    _here.turns.clear()
-
-
-def _in_handler() -> bool:
-    """Looking at a frame keeps its variables alive, so those outside backward are left alone."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if is_handler(frame):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _finish_all(turns: list[Turn]) -> None:
-    while turns:
-        turns[0].finish()
-        del turns[0]
+def finish_earlier(group: object) -> None:
+    """Wait for the turns that could make a call on this group, which is about to have one."""
+    turns, (hook, frame) = here.turns, here.running or (None, None)
+    for turn in list(turns):
+        # A signal handler's call is none of the hook's, and other ranks' handlers may wait for it.
+        if turn.group is group or (turn.hook is hook and not has_handler_since(frame)):
+            turn.finish()
+    turns[:] = [turn for turn in turns if not turn.is_over]

@@ -1,21 +1,27 @@
-"""torch's `Work` and `Future` over our calls."""
+"""torch's `Work` over our calls."""
 
-import contextlib
-import itertools
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._autograd import _profiler_enabled
 
-from collective.extension import Pool, error_of, reraise_from_handler, when_done
+from _collective_torch import NAME
+from collective.extension import (
+    Pool,
+    error_of,
+    hurry,
+    reraise_from_handler,
+    restart_clock,
+    when_done,
+)
 from collective.torch import turns
 from collective.torch.errors import WaitTimeoutError, for_torch
+from collective.torch.futures import Promise, at_end_of_backward, in_backward
 from collective.work import Work
 
 Finish = Callable[[], object]
@@ -29,7 +35,8 @@ class TorchWork(dist.Work):
 
     No thread is woken unless a future is asked for: whoever first finds the call done runs
     `finish`, which writes what the call could not write in place. It is complete only after
-    `earlier`, whose errors are not its own. `on_wait` is called when the first wait begins.
+    `earlier`, whose errors are not its own. As on Gloo, a message's time-out counts from its first
+    wait.
 
     A signal handler that interrupts `finish` and waits for this work runs it again, so it must be
     harmless to repeat.
@@ -37,8 +44,8 @@ class TorchWork(dist.Work):
 
     _error: Exception | None = None
     _is_complete = False
-    _promise: "_Promise | None" = None
-    _unkept: "_Promise | None" = None
+    _promise: Promise | None = None
+    _unkept: Promise | None = None
     _keeper: int | None = None
     _in_flight: dict[int, "TorchWork"] | None = None
 
@@ -49,10 +56,10 @@ class TorchWork(dist.Work):
         results: list[Any],
         threads: Pool,
         earlier: Sequence["TorchWork"] = (),
-        on_wait: Callable[[], None] | None = None,
+        is_message: bool = False,
     ) -> None:
         super().__init__()
-        self._on_wait = on_wait
+        self._is_message = self._clock_stands = is_message
         self._call, self._finish, self._earlier = call, finish, earlier
         self._results, self._threads = results, threads
         self._lock = threading.RLock()
@@ -68,7 +75,12 @@ class TorchWork(dist.Work):
             WaitTimeoutError: `timeout` has passed, and the call goes on.
         """
         seconds = timeout.total_seconds() if timeout else 0
-        self.complete(time.monotonic() + seconds if seconds > 0 else None)
+        deadline = time.monotonic() + seconds if seconds > 0 else None
+        if not self._is_complete and _profiler_enabled():
+            with torch.profiler.record_function(f"{NAME}:wait"):
+                self.complete(deadline)
+        else:
+            self.complete(deadline)
         if self._error is not None:
             raise self._error.with_traceback(None)
         return True
@@ -111,15 +123,16 @@ class TorchWork(dist.Work):
 
         Callbacks may block. They run on a thread that waits for this work, or else on a new one.
         """
-        caller = sys._getframe().f_back
-        in_backward = turns.in_backward()
-        in_hook = in_backward and _in_hook(caller)
-        takes_turn = in_hook or turns.in_turn() or (not in_backward and turns.in_join())
+        is_backward = in_backward()
+        if self._call is not None and not is_backward:
+            # Ending a short call here saves waking two threads.
+            hurry(self._call)
         with self._lock:
             first = self._promise is None
             if self._promise is None:
-                turn = turns.Turn(self.complete) if takes_turn else None
-                self._promise = self._unkept = _Promise(self, self._results, turn)
+                turn = turns.Turn(self._threads, self._keep) if turns.here.running else None
+                promise = Promise(self._keep, self.result, _gpu_of(self._results), turn)
+                self._promise = self._unkept = promise
             promise = self._promise
         if self.is_completed():
             self._keep_promise()
@@ -127,39 +140,32 @@ class TorchWork(dist.Work):
             when_done(self._call, self._submit)
         elif first:
             self._submit()
-        from_python = caller is not None and "get_future" in caller.f_code.co_names
-        if in_backward and (in_hook or not from_python) and not _in_checkpoint(caller):
-            # DDP ends backward by waiting for its futures in C++, which is deaf to Ctrl-C and turns
-            # any error into a RuntimeError. So wait first: the engine's callbacks run in order. A
-            # hook may want to deal with the error itself.
-            engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(self.complete if in_hook else self.wait)
-        if from_python and not in_backward:
-            return promise
-        # C++ would take a Python future's exception for its value, and crash on it. A chained
-        # future fails properly, with our text in a RuntimeError.
-        return promise.then(lambda done: done.value())
+        if is_backward and not self._is_message:
+            # DDP ends backward by waiting for its futures in C++, which is deaf to Ctrl-C. So wait
+            # first. A hook may want to deal with the error itself, and DDP adds no callback.
+            if turns.here.running:
+                at_end_of_backward(self.complete)
+            else:
+                at_end_of_backward(lambda: promise.has_callbacks or self.wait())
+        return promise
 
     def enrol(self, in_flight: dict[int, "TorchWork"]) -> None:
-        """Stay in `in_flight` until complete. Works that nobody waits for leave as others come."""
-        while in_flight and (oldest := _oldest(in_flight)) is not None:
-            # One with a future leaves by itself, and its callbacks must not run in this call.
-            if oldest._promise is not None or not oldest.is_completed():
-                break
+        """Stay in `in_flight` until complete."""
         in_flight[id(self)], self._in_flight = self, in_flight
 
     def complete(self, deadline: float | None = None) -> None:
         """Block until complete, driving the call on this thread. Its error is not raised."""
         if not self._is_complete:
-            if on_wait := self._on_wait:
-                self._on_wait = None
-                on_wait()
+            if self._clock_stands:
+                self._clock_stands = False
+                restart_clock(self._call)
             for work in self._earlier:
                 work.complete(deadline)
             error = None
             if (call := self._call) is not None:
                 try:
-                    call.wait(None if deadline is None else max(0, deadline - time.monotonic()))
+                    # Without an argument, the C core waits by itself.
+                    call.wait() if deadline is None else call.wait(deadline - time.monotonic())
                 except Exception as raised:
                     reraise_from_handler(raised)
                     if not isinstance(raised, TimeoutError) and raised is not error_of(call):
@@ -189,6 +195,11 @@ class TorchWork(dist.Work):
             self._in_flight.pop(id(self), None)
         self._finish, self._earlier, self._is_complete = None, (), True
 
+    def _keep(self) -> bool:
+        """Complete the work, and return whether it is this thread that keeps its promise."""
+        self.complete()
+        return self._keeper == threading.get_ident()
+
     def _keep_promise(self) -> None:
         promise, thread = None, threading.get_ident()
         try:
@@ -207,47 +218,12 @@ class TorchWork(dist.Work):
         self._threads.submit(self.complete)
 
 
-class _Promise(torch.futures.Future[Any]):
-    """A future whose `wait` hears Ctrl-C, and raises our error as it is."""
-
-    def __init__(self, work: TorchWork, results: list[Any], turn: turns.Turn | None) -> None:
-        gpu = _gpu_of(results)
-        super().__init__(devices=[gpu] if gpu else None)
-        self._work: TorchWork | None = work
-        self._turn = turn
-
-    def wait(self) -> Any:
-        if (work := self._work) is not None:
-            work.complete()
-            if not self.done() and work._keeper == threading.get_ident():
-                # This is a signal handler, which has interrupted `keep`.
-                return work.result()
-        return super().wait()
-
-    def keep(self, results: list[Any], error: Exception | None) -> None:
-        with self._turn.running() if self._turn else contextlib.nullcontext():
-            if error is None:
-                self.set_result(results)
-            else:
-                self.set_exception(error)
-        # A cycle would keep the tensors until the next collection.
-        self._work = None
-
-
-def _within_backward(code: CodeType) -> bool:
-    return code.co_name != "_engine_run_backward"
-
-
-def _in_hook(frame: FrameType | None) -> bool:
-    """torch requires a DDP hook to call its argument `bucket`."""
-    inner = itertools.takewhile(_within_backward, turns.callers(frame))
-    return any("bucket" in code.co_varnames for code in inner)
-
-
-def _in_checkpoint(frame: FrameType | None) -> bool:
-    """Return whether this is a checkpoint's own backward, which ends before DDP's does."""
-    outer = itertools.dropwhile(_within_backward, turns.callers(frame))
-    return any(code.co_qualname.startswith("BackwardCFunction.") for code in outer)
+def sweep(in_flight: dict[int, TorchWork]) -> None:
+    """Complete the oldest works if their calls are done, as nobody may ever wait for them."""
+    while (oldest := _oldest(in_flight)) is not None:
+        # One with a future leaves by itself, and its callbacks must not run in this call.
+        if oldest._promise is not None or not oldest.is_completed():
+            break
 
 
 def _oldest(in_flight: dict[int, TorchWork]) -> TorchWork | None:
@@ -263,3 +239,8 @@ def _gpu_of(tensors: list[Any]) -> Any:
     """Return the GPU whose streams torch must order around these tensors, if any."""
     on_gpu = tensors and getattr(tensors[0], "is_cuda", False) and torch._C._has_cuda
     return tensors[0].device if on_gpu else None
+
+
+# A call that has blocked until it succeeded returns this.
+DONE = TorchWork(None, None, [], Pool(1, "collective-future"))
+DONE.complete()

@@ -1,7 +1,9 @@
 """Runs a test's body in several processes, forked from a server that has imported torch."""
 
+import faulthandler
 import functools
 import importlib
+import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -14,10 +16,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-import collective.torch  # noqa: F401
-
 PATIENCE = 60
-_PRELOADED = [__name__, "pytest", "torch._dynamo", "torch.distributed.fsdp"]
+# torch 2.13 has renamed these.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_PRELOADED = [__name__, "collective.torch", "pytest", "torch._dynamo", "torch.distributed.fsdp"]
 
 
 def context(preload=_PRELOADED):
@@ -35,13 +38,16 @@ def on_ranks(size, *, joined=True, **variables):
     """The body gets `rank` in a default group, or if not `joined` also `size` and a `folder`."""
 
     def decorate(body):
-        def test():
+        def test(**parameters):
             with tempfile.TemporaryDirectory() as folder:
-                _run(size, (body.__module__, body.__name__, size, joined, variables, folder))
+                place = body.__module__, body.__name__, parameters
+                _run(size, (*place, size, joined, variables, folder))
 
         functools.update_wrapper(test, body)
-        # pytest would take the body's arguments for fixtures.
+        # pytest would take all of the body's arguments for fixtures, and not only its parameters.
         test.body = test.__dict__.pop("__wrapped__")
+        parameters = list(inspect.signature(body).parameters.values())[1 if joined else 3 :]
+        test.__signature__ = inspect.Signature(parameters)
         return test
 
     return decorate
@@ -81,7 +87,8 @@ def _report(reader):
             return None
 
 
-def _rank(rank, pipe, module, name, size, joined, variables, folder):
+def _rank(rank, pipe, module, name, parameters, size, joined, variables, folder):
+    faulthandler.dump_traceback_later(1.4 * PATIENCE)
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -90,9 +97,9 @@ def _rank(rank, pipe, module, name, size, joined, variables, folder):
         try:
             if joined:
                 join(folder, rank, size)
-                body(rank)
+                body(rank, **parameters)
             else:
-                body(rank, size, folder)
+                body(rank, size, folder, **parameters)
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()

@@ -13,7 +13,14 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import collective
-from tests.torch_backend.ranks import PATIENCE, numbers, on_ranks, same
+from tests.torch_backend.ranks import (
+    PATIENCE,
+    all_gather_single,
+    numbers,
+    on_ranks,
+    reduce_scatter_single,
+    same,
+)
 
 RANKS = range(3)
 
@@ -39,7 +46,7 @@ def test_every_op_on_every_dtype(rank):
         same(x, functools.reduce(reduce, flags))
     dist.all_reduce(x := numbers(rank, 4) * 1j, ReduceOp.AVG)
     same(x, numbers(1, 4) * 1j)
-    dist.all_reduce(x := numbers(rank, 4), ReduceOp.PREMUL_SUM(0.5))
+    dist.all_reduce(x := numbers(rank, 4), dist._make_nccl_premul_sum(0.5))
     same(x, total(4) / 2)
 
 
@@ -53,7 +60,7 @@ def test_odd_tensors_are_written_in_place_and_nothing_else_is(rank):
         dist.all_reduce(x := torch.nn.Parameter(numbers(rank, *shape)))
         same(x.detach(), total(*shape))
     with torch.inference_mode():
-        dist.all_gather_single(out := torch.empty(2, 6).T, numbers(rank, 4))
+        all_gather_single(out := torch.empty(2, 6).T, numbers(rank, 4))
         same(out, torch.cat([numbers(r, 4) for r in RANKS]).view(6, 2))
     dist.broadcast(x := numbers(rank, 6, dtype=torch.float8_e4m3fn), 2)
     same(x.float(), numbers(2, 6))
@@ -72,7 +79,7 @@ def test_float8_goes_through_the_calls_that_move(rank):
         same(got.view(torch.uint8), expected.view(torch.uint8))
 
     everybody = torch.stack([of(r, 3) for r in RANKS])
-    dist.all_gather_single(out := blank(3, 3).T, of(rank, 3))
+    all_gather_single(out := blank(3, 3).T, of(rank, 3))
     same_bits(out.contiguous(), everybody)
     dist.all_gather(list(out := blank(3, 3)), of(rank, 3))
     same_bits(out, everybody)
@@ -119,17 +126,17 @@ def test_all_gather_in_each_form(rank):
     same(slots, [numbers(r, 1) for r in RANKS])
     stack = torch.stack([numbers(r, 2, 4) for r in RANKS])
     for shape in (3, 2, 4), (6, 4):
-        dist.all_gather_single(out := torch.empty(shape), numbers(rank, 2, 4))
+        all_gather_single(out := torch.empty(shape), numbers(rank, 2, 4))
         same(out, stack.view(shape))
     out = torch.zeros(24)
-    dist.all_gather_single(out, out.chunk(3)[rank].copy_(stack[rank].view(-1)))
+    all_gather_single(out, out.chunk(3)[rank].copy_(stack[rank].view(-1)))
     same(out, stack.view(-1))
 
 
 @on_ranks(3)
 def test_reduce_scatter_in_each_form(rank):
     for shape in (3, 2, 4), (6, 4):
-        dist.reduce_scatter_single(out := torch.empty(4, 2).T, numbers(rank, *shape))
+        reduce_scatter_single(out := torch.empty(4, 2).T, numbers(rank, *shape))
         same(out, total(3, 2, 4)[rank])
     dist.reduce_scatter(out := torch.empty(4), list(numbers(rank, 3, 4)), ReduceOp.AVG)
     same(out, numbers(1, 3, 4)[rank])
@@ -164,11 +171,11 @@ def test_coalesced_calls(rank):
         same(xs, [total(2), total(3, dtype=torch.int64)])
         with coalescing(device=device):
             for out in (outs := [torch.empty(3), torch.empty(6)]):
-                dist.all_gather_single(out, numbers(rank, len(out) // 3))
+                all_gather_single(out, numbers(rank, len(out) // 3))
         same(outs, [torch.cat([numbers(r, n) for r in RANKS]) for n in (1, 2)])
         with coalescing(device=device):
             for out in (outs := [torch.empty(1), torch.empty(2)]):
-                dist.reduce_scatter_single(out, numbers(rank, 3 * len(out)))
+                reduce_scatter_single(out, numbers(rank, 3 * len(out)))
         same(outs, [total(3 * n).chunk(3)[rank] for n in (1, 2)])
 
 
@@ -228,13 +235,14 @@ def test_overlapping_groups_and_one_of_gloo(rank):
     for work, x, ranks in works:
         work.wait()
         same(x, sum(numbers(r, 3) for r in ranks))
+    dist.monitored_barrier(dist.new_group(backend="gloo"))
     if rank:
         alone = dist.new_group([1, 2], use_local_synchronization=True, group_desc="pair")
         dist.broadcast(x := numbers(rank, 2), 2, alone)
         same(x, numbers(2, 2))
         assert (alone.group_desc, alone.name()) == ("pair", "collective")
         dist.destroy_process_group(alone)
-    dist.monitored_barrier(dist.new_group(backend="gloo"))
+    dist.monitored_barrier(dist.new_group())
     dist.monitored_barrier()
 
 
@@ -270,7 +278,7 @@ def test_a_future_completes_with_nobody_waiting_and_its_callback_may_wait_for_an
 @on_ranks(3)
 def test_a_barrier_waits_for_the_collectives_before_it(rank):
     dist.all_reduce(large := numbers(rank, 2_000_000), async_op=True)
-    dist.all_gather_single(strided := torch.empty(2, 3).T, numbers(rank, 2), async_op=True)
+    all_gather_single(strided := torch.empty(2, 3).T, numbers(rank, 2), async_op=True)
     dist.barrier()
     same(
         [large[-9:].clone(), strided],

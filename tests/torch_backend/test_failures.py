@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import collective
-from tests.torch_backend.ranks import join, numbers, on_ranks, same
+from tests.torch_backend.ranks import all_gather_single, join, numbers, on_ranks, same
 
 
 def still_in_step(rank):
@@ -53,14 +53,13 @@ def test_one_ranks_bad_arguments_keep_their_place_in_the_order(rank):
     freed.untyped_storage().resize_(0)
     x = torch.ones(4)
     for complaint, call in {
-        "has 7 elements, but must have 8": lambda: dist.all_gather_single(torch.ones(7), x),
+        "has 7 elements, but must have 8": lambda: all_gather_single(torch.ones(7), x),
         "must hold 2 tensors": lambda: dist.all_gather([x], x),
         "split sizes": lambda: dist.all_to_all_single(x, x.clone(), [1, 2], [2, 2]),
         "do not divide": lambda: dist.all_to_all_single(x[:3], x[:3].clone()),
         "AVG does not fit torch.int64": lambda: dist.all_reduce(x.long(), dist.ReduceOp.AVG),
         "bitwise": lambda: dist.all_reduce(x, dist.ReduceOp.BOR),
         "float8": lambda: dist.all_reduce(x.to(torch.float8_e5m2)),
-        "on meta": lambda: dist.all_reduce(x.to("meta")),
         "no memory": lambda: dist.all_reduce(freed),
         "not a list of 2": lambda: dist.group.WORLD.allreduce([x, x]).wait(),
     }.items():

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-import collective
+import collective.torch
 from tests.processes import ROOT, process
 from tests.torch_backend.ranks import PATIENCE, join, numbers, on_ranks, same
 
@@ -19,7 +19,7 @@ def works(rank):
 
 
 def config():
-    return dist.group.WORLD._clients.cpu._system.config
+    return collective.torch.client()._system.config
 
 
 @on_ranks(2, joined=False)

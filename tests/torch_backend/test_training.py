@@ -196,8 +196,8 @@ def test_functional_collectives(rank):
     group, x, both = dist.group.WORLD, numbers(rank, 4), [numbers(r, 4) for r in (0, 1)]
     same(functional.all_reduce(x, "sum", group) + 0, sum(both))
     same(functional.broadcast(x, 1, group) + 0, both[1])
-    same(functional.all_gather_single(x, 0, group) + 0, torch.cat(both))
-    same(functional.reduce_scatter_single(x, "max", 0, group) + 0, both[1].chunk(2)[rank])
+    same(functional.all_gather_tensor(x, 0, group) + 0, torch.cat(both))
+    same(functional.reduce_scatter_tensor(x, "max", 0, group) + 0, both[1].chunk(2)[rank])
     swapped = functional.all_to_all_single(x, None, None, group)
     same(swapped + 0, torch.cat([each.chunk(2)[rank] for each in both]))
     dist.all_reduce(lazy := functional.all_reduce(x, "sum", group))

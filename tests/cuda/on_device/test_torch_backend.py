@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import collective
-from collective.torch.group import ProcessGroup
+from collective.torch.clients import Clients
+from collective.torch.registration import group_of
 from tests.cuda.gpus import PATIENCE, assign, held_stream, names, put
 from tests.cuda.on_device.test_torch import contents, tensor, torch_stream  # noqa: F401
 
@@ -28,8 +29,8 @@ def on_all(body):
 
 @pytest.fixture
 def groups():
-    store, timeout = dist.HashStore(), timedelta(seconds=PATIENCE)
-    made = on_all(lambda rank: ProcessGroup(store, rank, SIZE, timeout))
+    store = dist.HashStore()
+    made = on_all(lambda rank: group_of(Clients.of_new_job(store, rank, SIZE, PATIENCE), store))
     yield made
     on_all(lambda rank: made[rank].shutdown())
 

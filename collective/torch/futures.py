@@ -1,0 +1,92 @@
+"""torch's `Future` of a call, and what becomes of one that is asked for during backward."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from collective.torch.turns import Turn
+
+
+class Promise(torch.futures.Future[Any]):
+    """A future whose `wait` hears Ctrl-C, and raises our error as it is.
+
+    `complete` is the work's, and returns whether it is this thread that keeps the promise.
+    """
+
+    def __init__(
+        self, complete: Callable[[], bool], result: Callable[[], Any], gpu: Any, turn: Turn | None
+    ) -> None:
+        super().__init__(devices=[gpu] if gpu else None)
+        self._work: tuple[Callable[[], bool], Callable[[], Any]] | None = complete, result
+        self._turn = turn
+        self._error: Exception | None = None
+        self.has_callbacks = False
+
+    def wait(self) -> Any:
+        if (work := self._work) is not None:
+            complete, result = work
+            if complete() and not self.done():
+                # This is a signal handler, which has interrupted `keep`.
+                return result()
+        self._raise_error()
+        return super().wait()
+
+    def value(self) -> Any:
+        self._raise_error()
+        return super().value()
+
+    def then(self, callback: Callable[..., Any]) -> Any:
+        self.has_callbacks = True
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[..., None]) -> None:
+        self.has_callbacks = True
+        super().add_done_callback(callback)
+
+    def keep(self, results: list[Any], error: Exception | None) -> None:
+        def settle() -> None:
+            if error is None:
+                return self.set_result(results)
+            self._error = error
+            self._set_unwrap_func(_Failure.throw)
+            self.set_result(_Failure(error))
+
+        self._turn.run(settle) if self._turn else settle()
+        # A cycle would keep the tensors until the next collection.
+        self._work = None
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error.with_traceback(None)
+
+
+class _Failure:
+    """Python cannot fail a future as C++ does, so C++ takes this for a result.
+
+    It finds the tensors in a result by pickling it, and would crash if there were none.
+    """
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def throw(self) -> NoReturn:
+        raise self._error.with_traceback(None)
+
+    __reduce__ = throw
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def at_end_of_backward(job: Callable[[], object]) -> None:
+    """Run `job` before DDP waits for its futures, as the engine's callbacks run in order."""
+
+    def unless_nested() -> None:
+        # A checkpoint's own backward ends inside a node of the outer one, which goes on.
+        if torch._C._current_autograd_node() is None:
+            job()
+
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(unless_nested)

@@ -1,0 +1,144 @@
+"""The `ProcessGroup` up to torch 2.13, whose dispatcher cannot call a `Backend` in Python.
+
+A call goes straight to the backend, unless a dispatch mode is active or its tensors are of a kind
+that the dispatcher handles. It then carries a dispatch key that is otherwise unused, below the
+modes' and above the devices', and a kernel on that key calls the backend. No other group's calls
+meet these kernels.
+"""
+
+# mypy: disable-error-code="override, assignment, no-untyped-call"
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, _len_torch_dispatch_stack
+from torch._C._autograd import _profiler_enabled
+
+from collective.torch.backend import Backend, dispatching
+from collective.torch.group import (
+    OPERATORS,
+    Method,
+    ProcessGroup,
+    add_calls,
+    device_types,
+    through_dispatcher,
+)
+
+_C: Any = torch._C
+_KEY_NAME = "CustomRNGKeyId"
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class _Pending(threading.local):
+    """This is the group whose call is in the dispatcher, and what makes that call of tensors."""
+
+    call: tuple[ProcessGroup, Callable[..., Any]] | None = None
+
+
+_pending = _Pending()
+
+
+class OlderGroup(ProcessGroup):
+    """It also answers for the C++ `Backend` that it cannot have."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def __init__(self, backend: Backend, store: Any) -> None:
+        super().__init__(backend, store)
+        self._name = self._description = ""
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return device_types()
+
+    def _get_backend(self, device: Any) -> Self:
+        return self
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        return False
+
+
+def _method(name: str) -> Method:
+    direct, dispatched = getattr(Backend, name), through_dispatcher(name)
+    label = f"c10d::{OPERATORS[name].op}"
+
+    def method(self: OlderGroup, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else None
+        while type(first) is list and first:
+            first = first[0]
+        if type(first) in _PLAIN:
+            is_special = first.is_meta  # type: ignore[union-attr]
+        else:
+            is_special = isinstance(first, Tensor) and _is_subclass_for_dispatcher(first)
+        # A call that is made while another is in the dispatcher must keep its `Work` apart.
+        if is_special or _len_torch_dispatch_stack() or dispatching.made is not None:
+
+            def call(*tensors: Any) -> Any:
+                return direct(self._backend, *tensors, *args[len(tensors) :], **kwargs)
+
+            _register_kernels()
+            outer = _pending.call
+            try:
+                _pending.call = self, call
+                with _C._IncludeDispatchKeyGuard(_KEY):
+                    return dispatched(self, *args, **kwargs)
+            finally:
+                _pending.call = outer
+        if _profiler_enabled():
+            with _C._profiler._RecordFunctionFast(label, [first]):
+                return direct(self._backend, *args, **kwargs)
+        return direct(self._backend, *args, **kwargs)
+
+    return method
+
+
+def _is_subclass_for_dispatcher(tensor: Tensor) -> bool:
+    return bool(tensor.is_meta or _C._dispatch_keys(tensor).has(DispatchKey.Python))
+
+
+_libraries: list[Any] = []
+_registering = threading.RLock()
+
+
+def _register_kernels() -> None:
+    with _registering:
+        if not _libraries:
+            _libraries.append(others := torch.library.Library("_", "IMPL"))
+            others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+            _libraries.append(ours := torch.library.Library("c10d", "IMPL"))
+            for operator in OPERATORS.values():
+                op = getattr(torch.ops.c10d, operator.op).default
+                ours.impl(op, functools.partial(_kernel, op), _KEY_NAME)
+
+
+def _kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """An operator takes its tensors and then the group. Some return the outputs with the work."""
+    count = [argument.name for argument in op._schema.arguments].index("process_group")
+    group, call = _pending.call or (None, None)
+    is_meta = any(tensor.is_meta for tensor in torch.utils._pytree.tree_leaves(args[:count]))
+    with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_KEY)):
+        if call is None or is_meta or ProcessGroup.unbox(args[count]) is not group:
+            return op(*args, **kwargs)
+        # A barrier's tensor only says which device it is on.
+        work = call(*args[: 0 if op is torch.ops.c10d.barrier.default else count]).boxed()
+    return work if len(op._schema.returns) == 1 else (args[0], work)
+
+
+add_calls(OlderGroup, _method)

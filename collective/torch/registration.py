@@ -1,0 +1,53 @@
+"""Makes the backend known to torch, and makes a group when torch asks for one."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+import _collective_torch as plugin
+from collective.errors import brief
+from collective.torch import ddp
+from collective.torch.backend import Backend
+from collective.torch.clients import Clients
+from collective.torch.errors import UsageError
+from collective.torch.group import BackedGroup, ProcessGroup
+from collective.torch.older import OlderGroup
+
+
+def register() -> None:
+    """This is also the entry point that torch calls, from 2.14 on, and may be called again."""
+    dist.Backend.register_backend(plugin.NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    plugin.admit_ours()
+    plugin.replace_if_asked()
+    ddp.install()
+
+
+def group_of(clients: Clients, store: Any) -> ProcessGroup:
+    return (OlderGroup if plugin.IS_OLDER else BackedGroup)(Backend(clients), store)
+
+
+def clients_of(group: object) -> Clients:
+    chosen = dist.group.WORLD if group is None else group
+    if isinstance(chosen, ProcessGroup):
+        return chosen.clients
+    if chosen is None:
+        complaint = 'there is no default group; call init_process_group("collective") first'
+    elif isinstance(chosen, dist.ProcessGroup):
+        complaint = f"the group runs on {chosen.name()}, and not on collective"
+    elif chosen is dist.GroupMember.NON_GROUP_MEMBER:
+        complaint = f"rank {dist.get_rank()} is not in that group"
+    else:
+        complaint = f"group must be a process group or None, not {brief(chosen)}"
+    raise UsageError(f"collective.torch.client: {complaint}.")
+
+
+def _create(options: Any, _: object) -> ProcessGroup:
+    """Only the group's members come here. Unless the default group is ours, it is a job apart."""
+    world, timeout = dist.group.WORLD, options.timeout.total_seconds()
+    if isinstance(world, ProcessGroup):
+        clients = world.clients.view(options.global_ranks_in_group, timeout)
+    else:
+        clients = Clients.of_new_job(options.store, options.group_rank, options.group_size, timeout)
+        if options.group_rank == 0:
+            plugin.announce()
+    return group_of(clients, options.store)
