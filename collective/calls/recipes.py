@@ -55,13 +55,11 @@ def recipe_of(
         return None
     values = [*filter(None, [request.value]), *request.results]
     nested = any(value.layout.structure != ARRAY for value in values)
-    if (
-        request.listed
-        or any(value.blob or value.layout.ties for value in values)
-        or (nested and not request.elementwise)
-    ):
-        return None
     x, out = args[0], args[-1]
+    # Only an `out` says what the arrays of a list by rank are to be.
+    is_by_rank = request.listed or (nested and not request.elementwise)
+    if any(value.blob or value.layout.ties for value in values) or (is_by_rank and out is None):
+        return None
     result = request.result() if out is None else out
     inputs = _order(x) if staging.inputs else []
     outputs = _order(result) if request.results else []

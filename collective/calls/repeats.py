@@ -60,7 +60,7 @@ class CompiledFastPath(FastPath):
         """A call with notes goes to the coordinator the first time, and teaches its recipe."""
         request = call.request
         # The core takes a call for a ragged one only by `True` itself, and not by what is as good.
-        if isinstance(request, Gathering) and call.args[-2] is True:
+        if isinstance(request, Gathering) and call.args[-2] is True and call.args[-1] is None:
             key, _ = self.submitter.keys(call.kind, call.args)
             if key and key not in self._recipes.entries:
                 plan = self._plans.for_notes(request.call, request.note_terms())

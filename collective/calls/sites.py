@@ -8,6 +8,7 @@ from collective.caches import memoized
 from collective.signals import reraise_from_handler
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PLUGIN = os.path.join(os.path.dirname(_PACKAGE[:-1]), "_collective_torch.py")
 _TORCH = f"-packages{os.sep}torch{os.sep}"
 _DECORATORS = tuple(f"{os.sep}{name}.py" for name in ("typing_extensions", "warnings"))
 
@@ -17,7 +18,11 @@ Site = tuple[CodeType, int]
 
 @memoized
 def is_library(filename: str) -> bool:
-    return filename.startswith(_PACKAGE) or _TORCH in filename or filename.endswith(_DECORATORS)
+    return (
+        filename.startswith((_PACKAGE, _PLUGIN))
+        or _TORCH in filename
+        or filename.endswith(_DECORATORS)
+    )
 
 
 def call_site(depth: int) -> Site:

@@ -23,26 +23,38 @@ static int find_offset(PyObject *class, const char *name, Py_ssize_t *offset) {
     return 0;
 }
 
-/* Returns whether the code is the user's, or -1. */
+/* Returns whether the code is the user's, or -1. The table keeps each code that it knows alive. */
 static int is_users(PyObject *code) {
-    static PyObject *last;
-    if (code == last) return 1;
+    static struct {
+        PyObject *code;
+        int users;
+    } known[256];
+    size_t at = (uintptr_t)code * 0x9E3779B97F4A7C15u >> 56;
+    if (code == known[at].code) return known[at].users;
     PyObject *file = PyObject_GetAttr(code, names.co_filename);
     PyObject *ours = file ? PyObject_CallFunctionObjArgs(hooks.is_library, file, NULL) : NULL;
     int users = ours ? ours == Py_False : -1;
-    if (users > 0) replace(&last, Py_NewRef(code));
+    if (ours) known[at].users = users, replace(&known[at].code, Py_NewRef(code));
     Py_XDECREF(file);
     Py_XDECREF(ours);
     return users;
 }
 
-/* The innermost frame is a client's method, and most often the next one is the user's. */
+/* This is `call_site` of calls/sites.py. The innermost frame is a client's method. */
 static PyObject *call_site(void) {
-    PyObject *method = (PyObject *)PyEval_GetFrame(), *site = NULL;
-    PyObject *frame = method ? PyObject_GetAttr(method, names.f_back) : NULL;
-    PyObject *code =
-        frame && frame != Py_None ? (PyObject *)PyFrame_GetCode((PyFrameObject *)frame) : NULL;
-    if (code && is_users(code) > 0) {
+    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame()), *code = NULL, *site = NULL;
+    int users = 0;
+    while (frame && !users) {
+        PyObject *outer = PyObject_GetAttr(frame, names.f_back);
+        if (outer == Py_None) {
+            Py_DECREF(outer);
+            break;
+        }
+        replace(&frame, outer);
+        replace(&code, frame ? (PyObject *)PyFrame_GetCode((PyFrameObject *)frame) : NULL);
+        users = code ? is_users(code) : -1;
+    }
+    if (code && users >= 0) {
         PyObject *offset = PyObject_GetAttr(frame, names.f_lasti);
         site = offset ? PyTuple_Pack(2, code, offset) : NULL;
         Py_XDECREF(offset);

@@ -24,7 +24,7 @@ static int take_weight(Look *look, PyObject *weight) {
 static int take_note(Look *look, PyObject *x, size_t limit) {
     Walk *walk = &look->walk;
     Leaf *leaf = &walk->leaves[0];
-    if (look->out != Py_None || !leaf_or_packed(x, limit, leaf, &walk->shape)) return 0;
+    if (!leaf_or_packed(x, limit, leaf, &walk->shape)) return 0;
     look->ninputs = walk->count = 1;
     /* A strided array is packed, but it is still a bare one. */
     int format = leaf->kind <= KIND_TENSOR ? leaf->format : CODE_COUNT;
@@ -81,7 +81,9 @@ int look_at(Look *look, PyObject *kind, PyObject *args, size_t note_bytes) {
         if (number && i == place_in(hooks.weighted, kind) ? !take_weight(look, term)
                                                           : !key_add_term(&walk->structure, term))
             return 0;
-        look->ragged |= term == Py_True && i == place_in(hooks.ragged, kind);
+        /* With an `out`, the shapes are known, and the values need not ride in the votes. */
+        look->ragged |=
+            term == Py_True && look->out == Py_None && i == place_in(hooks.ragged, kind);
     }
     PyObject *x = PyTuple_GetItem(args, 0);
     return look->ragged ? take_note(look, x, note_bytes) : take_values(look, kind, x);

@@ -19,7 +19,7 @@ class Gathering(Request):
 
     def take(self, x: Any, ragged: object, out: Any) -> None:
         """Take the arguments. A rank that does not receive ignores `out`."""
-        self.terms["ragged"] = bool(ragged)
+        self.terms["ragged"], self._has_out = bool(ragged), out is not None
         if not ragged and (isinstance(x, dict | list | tuple | str | bytes) or x is None):
             raise _not_one_array(x)
         device = self.context.device
@@ -34,7 +34,19 @@ class Gathering(Request):
             self.take_out(out, self.stacked)
 
     def assume(self) -> Signature | None:
-        return None if self.terms["ragged"] else ((self.value.layout,), *self.terms.values())
+        own = self.value.layout
+        if not self.terms["ragged"]:
+            return (own,), *self.terms.values()
+        if not self._has_out:
+            return None
+        # An `out` of bare arrays gives the ranks' shapes away. Most often they are all alike.
+        layouts = (
+            tuple(out.layout for out in self.outs) if self.outs else (own,) * self.context.size
+        )
+        formats = {each.arrays[0][0] if each.structure == ARRAY else None for each in layouts}
+        if len(formats) > 1 or None in formats or layouts[self.context.rank] != own:
+            return None
+        return layouts, *self.terms.values()
 
     def note_terms(self) -> Signature:
         """Return what the ranks must share for their ragged values to ride in the votes."""
@@ -58,6 +70,8 @@ class Gathering(Request):
         if not self.terms["ragged"]:
             kind = TENSOR if self.value.tree_spec.kinds[0] == TENSOR else NATIVE
             return [self.allocate(self.stacked, TreeSpec((kind,)))]
+        if not descriptions:
+            return list(self.outs or ())
         return [
             self.allocate(each.given, each.tree_spec, rank)
             for rank, each in enumerate(descriptions)

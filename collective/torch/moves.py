@@ -15,7 +15,7 @@ import numpy as np
 from collective.client import Client
 from collective.extension import Device, Steps, chain, device_of, reserved
 from collective.torch.options import CallOptions
-from collective.torch.tensors import Outputs, movable, one_for_each, only, split_rows
+from collective.torch.tensors import Outputs, flat, movable, one_for_each, only, split_rows
 from collective.torch.work import Finish
 from collective.work import Work
 
@@ -85,7 +85,8 @@ def gather(
     client: Client, options: CallOptions, lists: Sequence[Any], tensors: Sequence[Any]
 ) -> Started:
     x, outputs = movable(only(tensors)), Outputs()
-    out = _slots(client, only(lists), x, outputs) if client.rank == options.root else None
+    # Any `out` has another rank assume that all tensors are like its own, as the root may.
+    out = _slots(client, only(lists), x, outputs) if client.rank == options.root else ()
     call = client.gather(x, root=options.root, ragged=True, out=out, timeout=options.timeout)
     return call, outputs.finish
 
@@ -112,7 +113,7 @@ def all_to_all(
 ) -> Started:
     """As in torch, only the number of elements in each part must agree."""
     outputs, size = Outputs(), client.world_size
-    parts = [movable(x).detach().reshape(-1) for x in one_for_each(sources, size, "the input")]
+    parts = [flat(movable(x)) for x in one_for_each(sources, size, "the input")]
     targets = one_for_each(targets, size, "the output")
     out = [outputs.shaped(movable(target), (target.numel(),), "the output") for target in targets]
     return client.all_to_all(parts, out=out, timeout=options.timeout), outputs.finish
@@ -138,17 +139,17 @@ def all_to_all_single(
 
 def send(client: Client, tensors: Sequence[Any], dst: int, tag: int) -> Started:
     x = movable(only(tensors))
-    host = x.detach()
-    if x.is_cuda:
-        device, array, host = _with_host_buffer(x)
-        device.copy([(host, array)], device.record_event())
+    if not x.is_cuda:
+        return client.send(flat(x), dst, tag=tag, timeout=math.inf), None
+    device, array, host = _with_host_buffer(x)
+    device.copy([(host, array)], device.record_event())
     return client.send(host.reshape(-1), dst, tag=tag, timeout=math.inf), None
 
 
 def recv(client: Client, tensors: Sequence[Any], src: int | None, tag: int) -> Started:
     x = movable(only(tensors))
     if not x.is_cuda and x.is_contiguous():
-        return client.recv(src, tag=tag, timeout=math.inf, out=x.detach().view(-1)), None
+        return client.recv(src, tag=tag, timeout=math.inf, out=flat(x)), None
     device, array, host = _with_host_buffer(x)
     event = device.record_event()
     call = client.recv(src, tag=tag, timeout=math.inf, out=host.reshape(-1))

@@ -115,9 +115,10 @@ def _all_reduce_sparse(client: Client, options: CallOptions, tensor: Any) -> Sta
                 f"{name_all(odd)} ({kinds[odd[0]]}). No buffer was changed.",
                 odd,
             )
-        entries = torch.cat(indices, 1), torch.cat(values)
-        tensor.copy_(
-            torch.sparse_coo_tensor(*entries, tensor.shape, check_invariants=True).coalesce()
-        )
+        # Adding coalesced tensors merges their indices, which is far quicker than sorting them.
+        each = partial(torch.sparse_coo_tensor, is_coalesced=True, check_invariants=True)
+        wide = torch.float32 if own.dtype in (torch.float16, torch.bfloat16) else own.dtype
+        terms = [each(at, x.to(wide), own.shape) for at, x in zip(indices, values, strict=True)]
+        tensor.copy_(sum(terms[1:], terms[0]).coalesce().to(own.dtype))
 
     return call, add

@@ -54,6 +54,11 @@ def split_rows(tensor: Any, sizes: Sequence[int] | None, parts: int, name: str) 
     return tensor.detach().split_with_sizes(sizes or [rows // parts] * parts)
 
 
+def flat(tensor: Any) -> Any:
+    """Return a tensor in one dimension. It is a copy only if the strides allow no view."""
+    return tensor if tensor.dim() == 1 else tensor.detach().ravel()
+
+
 def reshaped(tensor: Any, shape: Sequence[int], name: str) -> Any:
     """Return an input in another shape."""
     _check_size(tensor, shape, name)
@@ -67,6 +72,8 @@ class Outputs:
         self._copies: list[tuple[Any, Any]] = []
 
     def shaped(self, tensor: Any, shape: Sequence[int], name: str) -> Any:
+        if tensor.shape == shape:
+            return tensor
         _check_size(tensor, shape, name)
         try:
             return tensor.detach().view(shape)

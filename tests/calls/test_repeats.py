@@ -1,5 +1,6 @@
 """A call like an earlier one skips the checks that it has passed, and must behave the same."""
 
+import contextlib
 import gc
 import sys
 import weakref
@@ -66,6 +67,69 @@ def test_a_repeat_notices_that_out_now_overlaps_its_input(clients, method, shift
             out = memory[shift:][: x.size].reshape(x.shape) if overlaps else np.empty_like(x)
             works.append(getattr(client, method)(given, out=out))
         assert_same([work.wait(30) for work in works], expected)
+
+
+# Each of these makes a call whose value is a list by rank, and gives the right result.
+BY_RANK = {
+    "all_gather": (
+        lambda c, xs, out: c.all_gather(xs[c.rank][0], ragged=True, out=out),
+        lambda xs, rank: [x[0] for x in xs],
+    ),
+    "uneven all_gather": (
+        lambda c, xs, out: c.all_gather(xs[c.rank][0][: c.rank], ragged=True, out=out),
+        lambda xs, rank: [x[0][:r] for r, x in enumerate(xs)],
+    ),
+    "gather": (
+        lambda c, xs, out: c.gather(xs[c.rank][0], ragged=True, out=out or ()),
+        lambda xs, rank: None if rank else [x[0] for x in xs],
+    ),
+    "scatter": (
+        lambda c, xs, out: c.scatter(None if c.rank else list(xs[0]), out=out),
+        lambda xs, rank: xs[0][rank],
+    ),
+    "all_to_all": (
+        lambda c, xs, out: c.all_to_all(list(xs[c.rank]), out=out),
+        lambda xs, rank: [x[rank] for x in xs],
+    ),
+}
+
+
+def blank(value):
+    if isinstance(value, list):
+        return list(map(blank, value))
+    return None if value is None else np.zeros_like(value)
+
+
+@needs_core
+@pytest.mark.parametrize("width", [5, 100_003])
+@pytest.mark.parametrize("method", BY_RANK)
+def test_the_core_repeats_a_call_on_lists_by_rank_that_has_an_out(clients, method, width):
+    call, right = BY_RANK[method]
+    for seed in range(3):
+        xs = fresh(seed, width)
+        expected = [right(xs, rank) for rank in range(SIZE)]
+        outs = list(map(blank, expected))
+        with in_core() if seed else contextlib.nullcontext():
+            results = [work.wait(30) for work in [call(c, xs, outs[c.rank]) for c in clients]]
+        assert_same(results, expected)
+        assert all(result is out for result, out in zip(results, outs, strict=True))
+
+
+@pytest.mark.parametrize("method", ["gather", "all_gather"])
+def test_a_ragged_gather_whose_ranks_assume_wrongly_is_still_right_or_a_mismatch(clients, method):
+    def gather(xs, outs):
+        return lambda c: getattr(c, method)(xs[c.rank], ragged=True, out=outs[c.rank])
+
+    equal, uneven = [np.full(2, r) for r in range(SIZE)], [np.full(r, r) for r in range(SIZE)]
+    for xs in equal, equal, uneven, uneven:
+        for outs in [blank(xs) for _ in xs], [blank(xs), None, None]:
+            assert_same(each(clients, gather(xs, outs))[0], xs)
+    for odd in np.ones(3, int), np.ones(2, np.float64):
+        outs = [blank(equal), blank(equal), blank([odd] * SIZE)]
+        for _ in range(2):
+            raised = errors(clients, gather([*equal[:2], odd], outs))
+            assert [type(error) for error in raised] == [MismatchError] * SIZE
+            assert not any(array.any() for out in outs for array in out)
 
 
 @needs_core

@@ -114,6 +114,10 @@ def test_rooted_calls(rank):
     dist.gather(numbers(rank, 2, 2), slots, 1)
     if slots:
         same(slots, [numbers(r, 2, 2) for r in RANKS])
+    slots = [torch.empty(r + 1) for r in RANKS] if rank == 1 else None
+    dist.gather(numbers(rank, rank + 1), slots, 1)
+    if slots:
+        same(slots, [numbers(r, r + 1) for r in RANKS])
     dist.scatter(x := torch.empty(3), [numbers(r, 3) for r in RANKS] if rank == 2 else None, 2)
     same(x, numbers(rank, 3))
 
@@ -181,10 +185,12 @@ def test_coalesced_calls(rank):
 
 @on_ranks(3)
 def test_a_sparse_all_reduce_is_the_dense_one(rank):
-    dense = [numbers(r, 5, 2) * (torch.arange(5) % 3 < r)[:, None] for r in RANKS]
-    dist.all_reduce(x := dense[rank].to_sparse(1))
-    assert x.is_coalesced()
-    same(x.to_dense(), sum(dense))
+    for dtype in torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool:
+        dense = [(numbers(r, 5, 2) * (torch.arange(5) % 3 < r)[:, None]).to(dtype) for r in RANKS]
+        for dimensions in 1, 2:
+            dist.all_reduce(x := dense[rank].to_sparse(dimensions))
+            assert x.is_coalesced()
+            same(x.to_dense(), sum(dense[1:], dense[0]))
 
 
 @on_ranks(3)
