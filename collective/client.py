@@ -261,7 +261,7 @@ class Client:
             x: One array or scalar. With `ragged`, any value.
             root: The rank that gets the result.
             ragged: Return a list by rank, whose items may differ in shape and structure.
-            out: Where the root puts the result. On another rank it is ignored.
+            out: Where the root puts the result. On another rank it is not written.
             name: Calls with this name have an order of their own.
             timeout: The seconds that the call may take.
 

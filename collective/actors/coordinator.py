@@ -297,17 +297,20 @@ class Coordinator:
                 case _:
                     self._mail.lifecycle.put(effect)
 
-    def _blame(self, group: Group, ranks: Sequence[int], error: BaseException) -> None:
+    def _blame(
+        self, group: Group, ranks: Sequence[int], error: BaseException, cause: Cause | None = None
+    ) -> None:
         """Abandoned work is an effect of the group's fault, and not a cause."""
         if group.epoch == self._world.group.epoch and not isinstance(error, AbandonedError):
             self._ballast.drop()
             fault = Fault.raised(tuple(group.ranks[rank] for rank in ranks), error, group.node)
+            fault = replace(fault, cause=cause or fault.cause)
             self._apply(self._faults.declare(fault.found_in(group.id)))
 
     def _interrupted(self, call: Call, error: BaseException) -> None:
         """A collective may have taken its number, and then the rank's order is lost."""
         if isinstance(call, Collective) and call.state is not ENDED:
-            self._blame(call.queue.group, [call.rank], error)
+            self._blame(call.queue.group, [call.rank], error, Cause.INTERRUPTED)
         if call.state is NEW or (call.state is LAUNCHED and call.ticket is None):
             call.fail()
 

@@ -39,6 +39,8 @@ class Cause(IntEnum):
     # The ranks are those of a host that has found itself without the network.
     CUT_OFF = auto()
     EXHAUSTED = auto()
+    # An exception, such as Ctrl-C, has left one of its collectives half made.
+    INTERRUPTED = auto()
 
 
 _TIMEOUTS = Cause.ABSENT, Cause.UNFINISHED, Cause.UNRECEIVED, Cause.UNDELIVERED
@@ -48,6 +50,7 @@ _LOSSES = (
 _REASONS = {
     Cause.RAISED: "raised {subject}",
     Cause.RAISED_MISMATCH: "raised {subject}",
+    Cause.INTERRUPTED: "raised {subject}",
     Cause.LOST: "({subject}) was lost: {how}",
     Cause.SILENT: "({subject}) went silent for {seconds:g} s: stopped, or cut off",
     Cause.UNREACHABLE: "({subject}) could not be reached for {seconds:g} s: {how}",
@@ -70,7 +73,7 @@ class Fault(Message, frozen=True):
     """A fault travels between nodes, so it counts in world ranks.
 
     With a `group` it breaks that one alone, and otherwise all that hold one of its `ranks`.
-    Where those are `CUT_OFF`, their groups among themselves go on. A time-out spares the views.
+    Where those are `CUT_OFF`, their groups among themselves go on.
     `subject`, `how` and `seconds` fill in its text, and `details` has a line for some ranks.
     """
 
@@ -106,8 +109,9 @@ class Fault(Message, frozen=True):
         return self.cause in _LOSSES
 
     @property
-    def is_timeout(self) -> bool:
-        return self.cause in _TIMEOUTS
+    def spares_views(self) -> bool:
+        """Whether the ranks are only out of step, which has no bearing on a group apart."""
+        return self.cause in _TIMEOUTS or self.cause is Cause.INTERRUPTED
 
     def found_in(self, group: int) -> "Fault":
         """Return the fault as it is declared, now that it has been found in this group."""
@@ -116,7 +120,7 @@ class Fault(Message, frozen=True):
     def breaks(self, group: Group) -> bool:
         if self.group is not None:
             return self.group == group.id
-        if self.is_timeout and is_view(group.id):
+        if self.spares_views and is_view(group.id):
             return False
         held = len(set(self.ranks).intersection(group.ranks))
         return held > 0 and (self.cause is not Cause.CUT_OFF or held < len(group.ranks))
@@ -139,5 +143,5 @@ class Fault(Message, frozen=True):
         lines = [f"{label}: {who}{printable(self.reason)}"]
         lines += [f"  {name_all(side)}: {line}" for line, side in sides.items()][:_MAX_DETAILS]
         lines.append("The group is broken. Its survivors can go on after reform().")
-        kind = CollectiveTimeoutError if self.is_timeout else PeerLostError
+        kind = CollectiveTimeoutError if self.cause in _TIMEOUTS else PeerLostError
         return kind("\n".join(lines), at_fault)

@@ -60,8 +60,8 @@ class Faults:
         # Each of these has taken at least one more rank from its groups.
         self.history: list[Fault] = []
         self._missing: set[int] = set()
-        # These have only been late so far, so a later fault has yet to take them from the views.
-        self._late: set[int] = set()
+        # These are only out of step, so a later fault has yet to take them from the views.
+        self._astray: set[int] = set()
         self._at_fault: set[int] = set()
         self._closed: set[int] = set()
         # These nodes have ranks at fault, and all of their other ranks have closed.
@@ -88,10 +88,10 @@ class Faults:
         ranks = fault.missing(self._world.node, self._world.node_of) if fault.group is None else ()
         if fault.cause is Cause.CUT_OFF and self._world.local[0] in fault.ranks:
             effects.append(CutOff(self._world.epoch))
-        known = self._missing | self._late if fault.is_timeout else self._missing
+        known = self._missing | self._astray if fault.spares_views else self._missing
         if not known.issuperset(ranks):
             self.history.append(fault)
-            (self._late if fault.is_timeout else self._missing).update(ranks)
+            (self._astray if fault.spares_views else self._missing).update(ranks)
         if fault.cause is not Cause.DISCONNECTED and not self._at_fault.issuperset(ranks):
             self._at_fault.update(ranks)
             effects.append(Blame(self._world.epoch, ranks))

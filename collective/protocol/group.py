@@ -34,8 +34,8 @@ class Group:
     `ranks` and `devices` give the world rank and the device of each of the group's ranks.
 
     A *view* is a sub-group that its members make by themselves, each in its own time. It stands
-    apart like a job of its own: its faults break no other group, and nor do other groups'
-    time-outs break it.
+    apart like a job of its own: its faults break no other group, and a rank that is out of step in
+    another group, after a time-out or Ctrl-C, may go on in this one.
     """
 
     id: int

@@ -25,6 +25,7 @@ _OPS: dict[Any, Any] = {
     ReduceOp.BXOR: "xor",
     ReduceOp.PREMUL_SUM: "premul",
 }
+_SUMMED_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.bool: torch.int64}
 _ON_BOOLS: dict[Op, Op] = {"sum": "or", "prod": "and"}
 
 
@@ -83,12 +84,15 @@ def reduce_scatter_single(
     return as_one(client, options, "reduce_scatter", calls), None
 
 
+def _name_of(op: Any) -> Any:
+    if (name := _OPS.get(getattr(op, "op", op))) is None:
+        raise ValueError(f"op must be a torch.distributed.ReduceOp, not {brief(op)}")
+    return name
+
+
 def _operand(options: CallOptions, tensor: Any) -> tuple[Any, Op]:
     """Return what this rank contributes, and our name for the op."""
-    op = _OPS.get(getattr(options.op, "op", options.op))
-    if op is None:
-        raise ValueError(f"op must be a torch.distributed.ReduceOp, not {brief(options.op)}")
-    dtype = tensor.dtype
+    op, dtype = _name_of(options.op), tensor.dtype
     if op in ("mean", "premul") and not (dtype.is_floating_point or dtype.is_complex):
         name = "AVG" if op == "mean" else "PREMUL_SUM"
         raise ValueError(f"the result of {name} does not fit {dtype}; use SUM, or floating point")
@@ -100,7 +104,7 @@ def _operand(options: CallOptions, tensor: Any) -> tuple[Any, Op]:
 
 
 def _all_reduce_sparse(client: Client, options: CallOptions, tensor: Any) -> Started:
-    if _operand(options, tensor)[1] != "sum":
+    if _name_of(options.op) != "sum":
         raise ValueError("a sparse tensor can only be summed")
     own = tensor.detach().coalesce()
     kind = f"{tensor.dtype}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
@@ -117,7 +121,7 @@ def _all_reduce_sparse(client: Client, options: CallOptions, tensor: Any) -> Sta
             )
         # Adding coalesced tensors merges their indices, which is far quicker than sorting them.
         each = partial(torch.sparse_coo_tensor, is_coalesced=True, check_invariants=True)
-        wide = torch.float32 if own.dtype in (torch.float16, torch.bfloat16) else own.dtype
+        wide = _SUMMED_IN.get(own.dtype, own.dtype)
         terms = [each(at, x.to(wide), own.shape) for at, x in zip(indices, values, strict=True)]
         tensor.copy_(sum(terms[1:], terms[0]).coalesce().to(own.dtype))
 

@@ -10,6 +10,7 @@ from tests.protocol.kit import subgroup, world
 ADVICE = "The group is broken. Its survivors can go on after reform()."
 ERRORS = {
     Cause.RAISED: (PeerLostError, "rank 1 raised SUBJECT"),
+    Cause.INTERRUPTED: (PeerLostError, "rank 1 raised SUBJECT"),
     Cause.RAISED_MISMATCH: (PeerLostError, "rank 1 raised SUBJECT"),
     Cause.LOST: (PeerLostError, "rank 1 (SUBJECT) was lost: HOW"),
     Cause.SILENT: (PeerLostError, "rank 1 (SUBJECT) went silent for 3 s: stopped, or cut off"),

@@ -60,6 +60,7 @@ def test_one_ranks_bad_arguments_keep_their_place_in_the_order(rank):
         "AVG does not fit torch.int64": lambda: dist.all_reduce(x.long(), dist.ReduceOp.AVG),
         "bitwise": lambda: dist.all_reduce(x, dist.ReduceOp.BOR),
         "float8": lambda: dist.all_reduce(x.to(torch.float8_e5m2)),
+        "only be summed": lambda: dist.all_reduce(x.to_sparse(), dist._make_nccl_premul_sum(2.0)),
         "no memory": lambda: dist.all_reduce(freed),
         "not a list of 2": lambda: dist.group.WORLD.allreduce([x, x]).wait(),
     }.items():

@@ -2,7 +2,9 @@
 
 import os
 import threading
+from contextlib import nullcontext
 from datetime import timedelta
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ import torch.distributed as dist
 
 import collective
 import collective.torch
+from collective.calls.call import Call
 from tests.torch_backend.ranks import PATIENCE, join, numbers, on_ranks, same
 
 
@@ -90,6 +93,30 @@ def test_a_timeout_in_the_default_group_spares_the_others_and_those_to_come(rank
     sums(rank, dist.new_group(), [0, 1])
     with pytest.raises(collective.CollectiveTimeoutError):
         dist.barrier()
+
+
+@on_ranks(2)
+def test_ctrl_c_that_leaves_a_call_half_made_spares_the_other_groups(rank):
+    earlier = dist.new_group()
+    struck = (
+        mock.patch.object(Call, "check", side_effect=KeyboardInterrupt) if rank else nullcontext()
+    )
+    with struck, pytest.raises(KeyboardInterrupt if rank else collective.PeerLostError):
+        dist.all_reduce(torch.ones(1))
+    for group in earlier, dist.new_group():
+        sums(rank, group, [0, 1])
+
+
+@on_ranks(2)
+def test_a_rank_that_raises_before_a_new_group_is_named_with_its_error(rank):
+    if rank:
+        try:
+            raise KeyError("no such file")
+        except KeyError:
+            dist.destroy_process_group()
+    else:
+        with pytest.raises(collective.PeerLostError, match=r"rank 1 raised KeyError.*no such file"):
+            dist.new_group()
 
 
 @pytest.mark.parametrize("dead", [0, 2])
