@@ -9,6 +9,7 @@ import functools
 import importlib
 import logging
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,8 @@ import torch.distributed as dist
 NAME = "collective"
 REPLACE = "COLLECTIVE_REPLACE"
 # From 2.14 on, torch finds a backend by its entry point, and Python can subclass its `Backend`.
-IS_OLDER = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
+# No version string may make this raise, since that would fail `import torch`.
+IS_OLDER = [int(number) for number in re.findall(r"\d+", torch.__version__)[:2]] < [2, 14]
 
 log = logging.getLogger(NAME)
 
@@ -29,9 +31,10 @@ def autoload() -> None:
     """An exception would fail `import torch`, so one is only logged."""
     try:
         if dist.is_available():
+            replace_if_asked()
             if IS_OLDER:
                 patch(dist.Backend, "__new__", _loading_ours)
-            replace_if_asked()
+                patch(dist.distributed_c10d, "_check_single_backend_availability", _finding_ours)
     except Exception as error:
         level = logging.WARNING if os.environ.get(REPLACE) else logging.DEBUG
         log.log(level, "collective cannot hook into torch %s: %r", torch.__version__, error)
@@ -68,6 +71,13 @@ def _loading_ours(torchs: Callable[..., str], cls: type, name: str) -> str:
     if isinstance(name, str) and NAME in name.lower().replace(":", ",").split(","):
         importlib.import_module("collective.torch")
     return torchs(cls, name)
+
+
+def _finding_ours(torchs: Callable[..., bool], backend_name: str) -> bool:
+    """`is_backend_available` looks only among the backends that are registered already."""
+    if str(backend_name).lower() == NAME:
+        importlib.import_module("collective.torch")
+    return torchs(backend_name)
 
 
 def _replacing_gloo(torchs: Callable[..., dict[str, str]], config: object) -> dict[str, str]:

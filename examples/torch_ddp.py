@@ -1,4 +1,4 @@
-"""An ordinary DistributedDataParallel script, but for one import and the backend's name.
+"""An ordinary DistributedDataParallel script, but for the backend's name.
 
 torchrun --standalone --nproc-per-node 2 examples/torch_ddp.py
 """
@@ -6,8 +6,6 @@ torchrun --standalone --nproc-per-node 2 examples/torch_ddp.py
 import torch
 import torch.distributed as dist
 from torch import nn
-
-import collective.torch  # noqa: F401
 
 
 def main() -> None:

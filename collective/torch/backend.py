@@ -50,8 +50,8 @@ def _in_place(start: Callable[..., Started], order: str) -> Callable[..., TorchW
     """Make a method of `(tensors, options)`, whose tensors may be one or a list."""
 
     def method(self: "Backend", tensors: Any, *given: Any, **named: Any) -> TorchWork:
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
+        if type(tensors) is not list:
+            tensors = _listed(tensors)
         return self._start(start, CallOptions(order, given, named), tensors, tensors, (tensors,))
 
     return method
@@ -213,8 +213,8 @@ class Backend(_Base):
             with torch.profiler.record_function(f"{NAME}:{start.__name__}"):
                 return self._message(start, tensors, peer, tag, True)
         client = self.clients.cpu
-        if isinstance(tensors, Tensor):
-            tensors = [tensors]
+        if type(tensors) is not list:
+            tensors = _listed(tensors)
         try:
             call, finish = start(client, tensors, peer, tag)
         except (TypeError, ValueError) as error:
@@ -234,6 +234,10 @@ class Backend(_Base):
         for work in list(self._in_flight.values()):
             work.complete()
         self._threads.stop()
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _is_nested(items: Sequence[Any]) -> bool:

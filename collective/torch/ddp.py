@@ -19,10 +19,10 @@ def install() -> None:
 
 def _register_hook(torchs: Callable[..., None], model: Any, state: object, hook: Any) -> None:
     """A hook's state may name any group, so this holds whatever the model's own group is."""
-    torchs(model, state, _InTurns(hook) if callable(hook) else hook)
+    torchs(model, state, InTurns(hook) if callable(hook) else hook)
 
 
-class _InTurns:
+class InTurns:
     """Stands for a hook, and can be pickled if that can. It has its calls take turns."""
 
     def __init__(self, hook: Callable[..., Any]) -> None:
@@ -33,7 +33,7 @@ class _InTurns:
         return turns.run_hook(self._hook, state, bucket)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _InTurns, (self._hook,)
+        return InTurns, (self._hook,)
 
 
 def _register_builtin_hook(torchs: Callable[..., None], model: Any, comm_hook_type: Any) -> None:

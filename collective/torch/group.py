@@ -11,13 +11,14 @@ here return the `Work` that the backend made.
 from collections.abc import Callable
 from datetime import timedelta
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from _collective_torch import NAME
 from collective.torch.backend import Backend, dispatching
+from collective.torch.errors import UsageError
 from collective.torch.work import TorchWork
 
 Method = Callable[..., Any]
@@ -122,6 +123,16 @@ class ProcessGroup(dist.ProcessGroup):
     def set_timeout(self, timeout: timedelta) -> None:
         self._backend.set_timeout(timeout)
 
+    def split_group(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """torch's own method would crash the process."""
+        complaint = "a group cannot be split or merged; call torch.distributed.new_group instead."
+        raise UsageError(f"rank {self.rank()}: {complaint}", [self.rank()])
+
+    merge_remote_group = split_group
+
+    def _enable_collectives_timing(self) -> None:
+        """As on Gloo, this does nothing."""
+
     def shutdown(self) -> None:
         self._let_go()
         self._backend.shutdown()
@@ -132,6 +143,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return NAME
+
+    def _get_backend_name(self) -> str:
+        """Under any other name, a rank with no shard of a `ShardedTensor` asks for its GPU."""
+        return "gloo"
 
     def get_group_store(self) -> Any:
         return self._store

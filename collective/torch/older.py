@@ -32,6 +32,13 @@ _C: Any = torch._C
 _KEY_NAME = "CustomRNGKeyId"
 _KEY = _C._parse_dispatch_key(_KEY_NAME)
 _PLAIN = Tensor, torch.nn.Parameter
+# These are the names of the leading arguments in all of torch's overloads, in their order.
+_LEADING = (
+    *("tensor", "tensors"),
+    *("output", "outputs", "output_tensor", "output_tensors", "output_lists", "outputTensor"),
+    *("input", "inputs", "input_tensor", "input_tensors", "input_list", "inputTensor"),
+    *("output_split_sizes", "input_split_sizes"),
+)
 
 
 class _Pending(threading.local):
@@ -46,7 +53,9 @@ _pending = _Pending()
 class OlderGroup(ProcessGroup):
     """It also answers for the C++ `Backend` that it cannot have."""
 
-    supports_splitting = supports_coalescing = supports_time_estimate = False
+    supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
+    use_pg_for_symm_mem_rendezvous = False
+    _set_default_timeout = ProcessGroup.set_timeout
 
     def __init__(self, backend: Backend, store: Any) -> None:
         super().__init__(backend, store)
@@ -65,6 +74,10 @@ class OlderGroup(ProcessGroup):
         self._description = description
 
     @property
+    def options(self) -> Any:
+        return self._backend.options
+
+    @property
     def _device_types(self) -> list[torch.device]:
         return device_types()
 
@@ -80,6 +93,8 @@ def _method(name: str) -> Method:
     label = f"c10d::{OPERATORS[name].op}"
 
     def method(self: OlderGroup, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and (len(kwargs) > 1 or "opts" not in kwargs):
+            args += tuple(kwargs.pop(key) for key in _LEADING if key in kwargs)
         first = args[0] if args else None
         while type(first) is list and first:
             first = first[0]

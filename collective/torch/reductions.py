@@ -25,6 +25,9 @@ _OPS: dict[Any, Any] = {
     ReduceOp.BXOR: "xor",
     ReduceOp.PREMUL_SUM: "premul",
 }
+# A `ReduceOp` has the hash of its kind, and gives that several times sooner than the kind itself.
+_OPS_BY_HASH = {hash(kind): name for kind, name in _OPS.items()}
+_OP_TYPES = ReduceOp, ReduceOp.RedOpType
 _SUMMED_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.bool: torch.int64}
 _ON_BOOLS: dict[Op, Op] = {"sum": "or", "prod": "and"}
 
@@ -85,7 +88,7 @@ def reduce_scatter_single(
 
 
 def _name_of(op: Any) -> Any:
-    if (name := _OPS.get(getattr(op, "op", op))) is None:
+    if type(op) not in _OP_TYPES or (name := _OPS_BY_HASH.get(hash(op))) is None:
         raise ValueError(f"op must be a torch.distributed.ReduceOp, not {brief(op)}")
     return name
 

@@ -2,24 +2,32 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 import _collective_torch as plugin
 from collective.errors import brief
-from collective.torch import ddp
+from collective.torch import compiler, ddp, futures
 from collective.torch.backend import Backend
 from collective.torch.clients import Clients
 from collective.torch.errors import UsageError
 from collective.torch.group import BackedGroup, ProcessGroup
 from collective.torch.older import OlderGroup
+from collective.torch.work import TorchWork
 
 
 def register() -> None:
     """This is also the entry point that torch calls, from 2.14 on, and may be called again."""
-    dist.Backend.register_backend(plugin.NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    # A `ShardedTensor` is gathered on the GPU if that is listed, whether or not there is one.
+    devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+    dist.Backend.register_backend(plugin.NAME, _create, extended_api=True, devices=devices)
     plugin.admit_ours()
     plugin.replace_if_asked()
     ddp.install()
+    compiler.hide(ProcessGroup, BackedGroup, OlderGroup, Backend, TorchWork, futures.Promise)
+    compiler.hide(ddp.InTurns, _create, plugin.patch, futures.at_end_of_backward)
+    if plugin.IS_OLDER:
+        compiler.hide(dist.monitored_barrier)
 
 
 def group_of(clients: Clients, store: Any) -> ProcessGroup:

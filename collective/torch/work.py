@@ -64,17 +64,17 @@ class TorchWork(dist.Work):
         self._results, self._threads = results, threads
         self._lock = threading.RLock()
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Block until the call is complete. An interrupted wait leaves it running.
 
         Args:
-            timeout: It limits this wait alone. None or zero means no limit.
+            timeout: It limits this wait alone. A number is seconds. None or zero means no limit.
 
         Raises:
             CollectiveError: The call has failed.
             WaitTimeoutError: `timeout` has passed, and the call goes on.
         """
-        seconds = timeout.total_seconds() if timeout else 0
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0
         deadline = time.monotonic() + seconds if seconds > 0 else None
         if not self._is_complete and _profiler_enabled():
             with torch.profiler.record_function(f"{NAME}:wait"):
