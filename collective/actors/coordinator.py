@@ -301,6 +301,9 @@ class Coordinator:
         self, group: Group, ranks: Sequence[int], error: BaseException, cause: Cause | None = None
     ) -> None:
         """Abandoned work is an effect of the group's fault, and not a cause."""
+        if is_view(group.id) and not self._healthy(group.id):
+            # Its members know already, and other nodes would hold the news for ever.
+            return
         if group.epoch == self._world.group.epoch and not isinstance(error, AbandonedError):
             self._ballast.drop()
             fault = Fault.raised(tuple(group.ranks[rank] for rank in ranks), error, group.node)

@@ -20,7 +20,7 @@ from collective.torch.clients import Clients
 from collective.torch.errors import UsageError, for_torch
 from collective.torch.moves import Started
 from collective.torch.options import CallOptions
-from collective.torch.work import DONE, TorchWork, sweep
+from collective.torch.work import Done, TorchWork, sweep
 
 # A future's callback may wait for another future, so each may need a thread. They start on demand.
 _MAX_CALLBACK_THREADS = 256
@@ -196,7 +196,7 @@ class Backend(_Base):
             except CollectiveError as error:
                 reraise_from_handler(error)
                 raise for_torch(error) from None
-            return self._noted(DONE)
+            return self._noted(Done(results, self._threads))
         work = TorchWork(call, finish, results, self._threads, earlier)
         work.enrol(self._in_flight)
         return self._noted(work)

@@ -42,8 +42,9 @@ class WaitTimeoutError(TimeoutError, DistBackendError):
 
 
 def for_torch(error: Exception) -> Exception:
-    """Return an error of the same text, ranks and class, with torch's class added."""
+    """Return an error of the same cause, ranks and class, with torch's class added."""
     for kind in _AlsoTorchs.__subclasses__():
         if isinstance(error, ours.CollectiveError) and isinstance(error, kind.__bases__[0]):
-            return kind(str(error), error.ranks)
+            # torch has no `reform()`.
+            return kind(str(error).replace("on after reform()", "on in a new group"), error.ranks)
     return error

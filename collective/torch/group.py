@@ -8,6 +8,7 @@ here return the `Work` that the backend made.
 # Each method takes all of torch's overloads at once, which its stubs cannot express.
 # mypy: disable-error-code="override, assignment"
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from types import MethodType
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch._C import _len_torch_dispatch_stack
 
 from _collective_torch import NAME
 from collective.torch.backend import Backend, dispatching
@@ -63,20 +65,19 @@ def through_dispatcher(name: str) -> Method:
     """Return a method that calls torch's own of this name, or of the name that it had formerly."""
     if not hasattr(dist.ProcessGroup, name):
         name = str(OPERATORS[name].formerly)
-    return _returning_our_work(name, getattr(dist.ProcessGroup, name))
+    inner = getattr(dist.ProcessGroup, name)
 
-
-def _returning_our_work(name: str, inner: Method) -> Method:
     def method(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
         made: list[TorchWork] = []
         outer = dispatching.made
         try:
             dispatching.made = made
-            wrapped = inner(self, *args, **kwargs)
+            is_seen = self._carrier is None or _len_torch_dispatch_stack()
+            wrapped = inner(self if is_seen else self._carrier, *args, **kwargs)
         finally:
             dispatching.made = outer
-        # A call on meta tensors never reaches the backend.
-        return made[-1] if made else wrapped
+        # A call on meta tensors never reaches the backend, and a mode may add calls of its own.
+        return made[0] if len(made) == 1 else wrapped
 
     # pybind11 takes this for a call of `super()` only if it is made under the method's own name.
     method.__code__ = method.__code__.replace(co_name=name)
@@ -103,6 +104,9 @@ def _former_name(name: str, method: Method) -> property:
 
 class ProcessGroup(dist.ProcessGroup):
     """What `init_process_group("collective")` and `new_group` return, on any version of torch."""
+
+    # If there is one, this group stands for ours in the dispatcher, unless a mode would see it.
+    _carrier: Any = None
 
     def __init__(self, backend: Backend, store: Any) -> None:
         self.clients = clients = backend.clients
@@ -166,27 +170,57 @@ def device_types() -> list[torch.device]:
     return [torch.device("cpu"), *([torch.device("cuda")] if torch._C._has_cuda else [])]
 
 
+def _on_both(name: str) -> Method:
+    def method(self: "BackedGroup", *args: Any, **kwargs: Any) -> None:
+        for group in self, self._carrier:
+            getattr(dist.ProcessGroup, name)(group, *args, **kwargs)
+
+    return method
+
+
 class BackedGroup(ProcessGroup):
-    """From torch 2.14 on, the group registers its backend, and the dispatcher finds it there."""
+    """From torch 2.14 on, the group registers its backend, and the dispatcher finds it there.
+
+    Gloo writes to the flight recorder by itself, and other backends through a hook. That hook waits
+    for the GIL under its mutex, and a subclass's calls would wait for the mutex under the GIL. So
+    the hook is on a carrier of torch's own class, whose calls let go of the GIL.
+    """
 
     def __init__(self, backend: Backend, store: Any) -> None:
         super().__init__(backend, store)
-        custom = dist.ProcessGroup.BackendType.CUSTOM
-        self._set_default_backend(custom)
-        for device in device_types():
-            self._register_backend(device, custom, backend)  # type: ignore[arg-type]
-        # Gloo writes to the flight recorder by itself, and other backends through this hook.
         c10d: Any = torch._C._distributed_c10d
-        self._recorder = c10d.FlightRecorderHook.attach(self)
+        self._carrier = c10d.ProcessGroup(self.rank(), self.size())
+        custom = dist.ProcessGroup.BackendType.CUSTOM
+        for group in self, self._carrier:
+            group._set_default_backend(custom)
+            for device in device_types():
+                group._register_backend(device, custom, backend)
+        self._recorder: Any = None
+        # torch does this for the group that it knows.
+        if os.environ.get("TORCH_DIST_NAN_CHECK") == "1":
+            c10d.NanCheckHook.attach(self._carrier)
 
-    # The dispatcher cannot reach this method of a backend in Python.
-    gather_single = gather_into_tensor = _returning_our_work(
-        "gather_single", lambda self, *args, **kwargs: self._backend.gather_single(*args, **kwargs)
-    )
+    def _set_group_desc(self, description: str) -> None:
+        """torch has named the group by now, and the recorder reads both as it is attached."""
+        _on_both("_set_group_desc")(self, description)
+        c10d: Any = torch._C._distributed_c10d
+        self._recorder = self._recorder or c10d.FlightRecorderHook.attach(self._carrier)
+
+    register_pre_hook = _on_both("register_pre_hook")
+    register_post_hook = _on_both("register_post_hook")
+    unregister_pre_hook = _on_both("unregister_pre_hook")
+    unregister_post_hook = _on_both("unregister_post_hook")
+
+    def gather_single(self, *args: Any, **kwargs: Any) -> TorchWork:
+        """The dispatcher cannot reach this method of a backend in Python."""
+        return self._backend.gather_single(*args, **kwargs)
+
+    gather_into_tensor = gather_single
 
     def _let_go(self) -> None:
         super()._let_go()
-        self._recorder.remove()
+        if self._recorder:
+            self._recorder.remove()
 
 
 add_calls(BackedGroup, through_dispatcher)

@@ -42,9 +42,9 @@ _LEADING = (
 
 
 class _Pending(threading.local):
-    """This is the group whose call is in the dispatcher, and what makes that call of tensors."""
+    """This is the call in the dispatcher: its group, its operator, and what makes it of tensors."""
 
-    call: tuple[ProcessGroup, Callable[..., Any]] | None = None
+    call: tuple[ProcessGroup, str, Callable[..., Any]] | None = None
 
 
 _pending = _Pending()
@@ -111,7 +111,7 @@ def _method(name: str) -> Method:
             _register_kernels()
             outer = _pending.call
             try:
-                _pending.call = self, call
+                _pending.call = self, label, call
                 with _C._IncludeDispatchKeyGuard(_KEY):
                     return dispatched(self, *args, **kwargs)
             finally:
@@ -146,13 +146,23 @@ def _register_kernels() -> None:
 def _kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     """An operator takes its tensors and then the group. Some return the outputs with the work."""
     count = [argument.name for argument in op._schema.arguments].index("process_group")
-    group, call = _pending.call or (None, None)
+    group, label, call = _pending.call or (None, None, None)
     is_meta = any(tensor.is_meta for tensor in torch.utils._pytree.tree_leaves(args[:count]))
-    with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_KEY)):
-        if call is None or is_meta or ProcessGroup.unbox(args[count]) is not group:
+    is_pending = label == op.name() and ProcessGroup.unbox(args[count]) is group
+    if call is None or is_meta or not is_pending:
+        with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_KEY)):
             return op(*args, **kwargs)
+    outer = dispatching.made
+    try:
+        # The calls of a hook or a signal handler that runs meanwhile are not in the dispatcher.
+        dispatching.made = None
         # A barrier's tensor only says which device it is on.
-        work = call(*args[: 0 if op is torch.ops.c10d.barrier.default else count]).boxed()
+        ours = call(*args[: 0 if op is torch.ops.c10d.barrier.default else count])
+    finally:
+        dispatching.made = outer
+    if outer is not None:
+        outer.append(ours)
+    work = ours.boxed()
     return work if len(op._schema.returns) == 1 else (args[0], work)
 
 

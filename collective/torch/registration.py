@@ -13,7 +13,7 @@ from collective.torch.clients import Clients
 from collective.torch.errors import UsageError
 from collective.torch.group import BackedGroup, ProcessGroup
 from collective.torch.older import OlderGroup
-from collective.torch.work import TorchWork
+from collective.torch.work import Done, TorchWork
 
 
 def register() -> None:
@@ -24,8 +24,8 @@ def register() -> None:
     plugin.admit_ours()
     plugin.replace_if_asked()
     ddp.install()
-    compiler.hide(ProcessGroup, BackedGroup, OlderGroup, Backend, TorchWork, futures.Promise)
-    compiler.hide(ddp.InTurns, _create, plugin.patch, futures.at_end_of_backward)
+    compiler.hide(ProcessGroup, BackedGroup, OlderGroup, Backend, TorchWork, Done)
+    compiler.hide(futures.Promise, ddp.InTurns, _create, plugin.patch, futures.at_end_of_backward)
     if plugin.IS_OLDER:
         compiler.hide(dist.monitored_barrier)
 

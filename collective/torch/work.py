@@ -241,6 +241,17 @@ def _gpu_of(tensors: list[Any]) -> Any:
     return tensors[0].device if on_gpu else None
 
 
-# A call that has blocked until it succeeded returns this.
-DONE = TorchWork(None, None, [], Pool(1, "collective-future"))
-DONE.complete()
+class Done(TorchWork):
+    """What a call returns that has blocked until it succeeded. It is quicker to make."""
+
+    _is_complete, _is_message, _call, _lock = True, False, None, threading.RLock()
+
+    def __init__(self, results: list[Any], threads: Pool) -> None:
+        _init_work(self)
+        self._results, self._threads = results, threads
+
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        return True
+
+
+_init_work = dist.Work.__init__

@@ -139,7 +139,6 @@ def test_a_wait_takes_seconds_as_gloos_does(rank):
     assert all(dist.barrier(group, async_op=True).wait(60.0) for group in both_groups())
 
 
-@pytest.mark.xfail(reason="all blocking calls share one `Work`, which holds nothing")
 @on_ranks(1)
 def test_a_blocking_methods_work_holds_its_results_as_gloos_does(rank):
     options = dist.AllreduceOptions()
@@ -175,7 +174,8 @@ def test_the_compiler_traces_nothing_of_ours(rank):
     @torch.compile(backend="eager")
     def step(x):
         dist.barrier()
-        dist.monitored_barrier()
+        # From 2.14 on, the compiler cannot trace this for any backend.
+        dist.monitored_barrier() if IS_OLDER else None
         dist.all_reduce(x, async_op=True).wait()
         dist.all_reduce(x, async_op=True).get_future().wait()
         dist.recv(x, 0) if rank else dist.send(x + 1, 1)

@@ -1,6 +1,9 @@
 """What torch's dispatcher gives a backend: the profiler, modes, meta tensors and compiling."""
 
+import contextlib
 import json
+import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -93,6 +96,60 @@ def test_under_a_mode_a_work_and_an_error_are_still_ours(rank):
         same(out, x[rank].repeat(2))
         with pytest.raises(collective.MismatchError, match=r"test_dispatcher\.py:\d+"):
             dist.all_reduce(torch.ones(1 + rank))
+
+
+@on_ranks(2)
+def test_one_thread_calls_under_a_mode_while_another_does_not(rank):
+    def exchange():
+        for _ in range(300):
+            work = dist.isend(torch.ones(4), 1 - rank)
+            dist.recv(torch.ones(4), 1 - rank)
+            work.wait()
+
+    (thread := threading.Thread(target=exchange)).start()
+    with Recording() as mode:
+        for _ in range(300):
+            dist.all_reduce(x := numbers(rank, 2))
+    thread.join()
+    same(x, numbers(0, 2) + numbers(1, 2))
+    assert mode.names == ["c10d::allreduce_"] * 300
+
+
+@on_ranks(2)
+def test_a_signal_handler_makes_calls_inside_one_that_a_mode_has_passed_on(rank):
+    other, both = dist.new_group(), torch.zeros(4)
+
+    def handle(*_):
+        all_gather_single(both, numbers(rank, 2), other)
+
+    if rank:
+        handle()
+    else:
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with Recording():
+        dist.all_reduce(x := numbers(rank, 2))
+    same([x, both], [numbers(0, 2) + numbers(1, 2), torch.cat([numbers(0, 2), numbers(1, 2)])])
+
+
+@on_ranks(2)
+def test_an_operator_that_a_mode_adds_is_not_taken_for_the_call(rank):
+    added = numbers(rank, 2)
+
+    class Adding(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op is torch.ops.c10d.allreduce_.default:
+                refused = pytest.raises(RuntimeError, match="No backend")
+                with refused if IS_OLDER else contextlib.nullcontext():
+                    torch.ops.c10d.broadcast_([added], args[1], 1, 0)[1].wait()
+            return result
+
+    x = numbers(rank, 3)
+    with Adding():
+        work = dist.all_reduce(x, async_op=True)
+    same(work.get_future().wait(), [numbers(0, 3) + numbers(1, 3)])
+    same(added, numbers(rank if IS_OLDER else 1, 2))
 
 
 @on_ranks(2)

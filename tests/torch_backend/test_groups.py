@@ -1,5 +1,6 @@
 """A process is one node, and its process groups are views on it that stand apart."""
 
+import gc
 import os
 import threading
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import collective
 import collective.torch
+from collective.actors.coordinator import Coordinator
 from collective.calls.call import Call
 from tests.torch_backend.ranks import PATIENCE, join, numbers, on_ranks, same
 
@@ -93,6 +95,22 @@ def test_a_timeout_in_the_default_group_spares_the_others_and_those_to_come(rank
     sums(rank, dist.new_group(), [0, 1])
     with pytest.raises(collective.CollectiveTimeoutError):
         dist.barrier()
+
+
+@on_ranks(3)
+def test_a_rank_outside_a_broken_group_keeps_nothing_of_its_fault(rank):
+    group = dist.new_group([0, 1], timeout=timedelta(seconds=0.1))
+    if rank == 0:
+        try:
+            dist.barrier(group)
+        except collective.CollectiveTimeoutError as error:
+            assert str(error).endswith("can go on in a new group.")
+            dist.destroy_process_group(group)
+    # A group's opening passes through each node's actors, behind any earlier news.
+    for _ in range(2):
+        sums(rank, dist.new_group(), [0, 1, 2])
+    (coordinator,) = [each for each in gc.get_objects() if type(each) is Coordinator]
+    assert not coordinator._held
 
 
 @on_ranks(2)
