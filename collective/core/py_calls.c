@@ -28,8 +28,8 @@ static int is_users(PyObject *code) {
     static struct {
         PyObject *code;
         int users;
-    } known[256];
-    size_t at = (uintptr_t)code * 0x9E3779B97F4A7C15u >> 56;
+    } known[2048];
+    size_t at = (uintptr_t)code * 0x9E3779B97F4A7C15u >> 53;
     if (code == known[at].code) return known[at].users;
     PyObject *file = PyObject_GetAttr(code, names.co_filename);
     PyObject *ours = file ? PyObject_CallFunctionObjArgs(hooks.is_library, file, NULL) : NULL;

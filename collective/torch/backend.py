@@ -22,6 +22,8 @@ from collective.torch.moves import Started
 from collective.torch.options import CallOptions
 from collective.torch.work import Done, TorchWork, sweep
 
+Method = Callable[..., Any]
+
 # A future's callback may wait for another future, so each may need a thread. They start on demand.
 _MAX_CALLBACK_THREADS = 256
 
@@ -90,10 +92,10 @@ class Backend(_Base):
     def __init__(self, clients: Clients) -> None:
         super().__init__(clients.cpu.rank, clients.cpu.world_size)
         self.clients = clients
-        self._threads = Pool(_MAX_CALLBACK_THREADS, "collective-future")
-        self._count = 0
-        self._in_flight: dict[int, TorchWork] = {}
-        self._coalescing: list[TorchWork] | None = None
+        self.threads = Pool(_MAX_CALLBACK_THREADS, "collective-future")
+        self.count = 0
+        self.in_flight: dict[int, TorchWork] = {}
+        self.coalescing: list[TorchWork] | None = None
 
     allreduce = allreduce_sparse = _in_place(reductions.all_reduce, "op")
     allreduce_coalesced = _in_place(reductions.all_reduce_coalesced, "op")
@@ -119,7 +121,7 @@ class Backend(_Base):
 
     def barrier(self, *given: Any, **named: Any) -> TorchWork:
         """Like Gloo's barrier, this also waits for this rank's earlier collectives."""
-        earlier = list(self._in_flight.values())
+        earlier = list(self.in_flight.values())
         return self._start(moves.barrier, CallOptions("", given, named), [], [], (), earlier)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
@@ -135,11 +137,11 @@ class Backend(_Base):
         return self._message(moves.recv, tensors, None, tag)
 
     def start_coalescing(self) -> None:
-        self._coalescing = []
+        self.coalescing = []
 
     def end_coalescing(self) -> TorchWork:
-        works, self._coalescing = self._coalescing or [], None
-        return TorchWork(None, lambda: [work.wait() for work in works], [], self._threads, works)
+        works, self.coalescing = self.coalescing or [], None
+        return TorchWork(None, lambda: [work.wait() for work in works], [], self.threads, works)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.clients.set_timeout(timeout.total_seconds())
@@ -156,7 +158,7 @@ class Backend(_Base):
         return NAME
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._count
+        return self.count
 
     def _set_sequence_number_for_group(self) -> None:
         """All ranks count from 0."""
@@ -176,7 +178,7 @@ class Backend(_Base):
             with torch.profiler.record_function(f"{NAME}:{start.__name__}"):
                 return self._start(start, options, inputs, results, args, earlier, True)
         if turns.here.turns:
-            turns.finish_earlier(self._threads)
+            turns.finish_earlier(self.threads)
         if inputs and getattr(inputs[0], "is_cuda", False):
             client = self.clients.on_gpu(str(inputs[0].device))
         else:
@@ -187,18 +189,18 @@ class Backend(_Base):
             reraise_from_handler(error)
             # Whatever went wrong, the call must keep its place in the order.
             call, finish = refuse(client, start.__name__, error), None
-        self._count += 1
-        if self._in_flight:
-            sweep(self._in_flight)
-        if options.blocks and not (finish or earlier) and self._coalescing is None:
+        self.count += 1
+        if self.in_flight:
+            sweep(self.in_flight)
+        if options.blocks and not (finish or earlier) and self.coalescing is None:
             try:
                 call.wait()
             except CollectiveError as error:
                 reraise_from_handler(error)
                 raise for_torch(error) from None
-            return self._noted(Done(results, self._threads))
-        work = TorchWork(call, finish, results, self._threads, earlier)
-        work.enrol(self._in_flight)
+            return self._noted(Done(results, self.threads))
+        work = TorchWork(call, finish, results, self.threads, earlier)
+        work.enrol(self.in_flight)
         return self._noted(work)
 
     def _message(
@@ -221,19 +223,19 @@ class Backend(_Base):
             reraise_from_handler(error)
             complaint = f"{start.__name__} on rank {client.rank}: {error}."
             raise UsageError(complaint, [client.rank]) from None
-        return self._noted(TorchWork(call, finish, tensors, self._threads, is_message=True))
+        return self._noted(TorchWork(call, finish, tensors, self.threads, is_message=True))
 
     def _noted(self, work: TorchWork) -> TorchWork:
-        if self._coalescing is not None:
-            self._coalescing.append(work)
+        if self.coalescing is not None:
+            self.coalescing.append(work)
         if (made := dispatching.made) is not None:
             made.append(work)
         return work
 
     def _release(self) -> None:
-        for work in list(self._in_flight.values()):
+        for work in list(self.in_flight.values()):
             work.complete()
-        self._threads.stop()
+        self.threads.stop()
 
 
 def _listed(tensors: Any) -> Any:

@@ -19,11 +19,10 @@ import torch.distributed as dist
 from torch._C import _len_torch_dispatch_stack
 
 from _collective_torch import NAME
-from collective.torch.backend import Backend, dispatching
+from collective.torch.backend import Backend, Method, dispatching
+from collective.torch.direct import unless_seen
 from collective.torch.errors import UsageError
 from collective.torch.work import TorchWork
-
-Method = Callable[..., Any]
 
 
 class Operator(NamedTuple):
@@ -107,6 +106,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     # If there is one, this group stands for ours in the dispatcher, unless a mode would see it.
     _carrier: Any = None
+    # The flight recorder and hooks see only the calls that go through the dispatcher.
+    _has_watchers = False
 
     def __init__(self, backend: Backend, store: Any) -> None:
         self.clients = clients = backend.clients
@@ -172,6 +173,7 @@ def device_types() -> list[torch.device]:
 
 def _on_both(name: str) -> Method:
     def method(self: "BackedGroup", *args: Any, **kwargs: Any) -> None:
+        self._has_watchers = True
         for group in self, self._carrier:
             getattr(dist.ProcessGroup, name)(group, *args, **kwargs)
 
@@ -194,17 +196,20 @@ class BackedGroup(ProcessGroup):
         for group in self, self._carrier:
             group._set_default_backend(custom)
             for device in device_types():
-                group._register_backend(device, custom, backend)
+                group._register_backend(device, custom, backend)  # type: ignore[arg-type]
         self._recorder: Any = None
         # torch does this for the group that it knows.
         if os.environ.get("TORCH_DIST_NAN_CHECK") == "1":
             c10d.NanCheckHook.attach(self._carrier)
+            self._has_watchers = True
 
     def _set_group_desc(self, description: str) -> None:
         """torch has named the group by now, and the recorder reads both as it is attached."""
-        _on_both("_set_group_desc")(self, description)
         c10d: Any = torch._C._distributed_c10d
-        self._recorder = self._recorder or c10d.FlightRecorderHook.attach(self._carrier)
+        for group in self, self._carrier:
+            c10d.ProcessGroup._set_group_desc(group, description)
+        if self._recorder is None and os.environ.get("TORCH_FR_BUFFER_SIZE") != "0":
+            self._recorder, self._has_watchers = c10d.FlightRecorderHook.attach(self._carrier), True
 
     register_pre_hook = _on_both("register_pre_hook")
     register_post_hook = _on_both("register_post_hook")
@@ -223,4 +228,9 @@ class BackedGroup(ProcessGroup):
             self._recorder.remove()
 
 
-add_calls(BackedGroup, through_dispatcher)
+def _method(name: str) -> Method:
+    dispatched = through_dispatcher(name)
+    return unless_seen(name, dispatched, profiled=dispatched)
+
+
+add_calls(BackedGroup, _method)

@@ -1,7 +1,6 @@
 """The `ProcessGroup` up to torch 2.13, whose dispatcher cannot call a `Backend` in Python.
 
-A call goes straight to the backend, unless a dispatch mode is active or its tensors are of a kind
-that the dispatcher handles. It then carries a dispatch key that is otherwise unused, below the
+A call that goes through the dispatcher carries a dispatch key that is otherwise unused, below the
 modes' and above the devices', and a kernel on that key calls the backend. No other group's calls
 meet these kernels.
 """
@@ -14,14 +13,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey, _len_torch_dispatch_stack
-from torch._C._autograd import _profiler_enabled
 
-from collective.torch.backend import Backend, dispatching
+from collective.torch.backend import Backend, Method, dispatching
+from collective.torch.direct import unless_seen
 from collective.torch.group import (
     OPERATORS,
-    Method,
     ProcessGroup,
     add_calls,
     device_types,
@@ -31,14 +27,6 @@ from collective.torch.group import (
 _C: Any = torch._C
 _KEY_NAME = "CustomRNGKeyId"
 _KEY = _C._parse_dispatch_key(_KEY_NAME)
-_PLAIN = Tensor, torch.nn.Parameter
-# These are the names of the leading arguments in all of torch's overloads, in their order.
-_LEADING = (
-    *("tensor", "tensors"),
-    *("output", "outputs", "output_tensor", "output_tensors", "output_lists", "outputTensor"),
-    *("input", "inputs", "input_tensor", "input_tensors", "input_list", "inputTensor"),
-    *("output_split_sizes", "input_split_sizes"),
-)
 
 
 class _Pending(threading.local):
@@ -92,40 +80,24 @@ def _method(name: str) -> Method:
     direct, dispatched = getattr(Backend, name), through_dispatcher(name)
     label = f"c10d::{OPERATORS[name].op}"
 
-    def method(self: OlderGroup, *args: Any, **kwargs: Any) -> Any:
-        if kwargs and (len(kwargs) > 1 or "opts" not in kwargs):
-            args += tuple(kwargs.pop(key) for key in _LEADING if key in kwargs)
-        first = args[0] if args else None
-        while type(first) is list and first:
-            first = first[0]
-        if type(first) in _PLAIN:
-            is_special = first.is_meta  # type: ignore[union-attr]
-        else:
-            is_special = isinstance(first, Tensor) and _is_subclass_for_dispatcher(first)
-        # A call that is made while another is in the dispatcher must keep its `Work` apart.
-        if is_special or _len_torch_dispatch_stack() or dispatching.made is not None:
+    def with_key(self: OlderGroup, *args: Any, **kwargs: Any) -> Any:
+        def call(*tensors: Any) -> Any:
+            return direct(self._backend, *tensors, *args[len(tensors) :], **kwargs)
 
-            def call(*tensors: Any) -> Any:
-                return direct(self._backend, *tensors, *args[len(tensors) :], **kwargs)
+        _register_kernels()
+        outer = _pending.call
+        try:
+            _pending.call = self, label, call
+            with _C._IncludeDispatchKeyGuard(_KEY):
+                return dispatched(self, *args, **kwargs)
+        finally:
+            _pending.call = outer
 
-            _register_kernels()
-            outer = _pending.call
-            try:
-                _pending.call = self, label, call
-                with _C._IncludeDispatchKeyGuard(_KEY):
-                    return dispatched(self, *args, **kwargs)
-            finally:
-                _pending.call = outer
-        if _profiler_enabled():
-            with _C._profiler._RecordFunctionFast(label, [first]):
-                return direct(self._backend, *args, **kwargs)
-        return direct(self._backend, *args, **kwargs)
+    def profiled(self: OlderGroup, *args: Any, **kwargs: Any) -> Any:
+        with _C._profiler._RecordFunctionFast(label, torch.utils._pytree.tree_leaves(args)[:1]):
+            return direct(self._backend, *args, **kwargs)
 
-    return method
-
-
-def _is_subclass_for_dispatcher(tensor: Tensor) -> bool:
-    return bool(tensor.is_meta or _C._dispatch_keys(tensor).has(DispatchKey.Python))
+    return unless_seen(name, with_key, profiled)
 
 
 _libraries: list[Any] = []

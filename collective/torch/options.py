@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed import ReduceOp
 
-_UNSET = timedelta(0)
+UNSET = timedelta(0)
 
 
 class CallOptions:
@@ -29,7 +29,7 @@ class CallOptions:
             loose = dict(zip([*order.split(), "timeout"], given, strict=False), **named)
             loose.pop("opts", None)
             self.op, self.root = loose.pop("op", ReduceOp.SUM), loose.pop("root", 0)
-            self.blocks, timeout = False, loose.pop("timeout", None) or _UNSET
+            self.blocks, timeout = False, loose.pop("timeout", None) or UNSET
             if loose:
                 raise TypeError(f"the call has no argument {next(iter(loose))!r}")
-        self.timeout: float | None = timeout.total_seconds() if timeout > _UNSET else None
+        self.timeout: float | None = timeout.total_seconds() if timeout > UNSET else None

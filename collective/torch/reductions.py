@@ -30,6 +30,13 @@ _OPS_BY_HASH = {hash(kind): name for kind, name in _OPS.items()}
 _OP_TYPES = ReduceOp, ReduceOp.RedOpType
 _SUMMED_IN = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.bool: torch.int64}
 _ON_BOOLS: dict[Op, Op] = {"sum": "or", "prod": "and"}
+# By an op's hash and a dtype, these are common reductions for which `_operand` changes nothing.
+AS_THEY_ARE: dict[tuple[int, torch.dtype], Op] = {
+    (key, dtype): name
+    for key, name in _OPS_BY_HASH.items()
+    for dtype in (torch.float16, torch.bfloat16, torch.float, torch.double, torch.int, torch.long)
+    if name in ("sum", "min", "max") or (name == "mean" and dtype.is_floating_point)
+}
 
 
 def all_reduce(client: Client, options: CallOptions, tensors: Sequence[Any]) -> Started:
