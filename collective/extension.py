@@ -116,6 +116,20 @@ def set_default_timeout(client: Client, seconds: float) -> None:
     client._queue.timeout = seconds
 
 
+def is_on_one_host(client: Client) -> bool:
+    return len(client._queue.group.setting.topology.hosts) == 1
+
+
+def stand_by(client: Client, seconds: float) -> None:
+    """Have the node's executor leave all calls to a thread that will wait for one within `seconds`.
+
+    Any wait ends that, as does 0. The calls keep most of their time-outs.
+    """
+    queue = client._queue
+    if (fast_path := queue.fast_path) and (engine := fast_path._plans.engine):
+        engine.stand_by(min(seconds, queue.timeout / 4))
+
+
 def set_role(coordinator: Coordinator, role: str) -> None:
     """Have `collective status` show these few words beside the node."""
     coordinator._system.reporter.role = role

@@ -4,7 +4,7 @@
  * drives whenever no caller does. Between two drives that thread is
  *
  *   DOZING    callers have been driving: it looks again in a millisecond, and they need not wake it
- *   PARKED    one caller has been driving for long, and wakes it when it leaves
+ *   PARKED    one caller has been driving for long, or is expected, and wakes it when it leaves
  *   SLEEPING  it has run out of work, and watches the connections
  */
 #include <errno.h>
@@ -55,8 +55,31 @@ void engine_alert(Engine *engine, int urgent) {
     }
 }
 
+static void end_standby(Engine *engine) {
+    if (!engine->standby_until) return;
+    engine->standby_until = 0;
+    if (engine->thread_state == PARKED) wake_thread(engine);
+}
+
+/* Has the thread leave the work to a caller that will wait within `seconds`; 0 takes that back.
+ * A standby is never renewed before a caller has come, so all calls advance in the end. */
+void engine_stand_by(Engine *engine, double seconds) {
+    pthread_mutex_lock(&engine->lock);
+    if (!(seconds > 0) || engine->stopped) end_standby(engine);
+    else if (!engine->standby_until) engine->standby_until = monotonic() + seconds;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* Returns for how long the thread may yet stand by. Heartbeats go out even so. */
+static int standby_milliseconds(const Engine *engine) {
+    if (!engine->standby_until) return 0;
+    double until = fmin(engine->standby_until, engine->now + engine->heartbeat_interval);
+    return (int)ceil(fmin(fmax(until - monotonic(), 0), 3600) * 1e3);
+}
+
 static int queue_command(Engine *engine, Command *command) {
     if (engine->stopped) return 0;
+    if (command->kind < DO_START) end_standby(engine);
     queue_push(&engine->inbox, &command->item);
     /* A new call is not urgent, since its submitter may be about to wait, and so to drive. */
     engine_alert(engine, command->kind < DO_START);
@@ -205,6 +228,7 @@ int engine_wait(Engine *engine, Call *call, double seconds) {
     seconds = seconds > MAX_WAIT_SECONDS ? MAX_WAIT_SECONDS : seconds > 0 ? seconds : 0;
     pthread_mutex_lock(&engine->lock);
     engine->waits++;
+    end_standby(engine);
     if (!may_drive(engine)) seconds = wait_for_driver(engine, call, seconds);
     if (may_drive(engine) && running(call)) {
         begin_drive(engine, call);
@@ -234,6 +258,7 @@ static int drive_while_busy(Engine *engine) {
                    engine->now - busy > (engine->bulky ? earned : THREAD_SPIN_SECONDS)) {
             return engine_arm(engine);
         }
+        if (engine->now < engine->standby_until) break;
     }
     return 0;
 }
@@ -254,13 +279,15 @@ static void *run(void *argument) {
     Engine *engine = argument;
     pthread_mutex_lock(&engine->lock);
     for (unsigned long seen = 0; !engine->stopped;) {
-        int callers = engine->waits != seen;
+        int callers = engine->waits != seen, standby;
         seen = engine->waits;
         if (engine->driver != NOBODY) {
             rest(engine, callers ? DOZING : PARKED, callers ? DOZE_MILLISECONDS : -1);
         } else if (engine->waiters) {
             engine->urged |= has_work(engine); /* The caller then hands the work back. */
             rest(engine, DOZING, DOZE_MILLISECONDS);
+        } else if ((standby = standby_milliseconds(engine))) {
+            rest(engine, PARKED, standby);
         } else if (callers && !engine->urged && !has_work(engine)) {
             rest(engine, DOZING, DOZE_MILLISECONDS);
         } else {

@@ -320,6 +320,8 @@ typedef struct {
     _Atomic int driver;
     int driver_sleeps, thread_state, urged;
     unsigned long waits;
+    /* The thread leaves the work to callers until then. It stays set until a caller has come. */
+    _Atomic double standby_until;
     int has_thread, nworkers, busy_workers, max_workers;
     pthread_t thread, workers[MAX_WORKERS];
 
@@ -362,6 +364,7 @@ void engine_stop(Engine *engine);
 int engine_command(Engine *engine, Command *command);
 int engine_launch(Engine *engine, Call *call, int small);
 int engine_wait(Engine *engine, Call *call, double seconds);
+void engine_stand_by(Engine *engine, double seconds);
 int engine_watch(Engine *engine, Call *call);
 void engine_release(Engine *engine, Call *call, int state);
 void engine_alert(Engine *engine, int urgent);

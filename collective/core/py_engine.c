@@ -103,6 +103,13 @@ static PyObject *stop(EngineObject *self, PyObject *Py_UNUSED(nothing)) {
     Py_RETURN_NONE;
 }
 
+static PyObject *stand_by(EngineObject *self, PyObject *args) {
+    double seconds;
+    if (!PyArg_ParseTuple(args, "d", &seconds)) return NULL;
+    if (self->pid == getpid()) engine_stand_by(self->engine, seconds);
+    Py_RETURN_NONE;
+}
+
 static PyObject *last_heard(EngineObject *self, PyObject *args) {
     int slot;
     if (!PyArg_ParseTuple(args, "i", &slot)) return NULL;
@@ -174,6 +181,7 @@ static PyMethodDef methods[] = {
     {"connect", METHOD(connect_), METH_VARARGS, NULL},
     {"command", METHOD(give_command), METH_VARARGS, NULL},
     {"stop", METHOD(stop), METH_NOARGS, NULL},
+    {"stand_by", METHOD(stand_by), METH_VARARGS, NULL},
     {"last_heard", METHOD(last_heard), METH_VARARGS, NULL},
     {"paused", METHOD(paused), METH_NOARGS, NULL},
     {"fileno", METHOD(fileno_), METH_NOARGS, NULL},

@@ -6,6 +6,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,10 +15,11 @@ from torch._C._autograd import _profiler_enabled
 
 from _collective_torch import IS_OLDER, NAME
 from collective.errors import CollectiveError
-from collective.extension import Pool, refuse, reraise_from_handler
+from collective.extension import Pool, refuse, reraise_from_handler, stand_by
 from collective.torch import moves, reductions, turns
 from collective.torch.clients import Clients
 from collective.torch.errors import UsageError, for_torch
+from collective.torch.futures import in_backward
 from collective.torch.moves import Started
 from collective.torch.options import CallOptions
 from collective.torch.work import Done, TorchWork, sweep
@@ -201,6 +203,8 @@ class Backend(_Base):
             return self._noted(Done(results, self.threads))
         work = TorchWork(call, finish, results, self.threads, earlier)
         work.enrol(self.in_flight)
+        if in_backward() and client is self.clients.cpu and not self.clients.can_overlap():
+            work.stand_by = partial(stand_by, client)
         return self._noted(work)
 
     def _message(

@@ -1,6 +1,7 @@
 """The clients behind one process group, and the node that they are views on."""
 
 import itertools
+import os
 import sys
 import threading
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from collective.client import Client
@@ -17,6 +19,7 @@ from collective.extension import (
     TorchBootstrap,
     break_group,
     host_of_store,
+    is_on_one_host,
     is_success,
     open_view,
     set_default_timeout,
@@ -117,6 +120,12 @@ class Clients:
         except CollectiveError as error:
             raise for_torch(error) from None
         return Clients(self._node, cpu, number, ranks, timeout)
+
+    def can_overlap(self) -> bool:
+        """Return whether a call can advance beside the computing without taking a core from it."""
+        job = self._node.client
+        busy = job.world_size * torch.get_num_threads()
+        return not is_on_one_host(job) or busy < len(os.sched_getaffinity(0))
 
     def on_gpu(self, device: str) -> Client:
         """Return the client for a call on a CUDA tensor. The first waits for all ranks."""

@@ -7,6 +7,10 @@ import torch
 
 from collective.torch.turns import Turn
 
+# In a longer backward, communicating is a small share, and a slow rank should not hold up the rest.
+_PUT_OFF_SECONDS = 0.25
+_ENGINE: Any = torch.autograd.Variable._execution_engine
+
 
 class Promise(torch.futures.Future[Any]):
     """A future whose `wait` hears Ctrl-C, and raises our error as it is.
@@ -21,7 +25,23 @@ class Promise(torch.futures.Future[Any]):
         self._work: tuple[Callable[[], bool], Callable[[], Any]] | None = complete, result
         self._turn = turn
         self._error: Exception | None = None
+        self._stand_by: Callable[[float], None] | None = None
         self.has_callbacks = False
+
+    def put_off(self, stand_by: Callable[[float], None]) -> None:
+        """Leave the call until this backward ends, unless the future is used before that.
+
+        With no core to spare, a thread that overlaps the call costs more than it saves.
+        """
+        # Outside a node, backward is ending already.
+        if torch._C._current_autograd_node() is not None:
+            self._stand_by = stand_by
+            _ENGINE.queue_callback(self._resume)
+            stand_by(_PUT_OFF_SECONDS)
+
+    def _resume(self) -> None:
+        if self._stand_by is not None:
+            self._stand_by(0)
 
     def wait(self) -> Any:
         if (work := self._work) is not None:
@@ -38,10 +58,12 @@ class Promise(torch.futures.Future[Any]):
 
     def then(self, callback: Callable[..., Any]) -> Any:
         self.has_callbacks = True
+        self._resume()
         return super().then(callback)
 
     def add_done_callback(self, callback: Callable[..., None]) -> None:
         self.has_callbacks = True
+        self._resume()
         super().add_done_callback(callback)
 
     def keep(self, results: list[Any], error: Exception | None) -> None:
@@ -88,5 +110,4 @@ def at_end_of_backward(job: Callable[[], object]) -> None:
         if torch._C._current_autograd_node() is None:
             job()
 
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(unless_nested)
+    _ENGINE.queue_callback(unless_nested)

@@ -42,6 +42,8 @@ class TorchWork(dist.Work):
     harmless to repeat.
     """
 
+    # A call has this if it is best left until the end of backward.
+    stand_by: Callable[[float], None] | None = None
     _error: Exception | None = None
     _is_complete = False
     _promise: Promise | None = None
@@ -147,6 +149,8 @@ class TorchWork(dist.Work):
                 at_end_of_backward(self.complete)
             else:
                 at_end_of_backward(lambda: promise.has_callbacks or self.wait())
+                if self.stand_by and first:
+                    promise.put_off(self.stand_by)
         return promise
 
     def enrol(self, in_flight: dict[int, "TorchWork"]) -> None:
