@@ -3,9 +3,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+# $(VENV) has torch 2.13, and `make test-torch-versions` tries these.
+TORCH ?= 2.11 2.12 2.14
 
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
+INSTALL := -m pip install -qq --disable-pip-version-check
+PIP := $(BIN)/python $(INSTALL)
 PYTEST := $(BIN)/python -m pytest
 CORE := collective/_core.abi3.so
 export PATH := $(BIN):$(PATH)
@@ -15,6 +18,7 @@ needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
 .PHONY: test-rigs test-sanitizers test-lowest test-newest fuzz simulate chaos chaos-short
+.PHONY: test-frameworks test-torch-versions setup-torch-versions
 .PHONY: setup lint bench bench-peers clean
 .NOTPARALLEL:
 
@@ -40,9 +44,39 @@ test-slow: setup
 test-packaging: $(call needs,dev)
 	$(PYTEST) -v tests/check_distributions.py $(ARGS)
 
-# PyTorch's own distributed tests, from its wheel, against the backend.
+TORCH_CHECKS := $(wildcard tests/torch_backend/check_*.py)
+PYTORCH_SUITE := tests/torch_backend/pytorch_suite.py
+FRAMEWORKS := tests/frameworks/check_frameworks.py
+IN_GROUPS = -q -n $(WORKERS) --dist loadgroup
+
+# The backend beside Gloo in the rest of torch, and PyTorch's own distributed tests, from its wheel.
 test-torch: $(call needs,dev torch)
-	$(PYTEST) -q -n $(WORKERS) tests/torch_backend/pytorch_suite.py $(ARGS)
+	$(PYTEST) $(IN_GROUPS) $(TORCH_CHECKS) $(ARGS)
+	$(PYTEST) $(IN_GROUPS) $(PYTORCH_SUITE) $(ARGS)
+
+# Accelerate, Transformers and Lightning, on Gloo and on the backend, in namespaces. It takes root.
+test-frameworks: $(call needs,dev torch frameworks)
+	$(PYTEST) $(IN_GROUPS) $(FRAMEWORKS) $(ARGS)
+
+# $(call has,NAMES): these, in the environment of each version of torch in TORCH.
+has = $(foreach version,$(TORCH),$(addprefix .venv-torch$(version)/.has-,$(1)))
+
+setup-torch-versions: $(call has,pytorch $(if $(ALL),frameworks))
+
+# The backend's tests on each torch of TORCH, whose environment takes over 5 GB and is kept.
+# ALL=1 adds all that `make test-torch` and `make test-frameworks` run.
+VERSION_TESTS := $(wildcard tests/torch_backend/test_*.py)
+VERSION_TESTS += $(if $(ALL),$(TORCH_CHECKS) $(FRAMEWORKS),$(filter %autoload.py,$(TORCH_CHECKS)))
+
+# Those environments are installed without bytecode, so it must be kept once it is compiled.
+test-torch-versions: $(call needs,) setup-torch-versions $(call has,package)
+	@unset PYTHONDONTWRITEBYTECODE; status=0; for version in $(TORCH); do \
+		echo "Testing with torch $$version"; \
+		for tests in "$(VERSION_TESTS)" $(if $(ALL),$(PYTORCH_SUITE)); do \
+			.venv-torch$$version/bin/python -m pytest $(IN_GROUPS) -m "not slow" $$tests $(ARGS) \
+				|| status=1; \
+		done; \
+	done; exit $$status
 
 # The real torchrun, three MPIs, Slurm and Ray, in namespaces that reach nothing. It takes root.
 # Ray is installed only here, so its part of the released interface is checked here.
@@ -121,13 +155,13 @@ bench-peers: .venv-mpich/bin/mpiexec $(if $(filter x86_64,$(shell uname -m)),.ve
 	.venv-$*/bin/python -m pip install -qq --disable-pip-version-check $(patsubst impi,impi-rt,$*)
 
 clean:
-	rm -rf .venv $(addprefix .venv-,mpich impi lowest newest) build dist *.egg-info $(CORE) .hypothesis
-	rm -rf .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv $(addprefix .venv-,mpich impi lowest newest torch*) build dist *.egg-info $(CORE)
+	rm -rf .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
 
 # Set-up. An extra's requirements are installed by name, so that the core is compiled only once.
 
-requirements = $(BIN)/python -c 'import tomllib; \
+requirements = $(or $(2),$(BIN))/python -c 'import tomllib; \
 	project = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*project$(1), sep="\n")'
 
 $(VENV)/pyvenv.cfg:
@@ -152,3 +186,23 @@ $(CORE): $(wildcard collective/core/*.[ch]) setup.py $(VENV)/.has-dependencies
 	@rm -f $@
 	@_COLLECTIVE_REQUIRE_CORE=1 $(PIP) --no-deps --editable .
 	@$(BIN)/python -c 'import collective._core' || { rm -f $@; exit 1; }
+
+# Each version of torch has an environment of its own. torch comes first, so that nothing else
+# chooses its version.
+
+.PRECIOUS: .venv-torch%/.has-pytorch
+
+.venv-torch%/.has-pytorch: pyproject.toml
+	@echo "Installing torch $* in $(@D)"
+	@$(PYTHON) -m venv $(@D)
+	@$(call requirements,["dependencies"] + project["optional-dependencies"]["dev"],$(@D)/bin) > $@.txt
+	@$(@D)/bin/python $(INSTALL) --no-compile "torch==$*.*" -r $@.txt && mv $@.txt $@
+
+.venv-torch%/.has-frameworks: .venv-torch%/.has-pytorch
+	@echo "Installing the frameworks extra in $(@D)"
+	@$(call requirements,["optional-dependencies"]["frameworks"],$(@D)/bin) > $@.txt
+	@$(@D)/bin/python $(INSTALL) --no-compile -r $@.txt && mv $@.txt $@
+
+# The checkout has its core already, so this installation is given no compiler to replace it with.
+.venv-torch%/.has-package: .venv-torch%/.has-pytorch
+	@CC=false $(@D)/bin/python $(INSTALL) --no-deps --editable . && touch $@

@@ -1,10 +1,12 @@
 """The distributions install and work outside the checkout. `make test-packaging` runs this."""
 
+import configparser
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -27,6 +29,20 @@ with collective.connect() as coordinator:
     x = np.arange(100_000, dtype=np.float32)
     total = client.all_reduce(x * (client.rank + 1)).wait()
     print(client.num_nodes, np.array_equal(total, 3 * x))
+"""
+TORCHS_ENTRY_POINTS = {
+    "torch.backends": "_collective_torch:autoload",
+    "torch.distributed.backends": "collective.torch.registration:register",
+}
+WITHOUT_TORCH = f"""
+import sys
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+
+assert find_spec("torch") is None
+assert find_spec("_collective_torch").origin.startswith(sys.prefix)
+for group, value in {TORCHS_ENTRY_POINTS}.items():
+    assert entry_points(group=group)["collective"].value == value
 """
 
 
@@ -92,6 +108,7 @@ def install_and_run(venv, source, directory, **variables):
     pip, command = venv / "bin/pip", venv / "bin/collective"
     call(pip, "uninstall", "--yes", "collective-runtime", cwd=directory)
     call(pip, "install", "--no-compile", source, cwd=directory, **variables)
+    call(venv / "bin/python", "-c", WITHOUT_TORCH, cwd=directory)
     (directory / "script.py").write_text(SCRIPT)
     lines = call(command, "run", "--nodes", "2", "script.py", cwd=directory).splitlines()
     assert sorted(lines) == ["[node 0] 2 True", "[node 1] 2 True"]
@@ -105,7 +122,26 @@ def test_the_wheel_has_the_core_the_types_and_the_cuda_source(wheel):
     assert {str(path.relative_to(ROOT)) for path in wanted} <= names
     assert {f"collective/{name}" for name in ("py.typed", "_core.pyi", "_core.abi3.so")} <= names
     assert "collective/devices/cuda/reduce.cu" in names
-    assert all(name.startswith("collective") for name in names)
+    assert {name for name in names if not name.startswith("collective")} == {"_collective_torch.py"}
+
+
+def files_in(archive):
+    """Return the contents of a wheel or an sdist, by the files' last names."""
+    if archive.suffix == ".whl":
+        with zipfile.ZipFile(archive) as files:
+            return {Path(name).name: files.read(name) for name in files.namelist()}
+    with tarfile.open(archive) as files:
+        return {Path(f.name).name: files.extractfile(f).read() for f in files if f.isfile()}
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist"])
+def test_it_has_torchs_hook_and_both_entry_points(source, request):
+    files = files_in(request.getfixturevalue(source))
+    assert files["_collective_torch.py"] == (ROOT / "_collective_torch.py").read_bytes()
+    groups = configparser.ConfigParser()
+    groups.read_string(files["entry_points.txt"].decode())
+    for group, value in TORCHS_ENTRY_POINTS.items():
+        assert dict(groups[group]) == {"collective": value}
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git_url"])
