@@ -5,6 +5,7 @@
 Rank 0 prints a line of JSON for each row and size, with each contender's seconds for one call.
 """
 
+import itertools
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ _reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scat
 _MOST_GROUPS = 8
 _LATE_SECONDS = 0.02
 _SPARSE_WIDTH = 256
+# This is more than the calls of one row, and so adds 32 KiB to its size.
+_ROUTES = 8192
 
 
 class Setting:
@@ -79,6 +82,15 @@ def _writing(
     return Case(call, lambda _: outputs, expected)
 
 
+def _coalesced(s: Setting, each: Any, *lists: Sequence[Tensor]) -> Callable[[], None]:
+    def call() -> None:
+        with _coalescing_manager(s.group):
+            for tensors in zip(*lists, strict=True):
+                each(*tensors, group=s.group)
+
+    return call
+
+
 def all_reduce(s: Setting) -> Case:
     return _writing(partial(dist.all_reduce, s.x, group=s.group), [s.x], [s.total])
 
@@ -94,14 +106,8 @@ def all_reduce_future(s: Setting) -> Case:
 
 
 def all_reduce_coalesced(s: Setting) -> Case:
-    halves, group = [s.input(half) for half in s.values[s.rank].chunk(2)], s.group
-
-    def call() -> None:
-        with _coalescing_manager(group):
-            for half in halves:
-                dist.all_reduce(half, group=group)
-
-    return _writing(call, halves, s.total.chunk(2))
+    halves = [s.input(half) for half in s.values[s.rank].chunk(2)]
+    return _writing(_coalesced(s, dist.all_reduce, halves), halves, s.total.chunk(2))
 
 
 def all_reduce_functional(s: Setting) -> Case:
@@ -152,6 +158,13 @@ def all_gather_into_tensor(s: Setting) -> Case:
     return _writing(call, [out], [torch.cat(s.values)])
 
 
+def all_gather_coalesced(s: Setting) -> Case:
+    halves = [s.input(half) for half in s.values[s.rank].chunk(2)]
+    outputs = [s.output(s.count) for _ in halves]
+    expected = [torch.cat([each.chunk(2)[index] for each in s.values]) for index in (0, 1)]
+    return _writing(_coalesced(s, _all_gather_single, outputs, halves), outputs, expected)
+
+
 def gather(s: Setting) -> Case:
     expected = [] if s.rank else s.values
     outputs = [s.output(s.count) for _ in expected]
@@ -175,6 +188,12 @@ def reduce_scatter_tensor(s: Setting) -> Case:
     return _writing(call, [out], [s.total.chunk(2)[s.rank]])
 
 
+def reduce_scatter_coalesced(s: Setting) -> Case:
+    """Each of the two tensors has the row's size."""
+    outputs, own = [s.output(s.count // 2) for _ in range(2)], s.total.chunk(2)[s.rank]
+    return _writing(_coalesced(s, _reduce_scatter_single, outputs, [s.x] * 2), outputs, [own] * 2)
+
+
 def all_to_all_single(s: Setting) -> Case:
     out = s.output(s.count)
     expected = torch.cat([each.chunk(2)[s.rank] for each in s.values])
@@ -182,12 +201,30 @@ def all_to_all_single(s: Setting) -> Case:
 
 
 def all_to_all_single_split(s: Setting) -> Case:
-    """Each rank keeps a quarter of its input, or at least one element, and sends the rest."""
-    kept, out = max(1, s.count // 4), s.output(s.count)
+    """Each rank keeps a quarter of its input, rounded down, and sends the rest."""
+    kept, out = s.count // 4, s.output(s.count)
     splits = [[kept, s.count - kept], [s.count - kept, kept]]
     expected = torch.cat([torch.split(s.values[r], splits[r])[s.rank] for r in (0, 1)])
     call = partial(dist.all_to_all_single, out, s.x, splits[s.rank], splits[s.rank], group=s.group)
     return _writing(call, [out], [expected])
+
+
+def all_to_all_single_routed(s: Setting) -> Case:
+    """As in a mixture of experts, the split sizes differ from those of any recent call."""
+    out, numbers = s.output(s.count + _ROUTES), itertools.count()
+    values = [torch.cat([each, torch.ones(_ROUTES)]) for each in s.values]
+    x = s.input(values[s.rank])
+
+    def call() -> list[list[int]]:
+        kept = s.count // 4 + next(numbers) % _ROUTES
+        splits = [[kept, len(x) - kept], [len(x) - kept, kept]]
+        dist.all_to_all_single(out, x, splits[s.rank], splits[s.rank], group=s.group)
+        return splits
+
+    def errors(splits: list[list[int]]) -> list[Tensor]:
+        return [out - torch.cat([torch.split(values[r], splits[r])[s.rank] for r in (0, 1)])]
+
+    return Case(call, errors, [torch.zeros_like(out)])
 
 
 def send_recv(s: Setting) -> Case:
@@ -291,12 +328,15 @@ SIZED = {
         reduce,
         all_gather,
         all_gather_into_tensor,
+        all_gather_coalesced,
         gather,
         scatter,
         reduce_scatter,
         reduce_scatter_tensor,
+        reduce_scatter_coalesced,
         all_to_all_single,
         all_to_all_single_split,
+        all_to_all_single_routed,
         batch_isend_irecv,
         all_gather_object,
         broadcast_object_list,

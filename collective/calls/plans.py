@@ -7,7 +7,7 @@ from collective.planning.lowering import lower
 from collective.program import Program
 from collective.protocol.group import Group, fingerprint
 from collective.requests.point_to_point import Delivery
-from collective.requests.request import Request, Signature
+from collective.requests.request import Request, Signature, with_shape
 from collective.transport.executor import Ballot, Executor, Plan
 from collective.transport.frames import Header
 from collective.values.tree import ARRAY, Layout, alone
@@ -80,7 +80,8 @@ class PlanCache:
             delegated = any(group.devices[rank] != "cpu" for rank in ranks)
             flows = request.flows(signature, group.setting)
             program = lower(flows, group.setting, group.node, inputs, outputs, delegated)
-            ballot = Ballot(group.id, nodes, _digest(request, signature))
+            shared, balance = request.claim(signature)
+            ballot = Ballot(group.id, nodes, _digest(request, shared), balance)
             planned = program, self._executor.plan(program, ballot, self._slots)
             self._plans.put(key, planned, footprint(key) + 2 * plan_bytes(program))
         return planned
@@ -99,14 +100,6 @@ def reshaped(signature: Signature, shape: tuple[int, ...]) -> Signature:
 
 def shapeless_digest(request: Request, signature: Signature) -> int:
     return fingerprint(request.call, reshaped(signature, ()))
-
-
-def with_shape(digest: int, shape: tuple[int, ...]) -> int:
-    """Mix a shape into a digest, in steps that are quick in the C core and that lose no bits."""
-    for size in (*shape, len(shape)):
-        digest = (digest ^ size) * 0x9E3779B97F4A7C15 % (1 << 64)
-        digest ^= digest >> 32
-    return digest >> 1
 
 
 def _is_lone(part: object) -> bool:

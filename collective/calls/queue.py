@@ -91,7 +91,8 @@ class CallQueue:
     ) -> None:
         self.group = group = plans.group
         self.rank, self.world_rank = rank, group.ranks[rank]
-        self.context = RankContext(rank, len(group.ranks), device, group.setting.reproducible)
+        reproducible, is_alone = group.setting.reproducible, len(group.local) == 1
+        self.context = RankContext(rank, len(group.ranks), device, reproducible, is_alone)
         self.outlets, self.timeout, self.stats = outlets, timeout, Stats()
         self.entering: dict[Call, int | None] = {}
         self.harvesting: dict[int, int] = {}

@@ -20,6 +20,7 @@ from collective.devices.tensors import new_tensor
 from collective.formats import native_format, numpy_dtype
 from collective.ops.all_gather import AllGather
 from collective.ops.all_reduce import AllReduce
+from collective.ops.all_to_all import AllToAll, Uneven
 from collective.ops.broadcast import Broadcast
 from collective.ops.gather import Gather
 from collective.program import Program
@@ -79,7 +80,11 @@ class CompiledFastPath(FastPath):
         if (prepared := super()._prepare(call, request, signature)) is None:
             return None
         key, size_class = self.submitter.keys(call.kind, call.args)
-        if (
+        if isinstance(signature, Uneven):
+            if size_class and (recipe := recipe_of(request, call.args, *prepared)):
+                program, plan = self._plans.for_local_ranks(request, signature.pattern())
+                self._remember(size_class, recipe._replace(plan=plan), program)
+        elif (
             key
             and key not in self._recipes.entries
             and (recipe := recipe_of(request, call.args, *prepared))
@@ -152,5 +157,6 @@ _core.configure(
         "ragged": {AllGather: 1, Gather: 2},
         # Of the calls whose nested values have recipes, this one sends tied arrays once.
         "Broadcast": Broadcast,
+        "AllToAll": AllToAll,
     }
 )

@@ -239,6 +239,9 @@ void call_hear_vote(Engine *engine, Call *call, const Header *heard, const char 
         int outcome = notes_merge(call->notes, notes, heard->length);
         if (outcome == NO_MEMORY) return call_stop(engine, call, outcome);
         mismatch = outcome != RUNNING || (heard_all(call) && call->notes->missing);
+        /* Every node ends with the same notes, so all find this alike. */
+        if (!mismatch && heard_all(call) && call->plan->voters)
+            mismatch = !notes_cancel(call->notes);
     }
     vote(engine, call, mismatch);
     if (call->outcome == RUNNING && heard_all(call)) call_agree(engine, call);
@@ -255,10 +258,19 @@ void call_publish(Engine *engine, Call *call, int outcome) {
     }
 }
 
+static int note_balance(Call *call) {
+    const Plan *plan = call->plan;
+    call->notes = notes_new(plan->voters);
+    char *note = call->notes ? notes_add(call->notes, plan->voter, sizeof plan->balance) : NULL;
+    if (note) memcpy(note, &plan->balance, sizeof plan->balance);
+    return note != NULL;
+}
+
 void call_start(Engine *engine, Call *call) {
     const Plan *plan = call->plan;
     uint64_t group = plan->group, id = call->id;
     if (plan_aborted(engine, plan)) return call_publish(engine, call, ABORTED);
+    if (plan->voters && !note_balance(call)) return call_publish(engine, call, NO_MEMORY);
     call->depth = plan->steps < plan->window ? plan->steps : plan->window;
     size_t tasks = (size_t)call->depth * plan->ninstrs * sizeof(Task);
     size_t credits = plan->npartners * sizeof(Credit);

@@ -59,6 +59,19 @@ int notes_merge(Notes *notes, const char *records, size_t bytes) {
     return RUNNING;
 }
 
+/* Returns whether the exclusive or of all the notes, which are numbers, is 0. */
+int notes_cancel(const Notes *notes) {
+    uint64_t total = 0, number;
+    for (uint32_t rank = 0; rank < notes->ranks; rank++) {
+        size_t length;
+        const char *note = notes_get(notes, rank, &length);
+        if (length != sizeof number) return 0;
+        memcpy(&number, note, sizeof number);
+        total ^= number;
+    }
+    return !total;
+}
+
 /* Returns the correctly rounded sum, as math.fsum does, by Shewchuk's expansions. Each term adds
  * at most one part, so the parts take the places of the terms that have been read. */
 static double exact_sum(double *terms, uint32_t count) {

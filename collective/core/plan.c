@@ -157,6 +157,11 @@ Plan *plan_decode(const int64_t *words, size_t nwords) {
     int ninstrs = take_count(&reader);
     plan->instrs = allocate(&reader, ninstrs, sizeof(Instruction));
     while (plan->ninstrs < ninstrs && !reader.bad) take_instr(&reader, plan, plan->ninstrs++);
+    if (reader.end - reader.at == 3) {
+        plan->voters = take(&reader, 1, MAX_SLOTS);
+        plan->voter = take(&reader, 0, (int64_t)plan->voters - 1);
+        plan->balance = take(&reader, 0, INT64_MAX);
+    }
     find_successors(&reader, plan);
     find_partners(&reader, plan);
     if (!reader.bad && reader.at == reader.end) return plan;
@@ -179,42 +184,85 @@ void plan_free(Plan *plan) {
     free(plan);
 }
 
-Plan *plan_resize(const Plan *plan, size_t made_for, size_t elements, uint64_t digest) {
-    if (!elements || elements > made_for) return NULL;
-    Plan *sized = malloc(sizeof *plan + plan->ninstrs * sizeof(Instruction) +
-                         plan->npartners * sizeof(Partner) + plan->nbuffers * sizeof(BufferUse));
-    if (!sized) return NULL;
-    *sized = *plan;
-    sized->digest = digest;
-    sized->steps = 0;
-    sized->instrs = (Instruction *)(sized + 1);
-    sized->partners = (Partner *)(sized->instrs + plan->ninstrs);
-    sized->uses = (BufferUse *)(sized->partners + plan->npartners);
+/* Returns a copy that has no steps yet, with room for `nplaces` places at its end. */
+static Plan *copy_of(const Plan *plan, size_t nplaces) {
+    Plan *copy = malloc(sizeof *plan + plan->ninstrs * sizeof(Instruction) +
+                        plan->npartners * sizeof(Partner) + plan->nbuffers * sizeof(BufferUse) +
+                        nplaces * sizeof(Place));
+    if (!copy) return NULL;
+    *copy = *plan;
+    copy->steps = 0;
+    copy->instrs = (Instruction *)(copy + 1);
+    copy->partners = (Partner *)(copy->instrs + plan->ninstrs);
+    copy->uses = (BufferUse *)(copy->partners + plan->npartners);
+    for (int i = 0; i < plan->ninstrs; i++) copy->instrs[i] = plan->instrs[i];
+    for (int i = 0; i < plan->nbuffers; i++) copy->uses[i] = plan->uses[i];
     for (int i = 0; i < plan->npartners; i++) {
-        sized->partners[i] = plan->partners[i];
-        sized->partners[i].steps_from = 0;
+        copy->partners[i] = plan->partners[i];
+        copy->partners[i].steps_from = 0;
     }
+    return copy;
+}
+
+static void set_count(Plan *plan, Instruction *instr, size_t count) {
+    instr->count = count;
+    uint32_t steps = (count + instr->segment - 1) / instr->segment;
+    if (steps > plan->steps) plan->steps = steps;
+    if (instr->kind == INSTR_RECV && steps > plan->partners[instr->partner].steps_from)
+        plan->partners[instr->partner].steps_from = steps;
+}
+
+Plan *plan_resize(const Plan *plan, size_t made_for, size_t elements, uint64_t digest) {
+    Plan *sized = elements && elements <= made_for ? copy_of(plan, 0) : NULL;
+    if (!sized) return NULL;
+    sized->digest = digest;
     for (int i = 0; i < plan->nbuffers; i++)
-        sized->uses[i] =
-            (BufferUse){plan->uses[i].bytes / made_for * elements, plan->uses[i].written};
+        sized->uses[i].bytes = plan->uses[i].bytes / made_for * elements;
     size_t flaws = 0;
     for (int i = 0; i < plan->ninstrs; i++) {
         Instruction *instr = &sized->instrs[i];
-        *instr = plan->instrs[i];
         flaws |= instr->count % made_for;
         for (int k = 0; k < instr->nsources + instr->ntargets; k++) {
             Place *place =
                 k < instr->nsources ? &instr->sources[k] : &instr->targets[k - instr->nsources];
             flaws |= place->buffer == TEMPORARY ? 0 : place->offset;
         }
-        instr->count = instr->count / made_for * elements;
-        uint32_t steps = (instr->count + instr->segment - 1) / instr->segment;
-        if (steps > sized->steps) sized->steps = steps;
-        if (instr->kind == INSTR_RECV && steps > sized->partners[instr->partner].steps_from)
-            sized->partners[instr->partner].steps_from = steps;
+        set_count(sized, instr, instr->count / made_for * elements);
     }
     if (!flaws) return sized;
     free(sized);
+    return NULL;
+}
+
+Plan *plan_deal(const Plan *plan, size_t parts, const size_t *starts[2], uint64_t balance) {
+    Plan *dealt = plan->nbuffers == 2 ? copy_of(plan, 2 * plan->ninstrs) : NULL;
+    if (!dealt) return NULL;
+    dealt->balance = balance;
+    Place *places = (Place *)(dealt->uses + 2);
+    int fits = 1;
+    for (int i = 0; i < 2; i++) dealt->uses[i].bytes = starts[i][parts];
+    for (int i = 0; fits && i < plan->ninstrs; i++) {
+        Instruction *instr = &dealt->instrs[i];
+        /* A source lies in the first buffer, and a target in the second. */
+        Place **sides[] = {&instr->sources, &instr->targets};
+        size_t count = SIZE_MAX;
+        for (int side = 0; fits && side < 2; side++) {
+            int nplaces = side ? instr->ntargets : instr->nsources;
+            if (!nplaces) continue;
+            Place *place = places++;
+            *place = **sides[side];
+            size_t part = instr->count ? place->offset / instr->count : parts;
+            if (!(fits = nplaces == 1 && place->buffer == side && part < parts)) break;
+            place->offset = starts[side][part];
+            size_t bytes = starts[side][part + 1] - place->offset;
+            fits = format_bytes(place->format, 1) == 1 && (count == SIZE_MAX || count == bytes);
+            count = bytes;
+            *sides[side] = place;
+        }
+        if (fits) set_count(dealt, instr, count);
+    }
+    if (fits) return dealt;
+    free(dealt);
     return NULL;
 }
 

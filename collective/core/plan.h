@@ -46,6 +46,9 @@ typedef struct {
     uint64_t group, digest;
     int rounds, mismatches;
     int vote_to[MAX_ROUNDS];
+    /* With `voters`, this one has its `balance` as its note, and all the notes must cancel. */
+    uint32_t voters, voter;
+    uint64_t balance;
     int delegated, parallel;
     uint32_t steps, window;
     size_t scratch_stride;
@@ -62,6 +65,10 @@ void plan_free(Plan *plan);
 /* Returns a copy of a plan for `made_for` elements, with every count scaled to `elements`. It
  * borrows from the plan, and `free` ends it. Returns NULL if the plan's counts do not scale. */
 Plan *plan_resize(const Plan *plan, size_t made_for, size_t elements, uint64_t digest);
+
+/* Returns a copy of a plan that moves equal parts of two buffers, for parts that begin at `starts`.
+ * Each buffer has `parts` + 1 of those. The copy is like that of `plan_resize`. */
+Plan *plan_deal(const Plan *plan, size_t parts, const size_t *starts[2], uint64_t balance);
 
 /* Returns the instruction that receives `tag` from `slot`, or -1. */
 int plan_find_receive(const Plan *plan, int slot, uint32_t tag);

@@ -205,11 +205,12 @@ PyObject *block_new(char **memory, size_t bytes);
 
 /* py_keys.c */
 /* What a look at a call's arguments `(x, *terms, out)` has found. The walk has the leaves of `x`,
- * and then those of `out`. A call is `lone` if all its values are one array of `elements`. */
+ * and then those of `out`. A call is `lone` if all its values are one array of `elements`, and
+ * `uneven` if it is an `all_to_all` of arrays that differ in shape. */
 typedef struct {
     Walk walk;
     PyObject *out;
-    int ninputs, in_place, lone, ragged, weighted;
+    int ninputs, in_place, lone, ragged, weighted, uneven;
     size_t elements;
     double weight;
 } Look;
@@ -236,7 +237,7 @@ PyObject *key_of(Look *look, int exact);
     X(CallQueue) X(Stats) X(Send) X(Recv) X(LAUNCHED) X(ENDED) X(ndarray) X(generic) X(empty)      \
         X(native_format) X(numpy_dtype) X(see_tensor) X(to_torch) X(pack) X(unpack) X(call_site)   \
             X(is_library) X(weighted) X(ragged) X(wait) X(SIGNAL_CHECK_SECONDS)                    \
-                X(reraise_from_handler) X(Broadcast) X(new_tensor)
+                X(reraise_from_handler) X(Broadcast) X(AllToAll) X(new_tensor)
 #define NAMES(X)                                                                                   \
     X(dtype)                                                                                       \
     X(f_back)                                                                                      \

@@ -47,6 +47,17 @@ static void mark_ties(Walk *walk, int start, int stop) {
     }
 }
 
+/* Returns whether all the leaves are arrays, and not all of one shape. */
+static int are_uneven(const Walk *walk) {
+    const Key *shapes = &walk->shapes;
+    int count = 0, differ = 0;
+    for (size_t at = 0, length; !shapes->overflowed && at < shapes->length; at += length, count++) {
+        length = 1 + (uint8_t)shapes->bytes[at] * sizeof(uint64_t);
+        differ |= memcmp(shapes->bytes, shapes->bytes + at, length) != 0;
+    }
+    return differ && count == walk->count;
+}
+
 static int take_values(Look *look, PyObject *kind, PyObject *x) {
     Walk *walk = &look->walk;
     if (!walk_value(walk, x, 0)) return 0;
@@ -55,6 +66,7 @@ static int take_values(Look *look, PyObject *kind, PyObject *x) {
     if ((look->in_place = look->out == x && x != Py_None)) key_add(&walk->structure, "x", 1);
     else if (!walk_value(walk, look->out, 0)) return 0;
     if (kind == hooks.Broadcast) mark_ties(walk, 0, look->ninputs ? look->ninputs : walk->count);
+    look->uneven = kind == hooks.AllToAll && is_container(x) && are_uneven(walk);
     const char *shapes = walk->shapes.bytes;
     int given = (x != Py_None) + (look->out != Py_None && !look->in_place);
     look->lone = given && !is_container(x) && !is_container(look->out) &&
@@ -71,6 +83,7 @@ int look_at(Look *look, PyObject *kind, PyObject *args, size_t note_bytes) {
     walk->structure.length = walk->shapes.length = walk->count = 0;
     walk->structure.overflowed = walk->shapes.overflowed = 0;
     look->ninputs = look->in_place = look->lone = look->ragged = look->weighted = 0;
+    look->uneven = 0;
     key_add(&walk->structure, &kind, sizeof kind);
     Py_ssize_t last = PyTuple_Size(args) - 1;
     look->out = last < 0 ? Py_None : PyTuple_GetItem(args, last);
@@ -93,15 +106,16 @@ void look_end(Look *look) {
     for (int i = 0; i < look->walk.count; i++) Py_XDECREF(look->walk.leaves[i].owner);
 }
 
-/* A call's exact key has its shapes, and the key of its class has only its size's power of two. */
+/* A call's exact key has its shapes, and the key of its class has only its size's power of two.
+ * Uneven parts are one class, whatever their shapes. */
 PyObject *key_of(Look *look, int exact) {
     Key *key = &look->walk.structure, *shapes = &look->walk.shapes;
-    if (!exact && (!look->lone || !look->elements)) return NULL;
+    if (!exact && !look->uneven && (!look->lone || !look->elements)) return NULL;
     size_t length = key->length;
     key_add(key, exact ? "=" : "~", 1);
-    uint64_t below = exact ? 0 : (look->elements - 1) | ((1 << LEAST_CLASS) - 1);
+    uint64_t below = exact || look->uneven ? 0 : (look->elements - 1) | ((1 << LEAST_CLASS) - 1);
     if (exact) key_add(key, shapes->bytes, shapes->length);
-    else key_add(key, &(uint8_t){64 - __builtin_clzll(below)}, 1);
+    else if (!look->uneven) key_add(key, &(uint8_t){64 - __builtin_clzll(below)}, 1);
     int whole = !key->overflowed && !shapes->overflowed;
     /* The last key is often the next, and it knows its hash. */
     static PyObject *recent[2];

@@ -52,7 +52,7 @@ static size_t number_in(PyObject *tuple, int field) {
     return PyLong_AsSize_t(PyTuple_GetItem(tuple, field));
 }
 
-/* This is `with_shape` of calls/plans.py. */
+/* This is `with_shape` of requests/request.py. */
 static uint64_t with_shape(uint64_t digest, const Shape *shape) {
     for (int i = 0; i <= shape->form.ndim; i++) {
         digest =
@@ -152,6 +152,31 @@ static int lend(Look *look, PyObject *recipe, Part *part) {
            are_apart(inputs, ninputs, outputs, noutputs, PyTuple_GetItem(recipe, SHIFT));
 }
 
+/* Returns the plan of an `all_to_all` of uneven parts. Its balance is that of ops/all_to_all.py. */
+static Plan *deal(const Look *look, const Plan *plan, uint64_t rank, size_t *nbytes) {
+    size_t parts = look->ninputs, starts[2][MAX_LEAVES + 1];
+    const char *next = look->walk.shapes.bytes;
+    uint64_t balance = 0, own = 0;
+    if (2 * parts != (size_t)look->walk.count) return NULL;
+    for (int side = 0; side < 2; side++) {
+        starts[side][0] = 0;
+        for (size_t peer = 0; peer < parts; peer++) {
+            Shape shape;
+            shape.form.ndim = 2;
+            shape.sizes[side] = rank, shape.sizes[!side] = peer;
+            uint64_t pair = with_shape(1, &shape);
+            shape.form.ndim = (uint8_t)*next;
+            memcpy(shape.sizes, next + 1, shape.form.ndim * sizeof(uint64_t));
+            next += 1 + shape.form.ndim * sizeof(uint64_t);
+            *(peer == rank ? &own : &balance) ^= with_shape(pair, &shape);
+            starts[side][peer + 1] =
+                starts[side][peer] + look->walk.leaves[side * parts + peer].bytes;
+        }
+    }
+    *nbytes = starts[0][parts];
+    return own ? NULL : plan_deal(plan, parts, (const size_t *[]){starts[0], starts[1]}, balance);
+}
+
 static PyObject *build_given(TicketObject *ticket) { return Py_NewRef(ticket->model); }
 
 static PyObject *build_new(TicketObject *ticket) {
@@ -191,6 +216,8 @@ static int prepare(SubmitterObject *self, Look *look, PyObject *recipe, Part *pa
         part->note[1] = (Span){leaf_data(first), first->bytes};
         return (part->share = share_new(0, 0)) != NULL;
     }
+    if (look->uneven && !(part->resized = deal(look, part->plan->plan, part->rank, nbytes)))
+        return 0;
     if (made_for) {
         uint64_t digest = with_shape(number_in(recipe, DIGEST), &walk->shape);
         part->resized = plan_resize(part->plan->plan, made_for, look->elements, digest);

@@ -66,7 +66,8 @@ class Cpu:
             format, width, is_complex = _formats_of(tensor.dtype)
             address, shape = tensor.data_ptr(), tensor.shape
             if address <= tensor.storage_offset() * width or (is_complex and tensor.is_conj()):
-                return None
+                # An empty tensor has no address, and a piece needs one.
+                return None if tensor.numel() else (tensor, id(tensor), format, shape)
             return tensor.untyped_storage(), address, format, shape
         except (RuntimeError, KeyError) as error:
             reraise_from_handler(error)

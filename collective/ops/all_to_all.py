@@ -1,7 +1,7 @@
 """all_to_all: each rank gets its part of every rank's."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from collective.formats import dtype_name
 from collective.planning import schedules
@@ -9,12 +9,28 @@ from collective.planning.flow import Flow, Pairs
 from collective.planning.tuning import Setting
 from collective.requests.mismatch import agree, agree_on, fit_outs, givens
 from collective.requests.parts import Parted, described_specs, part_layouts, part_specs
-from collective.requests.request import Description, RankContext, Signature
-from collective.values.tree import ARRAY, TreeSpec, Value, alone, spec_bytes
+from collective.requests.request import Description, RankContext, Signature, with_shape
+from collective.values.tree import ARRAY, ArraySpec, TreeSpec, Value, alone, spec_bytes
+
+
+class Uneven(NamedTuple):
+    """What one rank sends to each rank, and what its `out` is to receive from each."""
+
+    rank: int
+    sent: tuple[ArraySpec, ...]
+    received: tuple[ArraySpec, ...]
+
+    def pattern(self) -> "Uneven":
+        """Return it with one element in each part. The C core fits that plan to any parts."""
+        parts = ((self.sent[0][0], (1,)),) * len(self.sent)
+        return Uneven(self.rank, parts, parts)
 
 
 class AllToAll(Parted):
-    """Its signature is (whether they are lists, each rank's part specs or those of all)."""
+    """Its signature is (whether they are lists, each rank's part specs or those of all).
+
+    A rank that assumes uneven parts knows only its own, and has a signature of `Uneven`.
+    """
 
     call = "all_to_all"
     value: Value
@@ -32,11 +48,25 @@ class AllToAll(Parted):
             return None
         specs = part_specs(self.value.layout)
         if self.listed:
-            # The other ranks' shapes are free, but an `out` of equal parts gives them away.
-            layouts = {alone(spec) for spec in specs} | {out.layout for out in self.outs or ()}
-            if self.outs is None or len(layouts) > 1:
+            # The other ranks' shapes are free, but an `out` gives away those that matter here.
+            if self.outs is None or any(out.layout.structure != ARRAY for out in self.outs):
                 return None
+            rank, received = self.context.rank, tuple(out.layout.arrays[0] for out in self.outs)
+            if len(kinds := {*specs, *received}) > 1:
+                is_plain = len({format for format, _ in kinds}) == 1 and self.context.is_alone
+                fits = is_plain and specs[rank] == received[rank]
+                return Uneven(rank, specs, received) if fits else None
         return self.listed, (specs,)
+
+    @classmethod
+    def claim(cls, signature: Signature) -> tuple[Signature, int | None]:
+        if not isinstance(signature, Uneven):
+            return signature, None
+        rank, balance = signature.rank, 0
+        for peer, (sent, received) in enumerate(zip(*signature[1:], strict=True)):
+            if peer != rank:
+                balance ^= _hash(rank, peer, sent) ^ _hash(peer, rank, received)
+        return ("uneven", signature.sent[0][0]), balance
 
     @classmethod
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
@@ -55,6 +85,8 @@ class AllToAll(Parted):
         rank, size, own = self.context.rank, self.context.size, self.value.tree_spec
         if not self.listed:
             return [self.allocate(self.value.layout, own)]
+        if isinstance(signature, Uneven):
+            return list(self.outs or ())
         rows = signature[1] * (size // len(signature[1]))
         tree_specs = [each.tree_spec for each in descriptions if each.tree_spec] or [own] * size
         results = []
@@ -68,9 +100,15 @@ class AllToAll(Parted):
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
-        rows = signature[1]
+        rows, own = signature[1], signature if isinstance(signature, Uneven) else None
 
         def nbytes(source: int, target: int) -> int:
+            if own is not None:
+                return spec_bytes(own.sent[target] if source == own.rank else own.received[source])
             return spec_bytes(rows[source % len(rows)][target])
 
-        return [Flow(Pairs(setting.topology.size, nbytes), schedules.Direct())]
+        return [Flow(Pairs(setting.topology.size, nbytes, own is not None), schedules.Direct())]
+
+
+def _hash(source: int, target: int, part: ArraySpec) -> int:
+    return with_shape(with_shape(1, (source, target)), part[1])

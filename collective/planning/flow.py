@@ -37,14 +37,16 @@ class Pairs(NamedTuple):
     """A chunk of `nbytes(source, target)` for every pair of `size` ranks, too many to list.
 
     Each rank's chunks lie end to end in its buffers, in the order of the ranks at their other ends.
+    If it `is_partial`, a node knows only the chunks of its own ranks.
     """
 
     size: int
     nbytes: Callable[[int, int], int]
+    is_partial: bool = False
 
     def of(self, ranks: Sequence[int]) -> list[Chunk]:
         """Return the chunks from or to these ranks. Any other rank's offset is given as -1."""
-        size, nbytes = self
+        size, nbytes, _ = self
         everybody = range(size)
         sent = {a: [0, *accumulate(nbytes(a, b) for b in everybody)] for a in ranks}
         received = {b: [0, *accumulate(nbytes(a, b) for a in everybody)] for b in ranks}
@@ -82,6 +84,8 @@ class Flow(NamedTuple):
         All nodes must come to the same number. Among pairs, rank 0 stands for the average.
         """
         if isinstance(self.chunks, Pairs):
+            if self.chunks.is_partial:
+                return segment * size
             return sum([min(segment, self.chunks.nbytes(0, rank)) for rank in range(size)])
         first = self.chunks[0]
         involved = min(len(first.sources) + len(first.sinks) - 1, size)

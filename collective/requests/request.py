@@ -33,6 +33,8 @@ class RankContext(NamedTuple):
     size: int
     device: Device
     reproducible: bool = False
+    # It is its node's only rank in the group.
+    is_alone: bool = False
 
 
 class Description(NamedTuple):
@@ -95,6 +97,15 @@ class Request:
     def resolve(cls, descriptions: Sequence[Description]) -> Signature:
         """Return the signature of calls that are all of this kind, or raise Mismatch."""
         raise NotImplementedError
+
+    @classmethod
+    def claim(cls, signature: Signature) -> tuple[Signature, int | None]:
+        """Return what all ranks must have assumed alike, and this one's balance, if any.
+
+        A signature that only says what its rank sends and receives has a balance: the exclusive or
+        of a hash for each transfer. If all the ends of all transfers agree, the balances cancel.
+        """
+        return signature, None
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
@@ -195,6 +206,14 @@ class Request:
     def allocate(self, layout: Layout, tree_spec: TreeSpec, index: int = 0) -> Value:
         """Return the value that the result with this index is received into."""
         return tree.allocate(layout, tree_spec, self.context.device, self.out(index))
+
+
+def with_shape(digest: int, shape: tuple[int, ...]) -> int:
+    """Mix a shape into a digest, in steps that are quick in the C core and that lose no bits."""
+    for size in (*shape, len(shape)):
+        digest = (digest ^ size) * 0x9E3779B97F4A7C15 % (1 << 64)
+        digest ^= digest >> 32
+    return digest >> 1
 
 
 def int64(value: Any, complaint: str, least: int = -(1 << 63), stop: int = 1 << 63) -> int:

@@ -136,7 +136,7 @@ def _encode(program: Program, ballot: Ballot, slots: Sequence[int], epoch: int) 
     buffers = max([2] + [place.buffer + 1 for place in places])
     # With several clients, arithmetic rather than the connections bounds a large call.
     parallel = buffers > 2 and program.steps > 1 and not program.delegated
-    group, _, digest = ballot
+    group, nodes, digest, balance = ballot
     recipients = ballot.recipients(slots)
     words = [plan_epoch(group, epoch), group, digest or 0, digest is None]
     words += [len(recipients), *recipients, program.delegated, parallel, program.steps]
@@ -149,4 +149,6 @@ def _encode(program: Program, ballot: Ballot, slots: Sequence[int], epoch: int) 
             for place in side:
                 words += place
         words += [len(each.after), *each.after]
+    if balance is not None:
+        words += [len(nodes), nodes.index(slots.index(executor.SELF)), balance]
     return array("q", words).tobytes()

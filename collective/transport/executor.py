@@ -79,12 +79,14 @@ class Ballot(NamedTuple):
     """What a call's nodes vote on.
 
     `nodes` holds node ranks, in the same order on each of them. A `digest` of None makes the call
-    end as MISMATCHED on every node, whatever the others say.
+    end as MISMATCHED on every node, whatever the others say. Nodes with a `balance` also agree only
+    if the exclusive or of their balances is 0. An executor that cannot check that votes against.
     """
 
     group: int
     nodes: tuple[int, ...]
     digest: int | None
+    balance: int | None = None
 
     def recipients(self, slots: Sequence[int]) -> list[int]:
         """Return the slot to which this node sends its vote in each round."""

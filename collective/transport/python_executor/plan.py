@@ -45,7 +45,7 @@ class PythonPlan:
         launch: Callable[[Submission], None],
     ) -> None:
         self.program, self._launch = program, launch
-        self.group, self.digest = ballot.group, ballot.digest
+        self.group, self.digest = ballot.group, ballot.digest if ballot.balance is None else None
         self.epoch = plan_epoch(ballot.group, epoch)
         self.recipients = ballot.recipients(slots)
         instructions = program.instructions
