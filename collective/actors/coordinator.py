@@ -270,6 +270,9 @@ class Coordinator:
         """Return whether a group that is unknown here may be one that is yet to be made."""
         if is_view(group):
             return group not in self._views and not epochs_ahead(group, self._world.group.epoch)
+        return self._is_splitting()
+
+    def _is_splitting(self) -> bool:
         return any(each.agreement.splitting for each in self._groups.values() if not each.fault)
 
     def _is_early(self, delivered: Delivered) -> bool:
