@@ -121,9 +121,10 @@ def is_on_one_host(client: Client) -> bool:
 
 
 def stand_by(client: Client, seconds: float) -> None:
-    """Have the node's executor leave all calls to a thread that will wait for one within `seconds`.
+    """Have the node's executor leave all calls to this thread, which will wait within `seconds`.
 
-    Any wait ends that, as does 0. The calls keep most of their time-outs.
+    That ends with any wait, with 0, or if this thread stops computing.
+    The calls keep most of their time-outs.
     """
     queue = client._queue
     if (fast_path := queue.fast_path) and (engine := fast_path._plans.engine):

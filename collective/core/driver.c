@@ -19,6 +19,7 @@
 #include "engine.h"
 
 #define DOZE_MILLISECONDS 1
+#define STANDBY_MILLISECONDS 3
 /* A driver without work keeps looking for this long: first without a pause, then giving way to
  * other threads. The engine's thread never gives way: a busy Python thread would keep the core. */
 #define EAGER_SECONDS 20e-6
@@ -61,20 +62,37 @@ static void end_standby(Engine *engine) {
     if (engine->thread_state == PARKED) wake_thread(engine);
 }
 
-/* Has the thread leave the work to a caller that will wait within `seconds`; 0 takes that back.
- * A standby is never renewed before a caller has come, so all calls advance in the end. */
+/* Returns the seconds that a thread has computed for, or 0 if it has ended. */
+static double cpu_seconds(clockid_t clock) {
+    struct timespec used;
+    return clock_gettime(clock, &used) ? 0 : used.tv_sec + used.tv_nsec * 1e-9;
+}
+
+/* Has the thread leave the work to this caller, which will wait within `seconds`; 0 takes that
+ * back. A standby is never renewed before a caller has come, so all calls advance in the end. */
 void engine_stand_by(Engine *engine, double seconds) {
     pthread_mutex_lock(&engine->lock);
-    if (!(seconds > 0) || engine->stopped) end_standby(engine);
-    else if (!engine->standby_until) engine->standby_until = monotonic() + seconds;
+    if (!(seconds > 0) || engine->stopped) {
+        end_standby(engine);
+    } else if (!engine->standby_until &&
+               !pthread_getcpuclockid(pthread_self(), &engine->standby_clock)) {
+        engine->standby_used = cpu_seconds(engine->standby_clock);
+        engine->standby_until = (engine->standby_looked = monotonic()) + seconds;
+    }
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* Returns for how long the thread may yet stand by. Heartbeats go out even so. */
-static int standby_milliseconds(const Engine *engine) {
+/* Returns whether the thread is to go on standing by. Heartbeats go out even so. A caller that has
+ * stopped computing leaves a core free, and may be waiting for a call in some other way. */
+static int stands_by(Engine *engine) {
     if (!engine->standby_until) return 0;
-    double until = fmin(engine->standby_until, engine->now + engine->heartbeat_interval);
-    return (int)ceil(fmin(fmax(until - monotonic(), 0), 3600) * 1e3);
+    double now = monotonic(), passed = now - engine->standby_looked;
+    if (now < engine->standby_until && passed * 1e3 >= STANDBY_MILLISECONDS) {
+        double used = cpu_seconds(engine->standby_clock);
+        if (used - engine->standby_used < passed / 10) engine->standby_until = engine->now;
+        engine->standby_used = used, engine->standby_looked = now;
+    }
+    return now < fmin(engine->standby_until, engine->now + engine->heartbeat_interval);
 }
 
 static int queue_command(Engine *engine, Command *command) {
@@ -279,15 +297,15 @@ static void *run(void *argument) {
     Engine *engine = argument;
     pthread_mutex_lock(&engine->lock);
     for (unsigned long seen = 0; !engine->stopped;) {
-        int callers = engine->waits != seen, standby;
+        int callers = engine->waits != seen;
         seen = engine->waits;
         if (engine->driver != NOBODY) {
             rest(engine, callers ? DOZING : PARKED, callers ? DOZE_MILLISECONDS : -1);
         } else if (engine->waiters) {
             engine->urged |= has_work(engine); /* The caller then hands the work back. */
             rest(engine, DOZING, DOZE_MILLISECONDS);
-        } else if ((standby = standby_milliseconds(engine))) {
-            rest(engine, PARKED, standby);
+        } else if (stands_by(engine)) {
+            rest(engine, PARKED, STANDBY_MILLISECONDS);
         } else if (callers && !engine->urged && !has_work(engine)) {
             rest(engine, DOZING, DOZE_MILLISECONDS);
         } else {

@@ -322,6 +322,9 @@ typedef struct {
     unsigned long waits;
     /* The thread leaves the work to callers until then. It stays set until a caller has come. */
     _Atomic double standby_until;
+    /* This is that caller's CPU clock, what it last showed, and when. */
+    clockid_t standby_clock;
+    double standby_used, standby_looked;
     int has_thread, nworkers, busy_workers, max_workers;
     pthread_t thread, workers[MAX_WORKERS];
 

@@ -20,6 +20,7 @@ from collective.torch.options import UNSET
 from collective.torch.reductions import AS_THEY_ARE
 from collective.torch.work import Done
 
+_notes_calls = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 _PLAIN = Tensor, torch.nn.Parameter
 # These are the names of the leading arguments in all of torch's overloads, in their order.
 _LEADING = (
@@ -48,6 +49,9 @@ def unless_seen(name: str, dispatched: Method, profiled: Method) -> Method:
             is_special = isinstance(first, Tensor) and _is_subclass_for_dispatcher(first)
         # A call that is made while another is in the dispatcher must keep its `Work` apart.
         if is_special or _len_torch_dispatch_stack() or dispatching.made is not None:
+            return dispatched(self, *args, **kwargs)
+        # The dispatcher notes each call for `wait_tensor`, if it is asked to.
+        if _notes_calls():
             return dispatched(self, *args, **kwargs)
         if _profiler_enabled():
             return profiled(self, *args, **kwargs)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 
 from collective.torch.backend import Backend, Method, dispatching
 from collective.torch.direct import unless_seen
@@ -115,6 +116,20 @@ def _register_kernels() -> None:
                 ours.impl(op, functools.partial(_kernel, op), _KEY_NAME)
 
 
+class _Handing(dist.ProcessGroup):
+    """C++ keeps a `Work` of Python's alive only if it has had it from a group's method.
+
+    A wait for any other would hang once Python has dropped it.
+    """
+
+    def __init__(self, work: dist.Work) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg]
+        self._work = work
+
+    def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
+        return self._work
+
+
 def _kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
     """An operator takes its tensors and then the group. Some return the outputs with the work."""
     count = [argument.name for argument in op._schema.arguments].index("process_group")
@@ -134,7 +149,7 @@ def _kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
         dispatching.made = outer
     if outer is not None:
         outer.append(ours)
-    work = ours.boxed()
+    work = dist.ProcessGroup.barrier(_Handing(ours), dist.BarrierOptions()).boxed()
     return work if len(op._schema.returns) == 1 else (args[0], work)
 
 

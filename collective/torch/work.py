@@ -88,10 +88,16 @@ class TorchWork(dist.Work):
         return True
 
     def is_completed(self) -> bool:
+        if not (is_complete := self.poll()) and self.stand_by:
+            self.stand_by(0)
+        return is_complete
+
+    def poll(self) -> bool:
+        """Complete the work if that takes no waiting, and return whether it is complete."""
         if not self._is_complete:
             if self._call is not None and not self._call.done():
                 return False
-            if not all(work.is_completed() for work in self._earlier):
+            if not all(work.poll() for work in self._earlier):
                 return False
             self.complete()
         return True
@@ -136,7 +142,7 @@ class TorchWork(dist.Work):
                 promise = Promise(self._keep, self.result, _gpu_of(self._results), turn)
                 self._promise = self._unkept = promise
             promise = self._promise
-        if self.is_completed():
+        if self.poll():
             self._keep_promise()
         elif first and self._call is not None:
             when_done(self._call, self._submit)
@@ -226,7 +232,7 @@ def sweep(in_flight: dict[int, TorchWork]) -> None:
     """Complete the oldest works if their calls are done, as nobody may ever wait for them."""
     while (oldest := _oldest(in_flight)) is not None:
         # One with a future leaves by itself, and its callbacks must not run in this call.
-        if oldest._promise is not None or not oldest.is_completed():
+        if oldest._promise is not None or not oldest.poll():
             break
 
 

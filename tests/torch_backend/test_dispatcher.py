@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -188,6 +189,18 @@ def test_compiled_code_makes_its_calls(rank):
 
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
     same(compiled(numbers(rank, 2)), step(numbers(rank, 2)))
+
+
+@on_ranks(2)
+def test_wait_tensor_waits_for_an_eager_call_if_torch_is_asked_to_note_those(rank):
+    for late in 0, 0.2:
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            time.sleep(late * rank)
+            dist.all_reduce(x := numbers(rank, 2), async_op=True)
+            if not late:
+                # The call has then ended, and nothing but torch holds its `Work`.
+                dist.barrier()
+            same(functional.wait_tensor(x), numbers(0, 2) + numbers(1, 2))
 
 
 @on_ranks(2)

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from datetime import timedelta
 from unittest import mock
 
 import torch
@@ -12,12 +13,18 @@ from torch.testing import assert_close
 
 import collective.torch
 from collective.extension import stand_by
-from collective.torch import backend
+from collective.torch import backend, futures
 from tests.torch_backend.ranks import PATIENCE, numbers, on_ranks, same
 from tests.torch_backend.test_training import network, train
 
 # A call of this size cannot end without the executor's thread, or a wait.
 LARGE = 1 << 22
+
+
+def compute(seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        pass
 
 
 def standbys(cores, job):
@@ -57,7 +64,7 @@ def test_a_rank_that_stands_by_is_not_taken_for_lost(rank):
     if rank:
         stand_by(collective.torch.client(), PATIENCE)
     work = dist.all_reduce(x.fill_(1), async_op=True)
-    time.sleep(1.5 * rank)
+    compute(1.5 * rank)
     work.wait()
     assert x.eq(2).all()
 
@@ -71,5 +78,23 @@ def test_a_standby_ends_though_nobody_waits_and_it_is_asked_for_again(rank):
     (work := client.all_reduce(x)).add_done_callback(lambda _: done.set())
     while not done.is_set():
         stand_by(client, PATIENCE)
-        time.sleep(0.001)
+        compute(0.001)
     assert work.wait().eq(2).all()
+
+
+@on_ranks(2)
+def test_a_standby_ends_when_its_thread_blocks_or_polls(rank):
+    def hook(_):
+        work = dist.all_reduce(x.fill_(1), async_op=True)
+        future = work.get_future()
+        while polls and not work.is_completed():
+            pass
+        torch.futures.wait_all([future])
+        assert x.eq(2).all()
+
+    dist.group.WORLD.set_timeout(timedelta(seconds=100 * PATIENCE))
+    dist.all_reduce(x := torch.zeros(LARGE))
+    (weight := torch.ones(1, requires_grad=True)).register_hook(hook)
+    with mock.patch.object(futures, "_PUT_OFF_SECONDS", 10 * PATIENCE):
+        for polls in False, True:  # noqa: B007
+            assert standbys(2, (2 * weight).backward)[0] == 10 * PATIENCE
