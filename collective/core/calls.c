@@ -244,7 +244,8 @@ void call_hear_vote(Engine *engine, Call *call, const Header *heard, const char 
             mismatch = !notes_cancel(call->notes);
     }
     vote(engine, call, mismatch);
-    if (call->outcome == RUNNING && heard_all(call)) call_agree(engine, call);
+    if (call->outcome == RUNNING && heard_all(call) && turn_take(engine, call))
+        call_agree(engine, call);
 }
 
 void call_publish(Engine *engine, Call *call, int outcome) {
@@ -341,6 +342,7 @@ void call_try_end(Engine *engine, Call *call) {
             for (int i = 0; i < plan->ninstrs; i++) task_release(engine, call_task(call, i, step));
     }
     free(call->tasks);
+    turn_leave(engine, call);
     engine->active--;
     engine->bulky -= plan->steps > 1;
     entry_find(engine, plan->group, call->id, 0)->call = NULL;

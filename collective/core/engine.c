@@ -328,6 +328,7 @@ int engine_pass_after(Engine *engine, Command *first) {
         progress |= conn_receive(engine, conn);
     }
     progress |= reductions_run(engine);
+    progress |= turns_advance(engine);
     progress |= flush_all(engine);
     sift_busy(engine);
     free_closed(engine);

@@ -9,6 +9,7 @@
  *   driver.c       decides who drives, and when the driver sleeps.
  *   calls.c        runs a call's agreement, opens its steps, and orders its tasks.
  *   reductions.c   does the arithmetic, and keeps the temporaries.
+ *   turns.c        runs a group's long calls in shared memory one after another.
  *   notes.c        gathers the notes that ride in a call's votes.
  *   matching.c     sends messages, and matches them with receives.
  *   outbound.c     writes frames to a connection.
@@ -197,6 +198,7 @@ struct Call {
     /* There is a credit for each of the plan's partners. Sends beyond it wait in the queue. */
     Credit *credits;
     Queue uncredited;
+    Call *next_in_line;
 };
 
 typedef struct {
@@ -300,6 +302,8 @@ typedef struct {
     const Call *awaited;
     /* `active` counts the calls, and `bulky` those of more than one step. */
     int active, bulky, armed, hanging_up;
+    /* These are the long call whose turn it is, and those that wait for theirs. */
+    Call *leader, *in_line;
     Queue ready;
     uint64_t *aborted;
     size_t naborted;
@@ -439,6 +443,11 @@ static inline int plan_only_sends(const Plan *plan) {
 static inline int instr_gated(const Call *call, const Instruction *instr) {
     return !call->agreed && (instr->gated || !call->early);
 }
+
+/* turns.c */
+int turn_take(Engine *engine, Call *call);
+void turn_leave(Engine *engine, Call *call);
+int turns_advance(Engine *engine);
 
 /* notes.c */
 Notes *notes_new(uint32_t ranks);

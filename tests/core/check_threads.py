@@ -32,7 +32,7 @@ SUITES = {
 LONG_SUITES = {
     "all of the executor": (EXECUTOR, COMPILED),
     "all calls": ([*CALLS, "tests/calls/test_chains.py", "tests/calls/test_notes.py"], ""),
-    "uneven parts": (["tests/calls/test_uneven_parts.py"], ""),
+    "notes and turns": ([f"tests/calls/test_{each}.py" for each in ("uneven_parts", "turns")], ""),
     "all messages": ([*MESSAGES, "tests/actors/test_point_to_point.py"], ""),
     "epochs": ([f"tests/actors/test_{topic}.py" for topic in ("epochs", "groups", "races")], ""),
 }
