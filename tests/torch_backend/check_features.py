@@ -300,7 +300,8 @@ def test_every_pipeline_schedule(rank, folder):
 
     for name in (
         *("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble"),
-        *("ZBVZeroBubble", "DualPipeV"),
+        # In torch 2.11 a rank sends to itself in these, which Gloo cannot do.
+        *(("ZBVZeroBubble", "DualPipeV") if torch.__version__ >= "2.12" else ()),
     ):
         kind = schedules.get_schedule_class(name)
         is_single = issubclass(kind, schedules.PipelineScheduleSingle)

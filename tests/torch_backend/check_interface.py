@@ -128,7 +128,9 @@ def test_a_work_holds_what_gloos_does(rank):
             dist.scatter(new(), None if rank else [new(), new()], 0, group, async_op=True),
             dist.all_to_all_single(new(), new(), group=group, async_op=True),
         ):
-            yield work.wait(LONG), work.is_completed(), work.is_success(), work.exception()
+            yield work.wait(LONG), work.is_completed(), work.is_success()
+            # Before torch 2.13, Gloo cannot answer this.
+            assert group.name() == "gloo" or work.exception() is None
             yield work.synchronize(), work.result(), work.get_future().wait()
 
     same(*[list(held(group)) for group in both_groups()])
