@@ -81,7 +81,8 @@ class CompiledFastPath(FastPath):
             return None
         key, size_class = self.submitter.keys(call.kind, call.args)
         if isinstance(signature, Uneven):
-            if size_class and (recipe := recipe_of(request, call.args, *prepared)):
+            is_new = size_class not in self._recipes.entries
+            if size_class and is_new and (recipe := recipe_of(request, call.args, *prepared)):
                 program, plan = self._plans.for_local_ranks(request, signature.pattern())
                 self._remember(size_class, recipe._replace(plan=plan), program)
         elif (
@@ -157,6 +158,7 @@ _core.configure(
         "ragged": {AllGather: 1, Gather: 2},
         # Of the calls whose nested values have recipes, this one sends tied arrays once.
         "Broadcast": Broadcast,
+        # This one has a single recipe for parts of all shapes.
         "AllToAll": AllToAll,
     }
 )

@@ -97,10 +97,11 @@ static int stands_by(Engine *engine) {
 
 static int queue_command(Engine *engine, Command *command) {
     if (engine->stopped) return 0;
-    if (command->kind < DO_START) end_standby(engine);
-    queue_push(&engine->inbox, &command->item);
     /* A new call is not urgent, since its submitter may be about to wait, and so to drive. */
-    engine_alert(engine, command->kind < DO_START);
+    int urgent = command->kind < DO_START;
+    if (urgent) end_standby(engine);
+    queue_push(&engine->inbox, &command->item);
+    engine_alert(engine, urgent);
     return 1;
 }
 

@@ -457,8 +457,8 @@ char *notes_add(Notes *notes, uint32_t rank, uint32_t length);
 const char *notes_get(const Notes *notes, uint32_t rank, size_t *length);
 /* Returns RUNNING, or else the outcome that the call must have. */
 int notes_merge(Notes *notes, const char *records, size_t bytes);
-/* Reads each note as a weight, and does what `AllReduce.factors` does. Returns the divisor. */
 int notes_cancel(const Notes *notes);
+/* Reads each note as a weight, and does what `AllReduce.factors` does. Returns the divisor. */
 double notes_weigh(const Notes *notes, double *weights);
 
 /* reductions.c */

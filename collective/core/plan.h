@@ -46,7 +46,8 @@ typedef struct {
     uint64_t group, digest;
     int rounds, mismatches;
     int vote_to[MAX_ROUNDS];
-    /* With `voters`, this one has its `balance` as its note, and all the notes must cancel. */
+    /* If `voters` is not 0, this node is number `voter` of so many, and sends its `balance` as a
+     * note. The nodes agree only if the exclusive or of all balances is 0. */
     uint32_t voters, voter;
     uint64_t balance;
     int delegated, parallel;
@@ -66,8 +67,9 @@ void plan_free(Plan *plan);
  * borrows from the plan, and `free` ends it. Returns NULL if the plan's counts do not scale. */
 Plan *plan_resize(const Plan *plan, size_t made_for, size_t elements, uint64_t digest);
 
-/* Returns a copy of a plan that moves equal parts of two buffers, for parts that begin at `starts`.
- * Each buffer has `parts` + 1 of those. The copy is like that of `plan_resize`. */
+/* Turns the plan of an all-to-all of equal parts into one of uneven parts, as MPI_Alltoallv has.
+ * `starts` holds `parts` + 1 byte offsets for the input, and as many for the output. The copy
+ * borrows from the plan, and `free` ends it. Returns NULL if the plan is of another kind. */
 Plan *plan_deal(const Plan *plan, size_t parts, const size_t *starts[2], uint64_t balance);
 
 /* Returns the instruction that receives `tag` from `slot`, or -1. */

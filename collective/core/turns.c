@@ -12,16 +12,22 @@ static int is_long_and_local(const Engine *engine, const Plan *plan) {
     return plan->npartners > 0;
 }
 
+/* Returns the link that points to the call, or else the one at the line's end. */
+static Call **place_in_line(Engine *engine, const Call *call) {
+    Call **place = &engine->in_line;
+    while (*place && *place != call) place = &(*place)->next_in_line;
+    return place;
+}
+
 /* A call has heard all votes. Returns whether it may start, and else puts it in line. */
 int turn_take(Engine *engine, Call *call) {
     if (call->agreed || !is_long_and_local(engine, call->plan)) return 1;
-    /* A line without a leader is about to get its lowest call as one. */
+    /* If the leader has just ended, `turns_advance` will pick the lowest id in line as the next. */
     const Call *leader = engine->leader, *ahead = leader ? leader : engine->in_line;
     if (!ahead) engine->leader = call;
     if (!ahead || ahead->plan->group != call->plan->group || (leader && leader->id >= call->id))
         return 1;
-    Call **place = &engine->in_line;
-    while (*place && *place != call) place = &(*place)->next_in_line;
+    Call **place = place_in_line(engine, call);
     if (!*place) *place = call, call->next_in_line = NULL;
     return 0;
 }
@@ -29,8 +35,7 @@ int turn_take(Engine *engine, Call *call) {
 /* The call is ending. */
 void turn_leave(Engine *engine, Call *call) {
     if (engine->leader == call) engine->leader = NULL;
-    Call **place = &engine->in_line;
-    while (*place && *place != call) place = &(*place)->next_in_line;
+    Call **place = place_in_line(engine, call);
     if (*place) *place = call->next_in_line;
 }
 

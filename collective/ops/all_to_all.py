@@ -20,6 +20,10 @@ class Uneven(NamedTuple):
     sent: tuple[ArraySpec, ...]
     received: tuple[ArraySpec, ...]
 
+    def nbytes(self, source: int, target: int) -> int:
+        """Return the size of a part. One of its two ends must be this rank."""
+        return spec_bytes(self.sent[target] if source == self.rank else self.received[source])
+
     def pattern(self) -> "Uneven":
         """Return it with one element in each part. The C core fits that plan to any parts."""
         parts = ((self.sent[0][0], (1,)),) * len(self.sent)
@@ -63,7 +67,8 @@ class AllToAll(Parted):
         if not isinstance(signature, Uneven):
             return signature, None
         rank, balance = signature.rank, 0
-        for peer, (sent, received) in enumerate(zip(*signature[1:], strict=True)):
+        parts = zip(signature.sent, signature.received, strict=True)
+        for peer, (sent, received) in enumerate(parts):
             if peer != rank:
                 balance ^= _hash(rank, peer, sent) ^ _hash(peer, rank, received)
         return ("uneven", signature.sent[0][0]), balance
@@ -100,14 +105,15 @@ class AllToAll(Parted):
 
     @classmethod
     def flows(cls, signature: Signature, setting: Setting) -> list[Flow]:
-        rows, own = signature[1], signature if isinstance(signature, Uneven) else None
+        size = setting.topology.size
+        if isinstance(signature, Uneven):
+            return [Flow(Pairs(size, signature.nbytes, is_partial=True), schedules.Direct())]
+        rows = signature[1]
 
         def nbytes(source: int, target: int) -> int:
-            if own is not None:
-                return spec_bytes(own.sent[target] if source == own.rank else own.received[source])
             return spec_bytes(rows[source % len(rows)][target])
 
-        return [Flow(Pairs(setting.topology.size, nbytes, own is not None), schedules.Direct())]
+        return [Flow(Pairs(size, nbytes), schedules.Direct())]
 
 
 def _hash(source: int, target: int, part: ArraySpec) -> int:

@@ -20,7 +20,8 @@ from collective.torch.options import UNSET
 from collective.torch.reductions import AS_THEY_ARE
 from collective.torch.work import Done
 
-_notes_calls = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
+# If this is on, the dispatcher registers each call's `Work`, for `wait_tensor` to find.
+_registers_work = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 _PLAIN = Tensor, torch.nn.Parameter
 # These are the names of the leading arguments in all of torch's overloads, in their order.
 _LEADING = (
@@ -50,8 +51,7 @@ def unless_seen(name: str, dispatched: Method, profiled: Method) -> Method:
         # A call that is made while another is in the dispatcher must keep its `Work` apart.
         if is_special or _len_torch_dispatch_stack() or dispatching.made is not None:
             return dispatched(self, *args, **kwargs)
-        # The dispatcher notes each call for `wait_tensor`, if it is asked to.
-        if _notes_calls():
+        if _registers_work():
             return dispatched(self, *args, **kwargs)
         if _profiler_enabled():
             return profiled(self, *args, **kwargs)
@@ -84,7 +84,8 @@ def _with_shortcut(general: Method, dispatched: Method) -> Method:
             and options.timeout <= UNSET
             and not (_len_torch_dispatch_stack() or _profiler_enabled() or turns.here.turns)
             and not backend.in_flight
-            and backend.coalescing is dispatching.made is None
+            and backend.coalescing is None
+            and dispatching.made is None
         ):
             return general(self, *args, **kwargs)
         backend.count += 1

@@ -1,8 +1,8 @@
-"""The `ProcessGroup`, which passes each call through torch's dispatcher to the `Backend`.
+"""The `ProcessGroup`, which passes calls to the `Backend`, through torch's dispatcher or past it.
 
-torch's own class would do that too. But it wraps a `Work` from Python in one that can only be
-waited for: `is_completed` stays False for ever, and `recv` cannot learn its sender. So the methods
-here return the `Work` that the backend made.
+torch's own class wraps a `Work` from Python in one that can only be waited for: `is_completed`
+stays False for ever, and `recv` cannot learn its sender. So the methods here return the `Work` that
+the backend made.
 """
 
 # Each method takes all of torch's overloads at once, which its stubs cannot express.

@@ -85,7 +85,7 @@ def gather(
     client: Client, options: CallOptions, lists: Sequence[Any], tensors: Sequence[Any]
 ) -> Started:
     x, outputs = movable(only(tensors)), Outputs()
-    # Any `out` has another rank assume that all tensors are like its own, as the root may.
+    # The other ranks pass an empty `out`, which lets them assume equal shapes and stay in the core.
     out = _slots(client, only(lists), x, outputs) if client.rank == options.root else ()
     call = client.gather(x, root=options.root, ragged=True, out=out, timeout=options.timeout)
     return call, outputs.finish

@@ -14,7 +14,7 @@ class CallOptions:
 
     Attributes:
         timeout: None stands for the group's.
-        blocks: The caller will wait for the call at once, and keeps no `Work`.
+        blocks: The caller will wait for the call at once, so the backend may do that for it.
     """
 
     __slots__ = ("blocks", "op", "root", "timeout")

@@ -61,7 +61,7 @@ class TorchWork(dist.Work):
         is_message: bool = False,
     ) -> None:
         super().__init__()
-        self._is_message = self._clock_stands = is_message
+        self._is_message = self._restarts_clock = is_message
         self._call, self._finish, self._earlier = call, finish, earlier
         self._results, self._threads = results, threads
         self._lock = threading.RLock()
@@ -166,8 +166,8 @@ class TorchWork(dist.Work):
     def complete(self, deadline: float | None = None) -> None:
         """Block until complete, driving the call on this thread. Its error is not raised."""
         if not self._is_complete:
-            if self._clock_stands:
-                self._clock_stands = False
+            if self._restarts_clock:
+                self._restarts_clock = False
                 restart_clock(self._call)
             for work in self._earlier:
                 work.complete(deadline)

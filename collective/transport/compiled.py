@@ -150,5 +150,5 @@ def _encode(program: Program, ballot: Ballot, slots: Sequence[int], epoch: int) 
                 words += place
         words += [len(each.after), *each.after]
     if balance is not None:
-        words += [len(nodes), nodes.index(slots.index(executor.SELF)), balance]
+        words += [len(nodes), ballot.place(slots), balance]
     return array("q", words).tobytes()

@@ -88,9 +88,13 @@ class Ballot(NamedTuple):
     digest: int | None
     balance: int | None = None
 
+    def place(self, slots: Sequence[int]) -> int:
+        """Return this node's index in `nodes`."""
+        return self.nodes.index(slots.index(SELF))
+
     def recipients(self, slots: Sequence[int]) -> list[int]:
         """Return the slot to which this node sends its vote in each round."""
-        place, count = self.nodes.index(slots.index(SELF)), len(self.nodes)
+        place, count = self.place(slots), len(self.nodes)
         rounds = range((count - 1).bit_length())
         return [slots[self.nodes[(place + (1 << k)) % count]] for k in rounds]
 

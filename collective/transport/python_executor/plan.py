@@ -45,7 +45,9 @@ class PythonPlan:
         launch: Callable[[Submission], None],
     ) -> None:
         self.program, self._launch = program, launch
-        self.group, self.digest = ballot.group, ballot.digest if ballot.balance is None else None
+        self.group = ballot.group
+        # This executor cannot check balances, so it votes against a call that has one.
+        self.digest = ballot.digest if ballot.balance is None else None
         self.epoch = plan_epoch(ballot.group, epoch)
         self.recipients = ballot.recipients(slots)
         instructions = program.instructions
