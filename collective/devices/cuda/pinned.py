@@ -21,6 +21,11 @@ KEEP_BYTES = 512 << 20
 PORTABLE_AND_MAPPED = 3
 ALREADY_REGISTERED = 712
 
+# CUDA knows locked memory by its address. If a region were unmapped while locked, the next mapping
+# at that address would pass for locked, and GPUs would see the old pages. So a region that may be
+# locked is held here until `unpin`, even if all of its blocks are lost.
+_LOCKED: set["Region"] = set()
+
 
 class Region:
     """A mapping that is locked on first use by a GPU: locking blocks, and mapping does not.
@@ -37,22 +42,23 @@ class Region:
     def pin(self) -> int:
         with unless_main(self._lock):
             if not self._address:
-                host = self.bytes.ctypes.data
+                host, self._device = self.bytes.ctypes.data, runtime.getDevice()
+                _LOCKED.add(self)
                 try:
                     runtime.hostRegister(host, self.bytes.size, PORTABLE_AND_MAPPED)
                 except runtime.CUDARuntimeError as error:
                     if error.status != ALREADY_REGISTERED:
                         raise
-                self._device = runtime.getDevice()
                 self._address = runtime.pointerGetAttributes(host).devicePointer
             return self._address
 
     def unpin(self) -> None:
-        if self._address:
-            # This fails only once the context is dead, and that has unlocked the pages.
+        if self in _LOCKED:
+            # This fails only if locking did, or if the context is dead and has unlocked the pages.
             with suppress(runtime.CUDARuntimeError):
                 runtime.setDevice(self._device)
                 runtime.hostUnregister(self.bytes.ctypes.data)
+            _LOCKED.remove(self)
 
 
 class Block(NamedTuple):

@@ -191,3 +191,41 @@ def test_memory_that_cannot_be_pinned_fails_the_reduction(machine, monkeypatch):
         sum_in_place(["cuda:1", "cpu"])
     machine.repair()
     sum_in_place(["cuda:1", "cpu"])
+
+
+def test_a_region_that_could_not_be_pinned_is_freed_like_any_other(machine, monkeypatch):
+    monkeypatch.setattr(pinned, "KEEP_BYTES", 0)
+    pool = pinned.PinnedPool()
+    block = pool.take(pinned.REGION_BYTES)
+    region = weakref.ref(block.region)
+    machine.refuse("cudaHostRegister", cupy.cuda.runtime.getDevice(), OUT_OF_MEMORY)
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+        block.pin()
+    pool.give(block)
+    del block
+    pool.trim()
+    assert region() is None
+
+
+def test_two_threads_may_pin_a_region_at_once(monkeypatch):
+    """The main thread pins without the lock, so it can come between another thread's two calls."""
+    block, register = pinned.PinnedPool().take(1), cupy.cuda.runtime.hostRegister
+    addresses = []
+
+    def register_and_be_overtaken(*arguments):
+        register(*arguments)
+        addresses.append(block.pin())
+
+    monkeypatch.setattr(cupy.cuda.runtime, "hostRegister", register_and_be_overtaken)
+    assert [block.pin()] == addresses
+
+
+def test_pinned_memory_that_is_never_given_back_spoils_no_later_block():
+    """A signal handler's exception can lose a block, and the next mapping may get its address."""
+    target = put(np.zeros(8, np.uint8), 0)
+    for value in range(1, 5):
+        block = pinned.PinnedPool().take(pinned.REGION_BYTES)
+        block.bytes[:8] = value
+        cupy.cuda.runtime.memcpy(target.data.ptr, block.pin(), 8, cupy.cuda.runtime.memcpyDefault)
+        assert get(target).tolist() == [value] * 8
+        del block

@@ -6,6 +6,7 @@ import threading
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.cuda.simulation.machine import OUT_OF_MEMORY, Allocation, CudaError
 from tests.cuda.simulation.streams import Point, Stream
@@ -14,7 +15,7 @@ Handle = Address = c_size_t
 IntOut, SizeOut = POINTER(c_int), POINTER(c_size_t)
 
 INVALID_DEVICE, NO_PEER_ACCESS, INVALID_HANDLE, NOT_FOUND = 101, 217, 400, 500
-NOT_READY, ALREADY_ENABLED, UNKNOWN = 600, 704, 999
+NOT_READY, ALREADY_ENABLED, ALREADY_REGISTERED, NOT_REGISTERED, UNKNOWN = 600, 704, 712, 713, 999
 # These are the multiprocessors, the compute capability and the support for memory pools.
 ATTRIBUTES = {16: 132, 75: 9, 76: 0, 115: 1}
 MEMORY_BYTES = 16 << 30
@@ -25,6 +26,16 @@ libc = ctypes.CDLL(None)
 libc.mremap.restype = Address
 libc.mremap.argtypes = Address, c_size_t, c_size_t, c_int
 libc.munmap.argtypes = Address, c_size_t
+
+
+def inode_at(address):
+    """Two shared mappings show the same pages only if they have the same inode."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        extent, _, _, _, inode, *_ = line.split()
+        start, end = (int(bound, 16) for bound in extent.split("-"))
+        if start <= address < end:
+            return inode
+    return None
 
 
 @dataclass
@@ -169,11 +180,18 @@ class Api:
 
     def cudaHostRegister(self, address: Address, size: c_size_t, flags: c_uint):
         """GPUs see the pages at another address than the host does, as some real ones do."""
-        self.require(address not in self.aliases and flags & 1, "memory was registered wrongly")
-        self.aliases[address] = alias = libc.mremap(address, 0, size, MAY_MOVE)
-        self.machine.add(Allocation(alias, size, None, None))
+        self.require(flags & 1, "memory was registered for one GPU only")
+        with self.machine.lock:
+            if alias := self.aliases.get(address):
+                if inode_at(alias) != inode_at(address):
+                    self.machine.violate("memory was unmapped while it was registered")
+                raise CudaError(ALREADY_REGISTERED)
+            self.aliases[address] = alias = libc.mremap(address, 0, size, MAY_MOVE)
+            self.machine.add(Allocation(alias, size, None, None))
 
     def cudaHostUnregister(self, address: Address):
+        if address not in self.aliases:
+            raise CudaError(NOT_REGISTERED)
         allocation = self.machine.release(self.aliases.pop(address))
         libc.munmap(allocation.start, allocation.size)
 
