@@ -85,6 +85,8 @@ def test_ranks_that_are_tasks_of_one_loop_show_what_they_await(job):
 
     async def main(stay):
         tasks = [asyncio.create_task(first(clients[1])), asyncio.create_task(second(clients[2]))]
+        # Both tasks take their first step before anyone is told to look.
+        await asyncio.sleep(0)
         await asyncio.to_thread(stay)
         return tasks
 
