@@ -21,10 +21,10 @@ KEEP_BYTES = 512 << 20
 PORTABLE_AND_MAPPED = 3
 ALREADY_REGISTERED = 712
 
-# CUDA knows locked memory by its address. If a region were unmapped while locked, the next mapping
-# at that address would pass for locked, and GPUs would see the old pages. So a region that may be
-# locked is held here until `unpin`, even if all of its blocks are lost.
-_LOCKED: set["Region"] = set()
+# CUDA knows pinned memory by its address. If a region were unmapped while pinned, the next mapping
+# at that address would pass for pinned, and GPUs would see the old pages. So a region that may be
+# pinned is held here until `unpin`, even if none of its blocks is ever given back.
+_PINNED: set["Region"] = set()
 
 
 class Region:
@@ -43,7 +43,7 @@ class Region:
         with unless_main(self._lock):
             if not self._address:
                 host, self._device = self.bytes.ctypes.data, runtime.getDevice()
-                _LOCKED.add(self)
+                _PINNED.add(self)
                 try:
                     runtime.hostRegister(host, self.bytes.size, PORTABLE_AND_MAPPED)
                 except runtime.CUDARuntimeError as error:
@@ -53,12 +53,12 @@ class Region:
             return self._address
 
     def unpin(self) -> None:
-        if self in _LOCKED:
-            # This fails only if locking did, or if the context is dead and has unlocked the pages.
+        if self in _PINNED:
+            # This fails only if `pin` did, or if the context is dead and has released the pages.
             with suppress(runtime.CUDARuntimeError):
                 runtime.setDevice(self._device)
                 runtime.hostUnregister(self.bytes.ctypes.data)
-            _LOCKED.remove(self)
+            _PINNED.remove(self)
 
 
 class Block(NamedTuple):

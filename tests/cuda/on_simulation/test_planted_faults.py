@@ -1,21 +1,18 @@
 """The simulation and the suites notice the faults that they exist to notice."""
 
 import mmap
-from ctypes import c_size_t, c_void_p
 
 import cupy
 import numpy as np
 import pytest
 
+from collective.channels import pages
 from collective.devices import cuda
 from collective.devices.base import DeviceError
 from collective.devices.cuda import batch, events, pinned, results
 from tests.cuda.gpus import put
 from tests.cuda.on_device import test_delegate, test_device
 from tests.cuda.on_simulation.test_back_end import sum_in_place, unlinked  # noqa: F401
-from tests.cuda.simulation.api import libc
-
-MAP_FIXED = 0x10
 
 
 def caught(machine):
@@ -69,9 +66,9 @@ def test_memory_unmapped_while_it_is_pinned_is_caught(machine):
     region = pinned.Region(pinned.REGION_BYTES)
     region.pin()
     # Fresh pages take the place of the old ones, as when a new mapping gets their address.
-    address, flags = region.bytes.ctypes.data, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | MAP_FIXED
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    libc.mmap(c_void_p(address), c_size_t(region.bytes.size), protection, flags, -1, c_size_t(0))
+    address, protection = region.bytes.ctypes.data, mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | pages._MAP_FIXED
+    assert pages._libc.mmap(address, region.bytes.size, protection, flags, -1, 0) == address
     with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="AlreadyRegistered"):
         cupy.cuda.runtime.hostRegister(address, region.bytes.size, pinned.PORTABLE_AND_MAPPED)
     assert "unmapped while it was registered" in caught(machine)
