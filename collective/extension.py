@@ -16,8 +16,8 @@ Arrays:
 
 Arguments:
     `dtype_of`, `compression_name`, `checked_weight` and `is_tensor` read what users pass, and
-    `check_expansion` refuses a value that is too deep or too large to walk. `BY_TYPE` holds the
-    classes that were given to `register_type`.
+    `check_expansion` refuses a value that is too deep or too large to walk. `flatten` takes a value
+    apart as a call does. `BY_TYPE` holds the classes that were given to `register_type`.
 
 Signals:
     `reraise_from_handler`, `has_handler_since`, `cached_property`, `start_thread`, a `Pool` of
@@ -47,6 +47,7 @@ from collective.actors.node import has_compiled_core
 from collective.actors.pool import Pool
 from collective.actors.reporter import Question
 from collective.address import Address, parse_address
+from collective.calls.call import Control
 from collective.calls.chain import Chain, Steps, reserved
 from collective.client import Client
 from collective.cluster.launch.bootstrap import BootstrapStore
@@ -66,6 +67,7 @@ from collective.formats import CODES, NAMES, dtype_of, native
 from collective.latch import SleepingLatch
 from collective.planning.arithmetic import compression_name
 from collective.planning.flow import split
+from collective.requests.control import Query
 from collective.requests.mismatch import Mismatch, agree_on
 from collective.requests.reduction import checked_weight
 from collective.requests.request import Description, RankContext, Request
@@ -80,6 +82,7 @@ from collective.startup import Coordinator
 from collective.transport.arena import Arena
 from collective.values.expansion import check_expansion
 from collective.values.registry import BY_TYPE
+from collective.values.tree import flatten
 from collective.work import Work
 
 T = TypeVar("T")
@@ -114,6 +117,26 @@ def break_group(client: Client, error: BaseException) -> None:
 def set_default_timeout(client: Client, seconds: float) -> None:
     """Set the time-out of the client's later calls that name none."""
     client._queue.timeout = seconds
+
+
+def is_whole_job(client: Client) -> bool:
+    return client._queue.group.is_world
+
+
+def is_broken(client: Client) -> bool:
+    return client._queue.fault is not None
+
+
+def has_joined(client: Client) -> bool:
+    """Return whether the client's node entered a running job, with `join=True`."""
+    return client._system.config.join
+
+
+def count_joiners(client: Client, timeout: float) -> Work[int]:
+    """Count the nodes that wait to join just now, which no other rank has to do as well."""
+    # The orchestrator fixes its answers only for the current epoch.
+    request = "joiners", lambda: (-1, 0, 0)
+    return client._queue.submit(Query, request, None, timeout, Control, "joiners")
 
 
 def is_on_one_host(client: Client) -> bool:

@@ -11,13 +11,14 @@ import pytest
 import collective
 from collective import train
 from collective.store import Store
+from collective.train.elastic import ElasticStep
 from collective.train.step import Step
 
 PACKAGE = Path(collective.__file__).parent
 # Only asyncio calls these, in order to run a Work as a task.
 COROUTINE_PROTOCOL = {"Work.send", "Work.throw", "Work.close"}
 # The runtime makes these, so their constructors' arguments are no business of a user's.
-MADE_BY_THE_RUNTIME = {"Client", "Coordinator", "Step", "Store", "Work"}
+MADE_BY_THE_RUNTIME = {"Client", "Coordinator", "ElasticStep", "Step", "Store", "Work"}
 MADE_BY_THE_RUNTIME |= {"Guest", "Queue", "Topic", "Update"}
 # A user catches an error and never makes one. Their base class shows how, for all of them.
 ERRORS = {kind.__name__ for kind in collective.CollectiveError.__subclasses__()}
@@ -30,7 +31,10 @@ def parsed(path):
 
 
 def definition(module, name):
-    """Of several overloads, the last is the implementation."""
+    """Of several overloads, the last is the implementation. An imported name is followed."""
+    for node in module.body:
+        if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
+            return definition(parsed(PACKAGE.parent / f"{node.module.replace('.', '/')}.py"), name)
     return [node for node in module.body if getattr(node, "name", None) == name][-1]
 
 
@@ -45,7 +49,7 @@ def public():
     things = [getattr(package, name) for package in (collective, train) for name in package.__all__]
     found = [
         (thing.__name__, definition(parsed(inspect.getfile(thing)), thing.__name__))
-        for thing in [*things, Store, Step]
+        for thing in [*things, Store, Step, ElasticStep]
         if not inspect.ismodule(thing)
     ]
     for name, path in {"ray": "ray.py", "torch": "torch/__init__.py"}.items():

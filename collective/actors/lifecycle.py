@@ -34,6 +34,8 @@ _HASTY_SECONDS = 0.25
 # One that was given a time-out for closing becomes as hasty this long after that.
 _GOODBYE_SECONDS = 0.75
 _LONGEST_TIMER_SECONDS = 1e9
+# A reform with `min_nodes` first asks after this long whether that is all that it waits for.
+_SHORTAGE_SECONDS = 0.25
 
 
 class Lifecycle:
@@ -185,7 +187,9 @@ class Lifecycle:
         requests = [call.request for call in calls.values() if isinstance(call.request, Reform)]
         names = [self._devices[device].name for device in calls]
         seconds = self._gathering.seconds_left()
-        meeting = self._rendezvous.reform(names, max(r.min_nodes for r in requests), seconds)
+        min_nodes = max(request.min_nodes for request in requests)
+        meeting = self._rendezvous.reform(names, min_nodes, seconds)
+        watching = self._runtime.spawn(self._watch_shortage()) if min_nodes > 1 else None
         try:
             await self._adopt(meeting, list(calls))
         except CollectiveError as error:
@@ -194,6 +198,9 @@ class Lifecycle:
             # Its connections are lost, so for the others this node is.
             self._close(m.Close(0))
             raise
+        finally:
+            if watching is not None:
+                watching.cancel()
         for device, call in calls.items():
             if not self.world[device].closed:
                 asking.pop(call.rank).end(self.clients[device])
@@ -241,6 +248,17 @@ class Lifecycle:
                 self._warned = calls
                 self._runtime.spawn(self._warn_of_reform(oldest))
 
+    async def _watch_shortage(self) -> None:
+        """A wait for more nodes ends only if somebody starts them, so it is warned of at once."""
+        seconds, why = _SHORTAGE_SECONDS, ""
+        while not why and seconds < self._config.warn_after < math.inf:
+            await asyncio.sleep(seconds)
+            seconds, why = 2 * seconds, await self._rendezvous.shortage()
+        calls = list(self._gathering.calls.values())
+        if why and calls and not self._committed and not any(c in self._warned for c in calls):
+            self._warned = calls
+            self._warn_of(min(calls, key=lambda call: call.started), why)
+
     async def _warn_of_reform(self, call: Call) -> None:
         if call.done():
             return
@@ -250,8 +268,11 @@ class Lifecycle:
         else:
             why, _ = self._gathering.awaited(list(self.world.values()), self._blamed, self._busy())
         if why and not call.done():
-            subject = f"reform at {call.place}, on {name_all(self._gathering.calls)},"
-            _warn(subject, self._runtime.clock.since(call.started), why, call.timeout)
+            self._warn_of(call, why)
+
+    def _warn_of(self, call: Call, why: str) -> None:
+        subject = f"reform at {call.place}, on {name_all(self._gathering.calls)},"
+        _warn(subject, self._runtime.clock.since(call.started), why, call.timeout)
 
     # Clients and the node close.
 

@@ -199,18 +199,21 @@ class Rendezvous:
 
     async def awaited(self) -> str:
         """Return whom `enter` or `reform` is waiting for, in the words of its time-out."""
-        client, absent = self._client, None
-        if client is not None and self._mesh is not None:
-            with contextlib.suppress(CollectiveError, TimeoutError, ProtocolError):
-                async with patience(_ANSWER_SECONDS):
-                    _, answer = await client.call(messages.Awaited(), watched=False)
-                absent = decode(answer, messages.Absent)
+        absent = await self._absent()
         if self.roster is not None:
             return self._late_to_reform(absent)[0]
         if self._bootstrap is not None and self.address is None:
             return f"node 0 had not arrived at {self._bootstrap.name}"
         obstacle = "it went silent" if self._mesh else self._seeker.obstacle
         return f"at {self.address}, {self._late_to_enter(absent, obstacle)[0]}"
+
+    async def shortage(self) -> str:
+        """Return the same words if only `min_nodes` keeps `reform` waiting, and else none."""
+        absent, roster = await self._absent(), self.roster
+        if not (absent and roster and absent.delay is Delay.TOO_FEW):
+            return ""
+        is_short = len(roster.members) - len(absent.nodes) < absent.min_nodes
+        return self._late_to_reform(absent)[0] if is_short else ""
 
     async def request(self, op: str, *args: Any) -> Any:
         """Do what `Caller.request` does."""
@@ -250,6 +253,15 @@ class Rendezvous:
             await self._listener.tasks.close()
         if orchestrator is not None:
             await orchestrator.aclose()
+
+    async def _absent(self) -> messages.Absent | None:
+        if self._client is not None and self._mesh is not None:
+            with contextlib.suppress(CollectiveError, TimeoutError, ProtocolError):
+                async with patience(_ANSWER_SECONDS):
+                    _, answer = await self._client.call(messages.Awaited(), watched=False)
+                absent: messages.Absent = decode(answer, messages.Absent)
+                return absent
+        return None
 
     def _stop(self) -> None:
         self._closed = True

@@ -16,8 +16,10 @@ except ModuleNotFoundError as _error:
 
 from collective.client import Client as _Client
 from collective.torch import registration as _registration
+from collective.torch.elastic import Elastic
+from collective.torch.startup import init
 
-__all__ = ["client"]
+__all__ = ["Elastic", "client", "init"]
 
 
 def client(group: _dist.ProcessGroup | None = None) -> _Client:
@@ -34,7 +36,7 @@ def client(group: _dist.ProcessGroup | None = None) -> _Client:
     Raises:
         UsageError: There is no such group, this rank is not in it, or it has another backend.
     """
-    return _registration.clients_of(group).cpu
+    return _registration.our_group(group, "client").clients.cpu
 
 
 _registration.register()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 
 from _collective_torch import IS_OLDER, NAME
+from collective.client import Client
 from collective.errors import CollectiveError
 from collective.extension import Pool, refuse, reraise_from_handler, stand_by
 from collective.torch import moves, reductions, turns
@@ -123,6 +124,9 @@ class Backend(_Base):
 
     def barrier(self, *given: Any, **named: Any) -> TorchWork:
         """Like Gloo's barrier, this also waits for this rank's earlier collectives."""
+        if self.clients.is_newcomer:
+            # The others passed this barrier long ago.
+            return self._noted(Done([], self.threads))
         earlier = list(self.in_flight.values())
         return self._start(moves.barrier, CallOptions("", given, named), [], [], (), earlier)
 
@@ -147,6 +151,12 @@ class Backend(_Base):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.clients.set_timeout(timeout.total_seconds())
+
+    def regroup(self, client: Client) -> None:
+        """Go on in a new epoch. The old one's calls have all ended."""
+        self._complete_all()
+        self.clients.regroup(client)
+        self.coalescing = None
 
     def shutdown(self) -> None:
         self.clients.close()
@@ -237,9 +247,12 @@ class Backend(_Base):
         return work
 
     def _release(self) -> None:
+        self._complete_all()
+        self.threads.stop()
+
+    def _complete_all(self) -> None:
         for work in list(self.in_flight.values()):
             work.complete()
-        self.threads.stop()
 
 
 def _listed(tensors: Any) -> Any:

@@ -18,7 +18,9 @@ from collective.errors import CollectiveError
 from collective.extension import (
     TorchBootstrap,
     break_group,
+    has_joined,
     host_of_store,
+    is_broken,
     is_on_one_host,
     is_success,
     open_view,
@@ -30,35 +32,51 @@ from collective.torch.errors import UsageError, for_torch
 
 
 class Node:
-    """This process's node in a job, whose ranks meet through torch's store."""
+    """This process's node in a job.
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+    Attributes:
+        store: The node keeps torch's store alive until it closes, and no longer.
+        is_newcomer: It has joined a running job, whose ranks wait for it in their elastic loop.
+    """
+
+    def __init__(self, coordinator: Coordinator, connect_timeout: float | None = None) -> None:
+        self._coordinator, self._connect_timeout = coordinator, connect_timeout
+        self._made = Counter[object]()
+        self.store: Any = None
+        role = "torch's default group"
+        if dist.is_initialized():
+            role = f"torch's rank {dist.get_rank()}, in a sub-group"
+        set_role(coordinator, role)
+        self.client = coordinator.__enter__().client
+        self.is_newcomer = has_joined(self.client)
+
+    @classmethod
+    def through_store(cls, store: Any, rank: int, size: int, timeout: float) -> "Node":
         # Variables set what torch does not. Its time-out is only a default for connecting.
         place = {"devices": ["cpu"], "num_nodes": size, "node_rank": rank}
         torchs = {**place, "timeout": timeout, "address": None, "serve": None, "join": False}
         options = choose(None, True, torchs)
-        self._connect_timeout: float | None = options.get("connect_timeout")
-        self._made = Counter[object]()
-        self._store = store
         # A store that names no host keeps the job on loopback.
         near = host_of_store(store) or "127.0.0.1"
+        held = [store]
         bootstrap = TorchBootstrap(
-            lambda: self._store, "collective/cpu", near=near, name="torch's store"
+            lambda: held[0], "collective/cpu", near=near, name="torch's store"
         )
-        self._coordinator = Coordinator(
-            Config(**{"connect_timeout": timeout, **options}), bootstrap
-        )
-        role = "torch's default group"
-        if dist.is_initialized():
-            role = f"torch's rank {dist.get_rank()}, in a sub-group"
-        set_role(self._coordinator, role)
-        self.client = self._coordinator.__enter__().client
+        config = Config(**{"connect_timeout": timeout, **options})
+        node = cls(Coordinator(config, bootstrap), options.get("connect_timeout"))
+        node.store = held.pop()
         # Until rank 0 has left the store, it could answer the next group of the same name.
         try:
-            self.client.barrier(name="init_process_group").wait()
+            node.client.barrier(name="init_process_group").wait()
         except BaseException as error:
-            self.close(error)
+            node.close(error)
             raise
+        return node
+
+    def regroup(self, client: Client) -> None:
+        """Go on in a new epoch, in which every rank counts its groups from the start."""
+        self.client = client
+        self._made.clear()
 
     def number_for(self, ranks: Sequence[int]) -> int:
         """The members count alike. torch's names for groups may repeat, or differ between them."""
@@ -80,11 +98,11 @@ class Node:
         return client
 
     def close(self, error: BaseException | None) -> None:
-        self._store = None
+        self.store = None
         self._coordinator.__exit__(None, error, None)
 
     def abort(self) -> None:
-        self._store = None
+        self.store = None
         self._coordinator.close(timeout=0).wait()
 
 
@@ -107,13 +125,42 @@ class Clients:
     @classmethod
     def of_new_job(cls, store: Any, rank: int, size: int, timeout: float) -> "Clients":
         try:
-            node = Node(store, rank, size, timeout)
+            node = Node.through_store(store, rank, size, timeout)
         except CollectiveError as error:
             raise for_torch(error) from None
-        return cls(node, node.client, 0, range(size), timeout)
+        return cls.of_node(node, timeout)
+
+    @classmethod
+    def of_node(cls, node: Node, timeout: float) -> "Clients":
+        return cls(node, node.client, 0, range(node.client.world_size), timeout)
+
+    @property
+    def is_newcomer(self) -> bool:
+        return self._node.is_newcomer
+
+    @property
+    def is_broken(self) -> bool:
+        return any(map(is_broken, self._opened()))
+
+    def regroup(self, client: Client) -> None:
+        """The default group goes on with this client. The old epoch's others have been closed."""
+        self._node.regroup(client)
+        self.cpu, self._ranks = client, range(client.world_size)
+        self._gpu, self._gpu_attempts = None, itertools.count()
+        set_default_timeout(client, self._timeout)
+
+    def refuse_newcomer(self) -> None:
+        if self.is_newcomer:
+            complaint = "a joiner cannot make a group before its elastic loop; make it in a block."
+            raise UsageError(f"rank {self.cpu.rank}: {complaint}", [self.cpu.rank])
+
+    def enter_loop(self) -> None:
+        """This rank has come to the elastic loop, so from now on its calls are like the others'."""
+        self._node.is_newcomer = False
 
     def view(self, ranks: Sequence[int], timeout: float) -> "Clients":
         """Return the clients of another group on the same node."""
+        self.refuse_newcomer()
         number = self._node.number_for(ranks)
         try:
             cpu = self._node.view(number, ranks, ["cpu"] * len(ranks), timeout)

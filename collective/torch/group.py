@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch._C import _len_torch_dispatch_stack
 
 from _collective_torch import NAME
+from collective.client import Client
 from collective.torch.backend import Backend, Method, dispatching
 from collective.torch.direct import unless_seen
 from collective.torch.errors import UsageError
@@ -113,6 +114,19 @@ class ProcessGroup(dist.ProcessGroup):
         self.clients = clients = backend.clients
         super().__init__(clients.cpu.rank, clients.cpu.world_size)  # type: ignore[call-arg]
         self._backend, self._store = backend, store
+
+    # torch's own rank and size are constants, but those of an elastic job change.
+
+    def getRank(self) -> int:
+        return self.clients.cpu.rank
+
+    def getSize(self) -> int:
+        return self.clients.cpu.world_size
+
+    rank, size = getRank, getSize
+
+    def regroup(self, client: Client) -> None:
+        self._backend.regroup(client)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Wait in a plain barrier, since every barrier names all the ranks that are late."""

@@ -9,11 +9,15 @@ import _collective_torch as plugin
 from collective.errors import brief
 from collective.torch import compiler, ddp, futures
 from collective.torch.backend import Backend
-from collective.torch.clients import Clients
+from collective.torch.clients import Clients, Node
 from collective.torch.errors import UsageError
 from collective.torch.group import BackedGroup, ProcessGroup
 from collective.torch.older import OlderGroup
+from collective.torch.store import JobStore
 from collective.torch.work import Done, TorchWork
+
+# While `make_default_group` calls torch, this holds what the group is to have.
+_prepared: list[Clients] = []
 
 
 def register() -> None:
@@ -34,10 +38,25 @@ def group_of(clients: Clients, store: Any) -> ProcessGroup:
     return (OlderGroup if plugin.IS_OLDER else BackedGroup)(Backend(clients), store)
 
 
-def clients_of(group: object) -> Clients:
+def make_default_group(node: Node, timeout: float) -> None:
+    """Give torch a default group on a node that is in its job already."""
+    clients = Clients.of_node(node, timeout)
+    rank, size = node.client.rank, node.client.world_size
+    node.store = store = JobStore(clients)
+    _prepared.append(clients)
+    try:
+        dist.init_process_group(plugin.NAME, None, clients.timeout, size, rank, store)
+    except BaseException as error:
+        node.close(error)
+        raise
+    finally:
+        _prepared.clear()
+
+
+def our_group(group: object, caller: str) -> ProcessGroup:
     chosen = dist.group.WORLD if group is None else group
     if isinstance(chosen, ProcessGroup):
-        return chosen.clients
+        return chosen
     if chosen is None:
         complaint = 'there is no default group; call init_process_group("collective") first'
     elif isinstance(chosen, dist.ProcessGroup):
@@ -46,13 +65,15 @@ def clients_of(group: object) -> Clients:
         complaint = f"rank {dist.get_rank()} is not in that group"
     else:
         complaint = f"group must be a process group or None, not {brief(chosen)}"
-    raise UsageError(f"collective.torch.client: {complaint}.")
+    raise UsageError(f"collective.torch.{caller}: {complaint}.")
 
 
 def _create(options: Any, _: object) -> ProcessGroup:
     """Only the group's members come here. Unless the default group is ours, it is a job apart."""
     world, timeout = dist.group.WORLD, options.timeout.total_seconds()
-    if isinstance(world, ProcessGroup):
+    if _prepared:
+        clients = _prepared[0]
+    elif isinstance(world, ProcessGroup):
         clients = world.clients.view(options.global_ranks_in_group, timeout)
     else:
         clients = Clients.of_new_job(options.store, options.group_rank, options.group_size, timeout)

@@ -1,13 +1,26 @@
 """Adding up gradients on one rank, for a loop that makes its own calls."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from collective.extension import BY_TYPE, Arrays, arrays_for, device_of, is_tensor, native, wide
+from collective.client import Client
+from collective.errors import brief
+from collective.extension import (
+    BY_TYPE,
+    Arrays,
+    arrays_for,
+    device_of,
+    dtype_of,
+    is_tensor,
+    native,
+    wide,
+)
 from collective.train.arguments import checking, integer, refusal
 from collective.train.arrays import describe, is_inexact, view
+from collective.train.elastic import Elastic, progress_of
+from collective.train.follower import Follower
 from collective.train.nested import Path, map_leaves, subscripts
 from collective.train.sparse import SparseRows, as_result, coalesce, host_rows, merge
 
@@ -29,6 +42,50 @@ class _Leaf(NamedTuple):
     kind: str | None
 
 
+class _Sums(Follower):
+    """What has been added. The containers are replaced and never changed.
+
+    Attributes:
+        outline: This is the gradients' containers around each leaf's summary.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.outline: Any = None
+        self.leaves: dict[Path, _Leaf] = {}
+        self.begin()
+
+    def is_kept(self, path: Path) -> bool:
+        """Return whether a repeat of the block needs this sum's array as it is."""
+        return self._at_begin[2].get(path) is self.leaves[path]
+
+    def begin(self) -> None:
+        self._at_begin = self.count, self.outline, self.leaves
+
+    def roll_back(self) -> None:
+        self.count, self.outline, self.leaves = self._at_begin
+
+    def save(self) -> Any:
+        sums = {
+            path: (leaf.dtype.name, _mean(leaf._replace(dtype=wide(leaf.dtype)), 1, True))
+            for path, leaf in self.leaves.items()
+        }
+        return self.count, self.outline, list(sums.items())
+
+    def load(self, saved: Any, is_new: bool) -> None:
+        """A rank that has added as often as the others keeps its own gradients."""
+        count, outline, sums = saved
+        if is_new or count != self.count:
+            self.count, self.leaves = (
+                count,
+                {
+                    path: _leaf(SparseRows(*x) if isinstance(x, tuple) else x, dtype_of(name))
+                    for path, (name, x) in sums
+                },
+            )
+            self.outline = map_leaves(lambda path, old: old and self.leaves[path].summary, outline)
+
+
 class GradientAccumulator:
     """Takes the mean of several steps' gradients on one rank. It communicates nothing.
 
@@ -40,15 +97,27 @@ class GradientAccumulator:
 
     Args:
         steps: How many additions make it `ready`.
+        client: With an `Elastic`, it forgets what a block that is repeated had added, and a joiner
+            starts with another rank's sums. As with the other helpers, this may come first.
 
     Raises:
         UsageError: `steps` is not an integer of 1 or more.
     """
 
-    def __init__(self, steps: int) -> None:
+    @overload
+    def __init__(self, steps: int, client: Client | Elastic | None = None) -> None: ...
+    @overload
+    def __init__(self, client: Client | Elastic, steps: int, /) -> None: ...
+    def __init__(self, steps: Any, client: Any = None) -> None:
+        if isinstance(steps, Client | Elastic):
+            steps, client = client, steps
         with checking("GradientAccumulator"):
             self._steps = integer(steps, "steps", 1)
-        self.reset()
+            if not isinstance(client, Client | Elastic | None):
+                raise TypeError(f"client must be a client or an Elastic, not {brief(client)}")
+        self._sums = _Sums()
+        if progress := progress_of(client):
+            progress.follow(self._sums, shares=True)
 
     @property
     def ready(self) -> bool:
@@ -57,7 +126,7 @@ class GradientAccumulator:
         if accumulator.ready:
             means = accumulator.finish()
         """
-        return self._count >= self._steps
+        return self._sums.count >= self._steps
 
     def reset(self) -> None:
         """Forget what has been added.
@@ -67,10 +136,7 @@ class GradientAccumulator:
 
         The next gradients may have other shapes.
         """
-        self._count = 0
-        # The outline is the gradients' containers around each leaf's summary.
-        self._outline: Any = None
-        self._sums: dict[Path, _Leaf] = {}
+        self._sums.count, self._sums.outline, self._sums.leaves = 0, None, {}
 
     def add(self, grads: object) -> None:
         """Add one step's gradients. They are neither changed nor kept.
@@ -84,7 +150,7 @@ class GradientAccumulator:
         Raises:
             UsageError: A gradient has no mean, or is unlike the earlier ones. Nothing was added.
         """
-        leaves: dict[Path, _Leaf] = {}
+        sums, leaves = self._sums, dict[Path, _Leaf]()
 
         def take(path: Path, value: Any) -> str | None:
             try:
@@ -96,17 +162,18 @@ class GradientAccumulator:
 
         with checking("GradientAccumulator.add"):
             outline = map_leaves(take, grads, lambda _, value: isinstance(value, SparseRows))
-            self._outline = _unite(self._outline, outline, ())
-        self._count += 1
+            sums.outline = _unite(sums.outline, outline, ())
         for path, leaf in leaves.items():
-            held = self._sums.get(path)
+            held = sums.leaves.get(path)
             terms = [(each.data, 1.0) for each in (held, leaf) if each is not None]
             if isinstance(leaf.data, SparseRows):
                 total = merge(terms)
             else:
-                total = held.data if held else _empty(leaf, wide(leaf.dtype))
+                is_free = held and not sums.is_kept(path)
+                total = held.data if held and is_free else _empty(held or leaf, wide(leaf.dtype))
                 (held or leaf).arrays.blend(total, terms)
-            self._sums[path] = (held or leaf)._replace(data=total)
+            leaves[path] = (held or leaf)._replace(data=total)
+        sums.count, sums.leaves = sums.count + 1, sums.leaves | leaves
 
     def finish(self) -> Any:
         """Return the mean of what has been added, however much that is, in new arrays, and reset.
@@ -116,20 +183,23 @@ class GradientAccumulator:
         Raises:
             UsageError: Nothing has been added.
         """
-        if not self._count:
+        sums = self._sums
+        if not sums.count:
             raise refusal("GradientAccumulator.finish", None, "nothing has been added")
-        means = {path: _mean(leaf, self._count) for path, leaf in self._sums.items()}
-        result = map_leaves(lambda path, _: means.get(path), self._outline)
+        means = {at: _mean(leaf, sums.count, sums.is_kept(at)) for at, leaf in sums.leaves.items()}
+        result = map_leaves(lambda path, _: means.get(path), sums.outline)
         self.reset()
         return result
 
 
-def _leaf(value: Any) -> _Leaf:
+def _leaf(value: Any, of_sum: np.dtype[Any] | None = None) -> _Leaf:
+    """If the value is a sum already, `of_sum` is the dtype of its gradients."""
     values = value.values if isinstance(value, SparseRows) else value
     device = device_of(values)
     array = view(device, values)
     arrays, given = arrays_for(device, [array]), native(array.dtype)
-    dtype = np.dtype(np.float64) if given.kind in "iu" else given
+    stored = np.dtype(np.float64) if given.kind in "iu" else given
+    dtype = stored if of_sum is None else of_sum
     if not is_inexact(dtype):
         raise ValueError(f"{given} has no mean")
     where = "" if device.name == "cpu" else f" on {device.name}"
@@ -138,7 +208,7 @@ def _leaf(value: Any) -> _Leaf:
     if not isinstance(value, SparseRows):
         return _Leaf(arrays, arrays.ready(array), dtype, describe(dtype, array.shape) + where, kind)
     rows = host_rows(arrays, value)
-    rows = coalesce(rows._replace(values=rows.values.astype(dtype, copy=False)))
+    rows = coalesce(rows._replace(values=rows.values.astype(stored, copy=False)))
     return _Leaf(arrays, rows, dtype, f"rows of {describe(dtype, array.shape[1:])}{where}", kind)
 
 
@@ -147,12 +217,12 @@ def _empty(leaf: _Leaf, dtype: np.dtype[Any]) -> Any:
     return empty(leaf.data.shape, dtype)
 
 
-def _mean(leaf: _Leaf, count: int) -> Any:
+def _mean(leaf: _Leaf, count: int, is_kept: bool) -> Any:
     arrays, total, dtype, _, kind = leaf
     if isinstance(total, SparseRows):
         rows = merge([(total, 1.0)], count, for_torch=arrays if kind == "tensor" else None)
         return as_result(arrays, rows, dtype, kind == "tensor")
-    mean = total if total.dtype == dtype else _empty(leaf, dtype)
+    mean = total if total.dtype == dtype and not is_kept else _empty(leaf, dtype)
     arrays.blend(mean, [(total, 1.0)], count)
     return arrays.as_tensor(mean) if kind == "tensor" else mean[()] if kind else mean
 

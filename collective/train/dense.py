@@ -82,6 +82,17 @@ class DenseBucket:
             self._arrays.blend(self._sums[parameter], terms)
             self._units[parameter] = unit(total)
 
+    def accumulated(self) -> Any:
+        if not self._units:
+            return None
+        copy = self._arrays.empty((self.size,), wide(self.dtype))
+        return self._arrays.copy(copy, self._sums.whole), dict(self._units)
+
+    def restore(self, accumulated: Any) -> None:
+        if accumulated is not None:
+            self._arrays.copy(self._sums.whole, accumulated[0])
+            self._units = dict(accumulated[1])
+
     def start(self, given: Mapping[Parameter, Array], weights: Weights, name: str) -> Work[Any]:
         """Reduce all since the last sync. `given` is read until `finish`."""
         # 16-bit values have no precision or range to spare for a factor, so the call applies it.

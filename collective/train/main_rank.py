@@ -13,6 +13,7 @@ from collective.client import Client
 from collective.errors import CollectiveError, brief, printable
 from collective.extension import Steps, chain, complete, device_named, reserved, start_thread
 from collective.train.arguments import refusal
+from collective.train.elastic import Elastic, current
 from collective.work import Work
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ _POLL_SECONDS = 0.1
 _within: contextvars.ContextVar[tuple[Client, Work[Any]]] = contextvars.ContextVar("within")
 
 
-def print_main(client: Client, *args: object, **kwargs: Any) -> None:
+def print_main(client: Client | Elastic, *args: object, **kwargs: Any) -> None:
     """Print on rank 0, and do nothing on the other ranks.
 
         train.print_main(client, "loss", loss, flush=True)
@@ -36,19 +37,21 @@ def print_main(client: Client, *args: object, **kwargs: Any) -> None:
         *args: What `print` gets.
         **kwargs: The keywords of `print`.
     """
-    if client.is_main:
+    if current(client).is_main:
         print(*args, **kwargs)
 
 
 @overload
 def on_main(
-    client: Client, fn: Callable[[], Awaitable[T]], *, timeout: float | None = None
+    client: Client | Elastic, fn: Callable[[], Awaitable[T]], *, timeout: float | None = None
 ) -> Work[T | None]: ...
 @overload
 def on_main(
-    client: Client, fn: Callable[[], T], *, timeout: float | None = None
+    client: Client | Elastic, fn: Callable[[], T], *, timeout: float | None = None
 ) -> Work[T | None]: ...
-def on_main(client: Client, fn: Callable[[], Any], *, timeout: float | None = None) -> Work[Any]:
+def on_main(
+    client: Client | Elastic, fn: Callable[[], Any], *, timeout: float | None = None
+) -> Work[Any]:
     """Run `fn()` on rank 0 once every rank has called this, and release all ranks when it ends.
 
         await train.on_main(client, lambda: np.savez("checkpoint", **params))
@@ -69,6 +72,7 @@ def on_main(client: Client, fn: Callable[[], Any], *, timeout: float | None = No
         CollectiveTimeoutError: A rank or `fn` took too long. The group is broken.
         PeerLostError: A rank has gone. The group is broken.
     """
+    client = current(client)
     if (outer := _within.get(None)) and outer[0] is client and not outer[1].done():
         raise refusal(_KIND, client, "it cannot be called from the function of another on_main")
     return chain(client, _KIND, _on_main(client, fn, timeout))

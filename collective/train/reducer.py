@@ -1,37 +1,30 @@
 """The reducer: a model's gradients, averaged over the ranks while backward still runs."""
 
-import itertools
 import math
-import os
-import sys
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from collective.annotations import Compression
 from collective.client import Client
-from collective.errors import brief, is_quotable
 from collective.extension import (
-    Array,
-    Device,
+    Arrays,
     arrays_for,
     checked_weight,
     compression_name,
     device_named,
-    is_tensor,
-    native,
     reraise_from_handler,
 )
 from collective.train.arguments import checking, refusal
-from collective.train.arrays import is_inexact, view
 from collective.train.assignment import assign_buckets, checked_limits
 from collective.train.dense import DenseBucket
+from collective.train.elastic import Elastic, current, progress_of
 from collective.train.feedback import Feedback
-from collective.train.parameters import Parameter, manifest
+from collective.train.follower import Follower
+from collective.train.names import next_kind
+from collective.train.parameters import Parameter, caller_site, manifest, read_parameters
 from collective.train.sparse import SparseBucket
-from collective.train.step import Bucket, Model, Step
-
-_numbers: WeakKeyDictionary[Client, Iterator[int]] = WeakKeyDictionary()
+from collective.train.step import Accumulated, Bucket, Model, Step
 
 
 class GradientReducer:
@@ -44,7 +37,8 @@ class GradientReducer:
         means = await step.finish()
 
     A client's k-th reducer works with the k-th on the other ranks. It lasts as long as its client:
-    after `reform()`, make a new one.
+    after `reform()`, make a new one. With an `Elastic` it lasts for all epochs, and forgets what a
+    block that is repeated had added.
 
     Args:
         client: Its group's ranks are averaged over.
@@ -60,43 +54,26 @@ class GradientReducer:
 
     def __init__(
         self,
-        client: Client,
+        client: Client | Elastic,
         params: Mapping[Any, object],
         *,
         bucket_bytes: int | Sequence[int] = (1 << 20, 25 << 20),
         sparse: Iterable[Hashable] = (),
         compress: Compression | None = None,
     ) -> None:
-        device = device_named(client.device)
-        with checking("GradientReducer", client):
+        own = current(client)
+        device = device_named(own.device)
+        with checking("GradientReducer", own):
             limits = checked_limits(bucket_bytes, "bucket_bytes", 1)
             compress = compression_name(compress)
-            parameters, views = _parameters(device, params, sparse)
+            parameters, views = read_parameters(device, params, sparse)
         arrays = arrays_for(device, views)
-        on_the_wire = compress if client.num_nodes > 1 else None
-        alone = [parameter.index for parameter in parameters if parameter.sparse]
-        buckets: list[Bucket] = []
-        # Backward ends at the first parameters, whose small bucket is all that it cannot hide.
-        for indices in reversed(assign_buckets(parameters, limits, sparse=alone)):
-            members = [parameters[index] for index in indices]
-            if members[0].sparse:
-                buckets.append(SparseBucket(client, arrays, members[0]))
-            else:
-                buckets.append(DenseBucket(client, arrays, members, on_the_wire))
-        numbers = {p: number for number, bucket in enumerate(buckets) for p in bucket.parameters}
-        dense = [bucket for bucket in buckets if isinstance(bucket, DenseBucket)]
-        caller = sys._getframe(1)
-        self._step: Step | None = None
-        self._model = Model(
-            client,
-            f"reducer {next(_numbers.setdefault(client, itertools.count(1)))}",
-            arrays,
-            {parameter.name: (parameter, numbers[parameter]) for parameter in parameters},
-            buckets,
-            Feedback(client, arrays, dense) if on_the_wire and dense else None,
-            manifest(parameters, limits, compress),
-            f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}",
-        )
+        build = partial(_model, arrays, parameters, limits, compress, caller_site())
+        self._models = _Models(own, build)
+        if progress := progress_of(client):
+            progress.follow(self._models)
+        else:
+            self._models.current()
 
     def step(self, weight: float = 1, sync: bool = True) -> Step:
         """Begin a step, which voids the last one's results.
@@ -112,10 +89,11 @@ class GradientReducer:
             UsageError: The last step's `finish()` is not done, or `weight` is not a finite number
                 of 0 or more. With such a weight, the other ranks' step is a `MismatchError`.
         """
-        model = self._model
+        models = self._models
+        model = models.current()
         if model.failure is not None:
             raise model.failure
-        if self._step is not None and (complaint := self._step._why_unfinished()):
+        if models.step is not None and (complaint := models.step._why_unfinished()):
             raise refusal("GradientReducer.step", model.client, complaint)
         try:
             weight = checked_weight(weight, model.weight)
@@ -124,32 +102,72 @@ class GradientReducer:
             # The refused step keeps its place among the other ranks' steps.
             Step(model, math.nan, bool(sync))
             raise refusal("GradientReducer.step", model.client, error) from None
-        self._step = Step(model, weight, bool(sync))
-        return self._step
+        models.step = Step(model, weight, bool(sync))
+        return models.step
 
 
-def _parameters(
-    device: Device, params: Mapping[Any, Any], sparse: Iterable[Hashable]
-) -> tuple[list[Parameter], list[Array]]:
-    if not isinstance(params, Mapping):
-        raise TypeError(f"params must be a dict of name to array, not a {type(params).__name__}")
-    names = [sparse] if isinstance(sparse, str) else list(sparse)
-    if not all(map(is_quotable, names)):
-        raise ValueError("sparse holds a name that is too large")
-    tables = set(names)
-    if unknown := tables.difference(params):
-        raise ValueError(f"sparse holds {brief(unknown.pop(), 200)}, which is not in params")
-    parameters, views = [], []
-    for index, (name, value) in enumerate(params.items()):
-        try:
-            array = view(device, value)
-            if not is_inexact(dtype := native(array.dtype)):
-                raise ValueError(f"it is {dtype}, but a gradient is floating-point or complex")
-            if name in tables and not array.ndim:
-                raise ValueError("it has no rows, so it cannot be sparse")
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"params[{brief(name, 200)}]: {error}") from None
-        tensor = is_tensor(value)
-        parameters.append(Parameter(name, index, array.shape, dtype, name in tables, tensor))
-        views.append(array)
-    return parameters, views
+class _Models(Follower):
+    """A reducer's model for each epoch, built at its first step there, as a joiner's is.
+
+    Attributes:
+        step: The current model's latest.
+    """
+
+    def __init__(self, client: Client, build: Callable[[Client], Model]) -> None:
+        self._client, self._build = client, build
+        self._model: Model | None = None
+        self.step: Step | None = None
+        # The next model starts with `_carried`, and the current block started with `_at_begin`.
+        self._carried = self._at_begin = Accumulated(0.0, set(), [])
+
+    def current(self) -> Model:
+        if self._model is None:
+            self._model = self._build(self._client)
+            self._model.restore(self._carried)
+            self._carried = Accumulated(0.0, set(), [])
+        return self._model
+
+    def begin(self) -> None:
+        self._at_begin = self._accumulated()
+
+    def regroup(self, client: Client) -> None:
+        self._client, self._carried = client, self._accumulated()
+        self._model = self.step = None
+
+    def roll_back(self) -> None:
+        self._carried = self._at_begin
+
+    def _accumulated(self) -> Accumulated:
+        return self._carried if self._model is None else self._model.accumulated()
+
+
+def _model(
+    arrays: Arrays,
+    parameters: list[Parameter],
+    limits: list[int],
+    compress: Compression | None,
+    site: str,
+    client: Client,
+) -> Model:
+    on_the_wire = compress if client.num_nodes > 1 else None
+    alone = [parameter.index for parameter in parameters if parameter.sparse]
+    buckets: list[Bucket] = []
+    # Backward ends at the first parameters, whose small bucket is all that it cannot hide.
+    for indices in reversed(assign_buckets(parameters, limits, sparse=alone)):
+        members = [parameters[index] for index in indices]
+        if members[0].sparse:
+            buckets.append(SparseBucket(client, arrays, members[0]))
+        else:
+            buckets.append(DenseBucket(client, arrays, members, on_the_wire))
+    numbers = {p: number for number, bucket in enumerate(buckets) for p in bucket.parameters}
+    dense = [bucket for bucket in buckets if isinstance(bucket, DenseBucket)]
+    return Model(
+        client,
+        next_kind(client, "reducer"),
+        arrays,
+        {parameter.name: (parameter, numbers[parameter]) for parameter in parameters},
+        buckets,
+        Feedback(client, arrays, dense) if on_the_wire and dense else None,
+        manifest(parameters, {"bucket_bytes": limits, "compress": compress}),
+        site,
+    )

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from collective.client import Client
 from collective.extension import reserved, split
 from collective.train.arguments import checking, integer, refusal
+from collective.train.elastic import Elastic, current, progress_of
+from collective.train.follower import Follower
 from collective.train.nested import Path, map_leaves, subscripts
 from collective.work import Work
 
@@ -19,7 +21,7 @@ _END: Any = object()
 
 
 def shard_indices(
-    client: Client, total: int, *, seed: int | None = None, epoch: int = 0
+    client: Client | Elastic, total: int, *, seed: int | None = None, epoch: int = 0
 ) -> NDArray[np.int64]:
     """Return this rank's share of `range(total)`. Every index goes to exactly one rank.
 
@@ -35,6 +37,7 @@ def shard_indices(
     Raises:
         UsageError: An argument is not an integer, or `total` is negative.
     """
+    client = current(client)
     with checking("shard_indices", client):
         total, epoch = integer(total, "total", 0), integer(epoch, "epoch", any_size=True)
         key = (
@@ -50,7 +53,7 @@ def shard_indices(
     return order[share].astype(np.int64)
 
 
-def shard_batch(client: Client, batch: T, axis: int = 0) -> T:
+def shard_batch(client: Client | Elastic, batch: T, axis: int = 0) -> T:
     """Return this rank's part of a batch, cut as `numpy.array_split` cuts.
 
         mine = train.shard_batch(client, {"label": labels, "text": ["a", "b", "c", "d"]})
@@ -67,6 +70,7 @@ def shard_batch(client: Client, batch: T, axis: int = 0) -> T:
     Raises:
         UsageError: There is no array, or the arrays lack `axis` or differ in length on it.
     """
+    client = current(client)
     lengths: dict[int, Path] = {}
     around_arrays: set[Path] = set()
 
@@ -110,7 +114,7 @@ def _is_text_column(value: Any, rows: int) -> bool:
     return fits and all(isinstance(item, str | bytes) for item in value)
 
 
-def rank_seed(client: Client, base: int) -> int:
+def rank_seed(client: Client | Elastic, base: int) -> int:
     """Return a seed of 63 bits that depends only on the rank and on `base`.
 
         rng = np.random.default_rng(train.rank_seed(client, 1234))
@@ -122,6 +126,7 @@ def rank_seed(client: Client, base: int) -> int:
     Raises:
         UsageError: `base` is not an integer.
     """
+    client = current(client)
     with checking("rank_seed", client):
         return (
             int.from_bytes(_digest("rank", client.rank, integer(base, "base", any_size=True))[:8])
@@ -129,7 +134,7 @@ def rank_seed(client: Client, base: int) -> int:
         )
 
 
-def lockstep(client: Client, batches: Iterable[T] | AsyncIterable[T]) -> "Lockstep[T]":
+def lockstep(client: Client | Elastic, batches: Iterable[T] | AsyncIterable[T]) -> "Lockstep[T]":
     """Iterate over this rank's batches, and then None until every rank has run out.
 
         async for batch in train.lockstep(client, loader):
@@ -140,7 +145,8 @@ def lockstep(client: Client, batches: Iterable[T] | AsyncIterable[T]) -> "Lockst
     resumes that round.
 
     Args:
-        client: Every rank of its group runs the loop.
+        client: Every rank of its group runs the loop. With an `Elastic`, take the batches within
+            blocks; one that is repeated gets the same batches again.
         batches: An iterable, or for `async for` also an asynchronous one.
 
     Raises:
@@ -148,54 +154,92 @@ def lockstep(client: Client, batches: Iterable[T] | AsyncIterable[T]) -> "Lockst
         CollectiveError: A round has failed, as any collective may.
     """
     if not isinstance(batches, AsyncIterable | Iterable) and not hasattr(batches, "__getitem__"):
-        raise refusal("lockstep", client, f"a {type(batches).__name__} is not iterable")
+        raise refusal("lockstep", current(client), f"a {type(batches).__name__} is not iterable")
     return Lockstep(client, batches)
+
+
+class _Taken(Follower):
+    """The batches that have come from an iterator, and may yet be needed.
+
+    Attributes:
+        in_block: The current block of an elastic loop has had these.
+        waiting: These are handed out next.
+        round: This is the vote before the first of them.
+    """
+
+    def __init__(self) -> None:
+        self.in_block: list[Any] = []
+        self.waiting: list[Any] = []
+        self.round: Work[Any] | None = None
+
+    def begin(self) -> None:
+        self.in_block = []
+
+    def regroup(self, client: Client) -> None:
+        self.round = None
+
+    def roll_back(self) -> None:
+        self.in_block, self.waiting = [], self.in_block + self.waiting
 
 
 class Lockstep(Iterator[T | None], AsyncIterator[T | None]):
     """The iterator of `lockstep`. Like a generator, it can be run through once."""
 
-    def __init__(self, client: Client, batches: Any) -> None:
+    def __init__(self, client: Client | Elastic, batches: Any) -> None:
         self._client, self._batches = client, batches
         self._iterator: Iterator[T] | AsyncIterator[T] | None = None
-        self._batch: Any = None
-        self._round: Work[Any] | None = None
+        self._has_run_out = False
+        self._taken, self._progress = _Taken(), progress_of(client)
+        if self._progress is not None:
+            self._progress.follow(self._taken)
 
     def __next__(self) -> T | None:
-        if not (self._round or self._vote(self._next())).wait():
+        if not self._taken.waiting:
+            self._take(self._next())
+        if not self._vote().wait():
             raise StopIteration
         return self._release()
 
     async def __anext__(self) -> T | None:
-        if not await (self._round or self._vote(await self._anext())):
+        if not self._taken.waiting:
+            self._take(await self._anext())
+        if not await self._vote():
             raise StopAsyncIteration
         return self._release()
 
     def _next(self) -> Any:
         if self._iterator is None:
             if isinstance(self._batches, AsyncIterable) and not isinstance(self._batches, Iterable):
-                raise refusal("lockstep", self._client, "asynchronous batches need `async for`")
+                complaint = "asynchronous batches need `async for`"
+                raise refusal("lockstep", current(self._client), complaint)
             self._iterator = iter(self._batches)
-        return _END if self._batch is _END else next(self._iterator, _END)  # type: ignore[arg-type]
+        return _END if self._has_run_out else next(self._iterator, _END)  # type: ignore[arg-type]
 
     async def _anext(self) -> Any:
         if self._iterator is None and isinstance(self._batches, AsyncIterable):
             self._iterator = aiter(self._batches)
         if isinstance(self._iterator, AsyncIterator):
-            return _END if self._batch is _END else await anext(self._iterator, _END)
+            return _END if self._has_run_out else await anext(self._iterator, _END)
         return self._next()
 
-    def _vote(self, batch: Any) -> Work[Any]:
-        self._batch, name = batch, reserved("lockstep", first=True)
-        self._round = self._client.all_reduce(batch is not _END, "or", name=name)
-        return self._round
+    def _take(self, batch: Any) -> None:
+        self._has_run_out = batch is _END
+        self._taken.waiting.append(batch)
+
+    def _vote(self) -> Work[Any]:
+        """The batch stays first in line until its round has passed."""
+        taken, name = self._taken, reserved("lockstep", first=True)
+        if taken.round is None:
+            has_one = taken.waiting[0] is not _END
+            taken.round = current(self._client).all_reduce(has_one, "or", name=name)
+        return taken.round
 
     def _release(self) -> T | None:
-        self._round = None
-        if self._batch is _END:
-            return None
-        batch, self._batch = self._batch, None
-        return batch  # type: ignore[no-any-return]
+        taken = self._taken
+        taken.round, batch = None, taken.waiting.pop(0)
+        if self._progress is not None and self._progress.is_in_block:
+            taken.in_block.append(batch)
+        return None if batch is _END else cast(T, batch)
 
 
 def _share(client: Client, total: int) -> slice:

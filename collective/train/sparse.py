@@ -123,6 +123,12 @@ class SparseBucket:
         if weight:
             self._sum, self._unit = merge(self._terms(rows, weight, unit(total))), unit(total)
 
+    def accumulated(self) -> Any:
+        return self._sum, self._unit
+
+    def restore(self, accumulated: Any) -> None:
+        self._sum, self._unit = accumulated
+
     def start(self, given: Mapping[Parameter, Any], weights: Weights, name: str) -> Work[Any]:
         by = unit(weights.mean)
         terms = self._terms(given.get(self.parameters[0]), weights.step, by)

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from collective.extension import (
 )
 from collective.train.arguments import refusal
 from collective.train.dense import DenseBucket
+from collective.train.driving import outcome_of
 from collective.train.feedback import Feedback
 from collective.train.parameters import Parameter, compare
 from collective.train.sparse import SparseBucket
@@ -62,6 +63,23 @@ class Model:
     def __post_init__(self) -> None:
         # The digest travels as a float, which holds 48 bits exactly.
         self.digest = int.from_bytes(hashlib.sha256(self.manifest.encode()).digest()[:6])
+
+    def accumulated(self) -> "Accumulated":
+        """Return a copy of what the steps since the last sync have added up."""
+        sums = [bucket.accumulated() for bucket in self.buckets] if self.weight else []
+        return Accumulated(self.weight, self.used, sums)
+
+    def restore(self, accumulated: "Accumulated") -> None:
+        """A new model takes over from one of the same parameters."""
+        self.weight, self.used, sums = accumulated
+        for bucket, its in zip(self.buckets, sums, strict=False):
+            bucket.restore(its)
+
+
+class Accumulated(NamedTuple):
+    weight: float
+    used: set[int]
+    sums: list[Any]
 
 
 class Step:
@@ -250,7 +268,7 @@ class Step:
             model.weight, model.used = model.weight + self._weight, used
             return None
         try:
-            offers = yield from _outcome(opening)
+            offers = yield from outcome_of(opening)
             yield from self._locked(opening, lambda: self._start_if_open(offers))
             if self._weights is None:
                 yield from self._raise_mismatch(offers)
@@ -261,7 +279,7 @@ class Step:
             # Until every call has ended, the gradients are not the user's again.
             for call in filter(None, [self._correction, *self._calls]):
                 try:
-                    yield from _outcome(call)
+                    yield from outcome_of(call)
                 except Exception as later:
                     reraise_from_handler(later)
             raise
@@ -275,14 +293,14 @@ class Step:
         flags = np.zeros(len(model.places), bool)
         flags[list(own)] = True
         census = model.client.all_reduce(flags, "or", out=flags, name=reserved(model.kind))
-        used = (yield from _outcome(census)).tolist()
+        used = (yield from outcome_of(census)).tolist()
         feedback = None
         if self._correction is not None:
-            yield from _outcome(self._correction)
+            yield from outcome_of(self._correction)
             feedback = model.feedback
         results: dict[Parameter, Any] = {}
         for bucket, call in zip(model.buckets, self._calls, strict=True):
-            results |= bucket.results((yield from _outcome(call)))
+            results |= bucket.results((yield from outcome_of(call)))
             if feedback and isinstance(bucket, DenseBucket):
                 feedback.correct(bucket, used)
             elif feedback and isinstance(bucket, SparseBucket):
@@ -296,9 +314,4 @@ class Step:
             raise MismatchError(f"GradientReducer.step: {complaint}; the step is void.", refused)
         own, name = (model.manifest, model.site), reserved(model.kind)
         everyones = yield model.client.all_gather(own, ragged=True, name=name)
-        compare(*zip(*everyones, strict=True))
-
-
-def _outcome(work: Work[Any]) -> Steps[Any]:
-    """Do as `yield work` does, with no change of thread if it is done."""
-    return work.wait() if work.done() else (yield work)
+        compare("GradientReducer", *zip(*everyones, strict=True))

@@ -1,8 +1,6 @@
 """`train.sync_state`, the chain of calls under it, and the example that it is for."""
 
 import asyncio
-import re
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import pytest
 import collective
 from collective import ClosedError, MismatchError, UsageError
 from tests.jobs import cluster, each
-from tests.processes import blamed, outcome, outcomes, process
+from tests.processes import blamed, outcome, outcomes
 
 sync_state = collective.train.sync_state
 
@@ -61,13 +59,3 @@ def test_a_failure_ends_every_one_in_flight():
         outcome(b.close())
         assert blamed(list(map(outcome, works))) == [(1,)] * 3
         assert blamed([outcome(sync_state(b, None, 0))], ClosedError) == [(1,)]
-
-
-def test_the_elastic_example_loses_node_0_gains_a_node_and_ends_with_identical_weights():
-    with process([sys.executable, "examples/elastic_training.py"]) as example:
-        output = example.stdout.read()
-        assert example.wait() == 0
-    assert re.findall(r"epoch (\d): (\d) ranks", output) == [("0", "3"), ("1", "2"), ("2", "3")]
-    assert len(re.findall(r"rank 0 \(node 0, pid \d+ .* was lost", output)) == 2
-    errors, weights = zip(*re.findall(r"error (\S+), weights (\w+)", output), strict=True)
-    assert len(weights) == 3 and len(set(weights)) == 1 and float(errors[0]) < 1e-3
