@@ -17,7 +17,8 @@ export PATH := $(BIN):$(PATH)
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
-.PHONY: test-rigs test-sanitizers test-lowest test-newest fuzz simulate chaos chaos-short
+.PHONY: test-rigs test-sanitizers test-lowest test-newest fuzz simulate
+.PHONY: chaos chaos-training chaos-short
 .PHONY: test-frameworks test-torch-versions setup-torch-versions
 .PHONY: setup lint bench bench-peers clean
 .NOTPARALLEL:
@@ -131,11 +132,17 @@ test-gpu: $(if $(GPU_READY),,$(call needs,dev cuda torch))
 simulate: $(call needs,dev)
 	$(BIN)/python -m tests.simulation $(ARGS)
 
-chaos: $(call needs,dev)
+# ARGS are for the first run, and with them the second is left out.
+chaos: $(call needs,dev torch)
 	$(BIN)/python -m tests.chaos $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.chaos.training)
 
-chaos-short: $(call needs,dev)
+chaos-training: $(call needs,dev torch)
+	$(BIN)/python -m tests.chaos.training $(ARGS)
+
+chaos-short: $(call needs,dev torch)
 	$(BIN)/python -m tests.chaos --faults 80 $(ARGS)
+	$(BIN)/python -m tests.chaos.training --faults 12 --only kill leave --peer-timeout 10
 
 lint: $(call needs,dev metrics plots torch)
 	$(BIN)/ruff check .

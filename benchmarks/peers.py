@@ -12,7 +12,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import channel_tables, model, planning, scale, tables, torch_tables, training_tables
+from benchmarks import (
+    channel_tables,
+    elastic_tables,
+    model,
+    planning,
+    scale,
+    tables,
+    torch_tables,
+    training_tables,
+)
 
 SECTIONS = {
     "fastest": tables.fastest,
@@ -24,6 +33,8 @@ SECTIONS = {
     "idle": tables.idle,
     "line_rate": tables.line_rate,
     "reducer": training_tables.reducer,
+    "elastic": elastic_tables.elastic,
+    "diloco": elastic_tables.diloco,
     "torch": torch_tables.calls,
     "steps": torch_tables.steps,
     "topics": channel_tables.topics,

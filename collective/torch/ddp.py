@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch.distributed as dist
 from torch._C._distributed_c10d import BuiltinCommHookType
 from torch.nn.parallel import DistributedDataParallel
@@ -99,3 +100,13 @@ def renew(model: Any) -> None:
         model.register_comm_hook(state, hook)
     if (builtin := _wrappers[model]) is not None:
         model._register_builtin_comm_hook(builtin)
+
+
+def restart_hooks(model: Any, seed: int) -> None:
+    """PowerSGD begins anew on all ranks, since its state is each rank's own and goes by bucket."""
+    from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+
+    for _, state in model._comm_hooks:
+        if isinstance(state, PowerSGDState):
+            state.iter, state.rng = 0, np.random.RandomState(seed)
+            state.error_dict, state.p_memory_dict, state.q_memory_dict = {}, {}, {}

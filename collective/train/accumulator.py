@@ -5,24 +5,29 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from collective.annotations import Timeout
 from collective.client import Client
 from collective.errors import brief
 from collective.extension import (
     BY_TYPE,
+    CPU,
     Arrays,
     arrays_for,
     device_of,
     dtype_of,
     is_tensor,
     native,
+    reserved,
     wide,
 )
 from collective.train.arguments import checking, integer, refusal
 from collective.train.arrays import describe, is_inexact, view
+from collective.train.driving import Routine
 from collective.train.elastic import Elastic, progress_of
 from collective.train.follower import Follower
 from collective.train.nested import Path, map_leaves, subscripts
 from collective.train.sparse import SparseRows, as_result, coalesce, host_rows, merge
+from collective.train.transfer import checksum
 
 
 class _Leaf(NamedTuple):
@@ -53,6 +58,8 @@ class _Sums(Follower):
         self.count = 0
         self.outline: Any = None
         self.leaves: dict[Path, _Leaf] = {}
+        # Between `load` and `resume`, this holds what is left of this rank's own sums.
+        self._own: dict[Path, _Leaf] | None = None
         self.begin()
 
     def is_kept(self, path: Path) -> bool:
@@ -76,6 +83,7 @@ class _Sums(Follower):
         """A rank that has added as often as the others keeps its own gradients."""
         count, outline, sums = saved
         if is_new or count != self.count:
+            self._own = {} if is_new or count < self.count else self.leaves
             self.count, self.leaves = (
                 count,
                 {
@@ -84,6 +92,19 @@ class _Sums(Follower):
                 },
             )
             self.outline = map_leaves(lambda path, old: old and self.leaves[path].summary, outline)
+
+    def resume(self, client: Client, timeout: Timeout) -> Routine[None]:
+        """Sums that differ among the ranks are each one's own, and must not be counted twice."""
+        if self.count:
+            sums = [
+                data if isinstance(data, SparseRows) else arrays.on_host(data)
+                for arrays, data, *_ in self.leaves.values()
+            ]
+            own = -1 if self._own is not None else checksum(CPU, sums, "the sums")
+            everyones = yield client.all_gather(own, name=reserved("accumulator"), timeout=timeout)
+            if self._own is not None and len(set(everyones.tolist()) - {-1}) > 1:
+                self.leaves = {at: _zero(leaf) for at, leaf in self.leaves.items()} | self._own
+        self._own = None
 
 
 class GradientAccumulator:
@@ -98,7 +119,7 @@ class GradientAccumulator:
     Args:
         steps: How many additions make it `ready`.
         client: With an `Elastic`, it forgets what a block that is repeated had added, and a joiner
-            starts with another rank's sums. As with the other helpers, this may come first.
+            starts with the others' count. As with the other helpers, this may come first.
 
     Raises:
         UsageError: `steps` is not an integer of 1 or more.
@@ -215,6 +236,13 @@ def _leaf(value: Any, of_sum: np.dtype[Any] | None = None) -> _Leaf:
 def _empty(leaf: _Leaf, dtype: np.dtype[Any]) -> Any:
     empty = leaf.arrays.empty_tensor if leaf.kind == "tensor" else leaf.arrays.empty
     return empty(leaf.data.shape, dtype)
+
+
+def _zero(leaf: _Leaf) -> _Leaf:
+    if isinstance(leaf.data, SparseRows):
+        return leaf._replace(data=SparseRows(*(part[:0] for part in leaf.data)))
+    leaf.arrays.blend(zeros := _empty(leaf, wide(leaf.dtype)), [])
+    return leaf._replace(data=zeros)
 
 
 def _mean(leaf: _Leaf, count: int, is_kept: bool) -> Any:

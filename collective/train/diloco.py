@@ -93,9 +93,9 @@ class DiLoCo:
         Leave `params` alone until the Work is done. In most steps it is done at once. Cancelling
         an await ends only that await.
 
-        In an elastic loop, make this call either always within the block or always after it. A
-        block that is repeated starts from the `params` that it first had. After the block, a fault
-        raises nothing here, and the sync is made up for before the next block.
+        In an elastic loop, make this call either always within the block or always after it, and
+        take the local step in the same place. Within it, a repeat starts from the `params` that the
+        block first had. After it, a fault raises nothing here, and the sync is made up for later.
 
         Args:
             timeout: The seconds that a sync which starts here may take, its delay included.

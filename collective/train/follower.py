@@ -38,6 +38,6 @@ class Follower:
     def load(self, saved: Any, is_new: bool) -> None:
         """Catch up with another rank. If this one `is_new`, nothing of its own is worth keeping."""
 
-    def resume(self, timeout: Timeout) -> Routine[None]:
+    def resume(self, client: Client, timeout: Timeout) -> Routine[None]:
         """All ranks are level, and run this before the next block."""
         yield from ()

@@ -197,7 +197,7 @@ class OuterOptimizer(Follower):
                 outer = {p: state.outer[p] for p in parameters}
                 self.replica.move_to(outer, 0.0 if is_new else self._kept)
 
-    def resume(self, timeout: Timeout) -> Steps[None]:
+    def resume(self, client: Client, timeout: Timeout) -> Steps[None]:
         self.replace(self.state)
         self._send_again(timeout)
         yield from self._finish_due()

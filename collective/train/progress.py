@@ -59,6 +59,9 @@ _LEAVING_SECONDS = 2.0
 # The store holds the last loop that some rank has seen to its end under this key.
 _ENDED = reserved("elastic", first=True)
 
+# These clients have held a loop's state, so they count as founders of any later `Elastic`.
+_levelled: WeakSet[Client] = WeakSet()
+
 
 class _Standing(NamedTuple):
     """What a rank tells the others when they are levelled.
@@ -109,9 +112,10 @@ class Progress:
         self._sharing: list[Follower] = []
         self._id, self._checksum = secrets.randbits(63), 0
         self._members: list[int] = []
-        self._furthest = self._failures = 0
+        self._failures = 0
         self._is_level = self._must_reform = self._is_released = self._has_left = False
-        self._is_in_doubt = self._needs_checksum = False
+        self._is_in_doubt = self._needs_checksum = self._has_failed = False
+        # This is the latest loss since a step was last committed here.
         self._error: BaseException | None = None
         self._reforming: Work[Client] | None = None
         self._ending: list[int] | None = None
@@ -129,7 +133,7 @@ class Progress:
 
     def open(self, start: int, timeout: Timeout) -> None:
         """A loop begins. Only the first one's `start` counts."""
-        if not self.has_begun and not has_joined(self.client):
+        if not self.has_begun and (self.client in _levelled or not has_joined(self.client)):
             self.number, self._needs_checksum = start, True
         self.has_begun, self.timeout = True, timeout
 
@@ -154,7 +158,7 @@ class Progress:
         """The block's vote has passed."""
         self.number += 1
         self.is_in_block = self._is_in_doubt = False
-        self._checksum = self._failures = 0
+        self._checksum, self._failures, self._error = 0, 0, None
         if self._counts[0] == self.client.world_size:
             # All are leaving. Levelling first finds any joiner that has only just come.
             self._is_level = False
@@ -165,16 +169,26 @@ class Progress:
     def abort(self, error: BaseException) -> bool:
         """The block or its vote has raised. Return whether the loop goes on after that."""
         self.is_in_block = False
-        is_loss = isinstance(error, LOSSES) or (
-            isinstance(error, Exception) and any(each.is_loss(error) for each in self.followers)
-        )
-        self.fail(error) if is_loss else self._give_way(error)
-        return is_loss
+        if (loss := self._loss_in(error)) is None:
+            self._give_way(error)
+        else:
+            self.fail(loss)
+        return loss is not None
+
+    def _loss_in(self, error: BaseException) -> Exception | None:
+        """A task group gathers its tasks' errors, and counts as a loss if all of those are."""
+        if isinstance(error, BaseExceptionGroup):
+            losses = list(map(self._loss_in, error.exceptions))
+            return None if None in losses else losses[0]
+        if not isinstance(error, Exception):
+            return None
+        is_loss = isinstance(error, LOSSES) or any(each.is_loss(error) for each in self.followers)
+        return error if is_loss else None
 
     def fail(self, error: BaseException) -> None:
         """A peer was lost, or a call timed out. The others hear of it when this rank reforms."""
-        if self._error is None:
-            self._error, self._failures = error, self._failures + 1
+        if not self._has_failed:
+            self._has_failed, self._error, self._failures = True, error, self._failures + 1
             cause = str(error).partition("\n")[0]
             log.warning("rank %d reforms %s: %s", self.client.rank, self._place(), cause)
         self.is_ready, self._must_reform = False, True
@@ -225,13 +239,14 @@ class Progress:
         """Return None if the ranks have more to do first."""
         try:
             if not self._is_level:
-                yield from self._level(stop)
+                if (standings := (yield from self._meet(stop))) is None:
+                    return False
+                yield from self._level(standings)
             elif self.number < stop:
                 self._must_reform = self.client.num_nodes < self._min_nodes
                 self.is_ready = not self._must_reform
                 return self.is_ready or None
-            # A joiner passes through the loops that the others have behind them.
-            elif stop < self._furthest or (yield from self._end(stop)):
+            elif (yield from self._end(stop)):
                 return False
         except LOSSES as error:
             self.fail(error)
@@ -266,8 +281,8 @@ class Progress:
         """Get the next epoch's client, and return True unless the loop has ended instead."""
         if self._failures >= _MAX_FAILURES:
             self._give_up()
-        # No step is left that would need more nodes.
-        min_nodes = self._min_nodes if self.number < stop else 1
+        # Unless a step is sure to be left, more nodes may never be needed.
+        min_nodes = self._min_nodes if self.number + self._is_in_doubt < stop else 1
         if self._reforming is None or (self._reforming.done() and error_of(self._reforming)):
             self._reforming = self.client.reform(min_nodes=min_nodes, timeout=self.timeout)
         reforming, patient = self._reforming, time.monotonic()
@@ -287,6 +302,11 @@ class Progress:
             self._is_released = self.is_leaving
             if self._is_released:
                 return True
+            if self.number >= stop and not self._has_failed and self.client.rank not in error.ranks:
+                log.warning(
+                    "rank %d has ended its loop, but cannot reform: %s", self.client.rank, error
+                )
+                return False
             cause = f"\nIt had to reform after this: {self._error}" if self._error else ""
             text = f"rank {self.client.rank} cannot go on {self._place()}. {error}{cause}"
             raise type(error)(text, error.ranks) from None
@@ -312,19 +332,31 @@ class Progress:
 
     def _enter(self, client: Client) -> None:
         self.client, self._is_level, self._must_reform = client, False, False
-        self._reforming = self._ending = self._joiners = self._error = None
+        self._reforming = self._ending = self._joiners = None
+        self._has_failed = False
         self._marks[1], self._next_asking = 0, 0.0
         for follower in self.followers:
             follower.regroup(client)
 
     # The ranks are levelled.
 
-    def _level(self, stop: int) -> Routine[None]:
-        client = self.client
+    def _meet(self, stop: int) -> Routine[list[_Standing] | None]:
+        """Wait until all ranks are in one loop. Return None if this rank's is over for the others.
+
+        A joiner thus passes through the earlier loops, and what lies between them, before it loads.
+        """
         if self._needs_checksum:
             self._checksum, self._needs_checksum = (yield from self._take_checksum()), False
-        standings = yield from self._gather(stop)
-        newest = max(standings, key=lambda standing: standing.version)
+        while True:
+            standings = yield from self._gather(stop)
+            reached = min(max(s.number for s in standings), max(s.stop for s in standings) - 1)
+            if stop <= reached:
+                return None
+            if all(standing.stop > reached for standing in standings):
+                return standings
+
+    def _level(self, standings: list[_Standing]) -> Routine[None]:
+        client, newest = self.client, max(standings, key=lambda standing: standing.version)
         if newest.number == _NO_STATE:
             raise _CallbackError(PeerLostError("Elastic: every rank that held the state has gone."))
         if self._is_in_doubt and self.number == newest.number:
@@ -339,10 +371,11 @@ class Progress:
             if client.rank in behind:
                 yield from self._catch_up(state, newest)
         for follower in self._sharing:
-            yield from follower.resume(self.timeout)
+            yield from follower.resume(client, self.timeout)
         yield from self._ask_for_joiners()
         yield self.vote()
         self._is_level = True
+        _levelled.add(client)
         self._count()
         if client.is_main:
             loaded = f"; {name_all(behind)} loaded the state" if behind else ""
@@ -358,20 +391,17 @@ class Progress:
     def _gather(self, stop: int) -> Routine[list[_Standing]]:
         client, credit = self.client, -sum(follower.debts for follower in self._sharing)
         own = _Standing(self.number, credit, self._checksum, stop, client.node_rank, self._id)
-        for tries_left in reversed(range(_MAX_FAILURES)):
+        while True:
             try:
                 # It has no name, so a joiner that makes another call first gets an error at once.
                 rows = yield client.all_gather(np.array(own, np.int64), timeout=self.timeout)
                 break
             except MismatchError as error:
                 reraise_from_handler(error)
-                if not tries_left:
-                    raise
-                log.warning("a rank has made a call before its elastic loop: %s", error)
+                log.warning("a rank has made a call on its way to the elastic loop: %s", error)
         standings = [_Standing(*row) for row in rows.tolist()]
         if (members := [standing.id for standing in standings]) != self._members:
             self._members, self._failures = members, 0
-        self._furthest = max(standing.stop for standing in standings)
         return standings
 
     def _saved(self) -> Routine[tuple[Any, Any]]:

@@ -14,6 +14,7 @@ import xxhash
 
 from collective.annotations import Timeout
 from collective.client import Client
+from collective.errors import UsageError, printable
 from collective.extension import (
     CODES,
     Array,
@@ -25,6 +26,7 @@ from collective.extension import (
     reraise_from_handler,
     reserved,
 )
+from collective.train.arguments import refusal
 from collective.train.driving import Routine
 from collective.train.nested import Path, map_leaves
 from collective.work import Work
@@ -66,9 +68,12 @@ def transfer(
     if rank in behind:
         place = behind.index(rank)
         first, following = behind[place - 1] if place else sources[0], behind[place + 1 : place + 2]
-        outline, shapes = yield client.recv(first, tag=_NAME, timeout=timeout)
-        send((outline, shapes), following)
-        state, flats = _put_together(device, outline, shapes)
+        head = yield client.recv(first, tag=_NAME, timeout=timeout)
+        send(head, following)
+        if isinstance(head, str):
+            yield from _all(sends)
+            raise refusal("Elastic", client, f"the job's state cannot travel: {printable(head)}")
+        state, flats = _put_together(device, *head)
         pieces = _cut(flats)
         receives = [
             client.recv(first if place else sender, tag=_NAME, out=piece, timeout=timeout)
@@ -78,9 +83,12 @@ def transfer(
             send((yield receive), following)
     elif rank in sources:
         if rank == sources[0]:
-            send((outline, shapes), behind[:1])
-            # If that is refused, no piece may be taken for it.
-            yield sends[0]
+            try:
+                yield client.send((outline, shapes), behind[0], tag=_NAME, timeout=timeout)
+            except UsageError as error:
+                reraise_from_handler(error)
+                # The job can go on without those that are behind, but not without its holders.
+                send(str(error).rstrip("."), behind[:1])
         for index, sender in enumerate(senders):
             if sender == rank:
                 send(pieces[index], behind[:1])

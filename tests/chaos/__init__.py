@@ -17,4 +17,6 @@
 | `waiting.py` | a node | the ways to wait for a call, and to give up waiting |
 | `events.py` | a node | its reports |
 | `plants.py` | a node | bugs that the run must find |
+
+`training/` is a run of its own, against `train.Elastic`.
 """

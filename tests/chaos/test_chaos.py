@@ -37,6 +37,12 @@ def test_a_planted_bug_fails_the_run(plant, complaint):
     assert code == 1 and re.search(rf"FAILED \(seed 0.*{complaint}", output), output
 
 
+def test_a_planted_bug_that_skips_a_step_fails_the_run_in_training():
+    options = "--jobs=native", "--only=kill", "--faults=3", "--peer-timeout=10", "--plant"
+    with process([sys.executable, "-m", "tests.chaos.training", *options]) as run:
+        assert "wrong weights" in run.stdout.read() and run.wait() == 1
+
+
 @slow
 @pytest.mark.timeout(600)
 def test_a_planted_leak_fails_the_run():

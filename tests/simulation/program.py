@@ -1,4 +1,4 @@
-"""The program of every simulated node: the elastic loop of docs/failures.md, over seeded steps."""
+"""The program of every simulated node: a loop around `reform()`, over seeded steps."""
 
 import asyncio
 from dataclasses import dataclass

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.optim import lr_scheduler
 
 import collective.torch
@@ -132,6 +133,33 @@ def test_groups_end_with_their_epoch_and_new_ones_include_the_joiner(rank, size,
             assert names == ["rank 2"] and dist.get_process_group_ranks(None) == [0, 1, 2]
     with pytest.raises(collective.ClosedError) if rank < 2 else contextlib.nullcontext():
         rank < 2 and old.allreduce([x]).wait()
+
+
+@on_ranks(3, joined=False)
+def test_layouts_sparse_moments_powersgd_and_compiled_code_survive_a_join(rank, size, folder):
+    meet(rank, folder, founders=2)
+    conv = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    table, dense = nn.Embedding(9, 2, sparse=True), nn.Linear(20, 20)
+    models = [nn.parallel.DistributedDataParallel(net) for net in (conv, table, dense)]
+    models[2].register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+    others = [*table.parameters(), *dense.parameters()]
+    optimizers = torch.optim.Adam(conv.parameters(), fused=True), torch.optim.SGD(others, 0.1, 0.9)
+    world_size = torch.compile(lambda x: x * dist.get_world_size(), backend="eager")
+    for step in collective.torch.Elastic(*models, *optimizers).steps(8):
+        with step:
+            if step.number == 4:
+                Path(folder, "called").touch()
+                await_ranks(step, 3)
+            assert world_size(torch.ones(1)) == step.client.world_size
+            inputs = torch.randn(2, 3, 4, 4), torch.tensor([rank, 5]), torch.randn(2, 20)
+            for model, x in zip(models, inputs, strict=True):
+                model.zero_grad()
+                model(x).sin().sum().backward()
+        for optimizer in optimizers if step.committed else ():
+            optimizer.step()
+    for parameter in (*conv.parameters(), *others):
+        own = parameter.detach().contiguous()
+        same(own, collective.torch.client().broadcast(own).wait())
 
 
 @on_ranks(2)

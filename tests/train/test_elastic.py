@@ -17,6 +17,7 @@ from collective import CollectiveTimeoutError, MismatchError, PeerLostError, Usa
 from collective.train import progress
 from tests.processes import PROMPT, Job, eventually, orchestrator, process
 from tests.train.elastic_kit import (
+    BATCH,
     Counting,
     Death,
     Threads,
@@ -204,18 +205,95 @@ def test_joiners_enter_between_steps_at_no_cost_and_only_they_load():
         assert [n for n, _ in loops[0].tries] == list(range(8)) and loops[0].tries[-1] == (7, 4)
 
 
-def test_a_joiner_passes_through_the_loops_that_are_over():
-    def program(client):
-        loop = Counting(client)
-        for stop in 2, 4, 6:
-            loop.run(lambda step: step.number == 4 and await_ranks(step, 2), stop=stop)
-        return loop
+def in_three_loops(client, last_has_begun, between, gate=lambda step: await_ranks(step, 2)):
+    def hold(step):
+        if step.number == 4:
+            last_has_begun.set()
+            gate(step)
+
+    loop = Counting(client)
+    for stop in 2, 4, 6:
+        between(loop.run(hold, stop=stop))
+    return loop
+
+
+def test_a_joiner_runs_what_lies_between_earlier_loops_before_it_loads():
+    def count(loop):
+        loop.state["passes"] = loop.state.get("passes", 0) + 1
 
     with Threads(1) as job:
-        gate = threading.Event()
-        founder = job.start(lambda client: gate.set() or program(client), node_rank=0)
-        assert gate.wait(PROMPT)
-        assert right(results([founder, job.join(program)]))
+        (founder,) = job.found(in_three_loops, begun := threading.Event(), count)
+        assert begun.wait(PROMPT)
+        loops = results([founder, job.join(in_three_loops, begun, count)])
+        assert right(loops) and [loop.state["passes"] for loop in loops] == [3, 3]
+
+
+def test_a_call_between_earlier_loops_fails_the_joiner_alone():
+    def call(loop):
+        loop.elastic.client.all_reduce(np.zeros(BATCH, np.int64)).wait()
+
+    def gate(step):
+        step.client.epoch or await_ranks(step, 2)
+
+    with Threads(1) as job:
+        (founder,) = job.found(in_three_loops, begun := threading.Event(), call, gate)
+        assert begun.wait(PROMPT)
+        joiner = job.join(in_three_loops, begun, call)
+        assert isinstance(joiner.exception(PROMPT), MismatchError) and right(results([founder]))
+
+
+def test_a_state_that_can_no_longer_travel_fails_the_joiner_alone():
+    def spoil(step):
+        loops[0].state["spoilt"] = object()
+        begun.set()
+        step.client.epoch or await_ranks(step, 2)
+
+    with Threads(1) as job:
+        loops, begun = [], threading.Event()
+        founders = job.found(lambda client: loops.append(Counting(client)) or loops[0].run(spoil))
+        assert begun.wait(PROMPT)
+        error = job.join(lambda client: Counting(client).run()).exception(PROMPT)
+        assert isinstance(error, UsageError) and "['spoilt']" in str(error)
+        assert right(results(founders))
+
+
+def test_a_task_groups_losses_are_swallowed_unless_it_has_another_error():
+    def program(client):
+        errors = [[PeerLostError(), CollectiveTimeoutError()], [PeerLostError(), KeyError()]]
+        with pytest.raises(ExceptionGroup):
+            for step in Counting(client).elastic.steps(1):
+                with step:
+                    raise ExceptionGroup("tasks", errors.pop(0))
+        return errors
+
+    assert collective.run(program) == [[]]
+
+
+def test_the_orchestrators_node_can_leave_in_the_last_step():
+    def program(client):
+        loop = Counting(client)
+        loop.run(lambda step: loop.once(step, 5, 0) and loop.elastic.leave())
+        return loop
+
+    with Threads(2) as job:
+        assert right(results(job.found(program)))
+
+
+def test_a_rank_that_missed_the_last_commit_needs_no_more_nodes():
+    def program(client):
+        def die(step):
+            if loop.once(step, 5, 2):
+                voted.wait(PROMPT)
+                raise Death
+            if loop.once(step, 5, 0):
+                voted.set()
+
+        loop = Counting(client, min_nodes=3)
+        return loop.run(lambda step: loop.once(step, 5, 1) and lose_next_vote(loop.elastic), die)
+
+    with Threads(3) as job:
+        voted = threading.Event()
+        assert right(results(job.found(program)[:2]))
 
 
 def test_a_joiner_that_makes_a_call_before_its_loop_is_told_and_harms_nobody():
@@ -320,7 +398,9 @@ def test_the_last_rank_hands_the_state_to_a_joiner_before_it_leaves():
         gate = threading.Event()
         job.found(lambda client: founder(client) if not gate.set() else None)
         assert gate.wait(PROMPT)
-        assert job.join(lambda client: Counting(client).run()).result(PROMPT).is_right
+        joiner = job.join(lambda client: Counting(client).run()).result(PROMPT)
+        # It is now the founder of any later loop.
+        assert joiner.is_right and Counting(joiner.elastic.client).run().is_right
 
 
 def short_of_nodes(client, loops, **options):

@@ -122,6 +122,28 @@ def test_a_joiners_accumulator_is_ready_together_with_the_others():
         assert results([founder, job.join(accumulating, fault)]) == [UPDATES] * 2
 
 
+def test_a_joiners_accumulator_counts_no_sample_of_another_rank():
+    begun = threading.Event()
+
+    def program(client):
+        accumulator = train.GradientAccumulator(elastic := elastic_of(client, {}), 3)
+        for step in elastic.steps(3):
+            with step:
+                begun.set()
+                step.number == 2 and await_ranks(step, 3)
+                own = 6 * step.number + train.shard_indices(elastic, 6)
+                rows = train.SparseRows(own, np.full(len(own), 3.0))
+                accumulator.add([3.0 * np.bincount(own, minlength=18), rows])
+        dense, rows = accumulator.finish()
+        seen = dense, np.bincount(*rows, minlength=18)
+        return [each.tolist() for each in elastic.client.all_reduce(seen).wait()]
+
+    with Threads(2) as job:
+        founders = job.found(program)
+        assert begun.wait(PROMPT)
+        assert results([*founders, job.join(program)]) == [[[1] * 18] * 2] * 3
+
+
 def test_lockstep_gives_a_repeated_block_its_batches_again():
     def program(client):
         elastic, seen, tried = elastic_of(client, {}), [], set()

@@ -1,6 +1,7 @@
 """`collective.train` with gradients on GPUs, against the same steps on CPU clients."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import ml_dtypes
@@ -148,3 +149,37 @@ def test_the_helpers_take_gpu_arrays(group):
     assert mean.device == batch.device and np.array_equal(get(mean), x[:, :2] + 1)
     assert train.assign_buckets([batch] * 3, 48) == [[0, 1], [2]]
     assert each(group, lambda client: train.on_main(client, lambda: 7)) == [7, None]
+
+
+def test_diloco_gives_the_cpus_parameters(group):
+    def history(clients, place):
+        start = {name: PARAMS[name] for name in ("half", "large", "empty", "complex")}
+        everyones = [place(client, start) for client in clients]
+        options = {"sync_every": 2, "fragments": 2, "delay": 1}
+        dilocos = [train.DiLoCo(*pair, **options) for pair in zip(clients, everyones, strict=True)]
+        rng = np.random.default_rng(0)
+        for _ in range(5):
+            for client, params in zip(clients, everyones, strict=True):
+                params.update(place(client, draw(rng, start)))
+            each(dilocos, lambda diloco: diloco.step())
+        outer = dilocos[0].state_dict()["outer"]
+        cupy.cuda.get_current_stream().synchronize()
+        return everyones[1], outer
+
+    with cluster([1, 1]) as on_cpus:
+        wanted = history(on_cpus, lambda _, value: moved(np.copy, value))
+    np.testing.assert_equal([moved(get, each) for each in history(group, on)], list(wanted))
+
+
+def test_an_elastic_loop_brings_a_state_from_gpu_to_gpu(monkeypatch):
+    monkeypatch.setattr(train.transfer, "_PIECE_BYTES", 1 << 14)
+    newest = draw(np.random.default_rng(0), PARAMS)
+
+    def program(client):
+        state = on(client, PARAMS if client.rank == 2 else newest)
+        assert not list(train.Elastic(client, save=lambda: state, load=state.update).steps(0))
+        assert isinstance(state["large"], cupy.ndarray)
+        return moved(get, state)
+
+    with cluster([[name] for name in names(3)]) as clients, ThreadPoolExecutor(3) as pool:
+        np.testing.assert_equal(list(pool.map(program, clients)), [newest] * 3)
