@@ -1,10 +1,11 @@
 """One node of DiLoCo's benchmark, on handwritten digits: `diloco.py SCENARIO ARGUMENTS`."""
 
+import contextlib
 import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -25,6 +26,7 @@ class Learner:
 
     Attributes:
         computing: This thread has spent so many seconds on a core in `gradients` and `descend`.
+        working: This is the same on the clock, which also counts what others took of the core.
     """
 
     def __init__(self, client: collective.Client, seed: int) -> None:
@@ -37,25 +39,31 @@ class Learner:
             for layer, shape in enumerate(itertools.pairwise(WIDTHS))
         }
         self._rng, self.computing = np.random.default_rng(train.rank_seed(client, seed)), 0.0
+        self.working = 0.0
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        on_core, on_clock = time.thread_time(), time.perf_counter()
+        yield
+        self.computing += time.thread_time() - on_core
+        self.working += time.perf_counter() - on_clock
 
     def gradients(self) -> Arrays:
-        start, batch = time.thread_time(), self._rng.choice(self._own, BATCH)
-        *inputs, logits = _forward(self.weights, self._images[batch])
-        error = np.exp(logits - logits.max(1, keepdims=True))
-        error /= error.sum(1, keepdims=True)
-        error[np.arange(BATCH), self._labels[batch]] -= 1
-        gradients = {}
-        for layer in reversed(self.weights):
-            gradients[layer] = inputs[layer].T @ error
-            error = (error @ self.weights[layer].T) * (inputs[layer] > 0)
-        self.computing += time.thread_time() - start
+        with self._timed():
+            batch, gradients = self._rng.choice(self._own, BATCH), {}
+            *inputs, logits = _forward(self.weights, self._images[batch])
+            error = np.exp(logits - logits.max(1, keepdims=True))
+            error /= error.sum(1, keepdims=True)
+            error[np.arange(BATCH), self._labels[batch]] -= 1
+            for layer in reversed(self.weights):
+                gradients[layer] = inputs[layer].T @ error
+                error = (error @ self.weights[layer].T) * (inputs[layer] > 0)
         return gradients
 
     def descend(self, gradients: Arrays) -> None:
-        start = time.thread_time()
-        for layer, gradient in gradients.items():
-            self.weights[layer] -= RATE / BATCH * gradient
-        self.computing += time.thread_time() - start
+        with self._timed():
+            for layer, gradient in gradients.items():
+                self.weights[layer] -= RATE / BATCH * gradient
 
     def accuracy(self, weights: Arrays) -> float:
         guesses = _forward(weights, self._images[self._held_out])[-1].argmax(1)
@@ -73,7 +81,7 @@ def _forward(weights: Arrays, x: np.ndarray) -> list[np.ndarray]:
 def _measure(
     client: collective.Client, seeds: int, fit: Callable[[Learner], Arrays], steps: int = STEPS
 ) -> Figures:
-    """The means over the seeds. The share of computing is that of the rank which has the least."""
+    """Return the means over the ranks and the seeds."""
     runs = []
     for seed in range(seeds):
         learner = Learner(client, seed)
@@ -81,10 +89,10 @@ def _measure(
         start = time.perf_counter()
         weights = fit(learner)
         seconds = time.perf_counter() - start
-        share = client.all_reduce(learner.computing / seconds, "min").wait()
-        runs.append([share, seconds / steps, learner.accuracy(weights)])
+        shares = client.all_reduce([learner.computing / seconds, learner.working / seconds], "mean")
+        runs.append([*shares.wait(), seconds / steps, learner.accuracy(weights)])
     means = map(statistics.mean, zip(*runs, strict=True))
-    return dict(zip(("computing", "step", "accuracy"), means, strict=True))
+    return dict(zip(("computing", "working", "step", "accuracy"), means, strict=True))
 
 
 def lockstep(client: collective.Client, seeds: int, steps: int) -> Figures:

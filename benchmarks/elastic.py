@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 import collective
-from benchmarks.timing import Contender, race, repeating, run_scenario, summing
+from benchmarks.timing import Contender, race, run_scenario, summing
 from collective import train
 
 Figures = dict[str, float]
@@ -18,31 +18,24 @@ STATE_BYTES, TENSORS = 1 << 30, 64
 
 
 def step_cost(client: collective.Client, rounds: int) -> Figures:
-    """A loop whose steps make one short call, with `Elastic` and without, and empty steps."""
+    """A loop whose steps make one short call, with `Elastic` and without."""
     x = np.zeros(2, np.float32)
     loop = train.Elastic(client, save=dict, load=id).steps(sys.maxsize)
-
-    def empty(times: int) -> None:
-        for step in itertools.islice(loop, times):
-            with step:
-                pass
 
     def calling(times: int) -> None:
         for step in itertools.islice(loop, times):
             with step:
                 client.all_reduce(x, out=x).wait()
 
-    def counts_steps() -> bool:
+    def adds_one_call() -> bool:
         before = client.stats.calls
-        empty(100)
-        return client.stats.calls == before + 100
+        calling(100)
+        return client.stats.calls == before + 200
 
-    empty(1)
+    calling(1)
     contenders = {
         "call": summing(lambda: client.all_reduce(x, out=x).wait(), [x], client),
-        "new": Contender(repeating(lambda: client.all_reduce(x).wait()), lambda: True),
-        "empty": Contender(empty, counts_steps),
-        "both": Contender(calling, counts_steps),
+        "both": Contender(calling, adds_one_call),
     }
     return race(client, contenders, rounds)
 

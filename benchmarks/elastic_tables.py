@@ -31,7 +31,7 @@ def elastic(rounds: int) -> list[Table]:
         output = run_nodes(2, transport, "-m", "benchmarks.elastic", "step_cost", str(rounds))
         (found,) = json_lines(output)
         added, call = found["both"] - found["call"], found["call"]
-        text = f"adds {added * 1e6:.1f} µs, {added / call:.2f}x an 8-byte all-reduce"
+        text = f"adds one call and {added * 1e6:.1f} µs, {added / call:.1f}x an 8-byte all-reduce"
         rows.append([f"an undisturbed step, {name}", text])
     ours, theirs = ([run() for _ in range(few)] for run in (_reform, _restart))
     ratio = statistics.median(theirs) / statistics.median(ours)
@@ -124,9 +124,12 @@ def diloco(rounds: int) -> list[Table]:
         f"with `delay={DELAY}`": on_link("diloco", seeds, DELAY, 0),
         "and in an elastic loop": on_link("diloco", seeds, DELAY, 1),
     }
+    shares = "working", "computing", "accuracy"
     rows = [
-        [name, f"{run['step'] * 1e3:.1f} ms", f"{run['computing']:.1%}", f"{run['accuracy']:.1%}"]
+        [name, f"{run['step'] * 1e3:.1f} ms", *(f"{run[share]:.1%}" for share in shares)]
         for name, run in runs.items()
     ]
     note = f"One way took {runs['DiLoCo']['barrier'] * 1e3:.0f} ms, as timed by barriers."
-    return [Table(title, ["training", "a step", "computing", "accuracy"], rows, note=note)]
+    return [
+        Table(title, ["training", "a step", "computing", "on a core", "accuracy"], rows, note=note)
+    ]

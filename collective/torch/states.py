@@ -63,7 +63,7 @@ def _unpacked(state: Any, own: Any) -> Any:
 
 
 def _lay_out(optimizer: torch.optim.Optimizer) -> None:
-    """Tensors arrive contiguous, but a fused kernel needs the moments in their parameter's layout."""
+    """Tensors arrive contiguous, but a fused kernel needs moments in their parameter's layout."""
     for parameter, moments in optimizer.state.items():
         for name, x in moments.items() if isinstance(parameter, Tensor) else ():
             is_moment = isinstance(x, Tensor) and not x.is_sparse and x.shape == parameter.shape

@@ -10,7 +10,7 @@ from collective.config import MAX_NODES
 from collective.errors import brief
 from collective.extension import is_whole_job
 from collective.train.arguments import checking, integer, refusal
-from collective.train.driving import run_awaiting, run_blocking
+from collective.train.driving import Routine, run_awaiting, run_blocking
 from collective.train.progress import Progress
 from collective.work import seconds_of
 
@@ -188,33 +188,34 @@ class Loop(Iterator[ElasticStep], AsyncIterator[ElasticStep]):
     def __init__(self, progress: Progress, stop: int) -> None:
         self._progress, self._stop = progress, stop
         self._step: ElasticStep | None = None
-        self._has_ended = False
+        self._number, self._has_ended = -1, False
 
     def __next__(self) -> ElasticStep:
         progress = self._progress
-        if not self._is_ready():
-            self._has_ended = self._has_ended or not run_blocking(progress.advance(self._stop))
+        if not (progress.is_ready and self._number < progress.number < self._stop):
+            self._has_ended = self._has_ended or not run_blocking(self._advance())
             if self._has_ended:
                 raise StopIteration
         self._step = step = ElasticStep(progress)
+        self._number = step.number
         return step
 
     async def __anext__(self) -> ElasticStep:
         progress = self._progress
-        if not self._is_ready():
-            ended = self._has_ended or not await run_awaiting(progress.advance(self._stop))
-            self._has_ended = ended
+        if not (progress.is_ready and self._number < progress.number < self._stop):
+            self._has_ended = self._has_ended or not await run_awaiting(self._advance())
             if self._has_ended:
                 raise StopAsyncIteration
         self._step = step = ElasticStep(progress)
+        self._number = step.number
         return step
 
-    def _is_ready(self) -> bool:
+    def _advance(self) -> Routine[bool]:
         progress, step = self._progress, self._step
         if progress.is_in_block or (step is not None and not step._is_used):
             complaint = "its `with` block must have run and ended before the next step"
             raise refusal(f"step {progress.number}", progress.client, complaint)
-        return progress.is_ready and progress.number < self._stop
+        return progress.advance(self._stop)
 
 
 def current(client: Client | Elastic) -> Client:

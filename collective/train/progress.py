@@ -108,6 +108,7 @@ class Progress:
         self.timeout: Timeout = None
         self.is_ready = self.is_leaving = self.is_in_block = self.has_begun = False
         self.followers: WeakSet[Follower] = WeakSet()
+        self._is_followed = False
         # A joiner has made these too, so their states travel with the user's.
         self._sharing: list[Follower] = []
         self._id, self._checksum = secrets.randbits(63), 0
@@ -124,10 +125,12 @@ class Progress:
         # Its odd shape keeps a vote from matching a call of the program's.
         self._ballot, self._tally = (np.zeros((1, 1, 2), np.uint32) for _ in range(2))
         self._counts = self._tally.data.cast("B").cast("I")
+        self._news = self._tally.data.cast("B").cast("Q")
         self._marks = self._ballot.data.cast("B").cast("I")
 
     def follow(self, follower: Follower, shares: bool = False) -> None:
         self.followers.add(follower)
+        self._is_followed = True
         if shares and not self.has_begun:
             self._sharing.append(follower)
 
@@ -142,7 +145,8 @@ class Progress:
     def begin(self) -> None:
         self.is_in_block = self._is_in_doubt = True
         self.is_ready = False
-        if self.followers:
+        # Even an empty `WeakSet` takes as long to walk as half a vote.
+        if self._is_followed:
             for follower in self.followers:
                 follower.begin()
 
@@ -159,12 +163,13 @@ class Progress:
         self.number += 1
         self.is_in_block = self._is_in_doubt = False
         self._checksum, self._failures, self._error = 0, 0, None
-        if self._counts[0] == self.client.world_size:
+        if not self._news[0]:
+            self.is_ready = not self._must_reform
+        elif self._counts[0] == self.client.world_size:
             # All are leaving. Levelling first finds any joiner that has only just come.
             self._is_level = False
         else:
             self._count()
-            self.is_ready = not self._must_reform
 
     def abort(self, error: BaseException) -> bool:
         """The block or its vote has raised. Return whether the loop goes on after that."""
