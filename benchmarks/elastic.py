@@ -57,9 +57,10 @@ def joining(client: collective.Client, rounds: int) -> Figures | None:
                 if is_joiner and any(state[f"w{i}"][-1] != i for i in range(TENSORS)):
                     raise SystemExit("the joiner got a wrong state")
                 pauses.append(pause)
-                broadcasts.append(_broadcast(client, state, is_joiner))
                 if is_joiner:
+                    state.clear()
                     elastic.leave()
+                broadcasts.append(_broadcast(client, state, is_joiner))
             time.sleep(0.01)
         if client.is_main and step.number == 0:
             print("ready", flush=True)
@@ -86,4 +87,7 @@ def _broadcast(client: collective.Client, state: dict[str, np.ndarray], is_joine
 
 
 if __name__ == "__main__":
+    if os.environ.get("COLLECTIVE_JOIN"):
+        # A virtual machine is slow to touch memory anew, so both transfers get what was just freed.
+        np.ones(2 * STATE_BYTES, np.uint8)
     run_scenario(globals()[sys.argv[1]], sys.argv[2:])

@@ -34,7 +34,9 @@ from collective.work import Work
 # More would add little to a receiver's link, and each has to call `save`.
 MAX_SOURCES = 8
 
-_PIECE_BYTES = 8 << 20
+# A piece costs about a millisecond, so there are only as many as keep the pipeline full.
+_PIECES_PER_PAIR = 8
+_LEAST_PIECE_BYTES = 8 << 20
 _LARGE_BYTES = 64 << 10
 _NAME = reserved("state")
 
@@ -54,9 +56,10 @@ def transfer(
 ) -> Routine[Any]:
     """Every rank runs this. The `sources` pass their `state`, and those `behind` get one."""
     device, rank, claim = device_named(client.device), client.rank, None
+    count = _PIECES_PER_PAIR * len(sources) * len(behind)
     if rank in sources:
         outline, shapes, flats = _take_apart(device, state)
-        pieces = _cut(flats)
+        pieces = _cut(flats, count)
         claim = _claim(device, pieces, shapes, sources.index(rank), len(sources))
     claims = yield client.all_gather(claim, ragged=True, name=_NAME, timeout=timeout)
     senders = _senders(sources, [claims[source] for source in sources])
@@ -74,7 +77,7 @@ def transfer(
             yield from _all(sends)
             raise refusal("Elastic", client, f"the job's state cannot travel: {printable(head)}")
         state, flats = _put_together(device, *head)
-        pieces = _cut(flats)
+        pieces = _cut(flats, count)
         receives = [
             client.recv(first if place else sender, tag=_NAME, out=piece, timeout=timeout)
             for sender, piece in zip(senders, pieces, strict=True)
@@ -142,14 +145,14 @@ def _put_together(device: Device, outline: Any, shapes: dict[int, Any]) -> tuple
     return map_leaves(allocate, outline), flats
 
 
-def _cut(flats: Sequence[Array]) -> list[Piece]:
+def _cut(flats: Sequence[Array], count: int) -> list[Piece]:
     pieces: list[Piece] = []
-    room = 0
+    room, piece_bytes = 0, max(_LEAST_PIECE_BYTES, sum(flat.nbytes for flat in flats) // count)
     for flat in flats:
         while flat.size:
             if room < flat.itemsize:
                 pieces.append([])
-                room = _PIECE_BYTES
+                room = piece_bytes
             part, flat = flat[: room // flat.itemsize], flat[room // flat.itemsize :]
             pieces[-1].append(part)
             room -= part.nbytes

@@ -15,7 +15,8 @@ PIECE = 1 << 16
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(transfer, "_PIECE_BYTES", PIECE)
+    monkeypatch.setattr(transfer, "_LEAST_PIECE_BYTES", PIECE)
+    monkeypatch.setattr(transfer, "_PIECES_PER_PAIR", 100)
 
 
 @collective.register_type

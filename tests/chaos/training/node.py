@@ -71,7 +71,7 @@ def _instrument(plant):
         inner = getattr(owner, name)
         setattr(owner, name, lambda *args, **named: (inner(*args, **named), reach(phase))[0])
 
-    transfer._PIECE_BYTES = 1 << 16
+    transfer._LEAST_PIECE_BYTES = 1 << 16
     after(progress.Progress, "vote", "commit")
     after(progress.Progress, "_end", "end of a loop")
     after(progress.Progress, "_gather", "levelling")

@@ -172,7 +172,7 @@ def test_diloco_gives_the_cpus_parameters(group):
 
 
 def test_an_elastic_loop_brings_a_state_from_gpu_to_gpu(monkeypatch):
-    monkeypatch.setattr(train.transfer, "_PIECE_BYTES", 1 << 14)
+    monkeypatch.setattr(train.transfer, "_LEAST_PIECE_BYTES", 1 << 14)
     newest = draw(np.random.default_rng(0), PARAMS)
 
     def program(client):
