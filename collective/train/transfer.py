@@ -1,12 +1,12 @@
 """Brings a state from the ranks that hold it to those that are behind.
 
 The first holder's state is the one that counts. Its large arrays are cut into pieces, which several
-holders send at once, each only where its checksum shows the same bytes. The ranks that are behind
-form a pipeline, so the holders send the state once, however many there are.
+holders send at once. They compare checksums meanwhile, and the first sends again what differs. The
+ranks that are behind form a pipeline, so the holders send the state once, however many there are.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,8 @@ _LEAST_PIECE_BYTES = 8 << 20
 _LARGE_BYTES = 64 << 10
 _NAME = reserved("state")
 
-# A piece is slices of flat arrays. A claim is a state's layout, and a checksum or None by piece.
+# A piece is slices of flat arrays.
 Piece = list[Array]
-Claim = tuple[int, list[int | None]]
 
 
 def checksum(device: Device, value: object, name: str) -> int:
@@ -55,48 +54,80 @@ def transfer(
     client: Client, sources: Sequence[int], behind: Sequence[int], state: Any, timeout: Timeout
 ) -> Routine[Any]:
     """Every rank runs this. The `sources` pass their `state`, and those `behind` get one."""
-    device, rank, claim = device_named(client.device), client.rank, None
-    count = _PIECES_PER_PAIR * len(sources) * len(behind)
+    device, rank, first = device_named(client.device), client.rank, sources[0]
+    count, route = _PIECES_PER_PAIR * len(sources) * len(behind), _Route(client, behind, timeout)
+    pieces: list[Piece] = []
+    head = layout = None
     if rank in sources:
         outline, shapes, flats = _take_apart(device, state)
-        pieces = _cut(flats, count)
-        claim = _claim(device, pieces, shapes, sources.index(rank), len(sources))
-    claims = yield client.all_gather(claim, ragged=True, name=_NAME, timeout=timeout)
-    senders = _senders(sources, [claims[source] for source in sources])
-    sends: list[Work[None]] = []
-
-    def send(message: object, receivers: Sequence[int]) -> None:
-        sends.extend(client.send(message, to, tag=_NAME, timeout=timeout) for to in receivers)
-
+        head, pieces = (outline, shapes), _cut(flats, count)
+        layout = _hash(device, [], (shapes, [flat.dtype.name for flat in flats]))
+    layouts = yield client.all_gather(layout, ragged=True, name=_NAME, timeout=timeout)
+    alike = [source for source in sources if layouts[source] == layouts[first]]
+    head = yield from route.pass_head(first, head)
     if rank in behind:
-        place = behind.index(rank)
-        first, following = behind[place - 1] if place else sources[0], behind[place + 1 : place + 2]
-        head = yield client.recv(first, tag=_NAME, timeout=timeout)
-        send(head, following)
-        if isinstance(head, str):
-            yield from _all(sends)
-            raise refusal("Elastic", client, f"the job's state cannot travel: {printable(head)}")
         state, flats = _put_together(device, *head)
         pieces = _cut(flats, count)
-        receives = [
-            client.recv(first if place else sender, tag=_NAME, out=piece, timeout=timeout)
-            for sender, piece in zip(senders, pieces, strict=True)
-        ]
-        for receive in receives:
-            send((yield receive), following)
-    elif rank in sources:
-        if rank == sources[0]:
-            try:
-                yield client.send((outline, shapes), behind[0], tag=_NAME, timeout=timeout)
-            except UsageError as error:
-                reraise_from_handler(error)
-                # The job can go on without those that are behind, but not without its holders.
-                send(str(error).rstrip("."), behind[:1])
-        for index, sender in enumerate(senders):
-            if sender == rank:
-                send(pieces[index], behind[:1])
-    yield from _all(sends)
+    senders = dict(zip(range(len(pieces)), itertools.cycle(alike)))
+    moving = route.start(pieces, senders)
+    checked = [i for i, sender in senders.items() if sender != first and rank in (first, sender)]
+    own = {index: _hash(device, pieces[index]) for index in checked}
+    yield from route.finish(moving)
+    checksums = yield client.all_gather(own, ragged=True, name=_NAME, timeout=timeout)
+    wanted = sorted(checksums[first].items())
+    wrong = {i: first for i, its in wanted if checksums[alike[i % len(alike)]][i] != its}
+    yield from route.finish(route.start(pieces, wrong))
     return state
+
+
+class _Route:
+    """One rank's part in the pipeline, which leads from the sources through those `behind`."""
+
+    def __init__(self, client: Client, behind: Sequence[int], timeout: Timeout) -> None:
+        self._client, self._timeout = client, timeout
+        self._is_behind = client.rank in behind
+        place = behind.index(client.rank) if self._is_behind else -1
+        self._before = behind[place - 1] if place > 0 else None
+        self._after = behind[place + 1 : place + 2]
+
+    def pass_head(self, source: int, head: Any) -> Routine[Any]:
+        """If it cannot travel, those that are behind fail, since the job can do without them."""
+        if self._is_behind:
+            head = yield self._receive(source, None)
+        elif self._client.rank != source:
+            return None
+        try:
+            yield from _all(self._send(head))
+        except UsageError as error:
+            reraise_from_handler(error)
+            yield from _all(self._send(str(error).rstrip(".")))
+        if isinstance(head, str):
+            complaint = f"the job's state cannot travel: {printable(head)}"
+            raise refusal("Elastic", self._client, complaint)
+        return head
+
+    def start(self, pieces: Sequence[Piece], senders: Mapping[int, int]) -> list[Work[Any]]:
+        """`senders` has the source of each piece that is to move, by index."""
+        if self._is_behind:
+            return [self._receive(sender, pieces[index]) for index, sender in senders.items()]
+        own = (pieces[index] for index, sender in senders.items() if sender == self._client.rank)
+        return [work for piece in own for work in self._send(piece)]
+
+    def finish(self, started: Sequence[Work[Any]]) -> Routine[None]:
+        passed_on: list[Work[None]] = []
+        for work in started:
+            piece = yield work
+            passed_on += self._send(piece) if self._is_behind else ()
+        yield from _all(passed_on)
+
+    def _send(self, message: object) -> list[Work[None]]:
+        return [
+            self._client.send(message, to, tag=_NAME, timeout=self._timeout) for to in self._after
+        ]
+
+    def _receive(self, source: int, out: Piece | None) -> Work[Any]:
+        sender = source if self._before is None else self._before
+        return self._client.recv(sender, tag=_NAME, out=out, timeout=self._timeout)
 
 
 def _all(works: Iterable[Work[Any]]) -> Routine[None]:
@@ -157,25 +188,6 @@ def _cut(flats: Sequence[Array], count: int) -> list[Piece]:
             pieces[-1].append(part)
             room -= part.nbytes
     return pieces
-
-
-def _claim(device: Device, pieces: Sequence[Piece], shapes: object, own: int, count: int) -> Claim:
-    """The sources take the pieces in turn. The first checks the others', and they their own."""
-    layout = _hash(device, [], (shapes, [[part.dtype.name for part in each] for each in pieces]))
-    return layout, [
-        _hash(device, piece) if index % count and own in (0, index % count) else None
-        for index, piece in enumerate(pieces)
-    ]
-
-
-def _senders(sources: Sequence[int], claims: Sequence[Claim]) -> list[int]:
-    (layout, checksums), senders = claims[0], []
-    for index, wanted in enumerate(checksums):
-        its_layout, its_checksums = claims[turn := index % len(sources)]
-        senders.append(
-            sources[turn if its_layout == layout and its_checksums[index] == wanted else 0]
-        )
-    return senders
 
 
 def _hash(device: Device, arrays: Iterable[Array], described: object = None) -> int:

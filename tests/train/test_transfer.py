@@ -74,7 +74,7 @@ def test_the_holders_share_the_sending_and_send_it_once_for_all():
 
 
 @pytest.mark.parametrize("difference", ["one element", "a shape"])
-def test_a_holder_whose_state_differs_sends_nothing_of_the_difference(difference):
+def test_a_holder_whose_state_differs_leaves_no_trace_in_what_arrives(difference):
     other = state()
     if difference == "a shape":
         other["dense"] = other["dense"].reshape(200, 300) + 1
@@ -82,7 +82,7 @@ def test_a_holder_whose_state_differs_sends_nothing_of_the_difference(difference
         other["dense"].flat[PIECE // 8] = -1
     got, (first, second, _) = hand_over([state(), other, None], behind=[2])
     same(got[2], state())
-    assert second == 0 if difference == "a shape" else PIECE < first - second <= 3 * PIECE
+    assert second == 0 if difference == "a shape" else 0 < first - second <= 2 * PIECE
 
 
 def test_tensors_arrive_as_tensors():

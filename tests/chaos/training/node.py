@@ -77,7 +77,7 @@ def _instrument(plant):
     after(progress.Progress, "_gather", "levelling")
     after(progress.Progress, "_gather", "first levelling")
     after(collective.Client, "reform", "reform")
-    after(transfer, "_all", "sending")
+    after(transfer._Route, "start", "sending")
     after(transfer, "_put_together", "receiving")
     if plant:
         # This takes a step that has failed for one that is over.
