@@ -129,14 +129,18 @@ class DiLoCo:
             diloco.load_state_dict(checkpoint["diloco"])
 
         Args:
-            state: It is copied. A mean that was on its way is sent again by the next step.
+            state: It is copied. A mean that was on its way is sent again by the next step. Within
+                an `Elastic`'s `load` it is only checked, since the loop has brought the state.
 
         Raises:
             UsageError: It is of other parameters or a later release. Nothing was changed.
         """
         with checking("DiLoCo.load_state_dict", current(self._client)):
             self._check_idle()
-            self._outer.replace(read(self._outer.replica, state))
+            loaded = read(self._outer.replica, state)
+        # This would take another rank's part of a pending mean for this one's.
+        if not self._outer.is_catching_up:
+            self._outer.replace(loaded)
 
     def _check_idle(self) -> None:
         if self._last is not None and not self._last.done():

@@ -92,8 +92,9 @@ class Elastic:
             PeerLostError: This node was evicted, the orchestrator is lost, or no rank with the
                 state is left.
 
-        If an exception or a cancellation ends the loop or a block, the other ranks go on without
-        this one, unless it is back in a loop within a second.
+        If an exception or a cancellation comes out of a block or the iterator, the other ranks go
+        on without this one, unless it is back in a loop within a second. The loop cannot see one
+        that comes between blocks, and the step may then be half applied, so let that end the rank.
         """
         with checking("Elastic.steps", self.client):
             if self._progress.is_in_block:

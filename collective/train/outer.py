@@ -50,6 +50,7 @@ class OuterOptimizer(Follower):
         self._manifest = manifest(replica.parameters, options._asdict())
         # This is None until the first step shows whether steps are taken within blocks.
         self._steps_in_block: bool | None = None
+        self.is_catching_up = False
         self._at_begin: tuple[State, Table] | None = None
         zeros = {p: replica.sum(p, []) for p in replica.parameters}
         self.replace(State(0, replica.copy(), zeros))
@@ -185,6 +186,7 @@ class OuterOptimizer(Follower):
 
     def load(self, saved: Any, is_new: bool) -> None:
         theirs, stored = saved
+        self.is_catching_up = True
         if theirs != self._manifest:
             raise refusal("DiLoCo", self._client, "its options or parameters are not the job's")
         own = {} if is_new else {(s.fragment, s.started): s for s in self.state.pending}
@@ -198,6 +200,7 @@ class OuterOptimizer(Follower):
                 self.replica.move_to(outer, 0.0 if is_new else self._kept)
 
     def resume(self, client: Client, timeout: Timeout) -> Steps[None]:
+        self.is_catching_up = False
         self.replace(self.state)
         self._send_again(timeout)
         yield from self._finish_due()

@@ -14,8 +14,8 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
-from weakref import WeakSet
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -36,18 +36,19 @@ from collective.extension import (
     has_joined,
     reraise_from_handler,
     reserved,
+    when_done,
 )
 from collective.train.arguments import checking, refusal
 from collective.train.driving import Pause, Routine
 from collective.train.follower import Follower
-from collective.train.transfer import MAX_SOURCES, checksum, transfer
+from collective.train.standings import NO_STATE, Standing, in_past_loops, sources_and_behind
+from collective.train.transfer import checksum, transfer
 from collective.work import Work
 
 log = logging.getLogger("collective")
 
 LOSSES = PeerLostError, CollectiveTimeoutError
 
-_NO_STATE = -1
 # A step that has failed this often among the same ranks is not going to succeed.
 _MAX_FAILURES = 10
 # Rank 0 asks for joiners at most this often, and no step waits for the answer.
@@ -59,31 +60,10 @@ _LEAVING_SECONDS = 2.0
 # The store holds the last loop that some rank has seen to its end under this key.
 _ENDED = reserved("elastic", first=True)
 
-# These clients have held a loop's state, so they count as founders of any later `Elastic`.
-_levelled: WeakSet[Client] = WeakSet()
-
-
-class _Standing(NamedTuple):
-    """What a rank tells the others when they are levelled.
-
-    Attributes:
-        number: It has applied the steps below this.
-        credit: This is minus its followers' debts.
-        checksum: This is of its state, until it has applied a step.
-        stop: Its current loop ends here.
-        id: This is the same in every epoch.
-    """
-
-    number: int
-    credit: int
-    checksum: int
-    stop: int
-    node: int
-    id: int
-
-    @property
-    def version(self) -> tuple[int, int]:
-        return self.number, self.credit
+# One `Elastic` may follow another on a client. These are the generation of the last whose state the
+# client has held, and a reform of its that has not been seen through.
+_generations: WeakKeyDictionary[Client, int] = WeakKeyDictionary()
+_reforms: WeakKeyDictionary[Client, Work[Client]] = WeakKeyDictionary()
 
 
 class _CallbackError(Exception):
@@ -104,7 +84,7 @@ class Progress:
         self, client: Client, save: Callable[[], Any], load: Callable[[Any], Any], min_nodes: int
     ) -> None:
         self.client, self._save, self._load, self._min_nodes = client, save, load, min_nodes
-        self.number = _NO_STATE
+        self.number = NO_STATE
         self.timeout: Timeout = None
         self.is_ready = self.is_leaving = self.is_in_block = self.has_begun = False
         self.followers: WeakSet[Follower] = WeakSet()
@@ -113,12 +93,16 @@ class Progress:
         self._sharing: list[Follower] = []
         self._id, self._checksum = secrets.randbits(63), 0
         self._members: list[int] = []
-        self._failures = 0
-        self._is_level = self._must_reform = self._is_released = self._has_left = False
-        self._is_in_doubt = self._needs_checksum = self._has_failed = False
+        self._failures = self._generation = 0
+        self._is_level = self._must_reform = self._needs_checksum = False
+        # The others have heard that this rank leaves, and then it has.
+        self._is_released = self._has_left = False
+        # A block has begun, and this rank does not know whether any has committed it.
+        self._is_in_doubt = False
+        # This epoch has met a loss, and the program has been given an error and not come back.
+        self._has_failed = self._is_away = False
         # This is the latest loss since a step was last committed here.
         self._error: BaseException | None = None
-        self._reforming: Work[Client] | None = None
         self._ending: list[int] | None = None
         self._joiners: Work[int] | None = None
         self._next_asking = 0.0
@@ -136,8 +120,10 @@ class Progress:
 
     def open(self, start: int, timeout: Timeout) -> None:
         """A loop begins. Only the first one's `start` counts."""
-        if not self.has_begun and (self.client in _levelled or not has_joined(self.client)):
+        if not self.has_begun and (self.client in _generations or not has_joined(self.client)):
             self.number, self._needs_checksum = start, True
+            self._generation = _generations.get(self.client, -1) + 1
+            self._must_reform = self.client in _reforms
         self.has_begun, self.timeout = True, timeout
 
     # A block runs.
@@ -200,8 +186,15 @@ class Progress:
 
     def _give_way(self, error: BaseException) -> None:
         """The program gets this error. It may take its time, and the others must not wait."""
-        self.is_ready, self._must_reform = False, True
-        if self._reforming is None and not isinstance(error, MismatchError):
+        self.is_ready, self._must_reform, self._is_away = False, True, True
+
+        def break_next_epoch() -> None:
+            if reforming is not None and self._is_away and not error_of(reforming):
+                break_group(reforming.wait(), error)
+
+        if reforming := _reforms.get(self.client):
+            when_done(reforming, break_next_epoch)
+        elif not isinstance(error, MismatchError):
             break_group(self.client, error)
 
     def _look_for_joiners(self) -> None:
@@ -223,6 +216,7 @@ class Progress:
 
     def advance(self, stop: int) -> Routine[bool]:
         """Do what must come before the next block, and return whether there is one."""
+        self._is_away = False
         try:
             while not self._has_left:
                 if self._is_released:
@@ -254,12 +248,15 @@ class Progress:
             elif (yield from self._end(stop)):
                 return False
         except LOSSES as error:
+            if self.number == NO_STATE and isinstance(error, CollectiveTimeoutError):
+                # If this rank reformed, it could have every rank that holds the state evicted.
+                raise
             self.fail(error)
         return None
 
     def _end(self, stop: int) -> Routine[bool]:
         """Wait until all ranks hold the last step, and return whether they are still the job's."""
-        client = self.client
+        client, self.is_ready = self.client, False
         self._ending = ending = [self._members[0], client.epoch, stop]
         yield from self._ask_for_joiners()
         yield self.vote()
@@ -288,9 +285,10 @@ class Progress:
             self._give_up()
         # Unless a step is sure to be left, more nodes may never be needed.
         min_nodes = self._min_nodes if self.number + self._is_in_doubt < stop else 1
-        if self._reforming is None or (self._reforming.done() and error_of(self._reforming)):
-            self._reforming = self.client.reform(min_nodes=min_nodes, timeout=self.timeout)
-        reforming, patient = self._reforming, time.monotonic()
+        reforming, patient = _reforms.get(self.client), time.monotonic()
+        if reforming is None or (reforming.done() and error_of(reforming)):
+            reforming = self.client.reform(min_nodes=min_nodes, timeout=self.timeout)
+            _reforms[self.client] = reforming
         while not reforming.done():
             yield Pause(reforming)
             if not reforming.done() and (yield from self._has_ended_elsewhere(stop)):
@@ -336,8 +334,11 @@ class Progress:
         raise kind(text, getattr(error, "ranks", ()))
 
     def _enter(self, client: Client) -> None:
+        del _reforms[self.client]
+        if self.client in _generations:
+            _generations[client] = _generations[self.client]
         self.client, self._is_level, self._must_reform = client, False, False
-        self._reforming = self._ending = self._joiners = None
+        self._ending = self._joiners = None
         self._has_failed = False
         self._marks[1], self._next_asking = 0, 0.0
         for follower in self.followers:
@@ -345,7 +346,7 @@ class Progress:
 
     # The ranks are levelled.
 
-    def _meet(self, stop: int) -> Routine[list[_Standing] | None]:
+    def _meet(self, stop: int) -> Routine[list[Standing] | None]:
         """Wait until all ranks are in one loop. Return None if this rank's is over for the others.
 
         A joiner thus passes through the earlier loops, and what lies between them, before it loads.
@@ -354,23 +355,26 @@ class Progress:
             self._checksum, self._needs_checksum = (yield from self._take_checksum()), False
         while True:
             standings = yield from self._gather(stop)
-            reached = min(max(s.number for s in standings), max(s.stop for s in standings) - 1)
-            if stop <= reached:
+            over = in_past_loops(standings)
+            if self.client.rank in over:
                 return None
-            if all(standing.stop > reached for standing in standings):
+            if not over:
                 return standings
 
-    def _level(self, standings: list[_Standing]) -> Routine[None]:
+    def _level(self, standings: list[Standing]) -> Routine[None]:
         client, newest = self.client, max(standings, key=lambda standing: standing.version)
-        if newest.number == _NO_STATE:
+        if newest.number == NO_STATE:
             raise _CallbackError(PeerLostError("Elastic: every rank that held the state has gone."))
+        if self.number == NO_STATE and (stop := standings[client.rank].stop) != newest.stop:
+            complaint = f"the job is in a loop that stops at {newest.stop}, and this one at {stop}"
+            raise refusal("Elastic.steps", client, complaint)
         if self._is_in_doubt and self.number == newest.number:
             for follower in self.followers:
                 follower.roll_back()
             self._is_in_doubt = False
-        holders = [rank for rank, each in enumerate(standings) if each[:3] == newest[:3]]
-        if behind := sorted(set(range(client.world_size)).difference(holders)):
-            sources = _spread(holders, [standing.node for standing in standings])
+        self._generation = max(standing.generation for standing in standings)
+        sources, behind = sources_and_behind(standings, newest)
+        if behind:
             state: Any = (yield from self._saved()) if client.rank in sources else None
             state = yield from transfer(client, sources, behind, state, self.timeout)
             if client.rank in behind:
@@ -380,7 +384,7 @@ class Progress:
         yield from self._ask_for_joiners()
         yield self.vote()
         self._is_level = True
-        _levelled.add(client)
+        _generations[client] = self._generation
         self._count()
         if client.is_main:
             loaded = f"; {name_all(behind)} loaded the state" if behind else ""
@@ -393,9 +397,10 @@ class Progress:
         with checking("Elastic", self.client):
             return checksum(device, users, "save()") ^ checksum(device, helpers, "a helper")
 
-    def _gather(self, stop: int) -> Routine[list[_Standing]]:
+    def _gather(self, stop: int) -> Routine[list[Standing]]:
         client, credit = self.client, -sum(follower.debts for follower in self._sharing)
-        own = _Standing(self.number, credit, self._checksum, stop, client.node_rank, self._id)
+        place = self._generation, stop, client.node_rank, self._id
+        own = Standing(self.number, credit, self._checksum, *place)
         while True:
             try:
                 # It has no name, so a joiner that makes another call first gets an error at once.
@@ -404,7 +409,7 @@ class Progress:
             except MismatchError as error:
                 reraise_from_handler(error)
                 log.warning("a rank has made a call on its way to the elastic loop: %s", error)
-        standings = [_Standing(*row) for row in rows.tolist()]
+        standings = [Standing(*row) for row in rows.tolist()]
         if (members := [standing.id for standing in standings]) != self._members:
             self._members, self._failures = members, 0
         return standings
@@ -412,7 +417,7 @@ class Progress:
     def _saved(self) -> Routine[tuple[Any, Any]]:
         return [each.save() for each in self._sharing], (yield from _call(self._save))
 
-    def _catch_up(self, state: tuple[Any, Any], newest: _Standing) -> Routine[None]:
+    def _catch_up(self, state: tuple[Any, Any], newest: Standing) -> Routine[None]:
         helpers, users = state
         if len(helpers) != len(self._sharing):
             complaint = f"the job made {len(helpers)} accumulators and DiLoCos before its loop"
@@ -422,7 +427,7 @@ class Progress:
         is_next = self._is_in_doubt and self.number + 1 == newest.number
         is_current = (self.number, self._checksum) == (newest.number, newest.checksum)
         # A state that is half loaded must never be taken for one that is whole.
-        self.number, self._is_in_doubt = _NO_STATE, False
+        self.number, self._is_in_doubt = NO_STATE, False
         for follower, saved in zip(self._sharing, helpers, strict=True):
             follower.load(saved, is_new=not (is_next or is_current))
         if not is_current:
@@ -430,7 +435,7 @@ class Progress:
         self.number, self._checksum, self._failures = newest.number, newest.checksum, 0
 
     def _place(self) -> str:
-        return "before it has the state" if self.number == _NO_STATE else f"at step {self.number}"
+        return "before it has the state" if self.number == NO_STATE else f"at step {self.number}"
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Routine[Any]:
@@ -439,9 +444,3 @@ def _call(function: Callable[..., Any], *args: Any) -> Routine[Any]:
         return (yield result) if inspect.isawaitable(result) else result
     except (*LOSSES, StopIteration) as error:
         raise _CallbackError(error) from None
-
-
-def _spread(holders: list[int], nodes: list[int]) -> list[int]:
-    """Return the holders that send: the first of each node, since a node's ranks share its link."""
-    firsts = {nodes[rank]: rank for rank in reversed(holders)}
-    return sorted(firsts.values())[:MAX_SOURCES]

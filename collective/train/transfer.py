@@ -31,9 +31,6 @@ from collective.train.driving import Routine
 from collective.train.nested import Path, map_leaves
 from collective.work import Work
 
-# More would add little to a receiver's link, and each has to call `save`.
-MAX_SOURCES = 8
-
 # A piece costs about a millisecond, so there are only as many as keep the pipeline full.
 _PIECES_PER_PAIR = 8
 _LEAST_PIECE_BYTES = 8 << 20

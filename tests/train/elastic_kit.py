@@ -59,6 +59,10 @@ def results(futures):
     return [future.result(PROMPT) for future in futures]
 
 
+def right(loops):
+    return bool(loops) and all(loop.is_right for loop in loops)
+
+
 def await_joiners(client, count=1):
     eventually(lambda: count_joiners(client, PROMPT).wait() >= count)
 

@@ -201,6 +201,29 @@ def test_a_rank_that_missed_a_commit_keeps_its_local_parameters(fragments, delay
     assert_close(found, by_formula(fragments, delay, lambda _: range(3)))
 
 
+def test_a_joiner_that_is_given_the_state_dict_too_adds_no_second_part_to_a_mean():
+    begun = threading.Event()
+
+    def program(client):
+        params = {"w": np.zeros(1)}
+        elastic = train.Elastic(
+            client, save=lambda: diloco.state_dict(), load=lambda x: diloco.load_state_dict(x)
+        )
+        diloco = make(elastic, params, sync_every=2, delay=1, outer_lr=1, outer_momentum=0)
+        for step in elastic.steps(3):
+            with step:
+                begun.set()
+                step.number == 2 and await_ranks(step, 3)
+                params["w"] += 1 + 2 * client.rank
+                diloco.step().wait()
+        return diloco.state_dict()["outer"]["w"].item()
+
+    with Threads(2) as job:
+        founders = job.found(program)
+        assert begun.wait(PROMPT)
+        assert results([*founders, job.join(program)]) == [4] * 3
+
+
 def test_with_a_delay_no_step_waits_until_the_mean_is_due():
     with cluster([1, 1]) as clients:
         ahead, behind = (make(client, initial(), delay=2) for client in clients)

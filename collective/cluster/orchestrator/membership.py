@@ -258,11 +258,13 @@ class Membership:
             return Absent(tuple(late.values() if self.members else late), Delay.NOT_CONNECTED)
         overdue = self._overdue(now)
         awaited = tuple(n for n, m in self.members.items() if m.ask is None and n not in overdue)
-        if awaited:
-            never_came = tuple(n for n in awaited if n not in self._came)
-            return Absent(never_came or awaited, Delay.NOT_REFORMING)
+        never_came = tuple(n for n in awaited if n not in self._came)
         lost = tuple(n for n in self.committed if n not in self.members or n in overdue)
         wanted = max((m.ask.min_nodes for m in self.members.values() if m.ask), default=1)
+        # Of the members that wait for more nodes, the first to give up is not to blame.
+        could_form = len(self.committed) - len(lost) + len(self.joiners) >= wanted
+        if never_came or (awaited and could_form):
+            return Absent(never_came or awaited, Delay.NOT_REFORMING)
         return Absent(lost, Delay.TOO_FEW, wanted)
 
     def starters_by_rank(self) -> dict[int, NodeRecord]:
