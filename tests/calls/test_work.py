@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import itertools
 import queue
 import random
@@ -179,6 +180,9 @@ def test_ctrl_c_at_any_line_of_a_wait_loses_no_callback():
 
     with cluster([1, 1]) as (a, b), contextlib.ExitStack() as stack:
         stack.callback((release := threading.Event()).set)
+        # Python would drop an interrupt that fell in a callback of the collector's.
+        gc.disable()
+        stack.callback(gc.enable)
         # The loop is held, so that the wait ends each call.
         on_loop(a, release.wait)
         for count in itertools.count():
