@@ -40,7 +40,7 @@ def test_a_planted_bug_fails_the_run(plant, complaint):
 def test_a_planted_bug_that_skips_a_step_fails_the_run_in_training():
     options = "--jobs=native", "--only=kill", "--faults=3", "--peer-timeout=10", "--plant"
     with process([sys.executable, "-m", "tests.chaos.training", *options]) as run:
-        assert "wrong weights" in run.stdout.read() and run.wait() == 1
+        assert re.search("(wrong|different) weights", run.stdout.read()) and run.wait() == 1
 
 
 @slow

@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import re
+import sys
 import threading
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import collective
 from collective import MismatchError, PeerLostError, UsageError, train
 from tests.jobs import cluster, each
-from tests.processes import PROMPT
+from tests.processes import PROMPT, process
 from tests.train.elastic_kit import Death, Threads, await_ranks, lose_next_vote, results
 
 STEPS, EVERY, RATE, DECAY, MIX = 14, 4, 0.7, 0.9, 0.25
@@ -300,3 +302,10 @@ def test_ranks_that_differ_are_told_how(theirs, complaint):
 def test_bad_arguments_are_refused(options, complaint):
     with collective.connect(environ=False) as node, pytest.raises(UsageError, match=complaint):
         make(node.client, **{"params": initial()} | options)
+
+
+@pytest.mark.slow
+def test_the_example_learns_the_digits():
+    command = sys.executable, "-m", "collective", "run", "--nodes=2", "examples/diloco.py"
+    with process(command) as example:
+        assert float(re.findall(r"accuracy: (\S+)%", example.stdout.read())[0]) > 95

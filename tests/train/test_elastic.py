@@ -296,8 +296,9 @@ def test_the_death_of_the_orchestrators_node_ends_the_loop_with_the_remedy():
         assert e.value.ranks == (0,)
 
 
-def test_the_example_loses_node_0_gains_a_node_and_ends_with_one_processs_weights():
-    with process([sys.executable, "examples/elastic_training.py"]) as example:
+@pytest.mark.parametrize("name", ["training", pytest.param("ddp", marks=pytest.mark.slow)])
+def test_an_example_loses_node_0_gains_a_node_and_ends_with_undisturbed_weights(name):
+    with process([sys.executable, f"examples/elastic_{name}.py"]) as example:
         output = example.stdout.read()
         assert example.wait() == 0
     assert re.findall(r"(\d) ranks from step", output) == ["3", "2", "3"]
