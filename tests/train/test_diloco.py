@@ -141,11 +141,14 @@ def elastically(client, worker, fragments, delay, inside, fault):
 @SHAPES
 @pytest.mark.parametrize("inside", [True, False], ids=["in the block", "after it"])
 def test_it_equals_the_formula_across_a_death_and_a_join(fragments, delay, inside):
-    died = threading.Event()
+    died, committed = threading.Event(), threading.Barrier(3)
 
     def fault(elastic, step, worker, when):
-        if (worker, step.number, when) == (1, 5, "block"):
-            raise Death
+        if (step.number, step.client.epoch, when) == (5, 0, "block"):
+            # A rank that the death caught in the last commit would skip its local step.
+            committed.wait(PROMPT)
+            if worker == 1:
+                raise Death
         if (step.number, when) == (9, "block"):
             died.set()
             await_ranks(step, 3)
