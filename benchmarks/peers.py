@@ -15,6 +15,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from benchmarks import (
     channel_tables,
     elastic_tables,
+    encryption,
+    long_link,
     model,
     planning,
     scale,
@@ -32,6 +34,8 @@ SECTIONS = {
     "behaviour": tables.behaviour,
     "idle": tables.idle,
     "line_rate": tables.line_rate,
+    "encryption": encryption.encryption,
+    "long_link": long_link.long_link,
     "reducer": training_tables.reducer,
     "elastic": elastic_tables.elastic,
     "diloco": elastic_tables.diloco,
@@ -60,6 +64,14 @@ def node_count(text: str) -> int:
     return int(text)
 
 
+def loss(text: str) -> float:
+    """A share of the packets, written as 0.001 or 0.1%."""
+    match = re.fullmatch(r"(\d*\.?\d+)(%?)", text)
+    if not match or (share := float(match[1]) / (100 if match[2] else 1)) >= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share below 1 like 0, 0.001 or 0.1%")
+    return share
+
+
 # An option narrows the sections that have a parameter of its name.
 OPTIONS = {
     "rows": {"choices": tables.CALLS},
@@ -67,6 +79,7 @@ OPTIONS = {
     "ops": {"choices": ("all_reduce", *tables.OPERATIONS)},
     "sizes": {"type": size, "help": "8, 64k, 16M and so on"},
     "nodes": {"type": node_count, "help": f"3 to {scale.MAX_NODES}"},
+    "losses": {"type": loss, "help": "shares of the packets, such as 0 or 0.001"},
     "transports": {"choices": tables.TRANSPORTS},
     "peers": {"choices": tables.PEERS},
 }

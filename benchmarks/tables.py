@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks import shaped
@@ -11,6 +11,7 @@ from benchmarks.mpis import MPIS
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = (8, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
+LINE_RATE = 1e9
 TRANSPORTS = {"shm": "shared memory", "tcp": "TCP"}
 PEERS = {"gloo": "Gloo"} | {name: mpi.vendor for name, mpi in MPIS.items()}
 OPERATIONS = (
@@ -253,14 +254,19 @@ def _many_nodes(count: int) -> float:
     return time.perf_counter() - start
 
 
+def bus_rate(hosts: int, rounds: int, variables: Mapping[str, str] | None = None) -> float:
+    """The bus bandwidth, in bits a second, of an all-reduce of 32 MiB on links of `LINE_RATE`."""
+    nbytes = 32 * MIB
+    scenario = "benchmarks.alone", "all_reduce", str(nbytes), str(min(rounds, 5))
+    (times,) = shaped.shaped_nodes(hosts, LINE_RATE, *scenario, variables=variables)
+    return nbytes * 8 * 2 * (hosts - 1) / hosts / times["ours"]
+
+
 def line_rate(rounds: int) -> list[Table]:
-    rows, nbytes, rate = [], 32 * MIB, 1e9
+    rows = []
     for hosts in (2, 4) if shaped.available() else ():
-        (times,) = shaped.shaped_nodes(
-            hosts, rate, "benchmarks.alone", "all_reduce", str(nbytes), str(min(rounds, 5))
-        )
-        bus = nbytes * 8 * 2 * (hosts - 1) / hosts / times["ours"]
-        rows.append([str(hosts), f"{bus / 1e6:.0f} Mbit/s", f"{bus / rate:.1%}"])
+        bus = bus_rate(hosts, rounds)
+        rows.append([str(hosts), f"{bus / 1e6:.0f} Mbit/s", f"{bus / LINE_RATE:.1%}"])
     rows = rows or [[shaped.UNAVAILABLE, "", ""]]
     header = ["hosts", "bus bandwidth", "of the line rate"]
     return [Table("All-reduce of 32 MiB on 1 Gbit/s links", header, rows)]
