@@ -148,6 +148,11 @@ def is_on_one_host(client: Client) -> bool:
     return len(client._queue.group.setting.topology.hosts) == 1
 
 
+def ranks_by_host(client: Client) -> list[list[int]]:
+    hosts = client._queue.group.setting.topology.hosts
+    return [[rank for node in host for rank in node] for host in hosts]
+
+
 def stand_by(client: Client, seconds: float) -> None:
     """Have the node's executor leave all calls to this thread, which will wait within `seconds`.
 

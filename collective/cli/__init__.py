@@ -43,6 +43,15 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def _typed_flags(context: typer.Context) -> dict[str, Any]:
+    """Return the values of the flags on the command line, by their long names."""
+    return {
+        f"--{name.replace('_', '-')}": value
+        for name, value in context.params.items()
+        if name != "op" and getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    }
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file.")],
@@ -103,7 +112,8 @@ def metrics(
 
 @app.command()
 def bench(
-    op: Annotated[str, Argument(metavar="OP", help="A collective's name, or send_recv.")],
+    context: typer.Context,
+    op: Annotated[str, Argument(metavar="OP", help="A collective's name, send_recv, or links.")],
     nodes: Nodes = None,
     devices: Devices = None,
     dtype: Annotated[str, Option(metavar="TYPE")] = "float32",
@@ -120,9 +130,14 @@ def bench(
     json: Json = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a PNG, SVG or PDF.")] = None,
 ) -> None:
-    """Time one operation over a range of sizes, and check its results."""
-    from collective.cli.bench import Sweep, benchmark, read_sizes
+    """Time one operation over a range of sizes, and check its results.
 
+    `links` measures the round trip and the bandwidth between each two hosts instead.
+    """
+    from collective.cli.bench import Sweep, benchmark, benchmark_links, read_sizes
+
+    if op.lower() == "links":
+        sys.exit(benchmark_links(_typed_flags(context), _given(num_nodes=nodes)))
     chosen = read_sizes(sizes, min_bytes, max_bytes, factor)
     sweep = Sweep(op, dtype, chosen, iters, shared, json, str(plot) if plot else None)
     sys.exit(benchmark(sweep, _given(num_nodes=nodes, devices=devices)))

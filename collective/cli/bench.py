@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from collective.cli import links
 from collective.cli.cases import OPERATIONS, Case, Inputs, make_case
 from collective.cli.exits import plain_errors
 from collective.cli.launch import launch
@@ -21,6 +22,7 @@ Data = dict[str, Any]
 
 _SECONDS = 0.2
 _MAX_ITERS = 20_000
+_LINK_FLAGS = "--nodes", "--max-bytes", "--json"
 _COLUMNS = "{:>12} {:>12} {:>10} {:>6} {:>5}"
 _RESULTS = " {:>9} {:>7} {:>7} {:>6}"
 
@@ -41,7 +43,7 @@ class Sweep:
         names = {name.replace("_", ""): name for name in OPERATIONS}
         names |= {"send": "send_recv", "recv": "send_recv"}
         if (op := names.get(re.sub(r"[-_/]", "", self.op.lower()))) is None:
-            choices = ", ".join(OPERATIONS)
+            choices = ", ".join([*OPERATIONS, "links"])
             raise ConfigError(f"unknown operation {self.op!r}. Choose from {choices}.")
         dtypes = [each for each in NAMES if each != "bool"]
         if self.dtype.lower() not in dtypes:
@@ -73,13 +75,33 @@ def _read_size(text: str) -> int:
 
 def benchmark(sweep: Sweep, options: Data) -> int:
     """Start the nodes, unless this process has been started as one. Returns the exit code."""
-    if "num_nodes" not in options:
-        config = place_node(**options).config
-        if config.address or config.node_rank is not None or config.devices != 1:
-            return _node(sweep, options)
-        options = {**options, "num_nodes": 2}
-    command = [sys.executable, "-m", __name__, json.dumps(vars(sweep))]
-    return launch(command, options, label_stdout=False)
+    if _is_node(options):
+        return _node(sweep, options)
+    return _start_nodes(__name__, vars(sweep), options)
+
+
+def benchmark_links(flags: Data, options: Data) -> int:
+    """As `benchmark`, for `links`. `flags` holds those that the user gave, by their long names."""
+    if others := [flag for flag in flags if flag not in _LINK_FLAGS]:
+        raise ConfigError(f"links takes no {others[0]}. Its flags are {', '.join(_LINK_FLAGS)}.")
+    most = _read_size(flags["--max-bytes"]) if "--max-bytes" in flags else links.MAX_BYTES
+    # A node's other devices would add nothing, since its ranks share its connections.
+    as_json, options = "--json" in flags, {**options, "devices": 1}
+    if _is_node(options):
+        return links.measure_links(as_json, most, options)
+    return _start_nodes(links.__name__, [as_json, most], options)
+
+
+def _is_node(options: Data) -> bool:
+    if "num_nodes" in options:
+        return False
+    config = place_node(**options).config
+    return bool(config.address) or config.node_rank is not None or config.devices != 1
+
+
+def _start_nodes(module: str, orders: object, options: Data) -> int:
+    command = [sys.executable, "-m", module, json.dumps(orders)]
+    return launch(command, {"num_nodes": 2, **options}, label_stdout=False)
 
 
 def _node(sweep: Sweep, options: Data) -> int:
