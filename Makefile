@@ -157,7 +157,7 @@ bench-peers: .venv-mpich/bin/mpiexec $(if $(filter x86_64,$(shell uname -m)),.ve
 	.venv-$*/bin/python -m pip install -qq --disable-pip-version-check $(patsubst impi,impi-rt,$*)
 
 clean:
-	rm -rf .venv $(addprefix .venv-,mpich impi lowest newest torch*) build dist *.egg-info $(CORE)
+	rm -rf .venv $(addprefix .venv-,mpich impi lowest newest torch*) build dist *.egg-info collective/*.so
 	rm -rf .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
 
@@ -183,7 +183,7 @@ $(VENV)/.has-%: pyproject.toml $(VENV)/pyvenv.cfg
 	@echo "Installing the $* extra"
 	@$(call requirements,["optional-dependencies"]["$*"]) > $@.txt && $(PIP) -r $@.txt && mv $@.txt $@
 
-$(CORE): $(wildcard collective/core/*.[ch]) setup.py $(VENV)/.has-dependencies
+$(CORE): $(wildcard collective/core/*.[ch] collective/core/tls/*.c) setup.py $(VENV)/.has-dependencies
 	@echo "Compiling the C core"
 	@rm -f $@
 	@_COLLECTIVE_REQUIRE_CORE=1 $(PIP) --no-deps --editable .

@@ -1,6 +1,7 @@
 """Builds the C core. Where that fails the package still installs, with the Python executor.
 
 With `_COLLECTIVE_REQUIRE_CORE=1`, as in the Makefile, such a failure ends the installation.
+TLS is a module of its own, so that without OpenSSL's headers only `encrypt` is lost.
 """
 
 import os
@@ -25,28 +26,35 @@ class BuildInParallel(build_ext):
         super().build_extensions()
 
 
+def extension(name, sources, libraries, required):
+    return Extension(
+        name,
+        sources=sorted(glob(sources)),
+        depends=sorted(glob("collective/core/*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", None)],
+        # Contraction into fused multiply-adds would change the bits from one CPU to another.
+        extra_compile_args=[
+            "-std=gnu11",
+            "-O3",
+            "-g1",
+            "-ffp-contract=off",
+            "-fvisibility=hidden",
+            "-fno-plt",
+            "-Wall",
+            "-Wextra",
+        ],
+        libraries=libraries,
+        py_limited_api=True,
+        optional=not required,
+    )
+
+
+REQUIRED = bool(os.environ.get("_COLLECTIVE_REQUIRE_CORE"))
+
 setup(
     ext_modules=[
-        Extension(
-            "collective._core",
-            sources=sorted(glob("collective/core/*.c")),
-            depends=sorted(glob("collective/core/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", None)],
-            # Contraction into fused multiply-adds would change the bits from one CPU to another.
-            extra_compile_args=[
-                "-std=gnu11",
-                "-O3",
-                "-g1",
-                "-ffp-contract=off",
-                "-fvisibility=hidden",
-                "-fno-plt",
-                "-Wall",
-                "-Wextra",
-            ],
-            libraries=["m", "pthread"],
-            py_limited_api=True,
-            optional=not os.environ.get("_COLLECTIVE_REQUIRE_CORE"),
-        )
+        extension("collective._core", "collective/core/*.c", ["m", "pthread"], REQUIRED),
+        extension("collective._tls", "collective/core/tls/*.c", ["ssl", "crypto"], False),
     ],
     cmdclass={"build_ext": BuildInParallel},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -15,6 +15,26 @@ class Arena:
 
     def close(self) -> None: ...
 
+class Bundle:
+    """`core/bundle.h` says what it is. Its methods raise OSError as a socket's do."""
+
+    def __init__(self, socket: int, /) -> None: ...
+    def encrypt(
+        self, cipher: object, key: bytes, dials: bool, records: int, seconds: float, /
+    ) -> None:
+        """Begin TLS, whose sending key is renewed after so many records or seconds."""
+
+    def shake_hands(self) -> bool:
+        """Return whether the TLS handshake is over. If not, call again when more has come."""
+
+    def join(self, other: Bundle, /) -> None: ...
+    def read(self, parts: list[Any], /) -> int: ...
+    def write(self, parts: list[Any], /) -> int: ...
+    def flush(self) -> bool:
+        """Return whether a backlog is left that can still be sent."""
+
+    def unsent(self) -> int: ...
+
 class Engine:
     def __init__(self, arena: Arena | None, /) -> None: ...
     def plan(self, words: bytes, /) -> Plan: ...
@@ -35,7 +55,9 @@ class Engine:
     ) -> Matcher:
         """Return a closed matcher. `slots` has each rank's."""
 
-    def connect(self, slot: int, socket: int, rings: int, arena: int, lower: bool, /) -> None: ...
+    def connect(
+        self, slot: int, socket: int, bundle: Bundle | None, rings: int, arena: int, lower: bool, /
+    ) -> None: ...
     def post(self, slot: int, header: bytes, payload: bytes, /) -> None: ...
     def command(self, kind: int, /, *fields: float) -> None:
         """The fields are those of `Command` in `core/engine.h`, in its table's order, or 0."""

@@ -17,8 +17,12 @@ T = TypeVar("T")
 
 MAX_NODES = 4096
 MAX_DEVICES = 1024
+MAX_STREAMS = 128
+# Whoever has recorded a handshake can test guesses at the token, so a key takes a long one.
+MIN_KEY_CHARACTERS = 16
 
 Transport = Literal["auto", "tcp", "shm"]
+Streams = int | Literal["auto"]
 # An editor offers these words. Other text is admitted for the sake of "tree:K".
 Strategy = Literal["auto", "centralized", "tree", "ring", "halving_doubling"] | str
 
@@ -65,6 +69,9 @@ class Config:
         warn_after: The seconds after which a collective, `reform` or `connect` logs whom it waits
             for.
         cuda_ipc: Whether GPU data may go straight from GPU to GPU between the processes of a host.
+        encrypt: Whether every TCP connection uses TLS 1.3, keyed by the token. All processes of a
+            job must agree.
+        streams: The TCP connections between two nodes, or "auto" for more as the round trip grows.
 
     Raises:
         ConfigError: An option is unknown or invalid, or contradicts another.
@@ -91,6 +98,8 @@ class Config:
     advertise: str | None = None
     warn_after: float = 60.0
     cuda_ipc: bool = True
+    encrypt: bool = False
+    streams: Streams = "auto"
 
     def __new__(cls, **options: Any) -> Self:
         _refuse_unknown(options)
@@ -108,6 +117,11 @@ class Config:
             )
         if self.join and self.serve:
             raise ConfigError("join=True enters a running job, so it cannot go with serve=True.")
+        if self.encrypt and self.token is not None and len(self.token) < MIN_KEY_CHARACTERS:
+            raise ConfigError(
+                f"the token is too short for encrypt=True, which needs {MIN_KEY_CHARACTERS} "
+                "characters or more. Use a random one, such as `openssl rand -hex 32` prints."
+            )
 
 
 def resolve(config: Config | None = None, /, *, environ: bool = True, **options: Any) -> Config:
@@ -285,6 +299,15 @@ def _transport(value: object) -> str:
     raise ValueError('"auto", "tcp" or "shm"')
 
 
+def _streams(value: object) -> int | str:
+    if isinstance(value, str) and value.lower() == "auto":
+        return "auto"
+    try:
+        return whole_number(1, MAX_STREAMS)(value)
+    except ValueError as expected:
+        raise ValueError(f'"auto" or {expected}') from None
+
+
 def _strategy(value: object) -> str:
     word = re.sub(r"[\s_-]+", "_", value.lower()) if isinstance(value, str) else ""
     if word in ("auto", "centralized", "ring", "halving_doubling"):
@@ -360,6 +383,8 @@ class Options(TypedDict, total=False):
     advertise: Annotated[str | None, _optional(_host, "none", "auto")]
     warn_after: Annotated[float, _seconds]
     cuda_ipc: Annotated[bool, _flag]
+    encrypt: Annotated[bool, _flag]
+    streams: Annotated[Streams, _streams]
 
 
 _READERS = {name: get_args(hint)[1] for name, hint in Options.__annotations__.items()}
@@ -371,4 +396,6 @@ _SYNONYMS = {
     "nnodes": "num_nodes",
     "init_method": "address",
     "master_addr": "address",
+    "tls": "encrypt",
+    "ssl": "encrypt",
 }

@@ -34,7 +34,8 @@ Starting a job:
 Diagnosis:
     `query_status` puts a `Question` to the jobs of an orchestrator, and `query_local` to this
     user's on this host. `set_role` says what a node is to the code that started it.
-    `has_compiled_core`, `count_gpus`, `describe_gpu` and `cupy_advice` say what a machine offers.
+    `has_compiled_core`, `require_tls`, `count_gpus`, `describe_gpu` and `cupy_advice` say what a
+    machine offers.
 """
 
 import math
@@ -85,6 +86,7 @@ from collective.signals import (
 )
 from collective.startup import Coordinator
 from collective.transport.arena import Arena
+from collective.transport.tls import require as require_tls
 from collective.values.expansion import check_expansion
 from collective.values.registry import BY_TYPE
 from collective.values.tree import flatten

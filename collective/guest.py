@@ -14,7 +14,7 @@ from collective.channels.guest_store import ask_store
 from collective.channels.queue import MAX_BYTES, Queue
 from collective.channels.topic import Topic
 from collective.cluster.orchestrator.channel_messages import MAX_NAME
-from collective.config import Config, Transport, choose
+from collective.config import Config, Streams, Transport, choose
 from collective.devices.choice import open_devices
 from collective.errors import ConfigError, brief
 from collective.scope import Scope
@@ -39,6 +39,8 @@ class AttachOptions(TypedDict, total=False):
     peer_timeout: float
     ports: str | int | None
     advertise: str | None
+    encrypt: bool
+    streams: Streams
     environ: bool
 
 

@@ -32,15 +32,18 @@ def need_descriptors(count: int) -> None:
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
-def few_descriptors() -> str | None:
-    """Return a clause that names the limit, if this process has only a reserve of files left."""
+def few_descriptors(reserve: float = _RESERVED_DESCRIPTORS) -> str | None:
+    """Return a clause that names the limit, if this process has only a `reserve` of files left.
+
+    The reserve is half of the limit at most.
+    """
     most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         # The kernel gives out the lowest number that is free.
         os.close(lowest := os.open(os.devnull, os.O_RDONLY))
     except OSError as error:
         return limit_met(error)
-    if most == resource.RLIM_INFINITY or lowest < most - min(_RESERVED_DESCRIPTORS, most // 2):
+    if most == resource.RLIM_INFINITY or lowest < most - min(reserve, most // 2):
         return None
     return f"its process is near its limit of {most} open files (raise `ulimit -n`)"
 

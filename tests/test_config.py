@@ -55,6 +55,9 @@ def no_variables(monkeypatch):
         ("advertise", "[fd00:0::1]", "fd00::1"),
         ("warn_after", "inf", math.inf),
         ("cuda_ipc", "off", False),
+        ("encrypt", "on", True),
+        ("streams", "Auto", "auto"),
+        ("streams", " 8 ", 8),
     ],
 )
 def test_settings_are_read_as_people_type_them(monkeypatch, name, typed, meant):

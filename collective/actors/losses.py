@@ -23,7 +23,7 @@ from collective.protocol.silence import (
     Verdict,
 )
 from collective.transport.executor import Executor
-from collective.transport.sockets import is_unanswered
+from collective.transport.sockets import explain, is_unanswered
 
 # An error says where this many of the nodes at fault run.
 _NAMED = 4
@@ -73,7 +73,7 @@ class Losses:
             # The fault is this node's own.
             self._mail.lifecycle.put(m.Crashed(MemoryError("no memory for a frame")))
         elif peer.errno and peer.errno not in _RESETS:
-            self.lose([peer], Cause.LOST, os.strerror(peer.errno).lower())
+            self.lose([peer], Cause.LOST, explain(OSError(peer.errno, os.strerror(peer.errno))))
         else:
             how = "its connection ended, as when a process dies or a connection is reset"
             self.lose([peer], Cause.DISCONNECTED, how)

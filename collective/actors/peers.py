@@ -6,10 +6,10 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from socket import socket as Socket
 
 from collective.cluster.formation import Formation
 from collective.protocol.messages import Bye, Content, Packet, Ping
+from collective.transport.bundle import Socket
 from collective.transport.codec import encode
 from collective.transport.connection import Connection
 from collective.transport.executor import SELF, Executor

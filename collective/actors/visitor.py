@@ -5,6 +5,7 @@ import time
 
 from collective.actors import messages as m
 from collective.actors import process
+from collective.actors.node import has_compiled_core
 from collective.actors.runtime import Closing, Runtime, closing_seconds
 from collective.channels.hub import Hub
 from collective.cluster.visit import Visit
@@ -24,7 +25,7 @@ class Visitor:
     def __init__(self, config: Config, name: str, device: Device) -> None:
         self.name, self.device, self.subject = name, device, f"guest {name!r}"
         self.is_closed = False
-        self._config, self._visit = config, Visit(config)
+        self._config, self._visit = config, Visit(config, compiled=has_compiled_core())
         self._runtime = runtime = Runtime(self._live, self._ended)
         self.hub = Hub(runtime, config, self._visit, time.monotonic, name)
         self.entered, self.closed = Work[None](), Closing(runtime.thread)

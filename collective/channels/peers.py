@@ -18,8 +18,9 @@ from collective.cluster.orchestrator.participation import Participation
 from collective.errors import CollectiveError
 from collective.limits import few_descriptors
 from collective.transport import handshake, sockets
+from collective.transport.bundle import Socket
 from collective.transport.codec import ProtocolError
-from collective.transport.connector import DialError, Outcome, dial_any, tune
+from collective.transport.connector import DialError, Outcome, dial_any, tune, widen
 from collective.transport.listener import Admit, Listener
 from collective.transport.pipe import LocalPipe, Pipe, SocketPipe
 from collective.transport.sockets import explain
@@ -109,13 +110,13 @@ class Peers:
         return None
 
     async def _dial(self, contact: Contact, seconds: float) -> SocketPipe:
-        async def introduce(sock: socket.socket) -> SocketPipe:
-            purpose, token = handshake.Purpose.CONNECTION, self._config.token
-            await handshake.introduce(sock, purpose, token, _context(contact), _NO_RANK)
-            return self._pipe(sock)
+        async def introduce(sock: socket.socket) -> handshake.Proven:
+            purpose, terms = handshake.Purpose.CONNECTION, self._listener.terms(sock)
+            return await handshake.introduce(sock, purpose, terms, _context(contact), _NO_RANK)
 
         addresses = contact.endpoint.seen_from(self._own.endpoint.host)
-        return await dial_any(addresses, seconds, seconds, introduce)
+        proven = await dial_any(addresses, seconds, seconds, introduce)
+        return self._pipe(await widen(proven, self._listener, seconds))
 
     async def _summon(self, contact: Contact, seconds: float) -> SocketPipe | None:
         ticket, answered = next(self._tickets), asyncio.get_running_loop().create_future()
@@ -157,13 +158,13 @@ class Peers:
         self._tasks.spawn(answer())
         return None
 
-    async def _admit(self, sock: socket.socket, dialler: int) -> None:
+    async def _admit(self, sock: Socket, dialler: int) -> None:
         if limit := few_descriptors():
             self._warn(limit)
             raise ConnectionRefusedError(limit)
         self._host(self._pipe(sock))
 
-    def _pipe(self, sock: socket.socket) -> SocketPipe:
+    def _pipe(self, sock: Socket) -> SocketPipe:
         tune(sock, self._config.peer_timeout)
         sockets.keep_alive(sock, self._config.peer_timeout)
         return SocketPipe(sock)

@@ -48,6 +48,7 @@ def _checks() -> Iterator[tuple[str, Callable[[], Finding]]]:
     yield "collective", _versions
     yield "compiled core", _core
     yield "shared memory", _shared_memory
+    yield "encryption", _encryption
     yield "CuPy", _cupy
     yield "GPUs", _gpus
     # If there are none, `_gpus` has just said why.
@@ -87,6 +88,15 @@ def _shared_memory() -> Finding:
     except OSError as error:
         return SLOW, f"memory files do not work here: {error}"
     return OK, "anonymous memory files; the size of /dev/shm does not matter"
+
+
+def _encryption() -> Finding:
+    try:
+        version = extension.require_tls().version
+    except ConfigError as error:
+        is_wanted = choose(None, True, {}, ["encrypt"]).get("encrypt")
+        return FAILED if is_wanted else ABSENT, str(error)
+    return OK, f"TLS 1.3 from {version}; {self_test([1, 1], transport='tcp', encrypt=True)}"
 
 
 def _cupy() -> Finding:

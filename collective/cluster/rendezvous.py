@@ -404,10 +404,8 @@ class Rendezvous:
             mesh = self._new_mesh(self.listen())
             self._mesh, ticket, formation = mesh, next(self._tickets), None
             try:
-                endpoint = mesh.connector.endpoint
-                ask = messages.Ask(
-                    ticket, tuple(devices), min_nodes, seconds, endpoint, client.is_cut_off
-                )
+                reach = mesh.connector.endpoint, client.is_cut_off, self._seeker.round_trip
+                ask = messages.Ask(ticket, tuple(devices), min_nodes, seconds, *reach)
                 if formation := await form_epoch(client, ask, mesh, self._used, deadline):
                     self._used = mesh.on_demand
                     return formation

@@ -14,8 +14,8 @@ from collective.transport.waiting import Tasks
 class Visit:
     """A guest never hosts the orchestrator."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, *, compiled: bool) -> None:
+        self._config, self._compiled = config, compiled
         self._seeker = Seeker(dataclasses.replace(config, serve=False))
 
     @property
@@ -30,4 +30,6 @@ class Visit:
 
     def listen(self) -> Listener:
         where = hosts.host_identity(), self._seeker.connection_hosts
-        return Listener(self._config, *where, compiled=False)
+        # A guest has no rings, and so no use for a Unix socket.
+        config = dataclasses.replace(self._config, transport="tcp")
+        return Listener(config, *where, compiled=self._compiled)

@@ -54,24 +54,33 @@ static void conn_free(Connection *conn) {
     conn->in_use = 0;
 }
 
+static int watch_sockets(Engine *engine, Connection *conn, int change) {
+    Stream *stream = &conn->stream;
+    uint32_t events = EPOLLIN | EPOLLRDHUP | EPOLLET | (stream_shared(stream) ? 0 : EPOLLOUT);
+    struct epoll_event interest = {events, {.ptr = conn}};
+    int result = 0;
+    for (int i = 0; i < stream_sockets(stream); i++)
+        result |= epoll_ctl(engine->poller, change, stream_socket(stream, i), &interest);
+    return result;
+}
+
 /* Opens the stream on the caller's thread, and leaves the rest to the driver, which does not look
  * into a slot that is not open. The stream is opened in place because the peer is told the address
  * of its cookie. Returns 0, or -1 with errno. */
-int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int lower) {
+int engine_connect(Engine *engine, int slot, int fd, Bundle *bundle, int rings, int arena,
+                   int lower) {
     Connection *conn = &engine->conns[slot];
-    struct epoll_event interest = {EPOLLIN | EPOLLRDHUP | EPOLLET | (rings < 0 ? EPOLLOUT : 0),
-                                   {.ptr = conn}};
     conn->in_use = 1;
     conn->last_heard = conn->last_sent = monotonic();
     conn->unacked = NULL;
     conn->starved = 0;
     conn->install = (Command){.kind = DO_CONNECT, .number = slot};
-    if (stream_open(&conn->stream, fd, rings, arena, lower) == 0 &&
+    if (stream_open(&conn->stream, fd, bundle, rings, arena, lower) == 0 &&
         (rings < 0 || (conn->unacked = calloc(MAX_DESCRIPTORS, sizeof(Task *)))) &&
-        epoll_ctl(engine->poller, EPOLL_CTL_ADD, fd, &interest) == 0 &&
-        engine_command(engine, &conn->install))
+        watch_sockets(engine, conn, EPOLL_CTL_ADD) == 0 && engine_command(engine, &conn->install))
         return 0;
     int error = errno;
+    watch_sockets(engine, conn, EPOLL_CTL_DEL);
     conn_free(conn);
     errno = error;
     return -1;
@@ -84,13 +93,17 @@ static Connection *take_slot(Engine *engine, int slot) {
     return conn;
 }
 
+static int tcp_sockets(const Connection *conn) {
+    return stream_shared(&conn->stream) ? 0 : stream_sockets(&conn->stream);
+}
+
 static void conn_install(Engine *engine, int slot) {
     Connection *conn = take_slot(engine, slot);
     entries_forget_slot(engine, slot);
     conn->open = 1;
     conn->reserved = conn->wanted = conn->watches_unsent = 0;
     engine->nopen++;
-    engine->nsockets += !stream_shared(&conn->stream);
+    engine->nsockets += tcp_sockets(conn);
     conn_stir(engine, conn);
 }
 
@@ -124,10 +137,10 @@ void conn_lose(Engine *engine, Connection *conn, int error) {
     conn->open = 0;
     engine->nopen--;
     conn->stream.error = error;
-    engine->nsockets -= !stream_shared(&conn->stream);
+    engine->nsockets -= tcp_sockets(conn);
     conn_revoke(conn);
-    epoll_ctl(engine->poller, EPOLL_CTL_DEL, conn->stream.fd, NULL);
-    shutdown(conn->stream.fd, SHUT_RDWR);
+    watch_sockets(engine, conn, EPOLL_CTL_DEL);
+    stream_shut_down(&conn->stream, SHUT_RDWR);
     for (Frame *frame; (frame = queue_pop(&conn->sending));) frame_free(frame);
     for (Frame *frame; (frame = queue_pop(&conn->parting));) frame_free(frame);
     if (conn->collecting) frame_free(conn->collecting);

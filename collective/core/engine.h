@@ -345,7 +345,8 @@ typedef struct {
 
 /* engine.c */
 Engine *engine_new(void);
-int engine_connect(Engine *engine, int slot, int fd, int rings, int arena, int lower);
+int engine_connect(Engine *engine, int slot, int fd, Bundle *bundle, int rings, int arena,
+                   int lower);
 void engine_free(Engine *engine);
 int engine_pass_after(Engine *engine, Command *first);
 void engine_poll(Engine *engine, int milliseconds);
@@ -411,10 +412,14 @@ void task_complete(Engine *engine, Task *task);
 
 static inline int engine_pass(Engine *engine) { return engine_pass_after(engine, NULL); }
 
-static inline int conn_has_output(const Connection *conn) {
+static inline int conn_has_frames(const Connection *conn) {
     const Queue *queued = conn->queued;
-    return !conn->stream.write_closed && (conn->sending.head || queued[QUEUE_CONTROL].head ||
-                                          queued[QUEUE_ONWARD].head || queued[QUEUE_FRESH].head);
+    return conn->sending.head || queued[QUEUE_CONTROL].head || queued[QUEUE_ONWARD].head ||
+           queued[QUEUE_FRESH].head;
+}
+
+static inline int conn_has_output(const Connection *conn) {
+    return !conn->stream.write_closed && (conn_has_frames(conn) || stream_backlog(&conn->stream));
 }
 
 static inline void conn_stir(Engine *engine, Connection *conn) {

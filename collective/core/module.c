@@ -2,7 +2,7 @@
 #include "py.h"
 
 PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type, *arena_type,
-    *extent_type;
+    *extent_type, *bundle_type;
 static PyTypeObject *engine_type, *submitter_type;
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "collective._core",
@@ -24,7 +24,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &matcher_spec, &matcher_type) &&
         add_type(module, &submitter_spec, &submitter_type) &&
         add_type(module, &block_spec, &block_type) && add_type(module, &arena_spec, &arena_type) &&
-        add_type(module, &extent_spec, &extent_type))
+        add_type(module, &extent_spec, &extent_type) &&
+        add_type(module, &bundle_spec, &bundle_type))
         return module;
     Py_XDECREF(module);
     return NULL;

@@ -223,12 +223,13 @@ int conn_flush(Engine *engine, Connection *conn) {
     Stream *stream = &conn->stream;
     if (!conn_has_output(conn)) {
         if (engine->hanging_up && !stream->write_closed)
-            stream->write_closed = 1, shutdown(stream->fd, SHUT_WR);
+            stream->write_closed = 1, stream_shut_down(stream, SHUT_WR);
         return 0;
     }
     if (conn->watches_unsent) parting_watch(conn, 0);
     if (!conn->sending.head) fill_batch(engine, conn);
-    if (!conn->sending.head || !stream_has_room(stream, 1)) return 0;
+    if (!conn->sending.head) return stream_backlog(stream) && stream_flush(stream);
+    if (!stream_has_room(stream, 1)) return 0;
     struct iovec parts[MAX_PARTS];
     size_t written = stream_write(stream, parts, batch_parts(conn, parts), piece_bytes(conn));
     if (!written) return stream->write_closed;

@@ -20,7 +20,9 @@ int parting_take(Connection *conn, Frame *frame, uint64_t end) {
     const Task *task = frame->task;
     if (!task || stream_shared(&conn->stream)) return 0;
     const Plan *plan = task->call->plan;
-    if (task->step + 1 < plan->steps || !plan_only_sends(plan)) return 0;
+    if (task->step + 1 < plan->steps) return 0;
+    /* A bundle's backlog would end with the process, whatever kind of call it belongs to. */
+    if (!plan_only_sends(plan) && !stream_backlog(&conn->stream)) return 0;
     frame->serial = end;
     frame->done = 0; /* Nothing of it is left to write if its call is aborted. */
     queue_push(&conn->parting, &frame->item);
@@ -39,14 +41,23 @@ void parting_watch(Connection *conn, int on) {
     poll(&(struct pollfd){fd, POLLOUT, 0}, 1, 0);
 }
 
+static uint64_t unsent_bytes(const Stream *stream) {
+    if (stream->bundle) return bundle_unsent(stream->bundle);
+    int unsent = 0;
+    ioctl(stream->fd, SIOCOUTQNSD, &unsent);
+    return unsent;
+}
+
 /* Completes the tasks whose bytes have left. Returns whether anything happened. */
 int parting_finish(Engine *engine, Connection *conn) {
-    int unsent = 0, progress = 0;
-    ioctl(conn->stream.fd, SIOCOUTQNSD, &unsent);
+    uint64_t unsent = unsent_bytes(&conn->stream);
+    int progress = 0;
     for (Frame *frame; (frame = (Frame *)conn->parting.head); progress = 1) {
         if (frame->serial + unsent > conn->written) {
             engine->next_review = fmin(engine->next_review, engine->now + CHECK_SECONDS);
             if (conn->watches_unsent || conn_has_output(conn)) break;
+            /* Several lanes have a low-water mark of their own, so they are left to the timer. */
+            if (stream_sockets(&conn->stream) > 1) break;
             parting_watch(conn, 1);
             return 1;
         }

@@ -2,6 +2,7 @@
  *
  *   py_engine.c    the engine and its plans.
  *   py_arena.c     the arena, and the memory that it lends to arrays.
+ *   py_bundle.c    a connection that is encrypted, or has several lanes.
  *   py_ticket.c    a submitted call, with all that it borrows.
  *   py_meeting.c   where a node's ranks put their parts of a call together.
  *   py_values.c    takes users' values apart, and builds results.
@@ -39,6 +40,11 @@ typedef struct {
     EngineObject *owner;
     Plan *plan;
 } PlanObject;
+
+typedef struct {
+    PyObject_HEAD
+    Bundle *bundle;
+} BundleObject;
 
 /* These are the views of the arrays that a call has borrowed. Its owner provides the room. */
 typedef struct {
@@ -100,6 +106,9 @@ typedef struct TicketObject {
 /* py_engine.c. `enqueue_command` returns 1, or 0 if the engine has stopped, or -1. */
 int enqueue_command(EngineObject *self, Command command);
 PyObject *frame_to_python(const Frame *frame);
+
+/* py_bundle.c */
+Bundle *bundle_of(PyObject *object);
 
 /* py_ticket.c */
 /* Borrows a list's arrays, and adds them to `buffer`. Returns their bytes, or -1 on an error. */
@@ -298,9 +307,9 @@ PyObject *ticket_envelope(TicketObject *self, PyObject *nothing);
 
 extern PyMethodDef reduce_methods[], call_methods[], change_methods[];
 extern PyType_Spec engine_spec, plan_spec, ticket_spec, meeting_spec, matcher_spec, submitter_spec,
-    block_spec, arena_spec, extent_spec;
+    block_spec, arena_spec, extent_spec, bundle_spec;
 extern PyTypeObject *plan_type, *ticket_type, *meeting_type, *matcher_type, *block_type,
-    *arena_type, *extent_type;
+    *arena_type, *extent_type, *bundle_type;
 
 static inline void free_object(void *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);

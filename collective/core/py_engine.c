@@ -58,10 +58,14 @@ static int is_slot(int slot) { return slot >= 0 && slot < MAX_SLOTS; }
 
 static PyObject *connect_(EngineObject *self, PyObject *args) {
     int slot, fd, rings, arena, lower;
-    if (!PyArg_ParseTuple(args, "iiiip", &slot, &fd, &rings, &arena, &lower)) return NULL;
+    PyObject *given;
+    if (!PyArg_ParseTuple(args, "iiOiip", &slot, &fd, &given, &rings, &arena, &lower)) return NULL;
+    Bundle *bundle = given == Py_None ? NULL : bundle_of(given);
+    if (PyErr_Occurred()) return NULL;
     if (!is_slot(slot) || self->engine->conns[slot].in_use)
         return PyErr_Format(PyExc_ValueError, "slot %d is not free", slot);
-    if (!self->engine->stopped && engine_connect(self->engine, slot, fd, rings, arena, lower) < 0)
+    if (!self->engine->stopped &&
+        engine_connect(self->engine, slot, fd, bundle, rings, arena, lower) < 0)
         return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }

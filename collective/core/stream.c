@@ -1,4 +1,4 @@
-/* Moves bytes over a socket or through shared rings. stream.h describes the functions. */
+/* Moves bytes over a socket, over a bundle, or through rings. stream.h describes the functions. */
 #include "stream.h"
 
 #include <errno.h>
@@ -41,8 +41,9 @@ static int map_ring(Ring *ring, int fd, void *counters, int side, int protection
     return 0;
 }
 
-int stream_open(Stream *stream, int fd, int rings, int arena, int lower) {
-    *stream = (Stream){.fd = fd, .readable = 1, .writable = 1};
+int stream_open(Stream *stream, int fd, Bundle *bundle, int rings, int arena, int lower) {
+    *stream = (Stream){.fd = fd, .bundle = bundle, .readable = 1, .writable = 1};
+    if (bundle) bundle->references++;
     if (rings < 0) return (stream->staged = malloc(STAGE_BYTES)) ? 0 : -1;
     void *counters = mmap(NULL, COUNTERS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, rings, 0);
     if (counters == MAP_FAILED) return -1;
@@ -75,6 +76,7 @@ int stream_open(Stream *stream, int fd, int rings, int arena, int lower) {
 
 void stream_free(Stream *stream) {
     free(stream->staged);
+    bundle_release(stream->bundle);
     if (stream->counters) munmap(stream->counters, COUNTERS_BYTES);
     if (stream->in.data) munmap(stream->in.data, 2 * RING_BYTES);
     if (stream->out.data) munmap(stream->out.data, 2 * RING_BYTES);
@@ -135,17 +137,28 @@ size_t stream_write(Stream *stream, struct iovec *parts, int count, size_t piece
         return written;
     }
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    ssize_t result = sendmsg(stream->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    ssize_t result = stream->bundle ? bundle_write(stream->bundle, parts, count)
+                                    : sendmsg(stream->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (result >= 0) return result;
     if (errno == EAGAIN) stream->writable = 0;
     else if (errno != EINTR) stream_fail(stream, errno);
     return 0;
 }
 
+int stream_flush(Stream *stream) {
+    int moved = stream->writable ? bundle_flush(stream->bundle) : 0;
+    if (moved < 0) stream_fail(stream, errno);
+    return moved != 0;
+}
+
+void stream_shut_down(Stream *stream, int how) {
+    for (int i = 0; i < stream_sockets(stream); i++) shutdown(stream_socket(stream, i), how);
+}
+
 void stream_fail(Stream *stream, int error) {
     stream->error = error;
     stream->write_closed = stream->readable = stream->hung_up = 1;
-    shutdown(stream->fd, SHUT_RDWR);
+    stream_shut_down(stream, SHUT_RDWR);
 }
 
 static size_t receive(Stream *stream, struct iovec *parts, int count) {
@@ -153,8 +166,10 @@ static size_t receive(Stream *stream, struct iovec *parts, int count) {
     size_t wanted = 0;
     for (int i = 0; i < count; i++) wanted += parts[i].iov_len;
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    ssize_t result = count == 1 ? recv(stream->fd, parts->iov_base, wanted, MSG_DONTWAIT)
-                                : recvmsg(stream->fd, &message, MSG_DONTWAIT);
+    ssize_t result = stream->bundle ? bundle_read(stream->bundle, parts, count)
+                     : count == 1   ? recv(stream->fd, parts->iov_base, wanted, MSG_DONTWAIT)
+                                    : recvmsg(stream->fd, &message, MSG_DONTWAIT);
+    if (stream->bundle && stream->bundle->ending) stream->hung_up = 1;
     if (result > 0) {
         /* A short read drained the socket, but an end that came with it raises no new edge. */
         if ((size_t)result < wanted && !stream->hung_up) stream->readable = 0;
@@ -164,7 +179,8 @@ static size_t receive(Stream *stream, struct iovec *parts, int count) {
         stream->readable = 0;
     } else if (result == 0 || errno != EINTR) {
         stream->ended = 1;
-        if (result < 0 && !stream->error) stream->error = errno;
+        /* A refused record is the cause of any reset that a write has met. */
+        if (result < 0 && (!stream->error || errno == EBADMSG)) stream->error = errno;
     }
     return 0;
 }

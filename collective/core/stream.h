@@ -1,4 +1,5 @@
-/* The bytes of one connection, over a TCP socket or a pair of shared rings. Nothing here blocks. */
+/* The bytes of one connection, over a TCP socket, a bundle or a pair of shared rings. Nothing here
+ * blocks. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,6 +8,7 @@
 #include <sys/uio.h>
 
 #include "arena.h"
+#include "bundle.h"
 #include "copier.h"
 
 /* transport/connection.py sizes the shared file for the rings, the counters and the trays. */
@@ -48,6 +50,8 @@ typedef struct {
 
 typedef struct {
     int fd;
+    /* If there is a bundle, the bytes go through that, and `fd` is its first socket. */
+    Bundle *bundle;
     /* These are what the poller last said. */
     int readable, writable, hung_up;
     /* Once it has `ended` nothing more will be read, and `error` is the errno, if any. */
@@ -73,11 +77,30 @@ typedef struct {
     size_t arena_bytes, arena_size;
 } Stream;
 
-/* Borrows `fd`. `rings` and `arena` are memfds or -1. Returns 0, or -1 with errno. */
-int stream_open(Stream *stream, int fd, int rings, int arena, int lower);
+/* Borrows the sockets, and shares `bundle` unless that is NULL. `rings` and `arena` are memfds or
+ * -1. Returns 0, or -1 with errno. */
+int stream_open(Stream *stream, int fd, Bundle *bundle, int rings, int arena, int lower);
 void stream_free(Stream *stream);
 
 static inline int stream_shared(const Stream *stream) { return stream->counters != NULL; }
+
+static inline int stream_sockets(const Stream *stream) {
+    return stream->bundle ? stream->bundle->nlanes : 1;
+}
+
+static inline int stream_socket(const Stream *stream, int index) {
+    return stream->bundle ? stream->bundle->lanes[index]->fd : stream->fd;
+}
+
+void stream_shut_down(Stream *stream, int how);
+
+/* A bundle may take bytes for which the kernel has no room yet. They leave with later writes, or
+ * with `stream_flush`, which returns whether anything happened. */
+static inline int stream_backlog(const Stream *stream) {
+    return stream->bundle && stream->bundle->backlog;
+}
+
+int stream_flush(Stream *stream);
 
 /* Returns whether a write of `bytes` should start now. A ring takes a segment whole, for its reader
  * to reduce where it lies. */

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from collective.planning.levels import Shapes
 from collective.planning.topology import Topology
 from collective.planning.trees import Shape, binomial, chain, folded_chain, shape_of, star
+from collective.transport.streams import LONG_LINK_RATE
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -27,12 +28,16 @@ _SHARED_EARLY_BYTES = 256 * KIB
 SLAB_BYTES = 256 * MIB
 # A window of three such steps fits a slab, even if every chunk passes through it twice.
 _GPU_STEP_BYTES = 40 * MIB
+# Between hosts, the steps that a call has in flight hold this much, and more on a long link.
+_LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 32 * MIB, 256 * MIB
+_HOST_SEGMENT_BYTES = 256 * KIB
 
 
 class Setting(NamedTuple):
     """All that a group's plans depend on, apart from the call.
 
     `shared_memory` says that the nodes of each host share memory, and `gpus` that any rank has one.
+    `round_trip` is about the longest between two of the job's hosts, in seconds.
     """
 
     topology: Topology
@@ -41,6 +46,7 @@ class Setting(NamedTuple):
     reproducible: bool = False
     shared_memory: bool = False
     gpus: bool = False
+    round_trip: float = 0.0
 
     @property
     def width(self) -> int:
@@ -101,7 +107,7 @@ class Setting(NamedTuple):
             # A launch and its wake-up cost as much as several MiB of copying.
             return 8 * MIB if len(self.topology.nodes) > 1 else 32 * MIB
         if len(self.topology.hosts) > 1:
-            return 256 * KIB
+            return _HOST_SEGMENT_BYTES
         if self.shared_memory and reduced and len(self.topology.nodes) > 1:
             # These pass through rings of 1 MiB. More must fit where nodes take turns on the cores.
             return 128 * KIB if self.width > 2 else 256 * KIB
@@ -109,13 +115,20 @@ class Setting(NamedTuple):
 
     def window(self, step_bytes: int) -> int:
         """Return how many steps are in flight. Between hosts they must cover a long round trip."""
+        hosts = self.topology.hosts
+        # A step takes one round trip to go through, and its credit up to another.
+        in_flight = min(int(2 * self.round_trip * LONG_LINK_RATE), _MOST_WINDOW_BYTES)
+        step_bytes = max(step_bytes, 1)
         if self.gpus:
-            return 3
-        if len(self.topology.hosts) > 1:
-            return max(2, min(128, 32 * MIB // max(step_bytes, 1)))
+            # Nodes that share a host keep their steps in slabs, which have room for no more.
+            grows = len(self.topology.nodes) == len(hosts) > 1
+            return max(3, in_flight // max(step_bytes, 8 * MIB)) if grows else 3
+        if len(hosts) > 1:
+            in_flight = max(in_flight, _LEAST_WINDOW_BYTES)
+            return max(2, in_flight // max(step_bytes, _HOST_SEGMENT_BYTES))
         if len(self.topology.nodes) > 1:
             # With any more, a segment would leave the cache between instructions.
-            return max(4, min(8, 2 * MIB // max(step_bytes, 1)))
+            return max(4, min(8, 2 * MIB // step_bytes))
         # This is enough to keep every worker thread busy.
         return 32
 

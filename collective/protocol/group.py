@@ -1,10 +1,12 @@
 """A group of ranks: the facts that never change once it has been formed."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from collective.cluster.formation import Formation
+from collective.cluster.orchestrator.messages import Member
 from collective.config import Config
 from collective.planning.topology import Topology
 from collective.planning.tuning import Setting
@@ -25,6 +27,14 @@ def fingerprint(*parts: object) -> int:
 def is_view(group: int) -> bool:
     """Return whether the id is a view's, which a node can tell before it has made the group."""
     return group % 2 == 1
+
+
+def _longest_round_trip(members: Sequence[Member]) -> float:
+    """Two hosts are hardly farther apart than by way of the orchestrator."""
+    by_host: dict[str, float] = {}
+    for member in members:
+        by_host[member.host] = min(member.round_trip, by_host.get(member.host, math.inf))
+    return sum(sorted(by_host.values())[-2:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +71,7 @@ class Group:
             config.reproducible,
             shared_memory=config.transport != "tcp" and all(each.compiled for each in members),
             gpus=set(devices) != {"cpu"},
+            round_trip=_longest_round_trip(members),
         )
         id = group_id(epoch, fingerprint(formation.key))
         return cls(id, epoch, formation.node_rank, tuple(range(len(devices))), devices, setting)

@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from collective.transport.bundle import Bundle, Socket
 from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.sockets import drop_sent, explain
 
@@ -137,7 +138,7 @@ class Channel(ABC):
 class SocketChannel(Channel):
     """Owns `sock`. Closing drops whatever the kernel has not yet taken."""
 
-    def __init__(self, sock: socket.socket, *, throttled: bool = False) -> None:
+    def __init__(self, sock: Socket, *, throttled: bool = False) -> None:
         super().__init__()
         self._sock = sock
         self._throttled = throttled
@@ -169,6 +170,9 @@ class SocketChannel(Channel):
         reading = not self.closed and not (self._throttled and is_full)
         if reading and not self._reading:
             self._loop.add_reader(fd, self._readable)
+            # TLS may have read ahead already, which the loop cannot see.
+            if isinstance(self._sock, Bundle):
+                self._read_again_soon()
         elif self._reading and not reading:
             self._loop.remove_reader(fd)
         if self._unsent and not self._writing:

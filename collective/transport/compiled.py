@@ -14,6 +14,7 @@ from collective.buffers import Bytes
 from collective.limits import limit_met
 from collective.program import Program
 from collective.transport import executor
+from collective.transport.bundle import Bundle
 from collective.transport.connection import Connection
 from collective.transport.executor import Ballot, Listener, Plan, plan_epoch, slot_of
 from collective.transport.frames import Header
@@ -58,7 +59,9 @@ class CompiledExecutor:
     def connect(self, slot: int, connection: Connection, lower: bool) -> None:
         rings, arena = (-1 if fd is None else fd for fd in (connection.rings, connection.arena))
         connection.free_room()
-        self._engine.connect(slot, connection.socket.fileno(), rings, arena, lower)
+        sock = connection.socket
+        bundle = sock.hand_over() if isinstance(sock, Bundle) else None
+        self._engine.connect(slot, sock.fileno(), bundle, rings, arena, lower)
 
     def reserve(self, slot: int) -> None:
         self._engine.command(_RESERVE, 0, 0, slot)

@@ -1,8 +1,9 @@
 """An authenticated connection between two nodes, as it is handed to an executor."""
 
 import mmap
-import socket
 from dataclasses import dataclass
+
+from collective.transport.bundle import Socket
 
 # A shared-memory connection's file holds the counters, a ring for each direction, and the trays.
 RING_BYTES = 1 << 20
@@ -15,8 +16,8 @@ RINGS_MAPPED_BYTES = RINGS_FILE_BYTES + 2 * RING_BYTES + mmap.PAGESIZE
 class Connection:
     """Nothing has been read from `socket` beyond the handshake, and it does not block.
 
-    Over TCP the socket carries the frames. Over shared memory the rings do, and the socket, a Unix
-    one, only wakes a sleeping peer and tells of its death.
+    Over TCP the socket, which may be a bundle, carries the frames. Over shared memory the rings do,
+    and the socket, a Unix one, only wakes a sleeping peer and tells of its death.
 
     Attributes:
         rings: A zeroed memfd of RINGS_FILE_BYTES that both nodes hold, or None over TCP.
@@ -24,7 +25,7 @@ class Connection:
         room: Address space that is kept for the rings until the executor maps them.
     """
 
-    socket: socket.socket
+    socket: Socket
     rings: int | None = None
     arena: int | None = None
     room: mmap.mmap | None = None

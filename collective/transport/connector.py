@@ -18,9 +18,10 @@ from typing import Protocol, TypeVar
 
 from collective.address import Address
 from collective.limits import limit_met
-from collective.transport import handshake, hosts, sharing, sockets
+from collective.transport import handshake, hosts, sharing, sockets, streams
+from collective.transport.bundle import Bundle, Socket
 from collective.transport.connection import Connection
-from collective.transport.handshake import Purpose
+from collective.transport.handshake import Proven, Purpose
 from collective.transport.listener import Admit, Endpoint, Listener, cannot_share, warn_of_tcp
 from collective.transport.sockets import explain
 from collective.transport.waiting import patience
@@ -133,11 +134,15 @@ class Connector:
         self, peer: int, to_connect: float = math.inf, to_answer: float = math.inf
     ) -> Connection:
         """Connect to a node, or raise DialError. Its kernel and its process get so many seconds."""
+
+        async def share(sock: socket.socket) -> Connection:
+            await self._shake_hands(peer, sock)
+            return await sharing.offer(sock, self._arena)
+
         theirs, unshared = self._spec.endpoints[peer], None
-        introduce = partial(self._introduce, peer)
         if theirs.unix and self.can_share_memory(peer):
             try:
-                return await _dial_at(theirs.unix, to_connect, to_answer, introduce)
+                return await _dial_at(theirs.unix, to_connect, to_answer, share)
             except OSError as error:
                 if self._config.transport == "shm":
                     self.misconfigured = True
@@ -145,7 +150,9 @@ class Connector:
                 unshared = error
         elif theirs.host == self.endpoint.host and self._config.transport != "tcp":
             log.info("using TCP to node %d: one side lacks the C core or a Unix socket", peer)
-        connection = await dial_any(self.addresses(peer), to_connect, to_answer, introduce)
+        introduce = partial(self._shake_hands, peer)
+        proven = await dial_any(self.addresses(peer), to_connect, to_answer, introduce)
+        connection = self._tcp_connection(await widen(proven, self.listener, to_answer))
         if unshared is not None:
             warn_of_tcp(f"node {peer}", unshared)
         return connection
@@ -172,16 +179,10 @@ class Connector:
 
         return await _dial_at(str(self._spec.endpoints[peer].unix), seconds, seconds, introduce)
 
-    async def _introduce(self, peer: int, sock: socket.socket) -> Connection:
-        await self._shake_hands(peer, sock)
-        if sock.family != socket.AF_UNIX:
-            return self._tcp_connection(sock)
-        return await sharing.offer(sock, self._arena)
-
-    async def _shake_hands(self, peer: int, sock: socket.socket, errand: str = "") -> None:
-        rank = self._spec.node_rank
+    async def _shake_hands(self, peer: int, sock: socket.socket, errand: str = "") -> Proven:
+        rank, terms = self._spec.node_rank, self.listener.terms(sock, lasting=not errand)
         context = self._spec.context(rank, peer, errand)
-        await handshake.introduce(sock, Purpose.CONNECTION, self._config.token, context, rank)
+        return await handshake.introduce(sock, Purpose.CONNECTION, terms, context, rank)
 
     # Other nodes dial.
 
@@ -201,15 +202,15 @@ class Connector:
     def exhausted(self, error: OSError) -> None:
         self._owner.exhausted(explain(error))
 
-    async def _answer(self, sock: socket.socket, peer: int) -> None:
+    async def _answer(self, sock: Socket, peer: int) -> None:
         sock.close()
         self._owner.knocked(peer)
 
     async def _admit_visitor(self, sock: socket.socket, peer: int) -> None:
         self._owner.visited(sock)
 
-    async def _admit(self, sock: socket.socket, peer: int) -> None:
-        if sock.family != socket.AF_UNIX:
+    async def _admit(self, sock: Socket, peer: int) -> None:
+        if isinstance(sock, Bundle) or sock.family != socket.AF_UNIX:
             return self._owner.accepted(peer, self._tcp_connection(sock))
         try:
             connection = await sharing.accept(sock, self._arena)
@@ -222,18 +223,29 @@ class Connector:
             raise
         return self._owner.accepted(peer, connection)
 
-    def _tcp_connection(self, sock: socket.socket) -> Connection:
+    def _tcp_connection(self, sock: Socket) -> Connection:
         tune(sock, self._config.peer_timeout)
         return Connection(sock)
 
 
-def tune(sock: socket.socket, peer_timeout: float) -> None:
+def tune(sock: Socket, peer_timeout: float) -> None:
     """Set a TCP connection up for users' data."""
     sockets.cap_back_off(sock, peer_timeout / _RETRANSMISSIONS)
     # Within a host nothing can congest, and pacing, as BBR does it, costs a fifth of the speed.
     with contextlib.suppress(OSError, AttributeError):
         if sock.getsockname()[0] == sock.getpeername()[0]:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+async def widen(proven: Proven, listener: Listener, to_answer: float) -> Socket:
+    """Give a connection that this node has dialled its streams, or raise DialError."""
+    try:
+        return await streams.widen(proven, partial(listener.terms, lasting=False), to_answer)
+    except (TimeoutError, ConnectionError):
+        # The listener has just answered, so one of the two processes was too slow for the other.
+        raise DialError(Outcome.STALLED, "its streams were not made in time") from None
+    except OSError as error:
+        raise _failure([error], explain(error)) from None
 
 
 async def dial_any(

@@ -8,7 +8,7 @@ import os
 import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from functools import partial
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 from msgspec import Meta, Struct
 
@@ -16,7 +16,8 @@ from collective.address import Address, as_ip, canonical_host, is_loopback, is_w
 from collective.config import Config, port_range
 from collective.errors import ConfigError
 from collective.limits import limit_met, this_node
-from collective.transport import handshake, sockets
+from collective.transport import handshake, sockets, streams
+from collective.transport.handshake import Proven, Purpose, Terms
 from collective.transport.sockets import explain
 from collective.transport.waiting import Tasks
 
@@ -25,8 +26,8 @@ log = logging.getLogger("collective.transport")
 _NOT_LOCAL = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
 
 Addresses = Annotated[tuple[Address, ...], Meta(max_length=64)]
-# It takes an authenticated socket, with the node rank of its dialler.
-Admit = Callable[[socket.socket, int], Awaitable[None]]
+# It takes an authenticated `Socket`, with the node rank of its dialler. A Unix one is no bundle.
+Admit = Callable[[Any, int], Awaitable[None]]
 
 
 class Endpoint(Struct, array_like=True, frozen=True):
@@ -68,10 +69,16 @@ class Tenant(Protocol):
 
 
 class Listener:
-    """Listens at `hosts` until its last tenant has left. `tasks` are its handshakes."""
+    """Listens at `hosts` until its last tenant has left. `tasks` are its handshakes.
+
+    Without the `compiled` core, connections have one stream each and no shared memory.
+    """
 
     def __init__(self, config: Config, host: str, hosts: Sequence[str], *, compiled: bool) -> None:
         self.config, self.tasks, self.closed = config, Tasks(), False
+        self._streams = 1 if not compiled else 0 if config.streams == "auto" else config.streams
+        self._gatherings = streams.Gatherings()
+        self._gathering = Tasks(self.tasks)
         self._tenants: list[Tenant] = []
         self._changed = asyncio.Event()
         with contextlib.ExitStack() as undo:
@@ -102,18 +109,45 @@ class Listener:
         if not self._tenants:
             self.closed = True
             self._acceptor.close()
+            self._gathering.cancel()
 
     def review(self) -> None:
         """A tenant has learned its nodes, so the diallers that wait may now be recognised."""
         self._changed.set()
         self._changed = asyncio.Event()
 
+    def terms(self, sock: socket.socket, *, lasting: bool = True) -> Terms:
+        """Return what this node asks of a connection, whichever end has dialled."""
+        if sock.family == socket.AF_UNIX:
+            return Terms(self.config.token)
+        return Terms(self.config.token, self.config.encrypt, self._streams if lasting else 1)
+
     async def _admit(self, sock: socket.socket) -> None:
         offered: dict[bytes, Admit] = {}
         contexts = partial(self._contexts, offered)
-        purpose, token = handshake.Purpose.CONNECTION, self.config.token
-        dialler, context = await handshake.challenge(sock, purpose, token, contexts)
-        await offered[context](sock, dialler)
+        proven = await handshake.challenge(sock, Purpose.CONNECTION, self.terms(sock), contexts)
+        if streams.count(proven) == 1:
+            return await offered[proven.context](proven.socket, proven.rank)
+        # It is no stranger now, so its own streams must not crowd it out.
+        # A task that is cancelled before it starts runs no code, so a callback cleans up after it.
+        undo = contextlib.ExitStack()
+        gathering = undo.enter_context(self._gatherings.open(proven))
+        task = self._gathering.spawn(self._gather(proven, gathering))
+        return task.add_done_callback(lambda _: undo.close())
+
+    async def _gather(self, proven: Proven, gathering: streams.Gathering) -> None:
+        try:
+            sock = await gathering.finish()
+            with sockets.closed_on_failure(sock):
+                await self._still_offered(proven)(sock, proven.rank)
+        except OSError as error:
+            log.info("dropped a connection while its streams were made: %s", explain(error))
+
+    def _still_offered(self, proven: Proven) -> Admit:
+        for tenant in self._tenants:
+            if admit := (tenant.contexts(proven.rank) or {}).get(proven.context):
+                return admit
+        raise ConnectionAbortedError(errno.ECONNABORTED, "Its epoch is over")
 
     async def _contexts(
         self, offered: dict[bytes, Admit], dialler: int
@@ -121,7 +155,7 @@ class Listener:
         """A dialler may learn of a proposal before this node does, and then has to wait."""
         while True:
             changed, known = self._changed, [each.contexts(dialler) for each in self._tenants]
-            for contexts in filter(None, known):
+            for contexts in filter(None, [*known, self._gatherings.contexts()]):
                 offered |= contexts
                 for context in contexts:
                     yield context

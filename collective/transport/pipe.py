@@ -18,6 +18,7 @@ import numpy as np
 
 from collective.buffers import Bytes
 from collective.transport import sockets
+from collective.transport.bundle import Socket
 from collective.transport.channel import MAX_MESSAGE, Body
 from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.waiting import patience
@@ -54,7 +55,7 @@ class Pipe(Protocol):
 class SocketPipe:
     """The `Pipe` over a socket, which it owns. `received` counts the bytes that have come."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: Socket) -> None:
         self.received = 0
         self._sock = sock
         self._ahead = memoryview(b"")
@@ -124,9 +125,7 @@ class SocketPipe:
             self.received += count
             await self._moved(count)
 
-    async def _wait(
-        self, ready: Callable[[socket.socket], Awaitable[None]], silence: float
-    ) -> None:
+    async def _wait(self, ready: Callable[[Socket], Awaitable[None]], silence: float) -> None:
         self._since_turn = 0
         async with patience(silence):
             await ready(self._sock)

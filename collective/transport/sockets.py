@@ -7,11 +7,14 @@ outlives them, and they hide their descriptors from the fork hook.
 import asyncio
 import contextlib
 import errno
+import fcntl
 import logging
 import math
 import os
+import select
 import socket
 import struct
+import sys
 import threading
 import weakref
 from collections import deque
@@ -20,6 +23,7 @@ from typing import Any
 
 from collective.address import Address
 from collective.limits import limit_met
+from collective.transport.bundle import ALTERED, Bundle, Socket
 from collective.transport.waiting import Tasks, patience
 
 log = logging.getLogger("collective.transport")
@@ -35,6 +39,10 @@ _FRESH_DIAL_SECONDS = 0.25
 _TCP_RTO_MAX_MS = 44
 # These are `tcpi_retransmits` and `tcpi_probes`, which any acknowledgement sets back to 0.
 _UNANSWERED = struct.Struct("2xBB")
+# This is `tcpi_min_rtt`, in microseconds. It has all bits set until there is a sample.
+_MIN_RTT = struct.Struct("148xi")
+# This asks Linux how many bytes a TCP socket has taken and not yet sent.
+_SIOCOUTQNSD = 0x894B
 
 _tracked: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 # This keeps a fork from falling between making a socket and tracking it.
@@ -61,7 +69,7 @@ os.register_at_fork(
 
 
 @contextlib.contextmanager
-def closed_on_failure(sock: socket.socket) -> Iterator[None]:
+def closed_on_failure(sock: Socket) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -70,7 +78,7 @@ def closed_on_failure(sock: socket.socket) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def aborted_on_failure(sock: socket.socket) -> Iterator[None]:
+def aborted_on_failure(sock: Socket) -> Iterator[None]:
     """A failure resets the connection, so that what was still to be sent does not arrive later."""
     try:
         yield
@@ -166,13 +174,20 @@ async def _first_writable(socks: Sequence[socket.socket], seconds: float) -> soc
             loop.remove_writer(sock.fileno())
 
 
-def local_address(sock: socket.socket) -> Address:
-    flags = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
-    host, port = socket.getnameinfo(sock.getsockname(), flags)
+def local_address(sock: Socket) -> Address:
+    return _numeric(sock.getsockname())
+
+
+def peer_address(sock: Socket) -> Address:
+    return _numeric(sock.getpeername())
+
+
+def _numeric(name: Any) -> Address:
+    host, port = socket.getnameinfo(name, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
     return Address(host, int(port))
 
 
-def keep_alive(sock: socket.socket, seconds: float) -> None:
+def keep_alive(sock: Socket, seconds: float) -> None:
     """Have the kernel end the connection about `seconds` after the other host has vanished."""
     interval = int(min(max(seconds, 10), 3600) / 5)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -181,43 +196,63 @@ def keep_alive(sock: socket.socket, seconds: float) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
 
 
-def cap_back_off(sock: socket.socket, seconds: float) -> None:
+def cap_back_off(sock: Socket, seconds: float) -> None:
     """Have the kernel retransmit at least this often, if it can be told to."""
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, int(1000 * min(max(seconds, 1), 120)))
 
 
-def is_unanswered(sock: socket.socket) -> bool:
+def is_unanswered(sock: Socket) -> bool:
     """Return whether the other host acknowledges nothing, as in an outage.
 
     The kernel of a process that is merely stopped goes on acknowledging.
     """
-    try:
-        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _UNANSWERED.size)
-    except OSError:
-        return False
-    retransmits, probes = _UNANSWERED.unpack(info)
     # One probe may simply be on its way.
-    return bool(retransmits or probes > 1)
+    return any(retransmits or probes > 1 for retransmits, probes in _tcp_info(sock, _UNANSWERED))
+
+
+def round_trip(sock: Socket) -> float:
+    """Return the least seconds that the kernel has measured to the other host and back, or 0."""
+    return min((max(micros, 0) / 1e6 for (micros,) in _tcp_info(sock, _MIN_RTT)), default=0.0)
+
+
+def _tcp_info(sock: Socket, fields: struct.Struct) -> Iterator[tuple[int, ...]]:
+    for each in sock.sockets if isinstance(sock, Bundle) else [sock]:
+        with contextlib.suppress(OSError, struct.error):
+            yield fields.unpack(each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size))
+
+
+def unsent(sock: Socket) -> int:
+    """Return how many of the bytes that it has taken are yet to leave this host."""
+    if isinstance(sock, Bundle):
+        return sock.unsent()
+    return int.from_bytes(fcntl.ioctl(sock.fileno(), _SIOCOUTQNSD, bytes(4)), sys.byteorder)
 
 
 def explain(error: BaseException) -> str:
     """Word a failure as a clause of a message."""
     if limit := limit_met(error):
         return limit
+    if isinstance(error, OSError) and error.errno == errno.EBADMSG:
+        return ALTERED
     if isinstance(error, OSError) and error.strerror:
         return error.strerror[0].lower() + error.strerror[1:]
     return str(error) or ("no answer" if isinstance(error, TimeoutError) else repr(error))
 
 
-async def readable(sock: socket.socket) -> None:
+async def readable(sock: Socket) -> None:
+    """Wait for more to come. A bundle may hold bytes, so it must have been read dry first."""
+    if isinstance(sock, Bundle) and sock.is_striped:
+        return await sock.stirred(select.EPOLLIN)
     loop = asyncio.get_running_loop()
-    await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
+    return await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
 
 
-async def writable(sock: socket.socket) -> None:
+async def writable(sock: Socket) -> None:
+    if isinstance(sock, Bundle) and sock.is_striped:
+        return await sock.stirred(select.EPOLLOUT)
     loop = asyncio.get_running_loop()
-    await _ready(sock.fileno(), loop.add_writer, loop.remove_writer)
+    return await _ready(sock.fileno(), loop.add_writer, loop.remove_writer)
 
 
 async def _ready(fd: int, watch: Callable[..., object], unwatch: Callable[[int], object]) -> None:
@@ -229,14 +264,17 @@ async def _ready(fd: int, watch: Callable[..., object], unwatch: Callable[[int],
         unwatch(fd)
 
 
-async def receive_some(sock: socket.socket, limit: int) -> bytes:
+async def receive_some(sock: Socket, limit: int) -> bytes:
     """Read between 1 and `limit` bytes. The end of the stream is a ConnectionResetError."""
-    if data := await asyncio.get_running_loop().sock_recv(sock, limit):
-        return data
-    raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            if data := sock.recv(limit):
+                return data
+            raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
+        await readable(sock)
 
 
-async def receive(sock: socket.socket, size: int) -> bytes:
+async def receive(sock: Socket, size: int) -> bytes:
     """Read exactly `size` bytes, and not one more."""
     data = b""
     while len(data) < size:
@@ -244,7 +282,7 @@ async def receive(sock: socket.socket, size: int) -> bytes:
     return data
 
 
-async def send(sock: socket.socket, data: bytes) -> None:
+async def send(sock: Socket, data: bytes) -> None:
     while data:
         try:
             data = data[sock.send(data, socket.MSG_NOSIGNAL) :]

@@ -281,7 +281,8 @@ def test_a_dial_that_keeps_failing_names_the_node_and_reform_parts_the_pair(monk
 def test_a_running_nodes_listener_admits_no_stranger_and_holds_only_so_many(monkeypatch):
     async def intrude(address, token, context, rank):
         with await sockets.dial(address) as sock:
-            await handshake.introduce(sock, handshake.Purpose.CONNECTION, token, context, rank)
+            terms = handshake.Terms(token)
+            await handshake.introduce(sock, handshake.Purpose.CONNECTION, terms, context, rank)
             await sockets.receive(sock, 1)
 
     with cluster(SIX, transport="tcp", token="right") as clients, ExitStack() as idle:
@@ -347,7 +348,7 @@ def test_a_listener_is_blamed_for_a_hang_up_unless_its_dialler_was_too_slow(
     async def after_the_hang_up(sock, *arguments):
         """A process whose GIL is held gets no further in that time."""
         await sockets.readable(sock)
-        await introduce(sock, *arguments)
+        return await introduce(sock, *arguments)
 
     with Job(transport) as job:
         client = start(job)[0]

@@ -297,7 +297,7 @@ async def test_a_crowd_of_strangers_is_bounded_and_keeps_no_node_out(monkeypatch
 async def test_a_malformed_message_costs_only_its_own_connection(data):
     (node,) = await start(1)
     sock = await sockets.dial(parse_address(node.address))
-    await handshake.introduce(sock, handshake.Purpose.ORCHESTRATOR, None)
+    await handshake.introduce(sock, handshake.Purpose.ORCHESTRATOR, handshake.Terms(None))
     await sockets.send(sock, data)
     await dropped(sock)
     assert await node.store("add", "key", 1) == 1

@@ -26,8 +26,8 @@ void peer_connect(Peer *peer) {
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, peer->sockets));
     int failing = rig.failing_allocation;
     rig.failing_allocation = 0;
-    CHECK(!stream_open(&peer->stream, peer->sockets[1], rings, -1, 0));
-    CHECK(!engine_connect(rig.engine, peer->rank, peer->sockets[0], rings,
+    CHECK(!stream_open(&peer->stream, peer->sockets[1], NULL, rings, -1, 0));
+    CHECK(!engine_connect(rig.engine, peer->rank, peer->sockets[0], NULL, rings,
                           rings < 0 ? -1 : arena.fd, 1));
     rig.failing_allocation = failing;
     stream_probe(&peer->stream);

@@ -17,7 +17,7 @@ from collective.cluster.orchestrator import messages
 from collective.transport import channel, handshake, memfd, sharing, sockets
 from collective.transport.codec import Message, ProtocolError, decode, encode
 from collective.transport.connection import RINGS_FILE_BYTES
-from collective.transport.handshake import Purpose, challenge, introduce
+from collective.transport.handshake import Purpose, Terms, challenge, introduce
 from collective.transport.listener import Endpoint
 from tests.meeting import on_uvloop
 
@@ -39,8 +39,8 @@ async def shake(a, b, tokens=("t", "t"), contexts=(b"c", b"c")):
         yield contexts[1]
 
     return await asyncio.gather(
-        introduce(a, Purpose.CONNECTION, tokens[0], contexts[0], rank=7),
-        challenge(b, Purpose.CONNECTION, tokens[1], offered),
+        introduce(a, Purpose.CONNECTION, Terms(tokens[0]), contexts[0], rank=7),
+        challenge(b, Purpose.CONNECTION, Terms(tokens[1]), offered),
         return_exceptions=True,
     )
 
@@ -50,7 +50,7 @@ class Tap:
 
     def __init__(self, sock, tail=b""):
         self.sock, self.tail, self.sent = sock, tail, []
-        self.recv, self.fileno = sock.recv, sock.fileno
+        self.recv, self.fileno, self.getsockopt = sock.recv, sock.fileno, sock.getsockopt
 
     def send(self, data, flags):
         self.sent.append(data)
@@ -62,7 +62,8 @@ class Tap:
 async def test_the_token_is_not_sent_and_nothing_past_the_handshake_is_read():
     with pair() as (a, b):
         taps = Tap(a, b"from a"), Tap(b, b"from b")
-        assert await shake(*taps, tokens=("hush-hush",) * 2) == [None, (7, b"c")]
+        ends = await shake(*taps, tokens=("hush-hush",) * 2)
+        assert [(end.rank, end.context) for end in ends] == [(7, b"c")] * 2
         assert (a.recv(99), b.recv(99)) == (b"from b", b"from a")
         assert b"hush" not in b"".join(taps[0].sent + taps[1].sent)
 
@@ -87,13 +88,13 @@ async def test_a_recorded_handshake_convinces_neither_end():
     with pair() as (a, b):
         dialler, listener = Tap(a), Tap(b)
         await asyncio.gather(
-            introduce(dialler, Purpose.CONNECTION, "t"),
-            challenge(listener, Purpose.CONNECTION, "t"),
+            introduce(dialler, Purpose.CONNECTION, Terms("t")),
+            challenge(listener, Purpose.CONNECTION, Terms("t")),
         )
     for recorded, side in ((dialler, challenge), (listener, introduce)):
         with pair() as (a, b), pytest.raises(handshake.ProofError):
             a.send(b"".join(recorded.sent))
-            await side(b, Purpose.CONNECTION, "t")
+            await side(b, Purpose.CONNECTION, Terms("t"))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ async def test_another_version_is_named_and_learns_ours(magic, side):
     with pair() as (a, b):
         a.send(magic + struct.pack("!H", 99))
         with pytest.raises(handshake.VersionError, match=f"version 99, .* version {ours}"):
-            await side(b, Purpose.CONNECTION, None)
+            await side(b, Purpose.CONNECTION, Terms(None))
         assert a.recv(99)[len(magic) :].startswith(struct.pack("!H", ours))
 
 
@@ -123,7 +124,7 @@ def test_no_bytes_pass_for_a_handshake(opening, rest, padding):
         with pair() as (a, b), pytest.raises((handshake.HandshakeError, ConnectionError)):
             a.send(opening + rest + bytes(padding))
             a.shutdown(socket.SHUT_WR)
-            uvloop.run(side(b, Purpose.CONNECTION, "t"))
+            uvloop.run(side(b, Purpose.CONNECTION, Terms("t")))
 
 
 plain = st.recursive(

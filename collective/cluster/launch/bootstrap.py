@@ -8,10 +8,11 @@ import socket
 from abc import ABC, abstractmethod
 
 from collective.address import Address, is_loopback, is_wildcard, parse_address
-from collective.cluster.launch.master import means_this_host
+from collective.cluster.launch.master import all_on_this_host, means_this_host
+from collective.cluster.orchestrator.locate import GIVE_A_KEY, MissingTokenError
 from collective.config import Config
 from collective.errors import ConfigError
-from collective.transport import hosts
+from collective.transport import hosts, tls
 
 
 class BootstrapStore(ABC):
@@ -26,6 +27,9 @@ class BootstrapStore(ABC):
     so a loopback one keeps the job on loopback. With none, it listens at its own name. With a
     wildcard it listens on every interface if `config` has a token, and else on loopback; the other
     nodes then dial their own `near`. The option `interface` wins over all of these.
+
+    No store but the host's own is encrypted. So with `encrypt`, a fresh token is made only for a
+    job whose nodes are all on one host, and that job then stays on loopback.
     """
 
     def __init__(self, name: str, near: str | None) -> None:
@@ -42,9 +46,12 @@ class BootstrapStore(ABC):
 
 async def as_host(config: Config, bootstrap: BootstrapStore) -> Config:
     """Return node 0's options: port 0 at an address that the others can dial, and a token."""
-    token = config.token or (None if config.insecure else secrets.token_urlsafe(32))
+    is_open = config.insecure and not config.encrypt
+    token = config.token or (None if is_open else secrets.token_urlsafe(32))
     near = bootstrap.near
-    if near is not None and is_wildcard(near) and config.token is None:
+    if _takes_key_from(bootstrap, config):
+        near, config = "127.0.0.1", dataclasses.replace(config, interface=None)
+    elif near is not None and is_wildcard(near) and config.token is None:
         near = "127.0.0.1"
     host = await _own_host(near, config.interface)
     return dataclasses.replace(config, address=str(Address(host, 0)), token=token, serve=True)
@@ -57,6 +64,7 @@ def write_notice(address: str, fresh_token: str | None) -> bytes:
 
 async def as_guest(config: Config, bootstrap: BootstrapStore) -> Config:
     """Return another node's options, once node 0 has arrived."""
+    needs_key = _takes_key_from(bootstrap, config)
     notice = await bootstrap.read()
     try:
         fields = json.loads(notice)
@@ -66,6 +74,8 @@ async def as_guest(config: Config, bootstrap: BootstrapStore) -> Config:
         raise ConfigError(
             f"{bootstrap.name} holds something other than node 0's address."
         ) from None
+    if needs_key and elsewhere:
+        raise _no_key(bootstrap)
     host, port = parse_address(address)
     if is_wildcard(host) and bootstrap.near is not None and not means_this_host(bootstrap.near):
         address = str(Address(bootstrap.near, port))
@@ -81,6 +91,25 @@ async def as_guest(config: Config, bootstrap: BootstrapStore) -> Config:
             "COLLECTIVE_TOKEN on all nodes, a loopback MASTER_ADDR will do."
         )
     return dataclasses.replace(config, address=address, token=token, serve=False)
+
+
+def _takes_key_from(bootstrap: BootstrapStore, config: Config) -> bool:
+    """Return whether a fresh token is to be the key, or raise if that could leave this host."""
+    if not config.encrypt:
+        return False
+    tls.require()
+    if config.token is not None:
+        return False
+    if bootstrap.near is None or not (means_this_host(bootstrap.near) or all_on_this_host()):
+        raise _no_key(bootstrap)
+    return True
+
+
+def _no_key(bootstrap: BootstrapStore) -> MissingTokenError:
+    return MissingTokenError(
+        f"encrypt=True needs a token of your own here, since a fresh one would cross hosts in the "
+        f"clear, through {bootstrap.name}. {GIVE_A_KEY}"
+    )
 
 
 async def _own_host(near: str | None, interface: str | None) -> str:

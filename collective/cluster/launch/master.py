@@ -24,6 +24,13 @@ def is_on_one_host(launcher: Launcher | None) -> bool:
     return bool(launcher and launcher.size and launcher.local_size == launcher.size)
 
 
+def all_on_this_host() -> bool:
+    """Return whether this process has a launcher that shows every rank on this host."""
+    with contextlib.suppress(ConfigError):
+        return is_on_one_host(detect())
+    return False
+
+
 def bootstrap_host(store_host: str) -> str:
     """Return a bootstrap store's `near`, given the host at which this process reaches the store."""
     if not means_this_host(store_host):

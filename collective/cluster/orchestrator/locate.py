@@ -12,8 +12,9 @@ from collective.address import Address, is_loopback, is_wildcard, parse_address
 from collective.config import Config
 from collective.errors import AuthError, ConfigError
 from collective.limits import limit_met
-from collective.transport import handshake, hosts, sockets
-from collective.transport.handshake import Purpose
+from collective.transport import handshake, hosts, sockets, tls
+from collective.transport.bundle import Socket
+from collective.transport.handshake import Purpose, Terms
 from collective.transport.sockets import explain
 from collective.transport.waiting import patience
 
@@ -26,11 +27,15 @@ _NODES_GREETED = 16
 _CONNECT_SECONDS = 3.0
 _NOT_LOCAL = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 _WILDCARDS = ["0.0.0.0", "::"]
+GIVE_A_KEY = (
+    "Give every process the same random secret as token= or COLLECTIVE_TOKEN, such as "
+    "`openssl rand -hex 32` prints."
+)
 SILENT = "it accepts connections but says nothing: it may be another service, or a stalled node 0"
 
 
 class MissingTokenError(AuthError, ConfigError):
-    """An address off loopback came with no token: a missing token, and a bad set of options."""
+    """The options need a token that they lack: a missing token, and a bad set of options."""
 
 
 class UnreachableError(Exception):
@@ -72,6 +77,10 @@ class Site:
         if config.address is None:
             raise ConfigError('no address. Pass address="host:port" or set COLLECTIVE_ADDRESS.')
         address = parse_address(config.address)
+        if config.encrypt:
+            tls.require()
+            if config.token is None:
+                raise MissingTokenError(f"encrypt=True needs a token. {GIVE_A_KEY}")
         guarded = config.token is not None or config.insecure
         interface = await hosts.interface_hosts(config.interface) if config.interface else []
         try:
@@ -154,7 +163,7 @@ class Site:
 
     async def dial(
         self, silence: float | None = None, accepted: Callable[[], object] = lambda: None
-    ) -> socket.socket:
+    ) -> Socket:
         """Connect to the orchestrator and authenticate, at whichever address answers first.
 
         `accepted` is called when a connection is made, and its greeting then has `silence` seconds.
@@ -176,7 +185,7 @@ class Site:
         errors = [error for dial in dials if (error := dial.exception())]
         raise max(errors, key=_weight)
 
-    async def _dial(self, ip: str, silence: float, accepted: Callable[[], object]) -> socket.socket:
+    async def _dial(self, ip: str, silence: float, accepted: Callable[[], object]) -> Socket:
         try:
             async with patience(_CONNECT_SECONDS):
                 # An outage may take four fifths of the timeout, and the greeting needs time too.
@@ -194,12 +203,18 @@ class Site:
         with sockets.closed_on_failure(sock):
             try:
                 async with patience(silence):
-                    await handshake.introduce(sock, Purpose.ORCHESTRATOR, self.config.token)
+                    terms = Terms(self.config.token, self.config.encrypt)
+                    proven = await handshake.introduce(sock, Purpose.ORCHESTRATOR, terms)
                 sockets.keep_alive(sock, self.config.peer_timeout)
             except handshake.ProofError as error:
                 raise AuthError(
                     f"the orchestrator at {self.address} and this process do not share a token: "
                     f"{error}. Give both the same token or COLLECTIVE_TOKEN."
+                ) from None
+            except handshake.EncryptionError as error:
+                raise ConfigError(
+                    f"the orchestrator at {self.address} and this process disagree: {error}. "
+                    "Give both the same encrypt or COLLECTIVE_ENCRYPT."
                 ) from None
             except handshake.VersionError as error:
                 raise ConfigError(
@@ -213,7 +228,7 @@ class Site:
             except OSError:
                 reason = "it hangs up without a word"
                 raise UnreachableError(reason, _foreign(self.address, reason)) from None
-        return sock
+        return proven.socket
 
 
 def _weight(error: BaseException) -> int:
@@ -229,6 +244,6 @@ def _foreign(address: Address, evidence: str) -> ConfigError:
     return ConfigError(f"another service holds {address}: {evidence}. Choose another port.")
 
 
-def _close_loser(dial: "asyncio.Task[socket.socket]", winner: socket.socket | None) -> None:
+def _close_loser(dial: "asyncio.Task[Socket]", winner: Socket | None) -> None:
     if not dial.cancelled() and dial.exception() is None and dial.result() is not winner:
         dial.result().close()

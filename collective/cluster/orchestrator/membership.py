@@ -480,6 +480,5 @@ class Membership:
 
 
 def _member(node: int, profile: Profile, ask: Ask) -> messages.Member:
-    return messages.Member(
-        node, profile.host, profile.hostname, profile.pid, ask.devices, profile.compiled
-    )
+    process = profile.host, profile.hostname, profile.pid
+    return messages.Member(node, *process, ask.devices, profile.compiled, ask.round_trip)

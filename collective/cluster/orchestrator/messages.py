@@ -32,6 +32,7 @@ MAX_QUESTION = 1 << 16
 
 Word = Annotated[str, Meta(max_length=_MAX_NAME, pattern=r"\A[ -~]*\Z")]
 Devices = Annotated[tuple[Word, ...], Meta(max_length=MAX_DEVICES)]
+RoundTrip = Annotated[float, Meta(ge=0, le=3600)]
 NodeRank = Annotated[int, Meta(ge=0, lt=MAX_NODES)]
 
 
@@ -105,6 +106,7 @@ class Ask(_Ticketed, frozen=True):
     """The node wants a place in the next epoch, and allows `patience` seconds for connecting.
 
     If its host `was_cut_off` in this epoch, it gives way to the members that lost it then.
+    `round_trip` is the seconds from the node to the orchestrator and back.
     """
 
     devices: Devices
@@ -112,6 +114,7 @@ class Ask(_Ticketed, frozen=True):
     patience: Annotated[float, Meta(gt=0)]
     endpoint: Endpoint
     was_cut_off: bool = False
+    round_trip: RoundTrip = 0.0
 
 
 class Ready(_Ticketed, frozen=True):
@@ -264,7 +267,7 @@ class Member(Struct, array_like=True, frozen=True):
     """A node of an epoch.
 
     `id` is stable across epochs. `host` is equal exactly for nodes that share a kernel and a
-    network namespace. `compiled` says that the node has the C core.
+    network namespace. `compiled` says that the node has the C core. `round_trip` is its `Ask`'s.
     """
 
     id: int
@@ -273,6 +276,7 @@ class Member(Struct, array_like=True, frozen=True):
     pid: int
     devices: Devices
     compiled: bool
+    round_trip: RoundTrip = 0.0
 
     def __post_init__(self) -> None:
         structs.force_setattr(self, "hostname", printable(self.hostname, _MAX_NAME))

@@ -35,7 +35,7 @@ class Seeker:
 
     `connection_hosts` says where this node listens for the other nodes, and `obstacle` why the
     latest try failed. A hosted orchestrator is `embedded` if it shares its process with a node.
-    The orchestrator `is_remote` if it is on another host.
+    The orchestrator `is_remote` if it is on another host, a `round_trip` of so many seconds away.
     """
 
     def __init__(self, config: Config, *, embedded: bool = True) -> None:
@@ -44,6 +44,7 @@ class Seeker:
         self.connection_hosts: list[str] = []
         self.obstacle = "no answer"
         self.is_remote = False
+        self.round_trip = 0.0
         self._config = config
         self._embedded = embedded
         self._site: Site | None = None
@@ -123,7 +124,7 @@ class Seeker:
             raise
         except UnreachableError as error:
             raise (error if error.verdict else occupied or error) from None
-        own = sockets.local_address(sock).host
+        own, self.round_trip = sockets.local_address(sock).host, sockets.round_trip(sock)
         self.connection_hosts = site.connection_hosts([own])
         with contextlib.suppress(OSError):
             self.is_remote = not is_loopback(own) and sock.getsockname()[0] != sock.getpeername()[0]

@@ -90,13 +90,14 @@ class Orchestrator:
 
     async def _admit(self, sock: socket.socket) -> None:
         self._capacity.accepted()
+        terms = handshake.Terms(self._config.token, self._config.encrypt)
         try:
-            await handshake.challenge(sock, handshake.Purpose.ORCHESTRATOR, self._config.token)
-        except (handshake.VersionError, handshake.ProofError) as error:
+            proven = await handshake.challenge(sock, handshake.Purpose.ORCHESTRATOR, terms)
+        except (handshake.VersionError, handshake.EncryptionError, handshake.ProofError) as error:
             log.warning("refused a connection: %s", error)
             raise
         sockets.keep_alive(sock, self._config.peer_timeout)
-        connection = self._open(SocketChannel(sock, throttled=True))
+        connection = self._open(SocketChannel(proven.socket, throttled=True))
         try:
             await connection.introduced.wait()
         except asyncio.CancelledError:

@@ -7,9 +7,7 @@ than anybody can tell. Each turn makes one system call, so a connection cannot s
 import asyncio
 import contextlib
 import errno
-import fcntl
 import socket
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,6 +15,8 @@ from itertools import chain, islice
 from typing import Protocol
 
 from collective.buffers import Bytes
+from collective.transport import sockets
+from collective.transport.bundle import Bundle, Socket
 from collective.transport.codec import ProtocolError
 from collective.transport.frames import HEADER_BYTES, Header
 
@@ -24,8 +24,6 @@ _STAGE_BYTES = 16 << 10
 _BATCH_BYTES = 256 << 10
 _BATCH_FRAMES = 64
 _MAX_PARTS = 512
-# This asks Linux how many bytes a TCP socket has taken and not yet sent.
-_SIOCOUTQNSD = 0x894B
 _UNSENT_CHECK_SECONDS = 0.001
 # A peer that keeps on writing must not hold up `read_all`.
 _MAX_READS = 1 << 14
@@ -92,10 +90,10 @@ class Owner(Protocol):
 class FrameStream:
     """Borrows a socket from `attach` until it tells its owner `lost`. It never waits for a call.
 
-    Until it is attached, it only queues what is sent.
+    Until it is attached, it only queues what is sent. A bundle must have one lane.
     """
 
-    _socket: socket.socket
+    _socket: Socket
     _fd: int
 
     def __init__(self, slot: int, owner: Owner) -> None:
@@ -122,11 +120,14 @@ class FrameStream:
         self._skip = 0
         self._loop = asyncio.get_running_loop()
 
-    def attach(self, sock: socket.socket) -> None:
+    def attach(self, sock: Socket) -> None:
         self.last_heard = self.last_sent = time.monotonic()
         self._socket, self._fd = sock, sock.fileno()
         self.attached = self._open = True
         self._loop.add_reader(self._fd, self._readable)
+        # TLS may have read ahead already, which the loop cannot see.
+        if isinstance(sock, Bundle):
+            self._read_again_soon()
 
     def send(self, header: Header, payload: bytes = b"") -> None:
         """Queue a control frame. One for a connection that has gone is dropped."""
@@ -256,7 +257,7 @@ class FrameStream:
             return
         sent = self._written
         with contextlib.suppress(OSError):
-            sent -= int.from_bytes(fcntl.ioctl(self._fd, _SIOCOUTQNSD, bytes(4)), sys.byteorder)
+            sent -= sockets.unsent(self._socket)
         while self._parting and self._parting[0][0] <= sent:
             self._parting.popleft()[1].finish()
         if self._parting and self._parting_timer is None:
