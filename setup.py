@@ -31,6 +31,7 @@ def extension(name, sources, libraries, required):
         name,
         sources=sorted(glob(sources)),
         depends=sorted(glob("collective/core/*.h")),
+        include_dirs=["collective/core"],
         define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", None)],
         # Contraction into fused multiply-adds would change the bits from one CPU to another.
         extra_compile_args=[

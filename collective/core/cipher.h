@@ -39,3 +39,7 @@ typedef struct {
     ssize_t (*open)(Session *session, void *data, size_t room);
     void (*end)(Session *session);
 } Cipher;
+
+/* Only the module collective._tls has these. The first is called once, and may return NULL. */
+const Cipher *cipher_load(void);
+const char *cipher_version(void);

@@ -57,7 +57,8 @@ def fuzzer(name, bug=None, coverage=False):
 
     sources = [each for each in _core() if not each.stem.startswith(("py_", "module"))]
     sources += [HERE / f"{stem}.c" for stem in ("rig", "peer", "ranks", f"fuzz_{name}")]
-    return _link(CLANG, _compile_all(CLANG, sources, flags, bug), *checks, "-fsanitize=fuzzer")
+    objects = _compile_all(CLANG, [*sources, CORE / "tls" / "tls.c"], flags, bug)
+    return _link(CLANG, [*objects, "-lssl", "-lcrypto"], *checks, "-fsanitize=fuzzer")
 
 
 def threaded_core(bug=None):

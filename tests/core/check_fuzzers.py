@@ -40,6 +40,11 @@ BUGS = {
         Bug("parting.c", "frame->serial + unsent >", "frame->serial >"),
         r"CHECK failed: send->seen &&",
     ),
+    "a stripe that is read out of its turn": (
+        "bundle",
+        Bug("bundle.c", "stripe.offset == bundle->read", "stripe.offset >= bundle->read"),
+        "CHECK failed: is_right",
+    ),
     "an entry that is never freed": (
         "matching",
         Bug("calls.c", "    free(entry);\n", ""),

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from tests.core import builds
 
-FUZZERS = ["frames", "matching"]
+FUZZERS = ["frames", "matching", "bundle"]
 MEASURED = ["inbound.c", "stream.c", "notes.c", "matching.c", "outbound.c", "parting.c", "calls.c"]
+MEASURED += ["bundle.c", "lane.c", "tls/tls.c"]
 SEEDS, MAX_INPUT_BYTES = 200, 1024
 # A run allocates little but some large arrays, and a long quarantine of those costs page faults.
 SANITIZER = {"ASAN_OPTIONS": "quarantine_size_mb=32", "UBSAN_OPTIONS": "print_stacktrace=1"}

@@ -1,17 +1,17 @@
-/* The module collective._tls: cipher.h on OpenSSL, as TLS 1.3 with an external pre-shared key. */
-#include <Python.h>
+/* Does what cipher.h asks with OpenSSL, as TLS 1.3 with an external pre-shared key. */
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-#include "../cipher.h"
+#include "cipher.h"
 
 #if OPENSSL_VERSION_NUMBER < 0x10101000L
 #error "TLS 1.3 takes OpenSSL 1.1.1 or later"
 #endif
 
+#define UNUSED __attribute__((unused))
 #define SUITE "TLS_AES_128_GCM_SHA256"
 static const unsigned char SUITE_CODE[] = {0x13, 0x01};
 /* A key's identity travels in the clear, so every job has the same one. */
@@ -55,8 +55,7 @@ static int spool_write(BIO *bio, const char *data, int bytes) {
     return bytes;
 }
 
-static long spool_control(BIO *Py_UNUSED(bio), int command, long Py_UNUSED(number),
-                          void *Py_UNUSED(pointer)) {
+static long spool_control(BIO *bio UNUSED, int command, long number UNUSED, void *pointer UNUSED) {
     return command == BIO_CTRL_FLUSH;
 }
 
@@ -72,7 +71,7 @@ static SSL_SESSION *shared_key(SSL *ssl) {
     return NULL;
 }
 
-static int offer_key(SSL *ssl, const EVP_MD *Py_UNUSED(digest), const unsigned char **identity,
+static int offer_key(SSL *ssl, const EVP_MD *digest UNUSED, const unsigned char **identity,
                      size_t *length, SSL_SESSION **key) {
     *identity = IDENTITY;
     *length = IDENTITY_BYTES;
@@ -164,19 +163,6 @@ static int configure(void) {
            SSL_CTX_set_ciphersuites(context, SUITE) && SSL_CTX_set_num_tickets(context, 0);
 }
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "collective._tls",
-                                        "TLS 1.3 for the core, from OpenSSL.", .m_size = -1};
+const Cipher *cipher_load(void) { return configure() ? &cipher : (fail(), NULL); }
 
-PyMODINIT_FUNC PyInit__tls(void) {
-    if (!configure()) {
-        fail();
-        return PyErr_Format(PyExc_ImportError, "this OpenSSL does not offer " SUITE);
-    }
-    PyObject *module = PyModule_Create(&definition);
-    PyObject *capsule = PyCapsule_New((void *)&cipher, CIPHER_CAPSULE, NULL);
-    if (!module || PyModule_AddObjectRef(module, "cipher", capsule) < 0 ||
-        PyModule_AddStringConstant(module, "version", OpenSSL_version(OPENSSL_VERSION)) < 0)
-        Py_CLEAR(module);
-    Py_XDECREF(capsule);
-    return module;
-}
+const char *cipher_version(void) { return OpenSSL_version(OPENSSL_VERSION); }
