@@ -17,7 +17,7 @@ export PATH := $(BIN):$(PATH)
 needs = $(if $(NO_SETUP),,$(CORE) $(addprefix $(VENV)/.has-,$(1)))
 
 .PHONY: demo test test-slow test-packaging test-torch test-launchers test-cuda test-gpu
-.PHONY: test-rigs test-sanitizers test-lowest test-newest fuzz simulate
+.PHONY: test-rigs test-encrypted test-sanitizers test-lowest test-newest fuzz simulate
 .PHONY: chaos chaos-training chaos-short
 .PHONY: test-frameworks test-torch-versions setup-torch-versions
 .PHONY: setup lint bench bench-peers clean
@@ -29,7 +29,7 @@ demo: $(call needs,examples)
 setup: $(call needs,dev examples metrics plots cuda torch)
 
 # Much of the quick suite waits for time-outs, so it has more workers than the other suites.
-test test-lowest test-newest: WORKERS := 3
+test test-encrypted test-lowest test-newest: WORKERS := 3
 
 test: setup
 	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(addprefix --ignore=,$(RIGS)) $(ARGS)
@@ -38,6 +38,12 @@ test: setup
 RIGS := tests/simulation tests/chaos
 test-rigs: $(call needs,dev)
 	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" $(RIGS) $(ARGS)
+
+# The fault tests once more, with encrypt=True and three streams in every job that their kits start.
+FAULTS := $(addprefix tests/actors/test_,failures.py outages.py partitions.py resets.py)
+FAULTS += tests/channels/test_faults.py tests/transport/test_executor_failures.py
+test-encrypted: $(call needs,dev)
+	$(PYTEST) -q -n $(WORKERS) --dist worksteal -m "not slow" --encrypt --streams 3 $(FAULTS) $(ARGS)
 
 test-slow: setup
 	$(PYTEST) -q -m slow $(ARGS)

@@ -13,11 +13,13 @@ import pytest
 
 from collective.formats import Format
 from collective.program import TEMPORARY, Instruction, Kind, Place, Program
-from collective.transport import executor, memfd
+from collective.transport import executor, memfd, tls
+from collective.transport.bundle import Bundle
 from collective.transport.connection import RINGS_FILE_BYTES, Connection
 from collective.transport.executor import DONE, RUNNING, SELF, Ballot
 from collective.transport.frames import HEADER_BYTES, Frame, Header
 from collective.transport.python_executor.executor import PythonExecutor
+from tests import variant
 from tests.formats import FORMATS
 
 try:
@@ -153,10 +155,11 @@ class Cluster:
         """Connect two nodes, with `a` as the lower end."""
         shared = self.flavour == "shm"
         rings = self._memfd(RINGS_FILE_BYTES) if shared else None
-        ends = socket.socketpair() if shared else _loopback_pair()
+        ends = socket.socketpair() if shared else _tcp_ends(self.flavour)
         self._sockets += ends
         for node, slot, other, end in ((a, slot_at_a, b, ends[0]), (b, slot_at_b, a, ends[1])):
-            end.setblocking(False)
+            if shared:
+                end.setblocking(False)
             node.connections[slot] = Connection(end, rings, other.arena_file if shared else None)
             node.losses.pop(slot, None)
             if node.executor:
@@ -183,7 +186,39 @@ def _loopback_pair():
         far, _ = server.accept()
     for end in (near, far):
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        end.setblocking(False)
     return near, far
+
+
+def _tcp_ends(flavour):
+    """The two ends of a connection, with the encryption and the streams of pytest's options."""
+    encrypt = variant.CHOSEN.get("encrypt")
+    count = variant.lanes("python" if flavour == "mixed" else flavour)
+    if count == 1 and not encrypt:
+        return _loopback_pair()
+    first, *others = (_lane(encrypt) for _ in range(count))
+    for lane in others:
+        for bundle, end in zip(first, lane, strict=True):
+            bundle.join(end)
+    return first
+
+
+def _lane(encrypt):
+    ends = [Bundle(sock) for sock in _loopback_pair()]
+    if encrypt:
+        renewal = tls.RENEWAL_RECORDS, tls.RENEWAL_SECONDS
+        for end in ends:
+            end.core.encrypt(tls.require().cipher, bytes(32), end is ends[0], *renewal)
+        while [end for end in ends if not end.core.shake_hands()]:
+            pass
+    return ends
+
+
+def shut_down_writing(connection):
+    """Do that behind the back of the executor that has the connection."""
+    end = connection.socket
+    for sock in end.sockets if isinstance(end, Bundle) else [end]:
+        sock.shutdown(socket.SHUT_WR)
 
 
 @pytest.fixture(params=FLAVOURS)

@@ -8,6 +8,7 @@ from unittest import mock
 import collective
 from collective.transport.hosts import host_identity
 from tests.meeting import free_address
+from tests.variant import varied
 
 
 @contextlib.contextmanager
@@ -17,7 +18,7 @@ def nodes(layout, *, without_core=(), hosts=None, **options):
 
     `hosts` names the host that each node pretends to be on.
     """
-    options = {"timeout": 30, "connect_timeout": 30, "environ": False, **options}
+    options = varied({"timeout": 30, "connect_timeout": 30, "environ": False, **options})
     if len(layout) > 1:
         options = {"address": free_address(), "num_nodes": len(layout), **options}
     coordinators = []

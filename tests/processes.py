@@ -17,6 +17,7 @@ import psutil
 
 import collective
 from tests.meeting import free_address
+from tests.variant import varied
 
 ROOT = Path(__file__).parents[1]
 # Far below the calls' time-out and far above any detection: it tells the two apart, and no more.
@@ -115,7 +116,7 @@ def orchestrator(address="127.0.0.1:0", prefix=(), **options):
         "config = collective.Config(**json.loads(sys.argv[1]))\n"
         "asyncio.run(o.serve(config, lambda address: print(address, flush=True)))"
     )
-    options["address"] = address
+    options = varied(options | {"address": address})
     with script(code, options, prefix=prefix) if prefix else Forked(code, options) as child:
         yield child, child.stdout.readline().strip()
 
@@ -162,13 +163,13 @@ class Job(contextlib.ExitStack):
 
     def here(self, **options):
         with mock.patch.dict(os.environ, self._variables):
-            coordinator = collective.connect(**self.options | options)
+            coordinator = collective.connect(**varied(self.options | options))
         self.callback(lambda: coordinator._system.close(error=RuntimeError("over")).wait(30))
         return coordinator
 
     def away(self, prefix=(), prelude="", **options):
         """With a `prefix`, it is a new interpreter that this command starts."""
-        options, variables = self.options | options, self._variables
+        options, variables = varied(self.options | options), self._variables
         if prefix:
             child = script(prelude + _PUPPET, options, prefix=prefix, env=os.environ | variables)
         else:

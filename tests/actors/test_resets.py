@@ -6,9 +6,15 @@ import pytest
 
 from tests.hosts import BARRIER, GO_ON, RANKS, job_on_hosts
 from tests.processes import blamed, everywhere
+from tests.variant import lanes
 
 slow = pytest.mark.slow
 WAIT = "client.recv().wait()"
+
+
+def is_all_of(resets, connections, transport="tcp"):
+    """Once one lane is reset, its node may close the others before they are."""
+    return connections <= resets <= connections * lanes(transport)
 
 
 @pytest.mark.parametrize("transport", ["tcp", pytest.param("python", marks=slow)])
@@ -16,14 +22,14 @@ def test_a_reset_fails_calls_and_reform_keeps_both_nodes(transport):
     with job_on_hosts(3, served=False, transport=transport, peer_timeout=30) as (hosts, nodes):
         for one, other in (1, 2), (2, 0), (0, 1):
             between = f"dst {hosts[other].address} and not sport 29400 and not dport 29400"
-            assert hosts[one].reset(between) == 1
+            assert is_all_of(hosts[one].reset(between), 1, transport)
             assert set(blamed(everywhere(nodes, WAIT), text="reset")) <= {(one,), (other,)}
             assert everywhere(nodes, GO_ON) == [[0, 1, 2]] * 3
 
 
 def test_a_node_that_is_busy_when_its_connection_is_reset_is_waited_for():
     with job_on_hosts(3, served=False) as (hosts, nodes):
-        assert hosts[1].reset(f"dst {hosts[2].address}") == 1
+        assert is_all_of(hosts[1].reset(f"dst {hosts[2].address}"), 1)
         assert blamed(everywhere(nodes, WAIT))
         assert everywhere(nodes, f"time.sleep(client.rank); {GO_ON}") == [[0, 1, 2]] * 3
 
@@ -68,14 +74,15 @@ def test_the_reset_of_a_connection_that_was_dialled_on_demand_evicts_nobody():
     with job_on_hosts(6, served=True, peer_timeout=30) as (hosts, nodes):
         nodes[1].do("client.send(1, 4)")
         assert nodes[4].do("answer = client.recv().wait()") == 1
-        assert everywhere(nodes, BARRIER) and hosts[1].reset(f"dst {hosts[4].address}") == 1
+        assert everywhere(nodes, BARRIER)
+        assert is_all_of(hosts[1].reset(f"dst {hosts[4].address}"), 1)
         assert set(blamed(everywhere(nodes, WAIT))) <= {(1,), (4,)}
         assert everywhere(nodes, GO_ON) == [list(range(6))] * 6
 
 
 def test_a_node_that_dies_after_a_reset_is_not_waited_for():
     with job_on_hosts(3, served=False) as (hosts, nodes):
-        assert hosts[2].reset("dst 10.9.0.0/24 and not dport 29400") == 2
+        assert is_all_of(hosts[2].reset("dst 10.9.0.0/24 and not dport 29400"), 2)
         assert blamed(everywhere(nodes, RANKS))
         nodes.pop().stop()
         assert everywhere(nodes, GO_ON) == [[0, 1]] * 2

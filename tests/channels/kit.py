@@ -9,6 +9,7 @@ import numpy as np
 import collective
 from collective.transport.hosts import host_identity
 from tests.processes import Forked, Job, Puppet, orchestrator
+from tests.variant import varied
 
 _GUEST = """
 import json, os, pickle, sys, time
@@ -53,8 +54,7 @@ class Party(Job):
             self.serve()
 
     def serve(self):
-        address, token = self.options["address"], self.options.get("token")
-        self.server, _ = self.enter_context(orchestrator(address, token=token))
+        self.server, _ = self.enter_context(orchestrator(**self._for_orchestrator()))
 
     def guest(self, name=None, *, host=None, wait=True, **options):
         """A guest in this process. With `host`, it pretends to be on that one."""
@@ -77,7 +77,7 @@ class Party(Job):
         # A worker imports this module, and should not wait for the commands' libraries.
         from collective.cli.jobs import Question, fetch
 
-        options = {name: self.options.get(name) for name in ("address", "token")}
+        options = varied(self._for_orchestrator())
         return asyncio.run(fetch(collective.Config(**options), Question()))["jobs"].get("default")
 
     def received(self, name, topic="policy"):
@@ -85,8 +85,11 @@ class Party(Job):
         processes = self.status()["topics"][topic]["processes"]
         return sum(each["received_bytes"] for each in processes if each["name"] == name)
 
+    def _for_orchestrator(self):
+        return {k: v for k, v in self.options.items() if k in ("address", "token", "encrypt")}
+
     def _for_guests(self, options):
-        return {k: v for k, v in (self.options | options).items() if k != "num_nodes"}
+        return {k: v for k, v in varied(self.options | options).items() if k != "num_nodes"}
 
 
 def open_blocks(pid="self"):

@@ -38,6 +38,7 @@ from tests.executor_kit import (
     receiving,
     segment,
     sending,
+    shut_down_writing,
     total,
     until,
     values,
@@ -397,7 +398,7 @@ def test_a_reset_behind_unread_frames_is_reported_on_uvloop(flavour, writing):
                 a.executor.post(1, bytes(16 << 20))
                 await FakePeer(b, 0).header()
             end, (header, words) = b.connections[0].socket, message(bytes(30_000))
-            end.sendall(header.pack() + words)
+            assert end.send(header.pack() + words) == len(header.pack() + words)
             end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             end.close()
             await until(lambda: a.losses)
@@ -409,7 +410,7 @@ def test_a_reset_behind_unread_frames_is_reported_on_uvloop(flavour, writing):
 @only("tcp", "python")
 async def test_a_connection_that_cannot_be_written_is_lost(cluster):
     a, _ = cluster(2, bare=[1])
-    a.connections[1].socket.shutdown(socket.SHUT_WR)
+    shut_down_writing(a.connections[1])
     a.executor.post(1, b"hello")
     await until(lambda: a.losses)
     assert a.losses == {1: errno.EPIPE}
