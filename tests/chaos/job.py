@@ -89,7 +89,9 @@ class Job(contextlib.ExitStack):
     # Processes come and go.
 
     def serve(self):
-        child = Launched(self._home, as_orchestrator, self.address, self._token)
+        child = Launched(
+            self._home, as_orchestrator, self.address, self._token, self.layout.encrypt
+        )
         self.orchestrator = process = self._watch(Process(child, self._home))
 
         def is_serving():
@@ -107,6 +109,7 @@ class Job(contextlib.ExitStack):
         transport = self.layout.transport
         options |= {"address": self.address, "token": self._token, "transport": transport}
         options |= {"peer_timeout": self.peer_timeout, "devices": devices, "environ": False}
+        options |= {"encrypt": self.layout.encrypt, "streams": self.layout.streams}
         site, seed = self.sites[place % len(self.sites)], self.random.getrandbits(32)
         terms = f"place {place}", seed, style, self._plant, options
         child = Launched(site, as_node, *terms)

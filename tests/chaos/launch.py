@@ -35,7 +35,7 @@ def as_node(*terms):
     node.main(*terms)
 
 
-def as_orchestrator(address, token):
-    os.environ["COLLECTIVE_TOKEN"] = token
+def as_orchestrator(address, token, encrypt):
+    os.environ.update(COLLECTIVE_TOKEN=token, COLLECTIVE_ENCRYPT=str(encrypt))
     sys.argv = ["collective", "serve", "--address", address]
     cli.main()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.network import network
+from tests.variant import HAS_TLS
 
 
 class Layout(NamedTuple):
@@ -22,19 +23,28 @@ class Layout(NamedTuple):
     transport: str
     veterans: int
     restarts: bool
+    encrypt: bool = False
+    streams: int | str = "auto"
 
     def __str__(self):
         hosts = f"{self.hosts} hosts" if self.hosts > 1 else "a host"
-        return f"{self.nodes} nodes on {hosts}, {self.transport}"
+        notes = ", encrypted" * self.encrypt + f", {self.streams} streams" * (
+            self.streams != "auto"
+        )
+        return f"{self.nodes} nodes on {hosts}, {self.transport}{notes}"
 
 
 # Among 6 nodes or more, some pairs have to dial.
 LAYOUTS = [
-    Layout(nodes=4, hosts=4, transport="tcp", veterans=2, restarts=True),
+    Layout(
+        nodes=4, hosts=4, transport="tcp", veterans=2, restarts=True, encrypt=HAS_TLS, streams=2
+    ),
     Layout(nodes=7, hosts=4, transport="auto", veterans=2, restarts=False),
     Layout(nodes=3, hosts=3, transport="auto", veterans=0, restarts=True),
     Layout(nodes=4, hosts=1, transport="shm", veterans=2, restarts=False),
-    Layout(nodes=6, hosts=6, transport="tcp", veterans=0, restarts=True),
+    Layout(
+        nodes=6, hosts=6, transport="tcp", veterans=0, restarts=True, encrypt=HAS_TLS, streams=3
+    ),
 ]
 
 _RESET_PROBE = """
