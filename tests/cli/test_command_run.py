@@ -12,6 +12,7 @@ from collective.cli import launch
 from collective.cli.output import Output, Stream
 from collective.config import Config
 from tests.commands import ROOT, finished, invoke, started, wait_until
+from tests.variant import needs_tls
 
 STUBBORN = """
 import os, signal, subprocess, time
@@ -46,6 +47,17 @@ def test_the_demo_learns_and_its_ranks_agree():
     assert (code, err) == (0, "")
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", out)[1]) >= 95
     assert "All 4 ranks hold identical weights" in out
+
+
+@needs_tls
+def test_its_fresh_token_is_a_key_for_encryption(script):
+    path = script(
+        "import collective\nwith collective.connect() as c: print(c.client.all_reduce(1).wait())"
+    )
+    code, out, err = finished(
+        "run", "-n", 2, path, COLLECTIVE_ENCRYPT="1", COLLECTIVE_TRANSPORT="tcp"
+    )
+    assert (code, sorted(out.splitlines()), err) == (0, ["[node 0] 2", "[node 1] 2"], "")
 
 
 def test_nodes_get_their_settings_and_the_arguments_untouched(script):
