@@ -21,13 +21,13 @@ from collective.transport.mesh import discard
 _nodes = contextvars.ContextVar("nodes")
 
 
-def descriptors():
-    """This process's open sockets and memory files."""
+def descriptors(kinds=("socket:", "memfd:")):
+    """This process's open files of these kinds."""
     found = set()
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             found.add((fd, os.readlink(f"/proc/self/fd/{fd}")))
-    return {entry for entry in found if "socket:" in entry[1] or "memfd:" in entry[1]}
+    return {entry for entry in found if any(kind in entry[1] for kind in kinds)}
 
 
 def on_uvloop(test):

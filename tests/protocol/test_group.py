@@ -59,6 +59,29 @@ def test_plans_count_on_shared_memory_only_if_every_node_may_use_it():
     assert [group.setting.shared_memory for group in groups] == [True, False, False]
 
 
+@pytest.mark.parametrize(
+    ("round_trips", "longest"),
+    [
+        ([("a", 0.0), ("b", 0.125)], 0.125),
+        ([("a", 0.0), ("b", 0.125), ("c", 0.5), ("d", 0.25)], 0.75),
+        # A host counts once, with the least that any of its nodes has measured.
+        ([("a", 0.0), ("b", 0.125), ("b", 0.5), ("b", 0.25)], 0.125),
+        ([("a", 0.25), ("a", 0.5)], 0.25),
+    ],
+)
+def test_the_round_trip_is_that_of_the_two_farthest_hosts_by_way_of_the_orchestrator(
+    round_trips, longest
+):
+    members = tuple(
+        Member(id, host, host, id, ("cpu",), True, seconds)
+        for id, (host, seconds) in enumerate(round_trips)
+    )
+    for node in range(len(members)):
+        world = Group.world(Formation(0, members, node, {}, "run", None), Config())
+        groups = world, world.subgroup(2, 0, [0, 1])
+        assert [group.setting.round_trip for group in groups] == [longest, longest]
+
+
 def test_fingerprints_leave_the_odd_ids_free_and_keep_their_parts_apart():
     prints = {fingerprint("call", n) for n in range(100)}
     prints |= {fingerprint("ab", "c"), fingerprint("a", "bc"), fingerprint("\ud800")}
