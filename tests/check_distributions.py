@@ -121,6 +121,7 @@ def test_the_wheel_has_the_core_the_types_and_the_cuda_source(wheel):
     wanted = [*ROOT.glob("collective/**/*.py"), *ROOT.glob("collective/**/*.cu")]
     assert {str(path.relative_to(ROOT)) for path in wanted} <= names
     assert {f"collective/{name}" for name in ("py.typed", "_core.pyi", "_core.abi3.so")} <= names
+    assert {"collective/_tls.pyi", "collective/_tls.abi3.so"} <= names
     assert "collective/devices/cuda/reduce.cu" in names
     assert {name for name in names if not name.startswith("collective")} == {"_collective_torch.py"}
 
@@ -149,6 +150,18 @@ def test_it_installs_with_its_core(venv, source, request, tmp_path):
     report = install_and_run(venv, request.getfixturevalue(source), tmp_path)
     assert re.search(r"ok +compiled core +in use", report)
     assert re.search(r"ok +self-test, shm", report)
+    assert re.search(r"ok +encryption +TLS 1.3", report)
+
+
+@pytest.mark.parametrize("venv", ["3.11"], indirect=True)
+def test_without_openssls_headers_it_installs_with_its_core_and_says_so(venv, sdist, tmp_path):
+    (tmp_path / "openssl").mkdir()
+    (tmp_path / "openssl/ssl.h").write_text("#error OpenSSL is missing\n")
+    # Without its cache, pip cannot reuse a wheel that it has built with the headers.
+    variables = {"CFLAGS": f"-I{tmp_path}", "PIP_NO_CACHE_DIR": "1"}
+    report = install_and_run(venv, sdist, tmp_path, **variables)
+    assert re.search(r"ok +compiled core +in use", report)
+    assert re.search(r"-- +encryption .*built without OpenSSL", report)
 
 
 def test_without_a_compiler_it_runs_on_the_python_executor_and_says_so(venv, sdist, tmp_path):
