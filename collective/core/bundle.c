@@ -14,6 +14,9 @@
  * takes only a little more than it can send at once. */
 #define STRIPE_BYTES (((size_t)64 << 10) - sizeof(Stripe))
 #define LOW_WATER_BYTES (128 << 10)
+/* An early stripe waits in its socket. A buffer that has yet to grow would then stall the sender,
+ * whose congestion control would take that for the path's limit. */
+#define FIRST_WINDOW_BYTES (1 << 20)
 /* One call moves about this much at most, so that its caller can see to other work. */
 #define TURN_BYTES ((size_t)1 << 20)
 
@@ -66,6 +69,9 @@ void bundle_release(Bundle *bundle) {
 static void enlist(Lane *lane) {
     lane->first_write = lane->nwrites;
     setsockopt(lane->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){LOW_WATER_BYTES}, sizeof(int));
+    /* Linux grows the buffer to fit this mark, and unlike with SO_RCVBUF goes on tuning it. */
+    setsockopt(lane->fd, SOL_SOCKET, SO_RCVLOWAT, &(int){FIRST_WINDOW_BYTES}, sizeof(int));
+    setsockopt(lane->fd, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int));
 }
 
 void bundle_join(Bundle *bundle, Bundle *other) {
@@ -193,7 +199,9 @@ static ssize_t obstacle(const Bundle *bundle, const Lane *due) {
     /* A lane that has failed may have lost a stripe, so nothing more is waited for. */
     if (error || is_astray) return fail(error ? error : EPROTO);
     if (due ? !due->ended : may_come) return fail(EAGAIN);
-    return bundle->ending ? 0 : fail(EPROTO);
+    if (!bundle->ending) return fail(EPROTO);
+    /* The kernel reports a reset only once, and a write may have been the one to learn of it. */
+    return bundle->write_error && bundle->write_error != EPIPE ? fail(bundle->write_error) : 0;
 }
 
 ssize_t bundle_read(Bundle *bundle, const struct iovec *parts, int count) {

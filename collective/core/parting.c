@@ -19,10 +19,9 @@
 int parting_take(Connection *conn, Frame *frame, uint64_t end) {
     const Task *task = frame->task;
     if (!task || stream_shared(&conn->stream)) return 0;
-    const Plan *plan = task->call->plan;
-    if (task->step + 1 < plan->steps) return 0;
+    if (instr_elements(task->instr, task->step + 1)) return 0;
     /* A bundle's backlog would end with the process, whatever kind of call it belongs to. */
-    if (!plan_only_sends(plan) && !stream_backlog(&conn->stream)) return 0;
+    if (!plan_only_sends(task->call->plan) && !stream_backlog(&conn->stream)) return 0;
     frame->serial = end;
     frame->done = 0; /* Nothing of it is left to write if its call is aborted. */
     queue_push(&conn->parting, &frame->item);

@@ -22,6 +22,8 @@ ALTERED = (
     "replayed bytes"
 )
 _TROUBLE = select.EPOLLERR | select.EPOLLHUP
+# Without a descriptor for a poller, the lanes are tried this often.
+_RETRY_SECONDS = 0.002
 
 
 class Bundle:
@@ -41,6 +43,7 @@ class Bundle:
         self._core: _core.Bundle | None = _core.Bundle(sock.fileno())
         self._loop = asyncio.get_running_loop()
         self._poller: select.epoll | None = None
+        self._retry: asyncio.TimerHandle | None = None
         self._stirred = {select.EPOLLIN: asyncio.Event(), select.EPOLLOUT: asyncio.Event()}
         self._ends_after_backlog = self._has_warned = False
 
@@ -126,14 +129,19 @@ class Bundle:
         return has_backlog
 
     def _watch(self) -> None:
-        if self._poller is not None:
-            return
+        if self._poller is None and self._retry is None:
+            try:
+                self._start_poller()
+            except OSError:
+                self._retry = self._loop.call_later(_RETRY_SECONDS, self._try_again)
+
+    def _start_poller(self) -> None:
         events = select.EPOLLET | select.EPOLLOUT | select.EPOLLIN * self.is_striped
         with contextlib.ExitStack() as undo:
             poller = undo.enter_context(select.epoll())
             for sock in self.sockets:
                 poller.register(sock, events)
-            self._loop.add_reader(poller.fileno(), self._stir, poller)
+            self._loop.add_reader(poller.fileno(), self._poll, poller)
             self._poller = poller
             undo.pop_all()
 
@@ -142,13 +150,23 @@ class Bundle:
             self._poller = None
             self._loop.remove_reader(poller.fileno())
             poller.close()
+        if (retry := self._retry) is not None:
+            self._retry = None
+            retry.cancel()
         for stirred in self._stirred.values():
             stirred.set()
 
-    def _stir(self, poller: select.epoll) -> None:
+    def _try_again(self) -> None:
+        self._retry = None
+        self._stir(select.EPOLLIN | select.EPOLLOUT)
+
+    def _poll(self, poller: select.epoll) -> None:
         happened = 0
         for _, events in poller.poll(0, len(self.sockets)):
             happened |= events
+        self._stir(happened)
+
+    def _stir(self, happened: int) -> None:
         for event, stirred in self._stirred.items():
             if happened & (event | _TROUBLE):
                 stirred.set()

@@ -5,6 +5,7 @@ from where it lies, and is read straight into its place.
 """
 
 import asyncio
+import contextlib
 import errno
 import itertools
 import math
@@ -80,12 +81,12 @@ class SocketPipe:
         body, views = encode(Body(message)), [memoryview(each) for each in payloads if len(each)]
         header = _HEADER.pack(len(body), sum(map(len, views)))
         unsent = deque([memoryview(header + body), *views])
+
+        def write() -> int:
+            return self._sock.sendmsg(itertools.islice(unsent, 64), (), socket.MSG_NOSIGNAL)
+
         while unsent:
-            try:
-                sent = self._sock.sendmsg(itertools.islice(unsent, 64), (), socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                await self._wait(sockets.writable, silence)
-                continue
+            sent = await self._move(write, sockets.writable, silence)
             sockets.drop_sent(unsent, sent)
             await self._moved(sent)
 
@@ -105,30 +106,39 @@ class SocketPipe:
 
     async def _read(self, target: Any, silence: float) -> None:
         left = memoryview(target)
+
+        def read() -> int:
+            nonlocal left
+            if len(left) < _READ_AHEAD:
+                self._ahead = memoryview(self._sock.recv(_READ_AHEAD))
+                return len(self._ahead)
+            count = self._sock.recvmsg_into([left])[0]
+            left = left[count:]
+            return count
+
         while left:
             if count := min(len(self._ahead), len(left)):
                 left[:count], self._ahead = self._ahead[:count], self._ahead[count:]
                 left = left[count:]
                 continue
-            try:
-                if len(left) < _READ_AHEAD:
-                    self._ahead = memoryview(self._sock.recv(_READ_AHEAD))
-                    count = len(self._ahead)
-                else:
-                    count = self._sock.recvmsg_into([left])[0]
-                    left = left[count:]
-            except BlockingIOError:
-                await self._wait(sockets.readable, silence)
-                continue
-            if not count:
+            if not (count := await self._move(read, sockets.readable, silence)):
                 raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
             self.received += count
             await self._moved(count)
 
-    async def _wait(self, ready: Callable[[Socket], Awaitable[None]], silence: float) -> None:
-        self._since_turn = 0
+    async def _move(
+        self, move: Callable[[], int], ready: Callable[[Socket], Awaitable[None]], silence: float
+    ) -> int:
+        """A bundle also wakes for bytes that it cannot deliver yet, which end no silence."""
+        try:
+            return move()
+        except BlockingIOError:
+            self._since_turn = 0
         async with patience(silence):
-            await ready(self._sock)
+            while True:
+                await ready(self._sock)
+                with contextlib.suppress(BlockingIOError):
+                    return move()
 
     async def _moved(self, nbytes: int) -> None:
         self._since_turn += nbytes + _READ_AHEAD

@@ -63,8 +63,8 @@ class _Streams:
 
     def join(self, numbers: set[int]) -> Socket:
         first, others = self.proven.socket, sorted(numbers - {0})
-        if len(numbers) < count(self.proven):
-            log.info("a connection has only %d of %d streams", len(numbers), count(self.proven))
+        if len(numbers) < (wanted := count(self.proven)):
+            log.warning("only %d of a connection's %d streams could be made", len(numbers), wanted)
         if others:
             first = self.held[0] = first if isinstance(first, Bundle) else Bundle(first)
             for number in others:
@@ -92,7 +92,8 @@ async def widen(proven: Proven, terms: Callable[[socket.socket], Terms], seconds
                     about = Purpose.CONNECTION, terms(sock), streams.context, number
                     streams.held[number] = (await handshake.introduce(sock, *about)).socket
 
-    with contextlib.closing(_Streams(proven)) as streams:
+    # A set that came after this end has given up would have the listener take a dead connection.
+    with contextlib.closing(_Streams(proven)) as streams, sockets.aborted_on_failure(proven.socket):
         where = sockets.peer_address(proven.socket)
         async with asyncio.TaskGroup() as group:
             for number in range(1, count(proven)):

@@ -146,6 +146,18 @@ def test_a_launcher_that_shows_every_rank_on_this_host_allows_a_fresh_key(monkey
 
 
 @needs_tls
+def test_a_launcher_of_fewer_ranks_than_the_job_has_allows_no_fresh_key(monkeypatch):
+    """This is what an actor sees whose host's part of Ray was started by `srun -N1 -n1`."""
+    variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    refusal = pytest.raises(collective.AuthError, match="needs a token of your own")
+    with refusal, start(store := Store(), 0, near="192.0.2.1", encrypt=True, connect_timeout=5):
+        pass
+    assert store.values == {}
+
+
+@needs_tls
 def test_a_reader_on_another_host_takes_no_key_from_the_store(monkeypatch):
     store = Store()
     host = start(store, 0, encrypt=True)

@@ -53,7 +53,7 @@ def test_a_slow_lane_carries_less_and_breaks_nothing(options):
 @pytest.mark.parametrize(
     "fault", ["reset", *(pytest.param(f, marks=slow) for f in ("silent", "unanswered"))]
 )
-def test_a_lane_that_cannot_be_made_costs_only_that_lane(options, fault, monkeypatch):
+def test_a_lane_that_cannot_be_made_costs_only_that_lane(options, fault, monkeypatch, caplog):
     """If it is `unanswered`, the listener holds the lane, and the dialler never learns of that."""
 
     def obstruct(link, flow, piece):
@@ -71,6 +71,7 @@ def test_a_lane_that_cannot_be_made_costs_only_that_lane(options, fault, monkeyp
         assert all(same(y, 2 * X) for y in each(ranks, lambda client: client.all_reduce(X)))
         eventually(lambda: not any(is_lane(lane, 2) for lane in relay.lanes()))
         assert [len(lane.up) > 1 << 15 for lane in relay.lanes()] == [True] * 3
+    assert "only 3 of a connection's 4 streams could be made" in caplog.messages
 
 
 class Breaker:

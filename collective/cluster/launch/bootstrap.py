@@ -100,7 +100,8 @@ def _takes_key_from(bootstrap: BootstrapStore, config: Config) -> bool:
     tls.require()
     if config.token is not None:
         return False
-    if bootstrap.near is None or not (means_this_host(bootstrap.near) or all_on_this_host()):
+    near = bootstrap.near
+    if near is None or not (means_this_host(near) or all_on_this_host(config.num_nodes)):
         raise _no_key(bootstrap)
     return True
 

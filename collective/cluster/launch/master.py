@@ -24,10 +24,14 @@ def is_on_one_host(launcher: Launcher | None) -> bool:
     return bool(launcher and launcher.size and launcher.local_size == launcher.size)
 
 
-def all_on_this_host() -> bool:
-    """Return whether this process has a launcher that shows every rank on this host."""
+def all_on_this_host(num_nodes: int) -> bool:
+    """Return whether this process has a launcher that shows so many ranks, all on this host.
+
+    A launcher with fewer has started something else, such as one host's part of a Ray cluster.
+    """
     with contextlib.suppress(ConfigError):
-        return is_on_one_host(detect())
+        if (launcher := detect()) and is_on_one_host(launcher):
+            return (launcher.size or 0) >= num_nodes
     return False
 
 

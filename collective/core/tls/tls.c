@@ -144,7 +144,8 @@ static ssize_t open_(Session *session, void *data, size_t room) {
 static const Cipher cipher = {begin, shake_hands, seal, open_, end};
 
 static int configure(void) {
-    /* The engine's thread may still be sending while the process runs its exit handlers. */
+    /* An engine that has not stopped in time may be sending while the process runs its exit
+     * handlers. This comes too late if Python's own modules have set the same library up. */
     OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
     if (!(context = SSL_CTX_new(TLS_method()))) return 0;
     /* Without a key exchange, whoever came by the token later could read recorded traffic. */
