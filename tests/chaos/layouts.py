@@ -28,9 +28,8 @@ class Layout(NamedTuple):
 
     def __str__(self):
         hosts = f"{self.hosts} hosts" if self.hosts > 1 else "a host"
-        notes = ", encrypted" * self.encrypt + f", {self.streams} streams" * (
-            self.streams != "auto"
-        )
+        notes = ", encrypted" if self.encrypt else ""
+        notes += "" if self.streams == "auto" else f", {self.streams} streams"
         return f"{self.nodes} nodes on {hosts}, {self.transport}{notes}"
 
 

@@ -1,4 +1,4 @@
-"""Bundles and their pipes on bare sockets, at the limits that a whole job rarely meets."""
+"""Bundles and their pipes, at the limits that a job rarely meets."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,21 @@ import errno
 import os
 import select
 import socket
+import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from collective.channels.messages import Beat
-from collective.transport import sockets, streams
+from collective.transport import connector, sockets, streams
 from collective.transport.bundle import Bundle
 from collective.transport.handshake import Proven, Terms
 from collective.transport.pipe import SocketPipe
+from tests.jobs import cluster
 from tests.meeting import on_uvloop
-from tests.variant import needs_core
+from tests.relay import Relay
+from tests.variant import ENCRYPTED, needs_core, needs_tls
 
 pytestmark = needs_core
 
@@ -112,3 +116,29 @@ async def test_a_new_lane_has_room_for_early_stripes_and_wakes_for_one_byte():
         for lane in bundles(stack, 2)[0].sockets:
             assert lane.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) >= 1 << 20
             assert lane.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) == 1
+
+
+@needs_tls
+def test_a_call_does_not_end_while_its_shorter_share_is_in_a_backlog(monkeypatch):
+    """Its caller may exit at once. The long share, which has the last step, stays on the host."""
+    release = threading.Event()
+
+    def hold(link, flow, piece):
+        if len(flow) > 20_000:
+            release.wait(30)
+        return piece
+
+    def tune(sock, _):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+
+    monkeypatch.setattr(connector, "tune", tune)
+    shares = [[1, 2_000_000, 120_000], [1, 1, 1], [1, 1, 1]]
+    with Relay(hold, buffer=4096), cluster([1, 1, 1], hosts="aab", **ENCRYPTED) as clients:
+        works = [c.all_to_all([np.ones(n, np.uint8) for n in shares[c.rank]]) for c in clients]
+        try:
+            works[1].wait(30)
+            with pytest.raises(TimeoutError):
+                works[0].wait(0.3)
+        finally:
+            release.set()
+        assert [work.wait(30)[0].sum() for work in works] == shares[0]
