@@ -1,6 +1,5 @@
 """The benchmark's section on what `encrypt` costs. As a program, this module is one node of it."""
 
-import fnmatch
 import secrets
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from benchmarks import shaped
 from benchmarks.gloo import gloo_sum, started_gloo
 from benchmarks.launching import free_address, json_lines, run_nodes
 from benchmarks.tables import LINE_RATE, MIB, Table, bus_rate, cells, size_text
-from benchmarks.timing import race, run_scenario, summing
+from benchmarks.timing import chosen, race, run_scenario, summing
 
 _SIZES = 8, MIB, 16 * MIB, 64 * MIB, 256 * MIB
 _CONTENDERS = {"gloo": "Gloo, in the clear", "clear": "collective", "encrypted": "`encrypt=True`"}
@@ -72,10 +71,7 @@ def encryption(
     rounds: int, only: Sequence[str] = ("*",), sizes: Sequence[int] = _SIZES
 ) -> list[Table]:
     parts = {"line_rate": lambda: _line_rate(rounds), "loopback": lambda: _loopback(rounds, sizes)}
-    names = [name for name in parts if any(fnmatch.fnmatch(name, pattern) for pattern in only)]
-    if not names:
-        raise SystemExit(f"the tables of encryption are {' and '.join(parts)}")
-    return [parts[name]() for name in names]
+    return [parts[name]() for name in chosen(list(parts), only)]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Gloo's all-reduce, for the benchmarks that run under no MPI. torch is imported on first use."""
+"""Gloo's group and its all-reduce, without MPI. torch is imported on first use."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,6 +1,5 @@
 """The benchmark's section on a long link, with plain TCP streams as the yardstick."""
 
-import fnmatch
 import statistics
 import tempfile
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from benchmarks import shaped
 from benchmarks.long_link_node import SLOW_SECONDS, STREAMS
 from benchmarks.tables import MIB, Table, size_text
+from benchmarks.timing import chosen
 
 _BITS_PER_SECOND, _ROUND_TRIP = 10e9, 0.1
 _MOST_ROUNDS, _PATIENCE = 5, 1200
@@ -31,10 +31,7 @@ def _yardstick(name: str) -> str:
     return f"{name.partition('_')[0]}_tcp"
 
 
-def _chosen(patterns: Sequence[str]) -> list[str]:
-    names = {name for pattern in patterns for name in fnmatch.filter(ROWS, pattern)}
-    if not names:
-        raise SystemExit(f"the rows of long_link are {', '.join(ROWS)}")
+def _with_yardsticks(names: Sequence[str]) -> list[str]:
     return [name for name in ROWS if name in {*names, *map(_yardstick, names)}]
 
 
@@ -79,4 +76,5 @@ def long_link(
 ) -> list[Table]:
     if not shaped.can_delay():
         return [Table("A long link", [shaped.NO_DELAY], [])]
-    return [_table(min(rounds, _MOST_ROUNDS), _chosen(only), nbytes, losses) for nbytes in sizes]
+    names = _with_yardsticks(chosen(list(ROWS), only))
+    return [_table(min(rounds, _MOST_ROUNDS), names, nbytes, losses) for nbytes in sizes]

@@ -13,6 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 import collective
+from benchmarks.gloo import started_gloo
 from benchmarks.timing import Contender, awaiting, repeating
 
 IN_PLACE = ("all_reduce", "reduce", "broadcast")
@@ -91,9 +92,8 @@ def _started_gloo() -> Any:
 
     world = MPI.COMM_WORLD
     folder = world.bcast(CLEAN_UP.enter_context(tempfile.TemporaryDirectory()))
-    dist.init_process_group("gloo", f"file://{folder}/gloo", rank=world.rank, world_size=world.size)
     CLEAN_UP.callback(world.Barrier)
-    CLEAN_UP.callback(dist.destroy_process_group)
+    CLEAN_UP.enter_context(started_gloo(folder, world.rank, world.size))
     return dist
 
 

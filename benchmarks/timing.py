@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
@@ -126,3 +127,11 @@ def run_scenario(scenario: Callable[..., object], numbers: Sequence[str]) -> Non
         figures = scenario(coordinator.client, *map(int, numbers))
         if coordinator.client.is_main:
             print(json.dumps(figures), flush=True)
+
+
+def chosen(rows: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """Return the rows that match one of the shell patterns, or all if there is no pattern."""
+    for pattern in patterns:
+        if not any(fnmatchcase(row, pattern) for row in rows):
+            raise SystemExit(f"{pattern!r} matches none of {', '.join(rows)}")
+    return [row for row in rows if any(fnmatchcase(row, each) for each in patterns or "*")]

@@ -22,7 +22,7 @@ import collective
 from benchmarks import torch_job
 from benchmarks.peers import size
 from benchmarks.tables import MIB
-from benchmarks.timing import Contender, race, repeating
+from benchmarks.timing import Contender, chosen, race, repeating
 
 # From torch 2.13 on, the older names warn on every call.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -348,7 +348,7 @@ def main() -> None:
     parser = torch_job.parser(__doc__, [*SIZED, *UNSIZED])
     parser.add_argument("--sizes", nargs="+", type=size, default=[8, 4 * MIB])
     arguments = parser.parse_args()
-    rows = torch_job.chosen([*SIZED, *UNSIZED], arguments.only)
+    rows = chosen([*SIZED, *UNSIZED], arguments.only)
     warnings.filterwarnings("ignore", "Sparse invariant checks")
     with torch_job.job() as (judge, groups):
         for row in rows:

@@ -5,7 +5,6 @@ import json
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 
 import torch
 import torch.distributed as dist
@@ -24,14 +23,6 @@ def parser(description: str | None, rows: Sequence[str]) -> argparse.ArgumentPar
     text = f"any of {', '.join(rows)}, or a pattern such as 'all_*'; default: all"
     made.add_argument("only", nargs="*", metavar="row", help=text)
     return made
-
-
-def chosen(rows: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """Return the rows that match one of the shell patterns, or all if there is no pattern."""
-    for pattern in patterns:
-        if not any(fnmatchcase(row, pattern) for row in rows):
-            raise SystemExit(f"{pattern!r} matches none of {', '.join(rows)}")
-    return [row for row in rows if any(fnmatchcase(row, each) for each in patterns or "*")]
 
 
 def _store(judge: collective.Client) -> Store:

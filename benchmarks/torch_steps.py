@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 
 import collective
 from benchmarks import torch_job
-from benchmarks.timing import Contender, race, repeating
+from benchmarks.timing import Contender, chosen, race, repeating
 
 # DDP's network has 100.8 MB of float32 gradients.
 LAYERS, LAYER_WIDTH, BATCH = 24, 1024, 8
@@ -187,7 +187,7 @@ def steps(
 
 def main() -> None:
     arguments = torch_job.parser(__doc__, list(ROWS)).parse_args()
-    rows = torch_job.chosen(list(ROWS), arguments.only)
+    rows = chosen(list(ROWS), arguments.only)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     with torch_job.job() as (judge, groups):
         for row in rows:

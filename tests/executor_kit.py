@@ -180,7 +180,7 @@ class Cluster:
             os.close(self._descriptors.pop())
 
 
-def _loopback_pair():
+def loopback_pair():
     with socket.create_server(("127.0.0.1", 0)) as server:
         near = socket.create_connection(server.getsockname())
         far, _ = server.accept()
@@ -195,7 +195,7 @@ def _tcp_ends(flavour):
     encrypt = variant.CHOSEN.get("encrypt")
     count = variant.lanes("python" if flavour == "mixed" else flavour)
     if count == 1 and not encrypt:
-        return _loopback_pair()
+        return loopback_pair()
     first, *others = (_lane(encrypt) for _ in range(count))
     for lane in others:
         for bundle, end in zip(first, lane, strict=True):
@@ -204,7 +204,7 @@ def _tcp_ends(flavour):
 
 
 def _lane(encrypt):
-    ends = [Bundle(sock) for sock in _loopback_pair()]
+    ends = [Bundle(sock) for sock in loopback_pair()]
     if encrypt:
         renewal = tls.RENEWAL_RECORDS, tls.RENEWAL_SECONDS
         for end in ends:

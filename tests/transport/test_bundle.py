@@ -17,6 +17,7 @@ from collective.transport import connector, sockets, streams
 from collective.transport.bundle import Bundle
 from collective.transport.handshake import Proven, Terms
 from collective.transport.pipe import SocketPipe
+from tests.executor_kit import loopback_pair
 from tests.jobs import cluster
 from tests.meeting import on_uvloop
 from tests.relay import Relay
@@ -26,11 +27,7 @@ pytestmark = needs_core
 
 
 def pair(stack):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        ends = socket.create_connection(listener.getsockname()), listener.accept()[0]
-    for end in ends:
-        stack.enter_context(end).setblocking(False)
-    return ends
+    return [stack.enter_context(end) for end in loopback_pair()]
 
 
 def bundle(stack, lanes):
