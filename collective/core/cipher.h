@@ -22,7 +22,7 @@ typedef struct {
     int dials;
     uint64_t renewal_records;
     double renewal_seconds;
-} Terms;
+} Keying;
 
 typedef struct Session Session;
 
@@ -30,7 +30,7 @@ typedef struct Session Session;
  * a function has returned -1, the session is of no further use, and may have added an alert. */
 typedef struct {
     /* Returns NULL if there is no memory. */
-    Session *(*begin)(const Terms *terms, Spool *in, Spool *out);
+    Session *(*begin)(const Keying *keying, Spool *in, Spool *out);
     /* Returns 1 once both ends have shown the key, 0 if `in` has run dry, or -1. */
     int (*shake_hands)(Session *session);
     /* Returns 0 or -1. */

@@ -27,11 +27,11 @@ void lane_free(Lane *lane) {
     free(lane);
 }
 
-int lane_encrypt(Lane *lane, const Cipher *cipher, const Terms *terms) {
+int lane_encrypt(Lane *lane, const Cipher *cipher, const Keying *keying) {
     if (lane->cipher) return EINVAL;
     lane->cipher = cipher;
     lane->in = (Spool){malloc(READ_AHEAD_BYTES), .size = READ_AHEAD_BYTES};
-    if (lane->in.data) lane->session = cipher->begin(terms, &lane->in, &lane->out);
+    if (lane->in.data) lane->session = cipher->begin(keying, &lane->in, &lane->out);
     if (!lane->session) lane->ended = 1, lane->error = ENOMEM;
     return lane->error;
 }

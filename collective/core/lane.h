@@ -33,7 +33,7 @@ Lane *lane_new(int fd);
 void lane_free(Lane *lane);
 
 /* Returns 0 or an errno. */
-int lane_encrypt(Lane *lane, const Cipher *cipher, const Terms *terms);
+int lane_encrypt(Lane *lane, const Cipher *cipher, const Keying *keying);
 /* Returns whether the TLS handshake is over. If not, the lane has ended or must be read again. */
 int lane_shake_hands(Lane *lane);
 

@@ -35,15 +35,15 @@ static PyObject *encrypt_(PyObject *self, PyObject *args) {
     PyObject *capsule;
     const char *key;
     Py_ssize_t length;
-    Terms terms;
-    if (!bundle || !PyArg_ParseTuple(args, "Oy#pKd", &capsule, &key, &length, &terms.dials,
-                                     &terms.renewal_records, &terms.renewal_seconds))
+    Keying keying;
+    if (!bundle || !PyArg_ParseTuple(args, "Oy#pKd", &capsule, &key, &length, &keying.dials,
+                                     &keying.renewal_records, &keying.renewal_seconds))
         return NULL;
     const Cipher *cipher = PyCapsule_GetPointer(capsule, CIPHER_CAPSULE);
     if (!cipher) return NULL;
     if (length != KEY_BYTES || bundle->nlanes > 1) return raise_errno(EINVAL);
-    memcpy(terms.key, key, KEY_BYTES);
-    int error = lane_encrypt(bundle->lanes[0], cipher, &terms);
+    memcpy(keying.key, key, KEY_BYTES);
+    int error = lane_encrypt(bundle->lanes[0], cipher, &keying);
     return error ? raise_errno(error) : Py_NewRef(Py_None);
 }
 

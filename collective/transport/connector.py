@@ -180,7 +180,7 @@ class Connector:
         return await _dial_at(str(self._spec.endpoints[peer].unix), seconds, seconds, introduce)
 
     async def _shake_hands(self, peer: int, sock: socket.socket, errand: str = "") -> Proven:
-        rank, terms = self._spec.node_rank, self.listener.terms(sock, lasting=not errand)
+        rank, terms = self._spec.node_rank, self.listener.terms(sock, one_stream=bool(errand))
         context = self._spec.context(rank, peer, errand)
         return await handshake.introduce(sock, Purpose.CONNECTION, terms, context, rank)
 
@@ -240,7 +240,7 @@ def tune(sock: Socket, peer_timeout: float) -> None:
 async def widen(proven: Proven, listener: Listener, to_answer: float) -> Socket:
     """Give a connection that this node has dialled its streams, or raise DialError."""
     try:
-        return await streams.widen(proven, partial(listener.terms, lasting=False), to_answer)
+        return await streams.widen(proven, partial(listener.terms, one_stream=True), to_answer)
     except (TimeoutError, ConnectionError):
         # The listener has just answered, so one of the two processes was too slow for the other.
         raise DialError(Outcome.STALLED, "its streams were not made in time") from None

@@ -78,7 +78,7 @@ class Listener:
         self.config, self.tasks, self.closed = config, Tasks(), False
         self._streams = 1 if not compiled else 0 if config.streams == "auto" else config.streams
         self._gatherings = streams.Gatherings()
-        self._gathering = Tasks(self.tasks)
+        self._gathering_tasks = Tasks(self.tasks)
         self._tenants: list[Tenant] = []
         self._changed = asyncio.Event()
         with contextlib.ExitStack() as undo:
@@ -109,18 +109,18 @@ class Listener:
         if not self._tenants:
             self.closed = True
             self._acceptor.close()
-            self._gathering.cancel()
+            self._gathering_tasks.cancel()
 
     def review(self) -> None:
         """A tenant has learned its nodes, so the diallers that wait may now be recognised."""
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def terms(self, sock: socket.socket, *, lasting: bool = True) -> Terms:
+    def terms(self, sock: socket.socket, *, one_stream: bool = False) -> Terms:
         """Return what this node asks of a connection, whichever end has dialled."""
         if sock.family == socket.AF_UNIX:
             return Terms(self.config.token)
-        return Terms(self.config.token, self.config.encrypt, self._streams if lasting else 1)
+        return Terms(self.config.token, self.config.encrypt, 1 if one_stream else self._streams)
 
     async def _admit(self, sock: socket.socket) -> None:
         offered: dict[bytes, Admit] = {}
@@ -132,7 +132,7 @@ class Listener:
         # A task that is cancelled before it starts runs no code, so a callback cleans up after it.
         undo = contextlib.ExitStack()
         gathering = undo.enter_context(self._gatherings.open(proven))
-        task = self._gathering.spawn(self._gather(proven, gathering))
+        task = self._gathering_tasks.spawn(self._gather(proven, gathering))
         return task.add_done_callback(lambda _: undo.close())
 
     async def _gather(self, proven: Proven, gathering: streams.Gathering) -> None:

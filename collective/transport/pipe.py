@@ -86,7 +86,7 @@ class SocketPipe:
             return self._sock.sendmsg(itertools.islice(unsent, 64), (), socket.MSG_NOSIGNAL)
 
         while unsent:
-            sent = await self._move(write, sockets.writable, silence)
+            sent = await self._when_ready(write, sockets.writable, silence)
             sockets.drop_sent(unsent, sent)
             await self._moved(sent)
 
@@ -121,15 +121,18 @@ class SocketPipe:
                 left[:count], self._ahead = self._ahead[:count], self._ahead[count:]
                 left = left[count:]
                 continue
-            if not (count := await self._move(read, sockets.readable, silence)):
+            if not (count := await self._when_ready(read, sockets.readable, silence)):
                 raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
             self.received += count
             await self._moved(count)
 
-    async def _move(
+    async def _when_ready(
         self, move: Callable[[], int], ready: Callable[[Socket], Awaitable[None]], silence: float
     ) -> int:
-        """A bundle also wakes for bytes that it cannot deliver yet, which end no silence."""
+        """Call `move` until it does not block, within `silence` seconds in all.
+
+        A bundle also wakes for bytes that it cannot deliver yet, so a wake-up restarts no timer.
+        """
         try:
             return move()
         except BlockingIOError:

@@ -92,7 +92,8 @@ async def widen(proven: Proven, terms: Callable[[socket.socket], Terms], seconds
                     about = Purpose.CONNECTION, terms(sock), streams.context, number
                     streams.held[number] = (await handshake.introduce(sock, *about)).socket
 
-    # A set that came after this end has given up would have the listener take a dead connection.
+    # After a plain close the kernel would still deliver the set of streams, perhaps much later, and
+    # the listener would take this dead connection in place of a newer one.
     with contextlib.closing(_Streams(proven)) as streams, sockets.aborted_on_failure(proven.socket):
         where = sockets.peer_address(proven.socket)
         async with asyncio.TaskGroup() as group:

@@ -51,8 +51,8 @@ static Bundle *lane_begin(End *end, int lane, uint64_t renewal) {
     struct epoll_event edges = {EPOLLET | (end == &run.writer ? EPOLLOUT : EPOLLIN | EPOLLRDHUP)};
     CHECK(!epoll_ctl(end->poller, EPOLL_CTL_ADD, pair[0], &edges));
     Bundle *bundle = bundle_new(pair[0]);
-    Terms terms = {{1}, end == &run.writer, renewal, INFINITY};
-    CHECK(!run.is_encrypted || !lane_encrypt(bundle->lanes[0], cipher, &terms));
+    Keying keying = {{1}, end == &run.writer, renewal, INFINITY};
+    CHECK(!run.is_encrypted || !lane_encrypt(bundle->lanes[0], cipher, &keying));
     return bundle;
 }
 

@@ -28,7 +28,7 @@ class BootstrapStore(ABC):
     wildcard it listens on every interface if `config` has a token, and else on loopback; the other
     nodes then dial their own `near`. The option `interface` wins over all of these.
 
-    No store but the host's own is encrypted. So with `encrypt`, a fresh token is made only for a
+    A store carries the notice in the clear. So with `encrypt`, a fresh token is made only for a
     job whose nodes are all on one host, and that job then stays on loopback.
     """
 

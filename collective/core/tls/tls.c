@@ -21,7 +21,7 @@ static const unsigned char IDENTITY[] = "collective";
 struct Session {
     SSL *ssl;
     Spool *in, *out;
-    Terms terms;
+    Keying keying;
     /* These say how much the sending key has been used, and since when. */
     uint64_t records;
     double renewed;
@@ -64,7 +64,7 @@ static SSL_SESSION *shared_key(SSL *ssl) {
     const Session *session = BIO_get_data(SSL_get_rbio(ssl));
     const SSL_CIPHER *suite = SSL_CIPHER_find(ssl, SUITE_CODE);
     SSL_SESSION *key = suite ? SSL_SESSION_new() : NULL;
-    if (key && SSL_SESSION_set1_master_key(key, session->terms.key, KEY_BYTES) &&
+    if (key && SSL_SESSION_set1_master_key(key, session->keying.key, KEY_BYTES) &&
         SSL_SESSION_set_cipher(key, suite) && SSL_SESSION_set_protocol_version(key, TLS1_3_VERSION))
         return key;
     SSL_SESSION_free(key);
@@ -102,18 +102,18 @@ static void end(Session *session) {
     free(session);
 }
 
-static Session *begin(const Terms *terms, Spool *in, Spool *out) {
+static Session *begin(const Keying *keying, Spool *in, Spool *out) {
     Session *session = malloc(sizeof *session);
     if (!session) return NULL;
-    *session = (Session){SSL_new(context), in, out, *terms, .renewed = now()};
+    *session = (Session){SSL_new(context), in, out, *keying, .renewed = now()};
     BIO *bio = session->ssl ? BIO_new(spools) : NULL;
     if (!bio) return end(session), fail(), NULL;
     BIO_set_data(bio, session);
     BIO_set_init(bio, 1);
     SSL_set_bio(session->ssl, bio, bio);
     /* No certificate is trusted, so a listener that shows one in place of the key is refused. */
-    if (terms->dials) SSL_set_verify(session->ssl, SSL_VERIFY_PEER, NULL);
-    (terms->dials ? SSL_set_connect_state : SSL_set_accept_state)(session->ssl);
+    if (keying->dials) SSL_set_verify(session->ssl, SSL_VERIFY_PEER, NULL);
+    (keying->dials ? SSL_set_connect_state : SSL_set_accept_state)(session->ssl);
     return session;
 }
 
@@ -124,10 +124,10 @@ static int shake_hands(Session *session) {
 
 /* Each end renews its own key and asks for no answer, so reading never makes a session write. */
 static int seal(Session *session, const void *data, size_t bytes) {
-    const Terms *terms = &session->terms;
+    const Keying *keying = &session->keying;
     double time = now();
-    if (session->records >= terms->renewal_records ||
-        time - session->renewed >= terms->renewal_seconds) {
+    if (session->records >= keying->renewal_records ||
+        time - session->renewed >= keying->renewal_seconds) {
         if (!SSL_key_update(session->ssl, SSL_KEY_UPDATE_NOT_REQUESTED)) return fail();
         session->records = 0;
         session->renewed = time;
